@@ -19,7 +19,7 @@ import typer
 from ray.cluster_utils import Cluster
 
 from benchmarks.launch import MODEL, Launched, launch
-from server.cluster.connection import LOCAL_NODE, loopback_only
+from formwork.server.cluster.connection import LOCAL_NODE, loopback_only
 
 CLIENTS = 6
 TENANTS = 16

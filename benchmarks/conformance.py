@@ -23,14 +23,14 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from grammar.constraints import JsonSchema
-from grammar.engines import Engines, Source
-from grammar.engines.source import EngineName
-from grammar.errors import ConstraintRefused, GrammarError, InvalidDocument
-from grammar.guide import MatcherGrammar, check_text
-from grammar.protocols import Bitmask, Guide
-from grammar.schema import SchemaGrammar
-from grammar.vocabulary import Vocabulary
+from formwork.grammar.backends import Engines, Source
+from formwork.grammar.backends.source import EngineName
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.errors import ConstraintRefused, GrammarError, InvalidDocument
+from formwork.grammar.guides.guide import MatcherGrammar, check_text
+from formwork.grammar.protocols import Bitmask, Guide
+from formwork.grammar.schema import SchemaGrammar
+from formwork.grammar.vocabulary import Vocabulary
 
 Case = dict[str, Any]
 OUTCOMES = ("exact", "refused", "admits invalid", "rejects valid")

@@ -16,12 +16,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from engine.cpu.arena import Arena
-from engine.cpu.library import load
-from engine.model.build import build_runner
-from engine.model.loading import load_model
-from engine.options import EngineOptions
-from engine.protocols import Runner, Segment
+from formwork.engine.cpu.arena import Arena
+from formwork.engine.cpu.library import load
+from formwork.engine.models.build import build_runner
+from formwork.engine.models.loading import load_model
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import Runner, Segment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -10,10 +10,10 @@ import typer
 
 from benchmarks.launch import MODEL, Launched, launch
 from benchmarks.llama_cpp import SETTINGS, instruction_sets, launch_peer
-from server.bench.builtin import builtin_workload
-from server.bench.client import BenchOptions, measure
-from server.bench.report import Report
-from server.bench.workload import Case, load_workload
+from formwork.server.bench.builtin import builtin_workload
+from formwork.server.bench.client import BenchOptions, measure
+from formwork.server.bench.report import Report
+from formwork.server.bench.workload import Case, load_workload
 
 HEADER = (
     "| workload | clients | ratio | documents/s | peer's setting | valid | field accuracy | tokens a pass "

@@ -15,10 +15,10 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 
 from benchmarks.passes import MODEL, VARIANTS
-from engine.model.build import build_runner
-from engine.model.loading import load_model
-from engine.options import EngineOptions
-from engine.protocols import Runner, Segment
+from formwork.engine.models.build import build_runner
+from formwork.engine.models.loading import load_model
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import Runner, Segment
 
 TOPICS = ("assignment", "exceptions", "formatstrings", "import")
 TOKENS = 256

@@ -8,8 +8,8 @@ import httpx
 import typer
 
 from benchmarks.launch import MODEL, launch
-from server.bench.builtin import builtin_workload
-from server.bench.client import BenchOptions, measure
+from formwork.server.bench.builtin import builtin_workload
+from formwork.server.bench.client import BenchOptions, measure
 
 ROUTE = "/v1/completions"
 PROMPT_TOKENS = (200, 2000)

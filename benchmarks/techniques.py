@@ -8,8 +8,8 @@ import typer
 
 from benchmarks.launch import MODEL, launch
 from benchmarks.peer import run
-from server.bench.report import Report
-from server.bench.workload import load_workload
+from formwork.server.bench.report import Report
+from formwork.server.bench.workload import load_workload
 
 STAGES = {
     "all off": ["--no-fused", "--no-coalesce", "--no-speculate"],

@@ -7,23 +7,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from engine.acceptor import Acceptor
-from engine.admission import fit_request, room_for_answer
-from engine.drafting.drafter import Drafter
-from engine.errors import Overloaded, Unavailable
-from engine.options import EngineOptions
-from engine.output import Output
-from engine.protocols import Runner, Sampler
-from engine.reply import Reply
-from engine.request import Request
-from engine.scheduler import Scheduler
-from engine.sequence import Sequence
-from engine.stats import Load, Totals
-from engine.stepper import Stepper
-from engine.stream import Stream
-from grammar.compiler import Compiler
-from grammar.protocols import Grammar
-from grammar.vocabulary import Vocabulary
+from formwork.engine.core.acceptor import Acceptor
+from formwork.engine.core.admission import fit_request, room_for_answer
+from formwork.engine.core.constraint_state import Reply
+from formwork.engine.core.scheduler import Scheduler
+from formwork.engine.core.sequence import Sequence
+from formwork.engine.core.stepper import Stepper
+from formwork.engine.errors import Overloaded, Unavailable
+from formwork.engine.options import EngineOptions
+from formwork.engine.output.processor import Output
+from formwork.engine.output.stream import Stream
+from formwork.engine.protocols import Runner, Sampler
+from formwork.engine.request import Request
+from formwork.engine.speculative.drafter import Drafter
+from formwork.engine.stats import Load, Totals
+from formwork.grammar.compiler import Compiler
+from formwork.grammar.protocols import Grammar
+from formwork.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,13 +7,13 @@ from functools import partial
 
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from engine.engine import Engine
-from engine.errors import ModelRefused
-from engine.model.build import build_runner
-from engine.model.loading import load_model
-from engine.options import EngineOptions
-from engine.sampling import create_sampler
-from grammar.vocabulary import Vocabulary
+from formwork.engine.engine import Engine
+from formwork.engine.errors import ModelRefused
+from formwork.engine.models.build import build_runner
+from formwork.engine.models.loading import load_model
+from formwork.engine.options import EngineOptions
+from formwork.engine.sampling import create_sampler
+from formwork.grammar.vocabulary import Vocabulary
 
 
 def load_engine(options: EngineOptions, progress: Callable[[str], None] = lambda _: None) -> Engine:

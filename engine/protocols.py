@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from engine.events import Logprobs
-from engine.request import Sampling
-from grammar.protocols import Bitmask
+from formwork.engine.events import Logprobs
+from formwork.engine.request import Sampling
+from formwork.grammar.protocols import Bitmask
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from grammar.constraints import Constraint
+from formwork.grammar.constraints import Constraint
 
 
 @dataclass(frozen=True)

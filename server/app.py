@@ -7,17 +7,17 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from server import playground
-from server.errors import ApiError
-from server.http.access_log import AccessLog
-from server.http.exchange import error_reply, refused
-from server.http.openapi import document
-from server.http.routes import guarded_routes, open_routes
-from server.service import Service
-from server.settings import Settings
+from formwork.server import playground
+from formwork.server.errors import ApiError
+from formwork.server.http.access_log import AccessLog
+from formwork.server.http.exchange import error_reply, refused
+from formwork.server.http.openapi import document
+from formwork.server.http.routes import guarded_routes, open_routes
+from formwork.server.service import Service
+from formwork.server.settings import Settings
 
 if TYPE_CHECKING:
-    from engine.engine import Engine
+    from formwork.engine.engine import Engine
 
 
 def create_app(engine: "Engine", settings: Settings, instance: str = "") -> FastAPI:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from server import limits
-from server.errors import ApiError, unsupported
-from server.jsontext import NotJson, decode, parse
+from formwork.server import limits
+from formwork.server.errors import ApiError, unsupported
+from formwork.server.jsontext import NotJson, decode, parse
 
 Json = dict[str, Any]
 Item = TypeVar("Item")

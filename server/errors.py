@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
-from grammar.errors import ConstraintRefused, ConstraintUnmet, GrammarError, InvalidDocument, TokenRejected
-from server.logs import logger, request_fields
+from formwork.engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
+from formwork.grammar.errors import (
+    ConstraintRefused,
+    ConstraintUnmet,
+    GrammarError,
+    InvalidDocument,
+    TokenRejected,
+)
+from formwork.server.observability.logs import logger, request_fields
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 

@@ -4,14 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 
-from engine.events import Delta, Event, Usage
-from engine.request import Request
-from server.api.translator import Translator
-from server.body import Json
-from server.errors import as_api_error
-from server.logs import note
-from server.metrics import Metrics
-from server.updates import ChoiceReader, Update
+from formwork.engine.events import Delta, Event, Usage
+from formwork.engine.request import Request
+from formwork.server.api.translator import Translator
+from formwork.server.body import Json
+from formwork.server.errors import as_api_error
+from formwork.server.observability.logs import note
+from formwork.server.observability.metrics import Metrics
+from formwork.server.updates import ChoiceReader, Update
 
 _MANY_PIECES = 256
 """Writing the logprobs of more tokens than this would stall the event loop."""

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from engine.errors import Overloaded
-from server import limits
+from formwork.engine.errors import Overloaded
+from formwork.server import limits
 
 Result = TypeVar("Result")
 

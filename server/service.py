@@ -7,21 +7,21 @@ from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from server.api.chat import ChatTranslator
-from server.api.completions import CompletionTranslator
-from server.api.responses.translator import ResponseTranslator
-from server.api.store import Store
-from server.api.translator import Context, Translator
-from server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
-from server.body import Json, read_body
-from server.errors import ApiError, as_api_error
-from server.generation import Generation
-from server.lane import Lane
-from server.metrics import Metrics
-from server.prompts.prompter import Prompter
+from formwork.server.api.openai.chat import ChatTranslator
+from formwork.server.api.openai.completions import CompletionTranslator
+from formwork.server.api.openai.responses.translator import ResponseTranslator
+from formwork.server.api.store import Store
+from formwork.server.api.translator import Context, Translator
+from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
+from formwork.server.body import Json, read_body
+from formwork.server.errors import ApiError, as_api_error
+from formwork.server.generation import Generation
+from formwork.server.lane import Lane
+from formwork.server.observability.metrics import Metrics
+from formwork.server.prompts.prompter import Prompter
 
 if TYPE_CHECKING:
-    from engine.engine import Engine
+    from formwork.engine.engine import Engine
 
 TRANSLATORS: dict[str, type[Translator]] = {
     "/v1/chat/completions": ChatTranslator,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from engine.options import EngineOptions
+from formwork.engine.options import EngineOptions
 
 ENV_PREFIX = "FORMWORK_"
 

@@ -4,10 +4,10 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from engine.events import Channel, Delta, Event, Token, Usage
-from engine.request import Request
-from grammar.constraints import ToolCalls
-from grammar.tools.parser import Arguments, CallParser, CallStart, Content
+from formwork.engine.events import Channel, Delta, Event, Token, Usage
+from formwork.engine.request import Request
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.tools.parser import Arguments, CallParser, CallStart, Content
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary import Vocabulary
 from tests.model import load_vocabulary
 
 pytest_plugins = ["tests.server.fixtures"]

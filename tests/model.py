@@ -5,7 +5,7 @@ from functools import cache
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary import Vocabulary
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -14,14 +14,14 @@ from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.sampling import measure_sampling
 from benchmarks.gpu.serving import measure_serving
 from benchmarks.gpu.workload import FULL, TINY, Plan, invented_tokenizer, random_model
-from engine.engine import Engine
-from engine.gpu.runner import TritonRunner
-from engine.gpu.support import triton_obstacle
-from engine.model.decoder import PagedDecoder
-from engine.model.parity import Reference
-from engine.options import EngineOptions
-from engine.sampling import create_sampler
-from grammar.vocabulary import Vocabulary
+from formwork.engine.engine import Engine
+from formwork.engine.gpu.runner import TritonRunner
+from formwork.engine.gpu.support import triton_obstacle
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.parity import Reference
+from formwork.engine.options import EngineOptions
+from formwork.engine.sampling import create_sampler
+from formwork.grammar.vocabulary import Vocabulary
 
 
 async def measure_model(

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.workload import Plan
-from engine.protocols import Masks, SampleRow
-from engine.request import Sampling
-from engine.sampling import create_sampler
-from engine.sampling.device import Settings
-from engine.sampling.fused import choose_tokens
+from formwork.engine.protocols import Masks, SampleRow
+from formwork.engine.request import Sampling
+from formwork.engine.sampling import create_sampler
+from formwork.engine.sampling.device import Settings
+from formwork.engine.sampling.fused import choose_tokens
 
 _PLAIN = Settings(mask_row=0, scale=1, uniform=0.5, top_k=0, top_p=1, min_p=0)
 

@@ -13,10 +13,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.workload import MAX_DOCUMENT_TOKENS, Plan, count_valid, random_prompts
-from engine.engine import Engine
-from engine.events import Delta
-from engine.request import Request
-from grammar.constraints import JsonSchema
+from formwork.engine.engine import Engine
+from formwork.engine.events import Delta
+from formwork.engine.request import Request
+from formwork.grammar.constraints import JsonSchema
 
 
 async def measure_serving(engine: Engine, plan: Plan, baseline: float, on_gpu: bool) -> AsyncIterator[Figure]:

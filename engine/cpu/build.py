@@ -8,11 +8,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from engine.cpu.library import Library, NotFusable
-from engine.cpu.runner import FusedRunner
-from engine.cpu.weights import check_family
-from engine.model.parity import Reference
-from engine.options import EngineOptions
+from formwork.engine.cpu.library import Library, NotFusable
+from formwork.engine.cpu.runner import FusedRunner
+from formwork.engine.cpu.weights import check_family
+from formwork.engine.models.parity import Reference
+from formwork.engine.options import EngineOptions
 
 INT8_TOLERANCE = 0.2
 WIDENED_OUTPUTS = 512

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engine.cpu.arena import Arena
-from engine.cpu.library import Library, Matrix
+from formwork.engine.cpu.arena import Arena
+from formwork.engine.cpu.library import Library, Matrix
 
 STORAGE = {8: torch.int8, 16: torch.int16, 32: torch.float32}
 GRAIN = 32

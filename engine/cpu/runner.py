@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from engine.cpu.arena import Arena
-from engine.cpu.library import Batch, Library, Workspace
-from engine.cpu.weights import check_sizes, pack_model
-from engine.model.architecture import max_context
-from engine.model.batch import pack
-from engine.model.memory import host_block_count
-from engine.options import EngineOptions
-from engine.protocols import Masks, RunnerInfo, Segment
+from formwork.engine.cpu.arena import Arena
+from formwork.engine.cpu.library import Batch, Library, Workspace
+from formwork.engine.cpu.weights import check_sizes, pack_model
+from formwork.engine.models.architecture import max_context
+from formwork.engine.models.batch import pack
+from formwork.engine.models.memory import host_block_count
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import Masks, RunnerInfo, Segment
 
 STEP_TOKENS = 256
 """A row costs no less in a larger pass, and running streams would wait longer."""

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from engine.cpu.arena import Arena
-from engine.cpu.library import Layer, Library, Model, NotFusable
-from engine.cpu.matrix import GRAIN, pack_matrix
-from engine.model.architecture import max_context, sliding_window
+from formwork.engine.cpu.arena import Arena
+from formwork.engine.cpu.library import Layer, Library, Model, NotFusable
+from formwork.engine.cpu.matrix import GRAIN, pack_matrix
+from formwork.engine.models.architecture import max_context, sliding_window
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite", "granitemoehybrid")
 

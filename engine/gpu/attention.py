@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from engine.gpu import kernels
-from engine.gpu.layout import PassBuffers, max_splits
-from engine.model.decoder import AttentionLayer
+from formwork.engine.gpu import kernels
+from formwork.engine.gpu.layout import PassBuffers, max_splits
+from formwork.engine.models.decoder import AttentionLayer
 
 BLOCK_SIZE = 16
 _TILE_ROWS = 64

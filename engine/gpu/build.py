@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from engine.errors import ModelRefused
-from engine.gpu.memory import spare_device_bytes
-from engine.gpu.support import running_on, triton_obstacle
-from engine.model import runner as generic
-from engine.model.attention import PagedCache
-from engine.model.decoder import PagedDecoder
-from engine.model.memory import block_count
-from engine.options import EngineOptions
-from engine.protocols import Runner, Segment
+from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu.memory import spare_device_bytes
+from formwork.engine.gpu.support import running_on, triton_obstacle
+from formwork.engine.models import runner as generic
+from formwork.engine.models.attention import PagedCache
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.memory import block_count
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import Runner, Segment
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions) -> Runner:
     try:
         if not (obstacle := triton_obstacle(decoder.device)):
-            from engine.gpu.attention import attention_obstacle
-            from engine.gpu.runner import TritonRunner
+            from formwork.engine.gpu.attention import attention_obstacle
+            from formwork.engine.gpu.runner import TritonRunner
 
             if not (obstacle := attention_obstacle(decoder.layers)):
                 return TritonRunner(decoder, options)

@@ -12,7 +12,7 @@ cache. The amount of work is read from device memory, so that a captured launch 
 import triton
 import triton.language as tl
 
-from engine.gpu.layout import Tile
+from formwork.engine.gpu.layout import Tile
 
 _COLUMNS = tl.constexpr(len(Tile._fields))
 _FIRST_TOKEN, _TOKENS, _POSITION, _TABLE, _SPLIT = map(tl.constexpr, range(len(Tile._fields)))

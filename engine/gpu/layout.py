@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from engine.gpu.transfer import staged
-from engine.model.batch import Batch
+from formwork.engine.gpu.transfer import staged
+from formwork.engine.models.batch import Batch
 
 _SPLIT_STEP = 128
 """Splits are a multiple of this many keys, so that each is worth its merge."""

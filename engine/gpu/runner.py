@@ -8,17 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.gpu.attention import BLOCK_SIZE, PagedAttention, tile_tokens
-from engine.gpu.graphs import Pass, Recorder, token_buckets
-from engine.gpu.layout import PassBuffers
-from engine.gpu.memory import spare_device_bytes
-from engine.gpu.support import running_on
-from engine.model.attention import PagedCache
-from engine.model.batch import pack
-from engine.model.decoder import PagedDecoder
-from engine.model.memory import block_count, spare_host_bytes
-from engine.options import EngineOptions
-from engine.protocols import Masks, RunnerInfo, Segment
+from formwork.engine.gpu.attention import BLOCK_SIZE, PagedAttention, tile_tokens
+from formwork.engine.gpu.graphs import Pass, Recorder, token_buckets
+from formwork.engine.gpu.layout import PassBuffers
+from formwork.engine.gpu.memory import spare_device_bytes
+from formwork.engine.gpu.support import running_on
+from formwork.engine.models.attention import PagedCache
+from formwork.engine.models.batch import pack
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.memory import block_count, spare_host_bytes
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import Masks, RunnerInfo, Segment
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grammar.protocols import Bitmask
+from formwork.grammar.protocols import Bitmask
 
 
 def staged(array: NDArray, device: torch.device) -> Tensor:

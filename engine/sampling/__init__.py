@@ -7,11 +7,11 @@ with the last one kept.
 
 import torch
 
-from engine.errors import ModelRefused
-from engine.gpu.support import triton_obstacle
-from engine.protocols import Sampler
-from engine.sampling.batched import BatchedSampler
-from engine.sampling.host import HostSampler
+from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu.support import triton_obstacle
+from formwork.engine.protocols import Sampler
+from formwork.engine.sampling.batched import BatchedSampler
+from formwork.engine.sampling.host import HostSampler
 
 
 def create_sampler(kind: str, device: torch.device | str, vocab_size: int) -> Sampler:
@@ -23,6 +23,6 @@ def create_sampler(kind: str, device: torch.device | str, vocab_size: int) -> Sa
         return HostSampler(vocab_size) if device.type == "cpu" else BatchedSampler(device, vocab_size)
     if obstacle := triton_obstacle(device):
         raise ModelRefused(f"The Triton sampler can't run: {obstacle}. Use --sampler torch.")
-    from engine.sampling.fused import TritonSampler
+    from formwork.engine.sampling.fused import TritonSampler
 
     return TritonSampler(device, vocab_size)

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.gpu.transfer import upload
-from engine.protocols import SampleRow
+from formwork.engine.gpu.transfer import upload
+from formwork.engine.protocols import SampleRow
 
 
 def adjust(logits: Tensor, rows: Sequence[SampleRow]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from engine.sampling.device import DeviceSampler, masked
+from formwork.engine.sampling.device import DeviceSampler, masked
 
 
 class BatchedSampler(DeviceSampler):

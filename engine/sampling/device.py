@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.events import Logprobs
-from engine.gpu.support import running_on
-from engine.gpu.transfer import MaskBuffer, download, upload
-from engine.protocols import Masks, Sample, SampleRow
-from engine.sampling.adjust import adjust
-from engine.sampling.rows import failure, logit_scale, mask_of
-from grammar.protocols import Bitmask
+from formwork.engine.events import Logprobs
+from formwork.engine.gpu.support import running_on
+from formwork.engine.gpu.transfer import MaskBuffer, download, upload
+from formwork.engine.protocols import Masks, Sample, SampleRow
+from formwork.engine.sampling.adjust import adjust
+from formwork.engine.sampling.rows import failure, logit_scale, mask_of
+from formwork.grammar.protocols import Bitmask
 
 _LARGEST_UNIFORM = 1 - 2**-24
 

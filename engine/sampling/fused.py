@@ -5,8 +5,8 @@ import torch
 import triton
 from torch import Tensor
 
-from engine.sampling import kernels
-from engine.sampling.device import DeviceSampler
+from formwork.engine.sampling import kernels
+from formwork.engine.sampling.device import DeviceSampler
 
 _CHUNK = 4096
 

@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.events import Logprobs
-from engine.gpu.transfer import MaskBuffer
-from engine.protocols import Masks, Sample, SampleRow
-from engine.sampling.adjust import adjust
-from engine.sampling.rows import failure, is_greedy, legal_ids, logit_scale, mask_of
-from grammar.protocols import Bitmask
-from grammar.tokens import is_legal
+from formwork.engine.events import Logprobs
+from formwork.engine.gpu.transfer import MaskBuffer
+from formwork.engine.protocols import Masks, Sample, SampleRow
+from formwork.engine.sampling.adjust import adjust
+from formwork.engine.sampling.rows import failure, is_greedy, legal_ids, logit_scale, mask_of
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.vocabulary.tokens import is_legal
 
 Floats = NDArray[np.float32]
 

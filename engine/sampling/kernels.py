@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from engine.sampling.device import Settings
+from formwork.engine.sampling.device import Settings
 
 _COLUMNS = tl.constexpr(len(Settings._fields))
 _MASK_ROW, _SCALE, _UNIFORM, _TOP_K, _TOP_P, _MIN_P = map(tl.constexpr, range(len(Settings._fields)))

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Masks, Sample, SampleRow
-from engine.request import Sampling
-from grammar.protocols import Bitmask
+from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Masks, Sample, SampleRow
+from formwork.engine.request import Sampling
+from formwork.grammar.protocols import Bitmask
 
 
 def is_greedy(sampling: Sampling) -> bool:

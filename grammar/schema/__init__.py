@@ -5,13 +5,13 @@ forms that each value may take (`slots`), and those give a `plan`: a plain schem
 and the value checks for the rest. During generation a `watcher` runs those checks.
 """
 
-from grammar.constraints import JsonSchema
-from grammar.engines import Engines
-from grammar.guide import MatcherGrammar, MatcherGuide
-from grammar.layout import Layout
-from grammar.schema.plan import Plan, plan_schema
-from grammar.schema.watcher import JsonWatcher
-from grammar.watched import WatchedGuide
+from formwork.grammar.backends import Engines
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
+from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.json.layout import Layout
+from formwork.grammar.json.watcher import JsonWatcher
+from formwork.grammar.schema.plan import Plan, plan_schema
 
 __all__ = ["JsonWatcher", "Plan", "SchemaGrammar", "plan_schema"]
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from grammar.schema import keywords as kw
-from grammar.schema.clauses import Clauses, Either, Logic, Neither, Unmasked, atoms_of
-from grammar.schema.document import Blame
-from grammar.schema.graph import Node
-from grammar.schema.validator import Nodes
-from grammar.schema.values import ALL_KINDS, NUMBERS, Kinds
+from formwork.grammar.schema import keywords as kw
+from formwork.grammar.schema.clauses import Clauses, Either, Logic, Neither, Unmasked, atoms_of
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.graph import Node
+from formwork.grammar.schema.validator import Nodes
+from formwork.grammar.schema.values import ALL_KINDS, NUMBERS, Kinds
 
 MAX_PRODUCT = 32
 """Alternatives that may come of combining unions. A single union can have any number."""

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
-from grammar.schema import keywords as kw
-from grammar.schema.clauses import LISTING, Logic, atoms_of
-from grammar.schema.forms import ArrayForm, Impossible, KeyPattern, ObjectForm
-from grammar.schema.merge import Merge
-from grammar.schema.patterns import translate
-from grammar.schema.scalars import engine_verdict
-from grammar.schema.validator import Nodes, Validator
+from formwork.grammar.schema import keywords as kw
+from formwork.grammar.schema.clauses import LISTING, Logic, atoms_of
+from formwork.grammar.schema.forms import ArrayForm, Impossible, KeyPattern, ObjectForm
+from formwork.grammar.schema.merge import Merge
+from formwork.grammar.schema.patterns import translate
+from formwork.grammar.schema.scalars import engine_verdict
+from formwork.grammar.schema.validator import Nodes, Validator
 
 
 class Containers:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
-from grammar.errors import ConstraintRefused
+from formwork.grammar.errors import ConstraintRefused
 
 MAX_CHARACTERS = 4 << 20
 LATEST_DRAFT = 2020

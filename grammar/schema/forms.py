@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from grammar.schema.document import Blame
-from grammar.schema.validator import Nodes
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.validator import Nodes
 
 ANYTHING = 0
 """The slot that every value fits."""

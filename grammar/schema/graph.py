@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from grammar.schema import keywords as kw
-from grammar.schema.document import LATEST_DRAFT, Blame, Document, child_pointer
-from grammar.schema.formats import FORMATS
-from grammar.schema.patterns import PatternError, translate
+from formwork.grammar.schema import keywords as kw
+from formwork.grammar.schema.document import LATEST_DRAFT, Blame, Document, child_pointer
+from formwork.grammar.schema.formats import FORMATS
+from formwork.grammar.schema.patterns import PatternError, translate
 
 Node = dict[str, Any]
 

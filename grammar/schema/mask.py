@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
-from grammar.schema.values import kind_of
+from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
+from formwork.grammar.schema.values import kind_of
 
 _PLAIN_TEXT = re.compile(r"[ !#-\[\]-~]{0,200}")
 XGRAMMAR_MAX_SLOTS = 300

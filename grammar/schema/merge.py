@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from grammar.schema.clauses import Clauses, Unmasked, atoms_of
-from grammar.schema.document import Blame
-from grammar.schema.forms import Impossible
-from grammar.schema.graph import Graph
-from grammar.schema.values import Kinds
+from formwork.grammar.schema.clauses import Clauses, Unmasked, atoms_of
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.forms import Impossible
+from formwork.grammar.schema.graph import Graph
+from formwork.grammar.schema.values import Kinds
 
 
 class Merge:

@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from grammar.constraints import JsonSchema, Whitespace
-from grammar.engines import Engines, Source, try_source
-from grammar.engines.source import EngineName
-from grammar.errors import ConstraintRefused, ConstraintUnmet
-from grammar.schema.clauses import Logic
-from grammar.schema.document import Blame
-from grammar.schema.forms import ArrayForm, Form, ObjectForm, Slot
-from grammar.schema.graph import Graph, read_graph
-from grammar.schema.keywords import BY_TYPE
-from grammar.schema.lexical import MAX_DIGITS
-from grammar.schema.mask import mask_schema, suits_xgrammar, used_slots
-from grammar.schema.pruning import prune
-from grammar.schema.slots import SlotBuilder
-from grammar.schema.validator import Validator
+from formwork.grammar.backends import Engines, Source, try_source
+from formwork.grammar.backends.source import EngineName
+from formwork.grammar.constraints import JsonSchema, Whitespace
+from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.json.lexical import MAX_DIGITS
+from formwork.grammar.schema.clauses import Logic
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.forms import ArrayForm, Form, ObjectForm, Slot
+from formwork.grammar.schema.graph import Graph, read_graph
+from formwork.grammar.schema.keywords import BY_TYPE
+from formwork.grammar.schema.mask import mask_schema, suits_xgrammar, used_slots
+from formwork.grammar.schema.pruning import prune
+from formwork.grammar.schema.slots import SlotBuilder
+from formwork.grammar.schema.validator import Validator
 
 HARMLESS_CHARACTERS = 20_000
 HARMLESS_STEPS = 1_500

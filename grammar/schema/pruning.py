@@ -2,10 +2,10 @@
 
 import math
 
-from grammar.schema.document import Blame
-from grammar.schema.forms import ArrayForm, Form, Impossible, ObjectForm, Slot
-from grammar.schema.graph import Graph
-from grammar.schema.lexical import MAX_DEPTH
+from formwork.grammar.json.lexical import MAX_DEPTH
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.forms import ArrayForm, Form, Impossible, ObjectForm, Slot
+from formwork.grammar.schema.graph import Graph
 
 
 def prune(graph: Graph, slots: list[Slot], root: int) -> None:

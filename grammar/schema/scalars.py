@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher
 
-from grammar.engines.llg import LIMITS
-from grammar.schema.document import Blame
-from grammar.schema.formats import FORMATS
-from grammar.schema.forms import Form, Impossible
-from grammar.schema.merge import Merge
-from grammar.schema.patterns import any_string_but, translate
-from grammar.schema.values import Kinds
+from formwork.grammar.backends.llg import LIMITS
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.formats import FORMATS
+from formwork.grammar.schema.forms import Form, Impossible
+from formwork.grammar.schema.merge import Merge
+from formwork.grammar.schema.patterns import any_string_but, translate
+from formwork.grammar.schema.values import Kinds
 
 MAX_EXACT = 2**53
 """llguidance reads numbers as doubles, and so has no exact bound or constant beyond this."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from grammar.schema.alternatives import Alternatives
-from grammar.schema.clauses import LISTING, Clauses, Logic, atoms_of
-from grammar.schema.containers import Containers
-from grammar.schema.forms import Form, Impossible, Slot
-from grammar.schema.merge import Merge
-from grammar.schema.scalars import MAX_EXACT, number_form, string_form
-from grammar.schema.validator import Nodes, Validator
-from grammar.schema.values import NUMBERS, Kinds
+from formwork.grammar.schema.alternatives import Alternatives
+from formwork.grammar.schema.clauses import LISTING, Clauses, Logic, atoms_of
+from formwork.grammar.schema.containers import Containers
+from formwork.grammar.schema.forms import Form, Impossible, Slot
+from formwork.grammar.schema.merge import Merge
+from formwork.grammar.schema.scalars import MAX_EXACT, number_form, string_form
+from formwork.grammar.schema.validator import Nodes, Validator
+from formwork.grammar.schema.values import NUMBERS, Kinds
 
 MAX_LISTED_CHARACTERS = 20_000
 _ORDER = ("object", "array", "string", "number", "boolean", "null")

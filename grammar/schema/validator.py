@@ -7,11 +7,11 @@ from typing import Any
 
 import jsonschema_rs
 
-from grammar.errors import ConstraintUnmet
-from grammar.schema import keywords as kw
-from grammar.schema.document import Blame
-from grammar.schema.graph import Graph, map_children
-from grammar.schema.patterns import translate
+from formwork.grammar.errors import ConstraintUnmet
+from formwork.grammar.schema import keywords as kw
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.graph import Graph, map_children
+from formwork.grammar.schema.patterns import translate
 
 Nodes = tuple[int, ...]
 """All of these apply to one value."""

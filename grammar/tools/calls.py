@@ -7,18 +7,18 @@ from time import monotonic
 
 import numpy as np
 
-from grammar.closing import search_ending
-from grammar.constraints import NO_PARAMETERS, JsonSchema, Tool, ToolCalls
-from grammar.engines import Engines, MatcherPool, Source, try_source
-from grammar.errors import ConstraintRefused
-from grammar.guide import MatcherGrammar, MatcherGuide
-from grammar.protocols import Bitmask
-from grammar.schema import JsonWatcher, Plan, plan_schema
-from grammar.tools.either import EitherMatcher
-from grammar.tools.formats import FORMATS
-from grammar.tools.guides import CallOrAnswerGuide, ToolGuide, telling_tokens
-from grammar.tools.lark import tool_lark
-from grammar.tools.watcher import ToolWatcher, about_tool
+from formwork.grammar.backends import Engines, MatcherPool, Source, try_source
+from formwork.grammar.constraints import NO_PARAMETERS, JsonSchema, Tool, ToolCalls
+from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.guides.closing import search_ending
+from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.schema import JsonWatcher, Plan, plan_schema
+from formwork.grammar.tools.either import EitherMatcher
+from formwork.grammar.tools.formats import FORMATS
+from formwork.grammar.tools.guides import CallOrAnswerGuide, ToolGuide, telling_tokens
+from formwork.grammar.tools.lark import tool_lark
+from formwork.grammar.tools.watcher import ToolWatcher, about_tool
 
 MAX_TOOLS = 512
 MAX_PLANNING_SECONDS = 20

@@ -8,7 +8,7 @@ from os.path import commonprefix
 
 import numpy as np
 
-from grammar.protocols import Bitmask, Matcher
+from formwork.grammar.protocols import Bitmask, Matcher
 
 
 class EitherMatcher:

@@ -2,13 +2,13 @@
 
 from functools import lru_cache
 
-from grammar.engines import Engines, MatcherPool
-from grammar.layout import Place
-from grammar.protocols import Bitmask
-from grammar.tokens import is_legal, mask_of
-from grammar.tools.watcher import ToolState, ToolWatcher
-from grammar.vocabulary import Vocabulary
-from grammar.watched import WatchedGuide
+from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.json.layout import Place
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.tools.watcher import ToolState, ToolWatcher
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.tokens import is_legal, mask_of
 
 
 class ToolGuide(WatchedGuide[ToolState]):

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
-from grammar.constraints import ToolCalls
-from grammar.kinds.text import lark_literal
-from grammar.tools.formats import FORMATS
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.text.text import lark_literal
+from formwork.grammar.tools.formats import FORMATS
 
 MAX_CALLS = 16
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from grammar.constraints import ToolCalls
-from grammar.tools.reader import Phase, Reader, Reading
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.tools.reader import Phase, Reader, Reading
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from grammar.constraints import JsonSchema, ToolCalls
-from grammar.tools.formats import PLAIN, ToolFormat
+from formwork.grammar.constraints import JsonSchema, ToolCalls
+from formwork.grammar.tools.formats import PLAIN, ToolFormat
 
 Message = Mapping[str, Any]
 

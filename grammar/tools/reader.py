@@ -4,9 +4,9 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from grammar.constraints import ToolCalls
-from grammar.layout import Place
-from grammar.tools.formats import FORMATS
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.json.layout import Place
+from formwork.grammar.tools.formats import FORMATS
 
 
 class Phase(Enum):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from grammar.constraints import ToolCalls
-from grammar.errors import GrammarError
-from grammar.protocols import Bitmask
-from grammar.tools.reader import Phase, Reader, Reading
-from grammar.watcher import Violation, Watcher
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.errors import GrammarError
+from formwork.grammar.guides.watcher import Violation, Watcher
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.tools.reader import Phase, Reader, Reading
 
 
 class ToolState(NamedTuple):

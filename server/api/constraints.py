@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, StrictBool, model_validator
 
-from grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex, Whitespace
-from server.body import ClosedWire, Items, Json, Wire, parse_json
-from server.errors import ApiError, unsupported
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex, Whitespace
+from formwork.server.body import ClosedWire, Items, Json, Wire, parse_json
+from formwork.server.errors import ApiError, unsupported
 
 Schema = Json | StrictBool | str
 """A schema, or its JSON text."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from server.body import Json
+from formwork.server.body import Json
 
 _TEXT_KEYS = {
     "text": "text",

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from engine.request import Request
-from grammar.constraints import NO_PARAMETERS, JsonSchema, Tool, ToolCalls
-from server import limits
-from server.api.constraints import Index, Spelled, schema_text
-from server.api.options import GenerationBody
-from server.body import Items, Json, Wire
-from server.errors import ApiError
-from server.prompts.descriptions import describe_schema
-from server.prompts.prompter import Conversation, Prompter
+from formwork.engine.request import Request
+from formwork.grammar.constraints import NO_PARAMETERS, JsonSchema, Tool, ToolCalls
+from formwork.server import limits
+from formwork.server.api.constraints import Index, Spelled, schema_text
+from formwork.server.api.options import GenerationBody
+from formwork.server.body import Items, Json, Wire
+from formwork.server.errors import ApiError
+from formwork.server.prompts.descriptions import describe_schema
+from formwork.server.prompts.prompter import Conversation, Prompter
 
 
 def _unwrap_function(value: Any) -> Any:

@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from engine.request import Request, Sampling
-from grammar.constraints import Constraint
-from server import limits
-from server.api.constraints import ConstrainedBody, Index
-from server.api.content import Text
-from server.body import Items, Wire
-from server.errors import unsupported
+from formwork.engine.request import Request, Sampling
+from formwork.grammar.constraints import Constraint
+from formwork.server import limits
+from formwork.server.api.constraints import ConstrainedBody, Index
+from formwork.server.api.content import Text
+from formwork.server.body import Items, Wire
+from formwork.server.errors import unsupported
 
 TokenLimit = Annotated[int, Field(ge=1, lt=2**63)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

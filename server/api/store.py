@@ -6,9 +6,9 @@ from collections import OrderedDict
 
 from pydantic_core import to_json
 
-from server import limits
-from server.body import Json
-from server.errors import ApiError
+from formwork.server import limits
+from formwork.server.body import Json
+from formwork.server.errors import ApiError
 
 _ENTRY_OVERHEAD = 300
 

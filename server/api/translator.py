@@ -6,15 +6,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from engine.events import Usage
-from engine.request import Request
-from grammar.vocabulary import Vocabulary
-from server.api.options import GenerationBody
-from server.api.store import Store
-from server.body import Json
-from server.errors import ApiError
-from server.prompts.prompter import Prompter
-from server.updates import Piece, Update
+from formwork.engine.events import Usage
+from formwork.engine.request import Request
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.server.api.options import GenerationBody
+from formwork.server.api.store import Store
+from formwork.server.body import Json
+from formwork.server.errors import ApiError
+from formwork.server.prompts.prompter import Prompter
+from formwork.server.updates import Piece, Update
 
 Body = TypeVar("Body", bound=GenerationBody)
 

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, field_validator
 
-from server import limits
-from server.api.constraints import ConstrainedBody, Index, Spelled
-from server.body import Items, Json, Wire
-from server.errors import ApiError
+from formwork.server import limits
+from formwork.server.api.constraints import ConstrainedBody, Index, Spelled
+from formwork.server.body import Items, Json, Wire
+from formwork.server.errors import ApiError
 
 if TYPE_CHECKING:
-    from engine.engine import Engine
+    from formwork.engine.engine import Engine
 
 
 class CheckBody(ConstrainedBody):

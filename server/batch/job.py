@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from server.batch.lines import BadLine, RequestLine, read_lines
-from server.batch.results import BatchError, Results
-from server.errors import ApiError
+from formwork.server.batch.lines import BadLine, RequestLine, read_lines
+from formwork.server.batch.results import BatchError, Results
+from formwork.server.errors import ApiError
 
 Answer = Callable[[str, bytes], Awaitable[dict[str, Any]]]
 """Gives the reply to a route and a body, or raises `ApiError`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from server.jsontext import NotJson, numbered_lines, parse_line
+from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 CustomId = str | int
 

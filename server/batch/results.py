@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from server.batch.lines import BadLine, CustomId, RequestLine, is_custom_id
-from server.jsontext import NotJson, numbered_lines, parse_line
+from formwork.server.batch.lines import BadLine, CustomId, RequestLine, is_custom_id
+from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 _ROW_START = b'{"id": "batch_req_'
 

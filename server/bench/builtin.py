@@ -2,7 +2,7 @@
 
 import random
 
-from server.bench.workload import Case
+from formwork.server.bench.workload import Case
 
 _INSTRUCTIONS = "You work at a hotel's front desk. Record the guest's booking as a JSON object."
 _FIRST_NAMES = ["Amara", "Bruno", "Chiara", "Dev", "Elif", "Felix", "Grace", "Hugo", "Imani", "Kenji"]

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from server.bench.report import Reply, Report, score
-from server.bench.workload import BenchError, Case
+from formwork.server.bench.report import Reply, Report, score
+from formwork.server.bench.workload import BenchError, Case
 
 STRUCTURED_TOKENS = 256
 FREE_TOKENS = 64

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from server.bench.workload import Case
-from server.jsontext import NotJson, parse
+from formwork.server.bench.workload import Case
+from formwork.server.jsontext import NotJson, parse
 
 
 @dataclass

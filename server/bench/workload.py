@@ -6,7 +6,7 @@ from typing import Any
 import jsonschema_rs
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from server.jsontext import NotJson, numbered_lines, parse_line
+from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 
 class BenchError(Exception):

@@ -5,12 +5,12 @@ from typing import Any
 from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 
-from server.cluster.connection import live_nodes
-from server.cluster.gateway import Gateway
-from server.cluster.replica import Replica
-from server.cluster.resources import replica_resources
-from server.cluster.router import AffinityRouter
-from server.cluster.settings import ClusterSettings
+from formwork.server.cluster.connection import live_nodes
+from formwork.server.cluster.gateway import Gateway
+from formwork.server.cluster.replica import Replica
+from formwork.server.cluster.resources import replica_resources
+from formwork.server.cluster.router import AffinityRouter
+from formwork.server.cluster.settings import ClusterSettings
 
 HEADROOM = 32
 """Serve lets this many more requests reach a replica than its engine takes, so the engine gives the 429."""

@@ -11,7 +11,7 @@ from ray._private import ray_constants
 from ray._private.node import Node
 from ray.serve._private import replica
 
-import server
+import formwork
 
 LOOPBACK = "127.0.0.1"
 LOCAL_NODE = {"include_dashboard": False, "resources": {"TPU": 0}}
@@ -40,8 +40,8 @@ def loopback_only() -> Iterator[None]:
 def connect(address: str | None) -> Iterator[None]:
     """Without an address, starts a Ray of its own and ends it afterwards."""
     with nullcontext() if address else loopback_only():
-        # Workers import from the driver's folder first, where a server.py would hide this package.
-        with chdir(Path(server.__file__).parents[1]):
+        # Workers import from the driver's folder first, where a formwork.py would hide this package.
+        with chdir(Path(formwork.__file__).parents[1]):
             if address:
                 ray.init(address)
             else:

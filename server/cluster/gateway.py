@@ -13,13 +13,13 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
-from server.body import parse_json
-from server.cluster.affinity import Affinity, cache_keys, find_owner
-from server.cluster.connection import keep_replica_on_loopback
-from server.cluster.metrics import join_metrics
-from server.cluster.relay import SCOPE_KEYS, Relayed
-from server.errors import ApiError
-from server.http.exchange import Exchange, JsonReply, refused
+from formwork.server.body import parse_json
+from formwork.server.cluster.affinity import Affinity, cache_keys, find_owner
+from formwork.server.cluster.connection import keep_replica_on_loopback
+from formwork.server.cluster.metrics import join_metrics
+from formwork.server.cluster.relay import SCOPE_KEYS, Relayed
+from formwork.server.errors import ApiError
+from formwork.server.http.exchange import Exchange, JsonReply, refused
 
 POLL_SECONDS = 4
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]

@@ -4,7 +4,7 @@ import random
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
-from server.cluster.affinity import Affinity
+from formwork.server.cluster.affinity import Affinity
 
 REMEMBERED_KEYS = 16_384
 """For each replica: about two million characters of prompt."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message
 
-from server.cluster.affinity import Affinity
+from formwork.server.cluster.affinity import Affinity
 
 SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
 _BUFFERED_MESSAGES = 64

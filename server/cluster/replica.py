@@ -8,11 +8,11 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
-from server.cluster.connection import keep_replica_on_loopback
-from server.cluster.relay import Relayed, play
-from server.loading import report
-from server.logs import configure_logging
-from server.settings import Settings
+from formwork.server.cli.loading import report
+from formwork.server.cluster.connection import keep_replica_on_loopback
+from formwork.server.cluster.relay import Relayed, play
+from formwork.server.observability.logs import configure_logging
+from formwork.server.settings import Settings
 
 REPLICA_HEADER = b"x-formwork-replica"
 
@@ -21,8 +21,8 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         self._resources = AsyncExitStack()
         # Here, so that only replicas import torch.
-        from engine.loading import load_engine
-        from server.app import create_app
+        from formwork.engine.loading import load_engine
+        from formwork.server.app import create_app
 
         keep_replica_on_loopback()
         configure_logging(settings)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from server.cluster.settings import ClusterSettings
+from formwork.server.cluster.settings import ClusterSettings
 
 Resources = Mapping[str, float]
 

@@ -2,7 +2,7 @@
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from server.cluster.policy import Policy
+from formwork.server.cluster.policy import Policy
 
 
 class AffinityRouter(RequestRouter):

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from ray import serve
 
-from server.cluster.application import application
-from server.cluster.connection import connect, live_nodes
-from server.cluster.resources import shortage
-from server.cluster.settings import ClusterSettings
-from server.http.listener import local_url, ready_message
-from server.loading import fail, report
+from formwork.server.cli.loading import fail, report
+from formwork.server.cluster.application import application
+from formwork.server.cluster.connection import connect, live_nodes
+from formwork.server.cluster.resources import shortage
+from formwork.server.cluster.settings import ClusterSettings
+from formwork.server.http.listener import local_url, ready_message
 
 APPLICATION = "formwork"
 

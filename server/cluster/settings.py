@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from server.settings import Settings
+from formwork.server.settings import Settings
 
 
 class ClusterSettings(Settings):

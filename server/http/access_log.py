@@ -9,8 +9,8 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.logs import logger, request_fields
-from server.metrics import Metrics
+from formwork.server.observability.logs import logger, request_fields
+from formwork.server.observability.metrics import Metrics
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _POLLED_ROUTES = ("/health", "/metrics")

@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server import limits
-from server.body import Json
-from server.errors import ApiError
-from server.generation import Generation
-from server.logs import note
+from formwork.server import limits
+from formwork.server.body import Json
+from formwork.server.errors import ApiError
+from formwork.server.generation import Generation
+from formwork.server.observability.logs import note
 
 Reply = Callable[[ASGIApp], Awaitable[None]]
 Handler = Callable[[bytes, Reply], Awaitable[None]]

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from server.app import create_app
-from server.loading import fail, report
-from server.logs import logger
-from server.settings import Settings
+from formwork.server.app import create_app
+from formwork.server.cli.loading import fail, report
+from formwork.server.observability.logs import logger
+from formwork.server.settings import Settings
 
 if TYPE_CHECKING:
-    from engine.engine import Engine
+    from formwork.engine.engine import Engine
 
 _FLUSH_SECONDS = 2
 """After the engine has drained, how long slow readers get to take their last bytes."""

@@ -4,9 +4,9 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
-from server.body import Json, Wire
-from server.service import TRANSLATORS
+from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
+from formwork.server.body import Json, Wire
+from formwork.server.service import TRANSLATORS
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES: list[type[Wire]] = [

@@ -9,13 +9,13 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
-from server.body import Json, Wire
-from server.errors import ApiError
-from server.http.exchange import EventStream, Exchange, Handler, JsonReply, Reply
-from server.http.openapi import takes
-from server.service import TRANSLATORS, Service
-from server.settings import Settings
+from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
+from formwork.server.body import Json, Wire
+from formwork.server.errors import ApiError
+from formwork.server.http.exchange import EventStream, Exchange, Handler, JsonReply, Reply
+from formwork.server.http.openapi import takes
+from formwork.server.service import TRANSLATORS, Service
+from formwork.server.settings import Settings
 
 
 def open_routes(service: Service) -> APIRouter:

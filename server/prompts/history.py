@@ -4,9 +4,9 @@ import contextlib
 
 from pydantic_core import from_json
 
-from grammar.tools.formats import ToolFormat
-from grammar.tools.prompt import text_with_calls
-from server.body import Json
+from formwork.grammar.tools.formats import ToolFormat
+from formwork.grammar.tools.prompt import text_with_calls
+from formwork.server.body import Json
 
 
 def native_tool_history(messages: list[Json]) -> list[Json]:

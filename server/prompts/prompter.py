@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from engine.errors import PromptTooLong
-from engine.request import Thinking
-from grammar.constraints import ToolCalls
-from server import limits
-from server.body import Json
-from server.errors import ApiError, unsupported
-from server.prompts.history import with_system_note
-from server.prompts.template import TEMPLATE_FAILURES, Template
+from formwork.engine.errors import PromptTooLong
+from formwork.engine.request import Thinking
+from formwork.grammar.constraints import ToolCalls
+from formwork.server import limits
+from formwork.server.body import Json
+from formwork.server.errors import ApiError, unsupported
+from formwork.server.prompts.history import with_system_note
+from formwork.server.prompts.template import TEMPLATE_FAILURES, Template
 
 _TAIL_TOKENS = 16
 _ROOM_FOR_A_CALL = 512

@@ -8,17 +8,17 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from grammar.constraints import ToolCalls
-from grammar.tools.formats import PLAIN, choose_format
-from grammar.tools.prompt import plain_messages
-from server.body import Json
-from server.prompts.history import (
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.tools.formats import PLAIN, choose_format
+from formwork.grammar.tools.prompt import plain_messages
+from formwork.server.body import Json
+from formwork.server.prompts.history import (
     native_tool_history,
     with_calls_as_text,
     with_one_system_turn,
     without_system_role,
 )
-from server.prompts.thinking import thinking_style
+from formwork.server.prompts.thinking import thinking_style
 
 TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, LookupError)
 """A template is a program, and fails in any of these ways on input that it does not expect."""

@@ -5,7 +5,7 @@ import schemathesis
 from hypothesis import Phase, given, settings
 from schemathesis import GenerationMode
 
-from server.service import TRANSLATORS
+from formwork.server.service import TRANSLATORS
 
 EXAMPLES = 15
 

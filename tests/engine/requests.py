@@ -2,8 +2,8 @@
 
 import json
 
-from engine.request import Request, Sampling
-from grammar.constraints import JsonSchema
+from formwork.engine.request import Request, Sampling
+from formwork.grammar.constraints import JsonSchema
 from tests.engine.scripted import encode
 
 SAMPLING_FIELDS = Sampling.__dataclass_fields__.keys()

@@ -8,11 +8,11 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from engine.engine import Engine
-from engine.events import Delta, Finish
-from engine.options import EngineOptions
-from engine.protocols import RunnerInfo
-from engine.sampling import create_sampler
+from formwork.engine.engine import Engine
+from formwork.engine.events import Delta, Finish
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import RunnerInfo
+from formwork.engine.sampling import create_sampler
 from tests.model import MODEL, load_vocabulary
 
 

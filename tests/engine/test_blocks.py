@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.blocks import BlockPool, BlockTable
+from formwork.engine.cache.blocks import BlockPool, BlockTable
 
 
 def filled(pool, tokens, salt=""):

@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from engine.drafting.history import Recent
-from engine.drafting.pace import Pace
-from engine.request import Thinking
-from grammar.constraints import Regex
-from grammar.errors import ConstraintUnmet
+from formwork.engine.request import Thinking
+from formwork.engine.speculative.history import Recent
+from formwork.engine.speculative.pace import Pace
+from formwork.grammar.constraints import Regex
+from formwork.grammar.errors import ConstraintUnmet
 from tests.engine.requests import PERSON, ask, assert_nothing_held, record
 from tests.engine.scripted import ScriptedRunner, babbles, generate, says, scripted_engine
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.loading import load_engine
-from engine.options import EngineOptions
-from engine.request import Request, Sampling
+from formwork.engine.loading import load_engine
+from formwork.engine.options import EngineOptions
+from formwork.engine.request import Request, Sampling
 from tests.engine.requests import PERSON
 from tests.engine.scripted import generate, load_tokenizer
 from tests.model import MODEL

@@ -6,10 +6,10 @@ import time
 import numpy as np
 import pytest
 
-from engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
-from engine.reply import Reply
-from engine.request import Request
-from grammar.constraints import JsonSchema
+from formwork.engine.core.constraint_state import Reply
+from formwork.engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
+from formwork.engine.request import Request
+from formwork.grammar.constraints import JsonSchema
 from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held
 from tests.engine.scripted import ScriptedRunner, babbles, encode, generate, says, scripted_engine, text_of
 
@@ -188,12 +188,12 @@ async def test_being_set_aside_does_not_change_a_reply(monkeypatch, shape):
         return [(result.ids, result.reason) for result in results]
 
     usual = await replies()
-    monkeypatch.setattr("engine.acceptor.SLOW_OVERTIME_SECONDS", -1)
+    monkeypatch.setattr("formwork.engine.core.acceptor.SLOW_OVERTIME_SECONDS", -1)
     assert await replies() == usual
 
 
 async def test_a_hung_pass_fails_health_and_admission_until_it_ends(monkeypatch):
-    monkeypatch.setattr("engine.engine.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("formwork.engine.engine.STALL_SECONDS", 0.05)
     runner, released = ScriptedRunner(says("Hi")), threading.Event()
     runner.before_pass = lambda _: released.wait(20)
     async with scripted_engine(runner) as engine:

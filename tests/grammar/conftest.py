@@ -1,6 +1,6 @@
 import pytest
 
-from grammar.compiler import Compiler
+from formwork.grammar.compiler import Compiler
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex
-from grammar.errors import ConstraintRefused
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex
+from formwork.grammar.errors import ConstraintRefused
 from tests.grammar.walks import decode, encode, generate, record, wandering, writing
 
 TEXT = {"type": "string"}

@@ -6,12 +6,12 @@ import threading
 
 import pytest
 
-from grammar import compiler as compiler_module
-from grammar.compiler import Compiler
-from grammar.constraints import JsonSchema
-from grammar.engines.bytes import byte_vocabulary
-from grammar.errors import ConstraintRefused
-from grammar.vocabulary import Vocabulary
+from formwork.grammar import compiler as compiler_module
+from formwork.grammar.backends.bytes import byte_vocabulary
+from formwork.grammar.compiler import Compiler
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.vocabulary import Vocabulary
 from tests.grammar.walks import encode, legal
 
 
@@ -83,14 +83,14 @@ def test_every_stop_token_waits_for_the_end_and_padding_is_never_legal(vocabular
 
 
 def test_llguidance_alone_needs_no_torch_and_ignores_a_local_grammar_module(tmp_path):
-    (tmp_path / "grammar.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "formwork.py").write_text("raise SystemExit('shadowed')")
     program = """
 import sys
-from grammar.compiler import Compiler
-from grammar.constraints import JsonSchema
-from grammar.engines.bytes import byte_vocabulary
+from formwork.grammar.compiler import Compiler
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.backends.bytes import byte_vocabulary
 compiler = Compiler(byte_vocabulary(), "llguidance")
-assert "grammar.engines.llg" not in sys.modules
+assert "formwork.grammar.backends.llg" not in sys.modules
 for text in ('{"type": "string"}', '{"pattern": "a"}'):
     assert compiler.compile_now(JsonSchema(text)).check('"a"').accepted
 assert "torch" not in sys.modules

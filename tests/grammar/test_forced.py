@@ -1,6 +1,6 @@
 import pytest
 
-from grammar.constraints import Choice, Regex
+from formwork.grammar.constraints import Choice, Regex
 from tests.grammar.walks import encode
 
 

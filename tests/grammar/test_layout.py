@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grammar.constraints import JsonSchema
-from grammar.layout import Layout, Place
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.json.layout import Layout, Place
 from tests.grammar.walks import decode, encode, generate, record, writing
 
 SCHEMA = JsonSchema(

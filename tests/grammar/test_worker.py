@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from grammar import worker
-from grammar.errors import ConstraintRefused
+from formwork.grammar.compiler import worker
+from formwork.grammar.errors import ConstraintRefused
 
 
 @pytest.fixture(scope="module")

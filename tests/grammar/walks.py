@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from grammar.tokens import legal_tokens
+from formwork.grammar.vocabulary.tokens import legal_tokens
 
 
 def record(**properties):

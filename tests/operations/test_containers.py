@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
-from server.cluster.settings import ClusterSettings
-from server.settings import Settings
+from formwork.server.cluster.settings import ClusterSettings
+from formwork.server.settings import Settings
 from tests.operations.tools import DOCKER, ROOT, needs, run
 
 SHUTDOWN_SECONDS = Settings.model_fields["shutdown_seconds"].default

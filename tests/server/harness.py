@@ -8,8 +8,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.http.listener import Server, bind, local_url
-from server.settings import Settings
+from formwork.server.http.listener import Server, bind, local_url
+from formwork.server.settings import Settings
 
 
 def wait_until(condition, seconds=20):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from server.errors import ApiError
-from server.service import Service
+from formwork.server.errors import ApiError
+from formwork.server.service import Service
 from tests.engine.scripted import says, scripted_engine
 from tests.server.scripting import CHAT, HELLO
 

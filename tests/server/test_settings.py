@@ -7,10 +7,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from engine.options import EngineOptions
-from server.cli import app
-from server.flags import with_settings
-from server.settings import EngineSettings, Settings
+from formwork.engine.options import EngineOptions
+from formwork.server.cli.flags import with_settings
+from formwork.server.cli.main import app
+from formwork.server.settings import EngineSettings, Settings
 
 
 def parse(*arguments, **variables):
@@ -58,7 +58,7 @@ def test_a_bad_value_names_its_source(arguments, variables, source):
 
 
 def test_a_busy_port_fails_before_the_model_loads(monkeypatch):
-    monkeypatch.setattr("server.logs.configure_logging", lambda _: None)
+    monkeypatch.setattr("formwork.server.observability.logs.configure_logging", lambda _: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         result = CliRunner().invoke(app, ["serve", "/no/such/model", "--port", str(port)])
@@ -67,5 +67,6 @@ def test_a_busy_port_fails_before_the_model_loads(monkeypatch):
 
 
 def test_the_command_line_and_the_app_load_no_heavy_library():
-    code = "import sys, server.cli, server.app; print({'torch', 'transformers', 'ray'} & sys.modules.keys())"
+    code = "import sys, formwork.server.cli.main, formwork.server.app\n"
+    code += "print({'torch', 'transformers', 'ray'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from engine.cpu import library
-from engine.errors import ModelRefused
-from tests.engine.model.tiny import random_tokens, run_alone, runner_for, stock_logits, tiny_model
+from formwork.engine.cpu import library
+from formwork.engine.errors import ModelRefused
+from tests.engine.models.tiny import random_tokens, run_alone, runner_for, stock_logits, tiny_model
 
 
 def assert_serves_on_generic_layers(model, reason):

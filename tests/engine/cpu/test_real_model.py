@@ -5,9 +5,9 @@ import copy
 import pytest
 from transformers import AutoTokenizer
 
-from engine.model.loading import load_model
-from engine.options import EngineOptions
-from tests.engine.model.tiny import run, runner_for, scattered_blocks, segment, stock_logits
+from formwork.engine.models.loading import load_model
+from formwork.engine.options import EngineOptions
+from tests.engine.models.tiny import run, runner_for, scattered_blocks, segment, stock_logits
 from tests.model import MODEL
 
 CHAT = [

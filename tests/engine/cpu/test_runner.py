@@ -9,8 +9,8 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from engine.protocols import Masks, Segment
-from tests.engine.model.tiny import (
+from formwork.engine.protocols import Masks, Segment
+from tests.engine.models.tiny import (
     FUSED,
     VOCAB_SIZE,
     random_tokens,

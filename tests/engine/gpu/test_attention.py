@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.gpu.attention import BLOCK_SIZE, PagedAttention, tile_tokens
-from engine.gpu.layout import PassBuffers
-from engine.model.batch import pack
-from engine.model.decoder import AttentionLayer
-from engine.protocols import Segment
+from formwork.engine.gpu.attention import BLOCK_SIZE, PagedAttention, tile_tokens
+from formwork.engine.gpu.layout import PassBuffers
+from formwork.engine.models.batch import pack
+from formwork.engine.models.decoder import AttentionLayer
+from formwork.engine.protocols import Segment
 from tests.engine.devices import KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 
 pytestmark = NEEDS_KERNELS

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from engine.errors import ModelRefused
-from engine.gpu import build
-from engine.gpu.memory import spare_device_bytes
-from engine.model.decoder import PagedDecoder
-from engine.model.parity import Reference
-from engine.options import EngineOptions
+from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu import build
+from formwork.engine.gpu.memory import spare_device_bytes
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.parity import Reference
+from formwork.engine.options import EngineOptions
 from tests.engine.gpu.models import tiny_model
 
 GIB = 2**30

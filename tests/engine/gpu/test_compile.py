@@ -11,11 +11,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from engine.gpu.attention import PagedAttention
-from engine.gpu.layout import PassBuffers
-from engine.model.decoder import AttentionLayer
-from engine.sampling.device import Settings
-from engine.sampling.fused import choose_tokens
+from formwork.engine.gpu.attention import PagedAttention
+from formwork.engine.gpu.layout import PassBuffers
+from formwork.engine.models.decoder import AttentionLayer
+from formwork.engine.sampling.device import Settings
+from formwork.engine.sampling.fused import choose_tokens
 from tests.engine.devices import INTERPRETED
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler")

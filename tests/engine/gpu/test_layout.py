@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.gpu.graphs import token_buckets
-from engine.gpu.layout import PassBuffers, Tile
-from engine.model.batch import pack
-from engine.protocols import Segment
+from formwork.engine.gpu.graphs import token_buckets
+from formwork.engine.gpu.layout import PassBuffers, Tile
+from formwork.engine.models.batch import pack
+from formwork.engine.protocols import Segment
 
 CPU = torch.device("cpu")
 

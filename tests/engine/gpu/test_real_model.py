@@ -8,14 +8,14 @@ import torch
 from huggingface_hub import constants, try_to_load_from_cache
 from transformers import AutoModelForCausalLM
 
-from engine.engine import Engine
-from engine.gpu.runner import TritonRunner
-from engine.model.decoder import PagedDecoder
-from engine.model.runner import GenericRunner
-from engine.options import EngineOptions
-from engine.request import Request, Sampling
-from engine.sampling import create_sampler
-from grammar.constraints import Regex
+from formwork.engine.engine import Engine
+from formwork.engine.gpu.runner import TritonRunner
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.runner import GenericRunner
+from formwork.engine.options import EngineOptions
+from formwork.engine.request import Request, Sampling
+from formwork.engine.sampling import create_sampler
+from formwork.grammar.constraints import Regex
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, NEEDS_KERNELS
 from tests.engine.scripted import encode, generate, load_tokenizer
 from tests.model import MODEL, load_vocabulary

@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine.gpu.build import build_cuda_runner
-from engine.gpu.graphs import Recorder
-from engine.gpu.runner import TritonRunner
-from engine.model.decoder import PagedDecoder
-from engine.model.parity import Reference
-from engine.options import EngineOptions
-from engine.protocols import Masks, SampleRow, Segment
-from engine.request import Sampling
-from engine.sampling import create_sampler
+from formwork.engine.gpu.build import build_cuda_runner
+from formwork.engine.gpu.graphs import Recorder
+from formwork.engine.gpu.runner import TritonRunner
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.parity import Reference
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import Masks, SampleRow, Segment
+from formwork.engine.request import Sampling
+from formwork.engine.sampling import create_sampler
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import tiny_model
 

@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from engine.sampling import create_sampler
-from engine.sampling.batched import BatchedSampler
+from formwork.engine.sampling import create_sampler
+from formwork.engine.sampling.batched import BatchedSampler
 from tests.engine.devices import KERNEL_DEVICE, NEEDS_GPU, NEEDS_KERNELS
 from tests.engine.sampling.reference import run
 

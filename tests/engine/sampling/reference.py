@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import torch
 
-from engine.protocols import Masks
+from formwork.engine.protocols import Masks
 
 
 def run(sampler, logits, rows, legal=None):

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from engine.errors import ModelRefused
-from engine.protocols import SampleRow
-from engine.request import Sampling
-from engine.sampling import create_sampler
+from formwork.engine.errors import ModelRefused
+from formwork.engine.protocols import SampleRow
+from formwork.engine.request import Sampling
+from formwork.engine.sampling import create_sampler
 from tests.engine.devices import INTERPRETED
 
 

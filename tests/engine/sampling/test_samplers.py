@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, SampleRow
-from engine.request import Sampling
+from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, SampleRow
+from formwork.engine.request import Sampling
 from tests.engine.devices import INTERPRETED
 from tests.engine.sampling.reference import assert_drawn, logprobs, only, probabilities
 

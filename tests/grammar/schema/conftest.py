@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from grammar.constraints import JsonSchema
+from formwork.grammar.constraints import JsonSchema
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from grammar.errors import InvalidDocument
+from formwork.grammar.errors import InvalidDocument
 from tests.grammar.walks import encode, record
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}

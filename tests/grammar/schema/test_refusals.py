@@ -1,8 +1,8 @@
 import pytest
 
 from benchmarks.schema_serving import HOSTILE
-from grammar.constraints import JsonSchema
-from grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
 from tests.grammar.walks import record
 
 STRING = {"type": "string"}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from grammar.errors import ConstraintUnmet, InvalidDocument, TokenRejected
+from formwork.grammar.errors import ConstraintUnmet, InvalidDocument, TokenRejected
 from tests.grammar.walks import decode, encode, generate, legal, record
 
 STRING = {"type": "string"}

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from grammar.compiler import Compiler
-from grammar.constraints import JsonSchema
-from grammar.engines.bytes import byte_vocabulary
-from grammar.errors import ConstraintRefused, ConstraintUnmet
-from grammar.schema.formats import FORMATS
+from formwork.grammar.backends.bytes import byte_vocabulary
+from formwork.grammar.compiler import Compiler
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.schema.formats import FORMATS
 from tests.grammar.walks import decode, generate
 
 KEYS = st.sampled_from(["a", "b", 'q"', "é"])

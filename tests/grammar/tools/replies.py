@@ -1,4 +1,4 @@
-from grammar.tools.parser import Arguments, CallParser, CallStart, Content
+from formwork.grammar.tools.parser import Arguments, CallParser, CallStart, Content
 
 
 def parse(constraint, chunks):

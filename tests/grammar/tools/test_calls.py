@@ -6,12 +6,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from grammar.compiler import Compiler
-from grammar.constraints import JsonSchema, Tool, ToolCalls
-from grammar.errors import ConstraintRefused
-from grammar.tools.formats import FORMATS, PLAIN
-from grammar.tools.lark import MAX_CALLS
-from grammar.vocabulary import Vocabulary
+from formwork.grammar.compiler import Compiler
+from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
+from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.tools.formats import FORMATS, PLAIN
+from formwork.grammar.tools.lark import MAX_CALLS
+from formwork.grammar.vocabulary import Vocabulary
 from tests.grammar.tools.replies import parse
 from tests.grammar.walks import decode, encode, generate, record, wandering, writing
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from grammar.tools.formats import FORMATS
+from formwork.grammar.tools.formats import FORMATS
 
 
 @pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.native])
@@ -20,7 +20,5 @@ def test_a_native_format_is_the_one_in_xgrammars_structural_tag(name):
 
 
 def test_tools_need_no_torch_to_import():
-    program = (
-        "import sys, grammar.tools.calls, grammar.tools.parser, grammar.tools.prompt; print(*sys.modules)"
-    )
+    program = "import sys; from formwork.grammar.tools import calls, parser, prompt; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()

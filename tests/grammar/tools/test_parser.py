@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grammar.constraints import JsonSchema, Tool, ToolCalls
-from grammar.tools.formats import FORMATS, PLAIN
-from grammar.tools.parser import CallParser, Content
+from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
+from formwork.grammar.tools.formats import FORMATS, PLAIN
+from formwork.grammar.tools.parser import CallParser, Content
 from tests.grammar.tools.replies import parse
 
 TOOLS = (Tool("get", "{}"), Tool("get_all", "{}"))

@@ -5,7 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
-from engine.request import Sampling
+from formwork.engine.request import Sampling
 from tests.server.scripting import CITY, HELLO, events_of, json_format, refusal
 
 UNICODE = "Ünï 日本語 🎉\u2028and\u0085more"

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex
 from tests.engine.scripted import encode
 from tests.server.scripting import CITY, HELLO, events_of, json_format, refusal
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server import limits
-from server.api.chat import ChatBody
-from server.api.responses.body import ResponseBody
+from formwork.server import limits
+from formwork.server.api.openai.chat import ChatBody
+from formwork.server.api.openai.responses.body import ResponseBody
 from tests.server.scripting import CHAT, CITY, HELLO, WEATHER, json_format, refusal
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

@@ -4,8 +4,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from server.api.store import Store
-from server.errors import ApiError
+from formwork.server.api.store import Store
+from formwork.server.errors import ApiError
 from tests.server.scripting import WEATHER, events_of, refusal
 
 PATH = "/v1/responses"

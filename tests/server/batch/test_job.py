@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.batch.job import Job
-from server.batch.results import BatchError, Results
-from server.errors import ApiError
+from formwork.server.batch.job import Job
+from formwork.server.batch.results import BatchError, Results
+from formwork.server.errors import ApiError
 
 
 def request(custom_id, prompt="Hello", **fields):

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from server.bench.client import BenchOptions, measure
-from server.bench.workload import BenchError, Case
+from formwork.server.bench.client import BenchOptions, measure
+from formwork.server.bench.workload import BenchError, Case
 from tests.server.bench.peer import completion, delta, events, peer
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}

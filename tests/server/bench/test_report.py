@@ -1,7 +1,7 @@
 import pytest
 
-from server.bench.report import Reply, score
-from server.bench.workload import Case
+from formwork.server.bench.report import Reply, score
+from formwork.server.bench.workload import Case
 
 FREE = Case(messages=[{"role": "user", "content": "Hello"}])
 

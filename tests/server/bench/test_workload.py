@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from server.bench.builtin import builtin_workload
-from server.bench.workload import BenchError, load_workload
+from formwork.server.bench.builtin import builtin_workload
+from formwork.server.bench.workload import BenchError, load_workload
 
 ROW = {"name": "é", "messages": [{"role": "user", "content": "a\u2028b"}], "schema": {}, "expected": 1}
 LINE = json.dumps(ROW, ensure_ascii=False).encode()

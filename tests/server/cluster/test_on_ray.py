@@ -12,7 +12,7 @@ from openai import APIError, BadRequestError, OpenAI
 from pydantic import BaseModel
 
 from benchmarks.launch import MODEL, launch
-from server.limits import BODY_BYTES
+from formwork.server.limits import BODY_BYTES
 from tests.operations.tools import run
 
 pytest.importorskip("ray.serve", reason="the cluster extra is not installed")

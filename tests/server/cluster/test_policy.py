@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from server.cluster import policy as policy_module
-from server.cluster.affinity import Affinity, cache_keys, find_owner
-from server.cluster.policy import Policy
+from formwork.server.cluster import policy as policy_module
+from formwork.server.cluster.affinity import Affinity, cache_keys, find_owner
+from formwork.server.cluster.policy import Policy
 
 IDLE = {"a": 0, "b": 0, "c": 0}
 RULES = "Answer as a clerk of the harbour office would. " * 10

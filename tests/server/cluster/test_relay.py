@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from server.cluster.affinity import Affinity
-from server.cluster.relay import Relayed, play
+from formwork.server.cluster.affinity import Affinity
+from formwork.server.cluster.relay import Relayed, play
 
 REQUEST = Relayed({"type": "http"}, b"hello", Affinity())
 

@@ -1,7 +1,7 @@
 import pytest
 
-from server.cluster.resources import replica_resources, shortage
-from server.cluster.settings import ClusterSettings
+from formwork.server.cluster.resources import replica_resources, shortage
+from formwork.server.cluster.settings import ClusterSettings
 
 GPU_NODES = [{"CPU": 2}, {"CPU": 32, "GPU": 4}]
 

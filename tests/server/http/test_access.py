@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from server.logs import Formatter
+from formwork.server.observability.logs import Formatter
 from tests.server.harness import wait_until
 from tests.server.scripting import CHAT, HELLO, refusal, scripted_server
 

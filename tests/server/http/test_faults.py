@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from grammar.errors import InvalidDocument
-from server import limits
+from formwork.grammar.errors import InvalidDocument
+from formwork.server import limits
 from tests.engine.scripted import text_of
 from tests.server.harness import wait_until
 from tests.server.scripting import CHAT, CITY, HELLO, events_of, refusal, scripted_server
@@ -69,7 +69,7 @@ def test_a_client_that_leaves_during_a_compile_is_dropped(narrow, monkeypatch, s
 def test_a_reader_that_stalls_is_dropped(server, monkeypatch):
     monkeypatch.setattr(limits, "STALL_SECONDS", 0.2)
     # Each event is made larger than the sockets' buffers, so that the second one can't be sent.
-    monkeypatch.setattr("server.http.exchange._frame", lambda *_: b" " * 2**24)
+    monkeypatch.setattr("formwork.server.http.exchange._frame", lambda *_: b" " * 2**24)
     left = server.metric("request_failure_total", code="client_left")
     with connected(server, **ENDLESS, stream=True):
         wait_until(lambda: server.metric("request_failure_total", code="client_left") == left + 1)
@@ -133,7 +133,7 @@ def test_a_fault_of_ours_is_an_error_and_a_metric(server, monkeypatch, fault, co
     def raise_fault(*_):
         raise fault
 
-    monkeypatch.setattr("server.updates.ChoiceReader.read", raise_fault)
+    monkeypatch.setattr("formwork.server.updates.ChoiceReader.read", raise_fault)
     assert refusal(server.chat(), 500)["code"] == code
     assert events_of(server.chat(stream=True))[-1]["error"]["code"] == code
     failed = events_of(server.post("/v1/responses", input="Hi", stream=True))[-1]

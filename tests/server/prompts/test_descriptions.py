@@ -2,7 +2,7 @@ import json
 
 from pydantic import BaseModel, Field
 
-from server.prompts.descriptions import describe_schema
+from formwork.server.prompts.descriptions import describe_schema
 
 
 class Person(BaseModel):

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.request import Thinking
-from server.errors import ApiError
-from server.prompts.prompter import Conversation, Prompter
+from formwork.engine.request import Thinking
+from formwork.server.errors import ApiError
+from formwork.server.prompts.prompter import Conversation, Prompter
 from tests.engine.scripted import encode, load_tokenizer, text_of
 from tests.server.scripting import HELLO, THINKS_AND_CALLS, tokenizer_with
 

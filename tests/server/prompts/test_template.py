@@ -1,8 +1,8 @@
 import pytest
 
-from grammar.constraints import Tool, ToolCalls
-from grammar.tools.formats import FORMATS
-from server.prompts.prompter import Conversation, Prompter
+from formwork.grammar.constraints import Tool, ToolCalls
+from formwork.grammar.tools.formats import FORMATS
+from formwork.server.prompts.prompter import Conversation, Prompter
 from tests.engine.scripted import load_tokenizer, text_of
 from tests.server.scripting import THINKS_AND_CALLS, WEATHER, tokenizer_with
 

@@ -1,0 +1,1 @@
+"""The scheduler, its sequences, and the step that advances them."""

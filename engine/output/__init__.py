@@ -1,0 +1,1 @@
+"""From settled tokens to text and events."""

@@ -1,0 +1,168 @@
+"""The likeliest next tokens of one reply.
+
+Sources propose text: the grammar's held-back tail, the request's prediction, the place in the prompt
+that a value comes from, an earlier occurrence of the last tokens. History then says how often each
+source, or a plain token, was right in contexts like this one.
+"""
+
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from formwork.engine.core.constraint_state import Reply
+from formwork.engine.request import Request
+from formwork.engine.speculative.copying import Copier, Field, field_at_end
+from formwork.engine.speculative.history import History, Outcome
+from formwork.grammar.vocabulary.retokenizer import Speller
+
+PREDICTION = "prediction"
+LOOKAHEAD_BYTES = 24
+MATCH_TOKENS = (24, 6, 3, 2)
+
+_NEXT_WORD = re.compile(rb"\W*\w*")
+_SHAPES = bytes.maketrans(
+    b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", b"a" * 26 + b"A" * 26 + b"0" * 10
+)
+
+
+class Guess(NamedTuple):
+    token: int
+    chance: float
+    predicted: bool
+
+
+class Forecast:
+    """What is expected at one position."""
+
+    def __init__(self, history: History) -> None:
+        self.proposals: dict[str, int] = {}
+        self.prior: dict[Outcome, float] = {}
+        self.contexts: list[Hashable] = []
+        self.doubt = 1.0
+        self._history = history
+
+    def guesses(self) -> list[Guess]:
+        """Best first."""
+        chances: dict[int, float] = {}
+        for outcome, chance in self._history.odds(self.prior, self.contexts, self.doubt).items():
+            token = self.proposals.get(outcome) if isinstance(outcome, str) else outcome
+            if token is not None:
+                chances[token] = chances.get(token, 0) + chance
+        predicted = self.proposals.get(PREDICTION)
+        guesses = [Guess(token, min(chance, 1), token == predicted) for token, chance in chances.items()]
+        return sorted(guesses, key=lambda guess: -guess.chance)
+
+    def learn(self, token: int) -> None:
+        source = next((name for name, proposed in self.proposals.items() if proposed == token), None)
+        self._history.observe(self.contexts, source or token)
+
+
+class Guesser:
+    def __init__(self, request: Request, history: History, speller: Speller, pieces: list[bytes]) -> None:
+        self._history = history
+        self._speller = speller
+        self._pieces = pieces
+        self._tenant = request.cache_salt
+        self._schema = hash(request.constraint)
+        self._prediction = request.prediction.encode(errors="replace")
+        self._prompt = b"".join(pieces[token] for token in request.prompt)
+        self._copier = Copier(self._prompt, history.cues, self._tenant, self._schema)
+
+    def study(self, reply: Reply) -> None:
+        """Call while the reply holds no drafts."""
+        if reply.constrained:
+            self._copier.study(reply.text)
+
+    def forecast(self, reply: Reply, tail: bytes) -> Forecast:
+        forecast = Forecast(self._history)
+        predicted = self._propose_prediction(forecast, reply)
+        field = field_at_end(reply.text) if reply.constrained else None
+        if field is None:
+            contexts = self._in_free_text(forecast, reply)
+        elif field.value is None or tail:
+            contexts = self._between_values(forecast, reply, field, tail)
+        else:
+            contexts = self._in_value(forecast, reply, field, field.value)
+        forecast.contexts = [(self._tenant, predicted, *context) for context in contexts]
+        if predicted:
+            forecast.prior = {outcome: chance / 4 for outcome, chance in forecast.prior.items()}
+            forecast.prior[PREDICTION] = 0.75
+        return forecast
+
+    def _in_free_text(self, forecast: Forecast, reply: Reply) -> list[tuple[Hashable, ...]]:
+        matched = self._propose_repeat(forecast, reply)
+        forecast.doubt = 3
+        last = reply.tokens[-3:]
+        return [("text", matched), *(("text", matched, *last[-count:]) for count in (1, 2, 3))]
+
+    def _between_values(
+        self, forecast: Forecast, reply: Reply, field: Field, tail: bytes
+    ) -> list[tuple[Hashable, ...]]:
+        if tail:
+            self._propose(forecast, reply, "tail", tail, 0.6)
+        else:
+            self._propose_repeat(forecast, reply)
+        ending = bytes(reply.text[-1:]).translate(_SHAPES) + tail.translate(_SHAPES)
+        return [
+            ("layout", ending),
+            ("layout", ending, tail, *reply.tokens[-2:]),
+            ("layout", self._schema, field.key, tail, *reply.tokens[-1:]),
+        ]
+
+    def _in_value(
+        self, forecast: Forecast, reply: Reply, field: Field, value: bytes
+    ) -> list[tuple[Hashable, ...]]:
+        sources = self._copier.sources(field)
+        following = b""
+        for name, start in sources.items():
+            following = self._prompt[start + len(value) : start + len(value) + LOOKAHEAD_BYTES]
+            self._propose(forecast, reply, "copy" if value else name, following, 0.6 / len(sources))
+        place = (self._schema, field.key, field.quoted)
+        if not value:
+            return [("start", field.quoted, *sources), ("start", *place, *sources)]
+        if not sources:
+            matched = self._propose_repeat(forecast, reply)
+            return [("own", field.quoted, matched), ("own", *place, value[-LOOKAHEAD_BYTES:])]
+        shape = (value[-1:] + following[:2]).translate(_SHAPES)
+        if not following[:1].isalnum():
+            for closer in (b'",', b'"') if field.quoted else (b",",):
+                if (token := self._speller.token(closer)) is not None:
+                    forecast.prior[token] = 0.2
+        word = _NEXT_WORD.match(following)
+        return [
+            ("copy", field.quoted, shape),
+            ("copy", *place, shape),
+            ("copy", *place, shape, word[0] if word else b""),
+        ]
+
+    def _propose_prediction(self, forecast: Forecast, reply: Reply) -> int:
+        if not self._prediction or reply.thinking:
+            return 0
+        if self._prediction.startswith(reply.text):
+            matched, following = MATCH_TOKENS[0], self._prediction[len(reply.text) :][:LOOKAHEAD_BYTES]
+        else:
+            matched, following = self._look_up(reply, self._prediction)
+        return matched if self._propose(forecast, reply, PREDICTION, following, 0) else 0
+
+    def _propose_repeat(self, forecast: Forecast, reply: Reply) -> int:
+        matched, following = max(self._look_up(reply, reply.text), self._look_up(reply, self._prompt))
+        self._propose(forecast, reply, "repeat", following, matched / (matched + 4))
+        return matched
+
+    def _look_up(self, reply: Reply, source: bytes | bytearray) -> tuple[int, bytes]:
+        """How many of the reply's last tokens occur in `source`, and what follows them there."""
+        best = 0, b""
+        for count in reversed(MATCH_TOKENS):
+            ending = b"".join(self._pieces[token] for token in reply.tokens[-count:])
+            found = source.rfind(ending, 0, len(source) - 1) if len(reply.tokens) >= count else -1
+            if found < 0:
+                break
+            best = count, bytes(source[found + len(ending) : found + len(ending) + LOOKAHEAD_BYTES])
+        return best
+
+    def _propose(self, forecast: Forecast, reply: Reply, source: str, text: bytes, prior: float) -> bool:
+        tokens = self._speller.encode(reply.tokens, text) if text else ()
+        if tokens:
+            forecast.proposals[source] = tokens[0]
+            forecast.prior[source] = prior
+        return bool(tokens)

@@ -1,0 +1,1 @@
+"""A sequence's place in its constraint: masks, forced runs, value checks and closing."""

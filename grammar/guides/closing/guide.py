@@ -1,0 +1,161 @@
+"""A guide that always has a way to end in time.
+
+It keeps checkpoints: positions from which it has found, and tried, an ending that fits. The model
+writes freely, so a reply that ends in time is never changed. One that reaches the limit goes back
+to the last position with an ending that fits, and from there the masks allow that ending alone.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.protocols import Bitmask, ForcedRun
+from formwork.grammar.vocabulary.tokens import mask_of
+
+if TYPE_CHECKING:
+    from formwork.grammar.guides.guide import MatcherGuide
+
+FindEnding = Callable[["MatcherGuide", int], list[int] | None]
+"""A short valid ending from the guide's position, stop token included, without moving the guide.
+
+It works harder while its best is longer than the given number of tokens.
+"""
+
+MIN_STRIDE = 16
+ANY_LENGTH = 1 << 30
+
+
+class Checkpoint(NamedTuple):
+    position: int
+    ending: list[int]
+
+
+class ClosingGuide:
+    def __init__(self, guide: "MatcherGuide", limit: int, find_ending: FindEnding) -> None:
+        """Takes over a guide at position 0, and releases it if it refuses."""
+        self._guide = guide
+        self._limit = limit
+        self._find_ending = find_ending
+        self._stop_tokens = guide.engines.vocabulary.stop_tokens
+        self._closing: Checkpoint | None = None
+        try:
+            self._checkpoints = [self._first_checkpoint()]
+        except BaseException:
+            guide.release()
+            raise
+
+    @property
+    def cut_short(self) -> bool:
+        return self._closing is not None
+
+    @property
+    def settled(self) -> int:
+        if self._closing or self._stopped:
+            return self._position
+        bound = self._guide.settled
+        return next(point.position for point in reversed(self._checkpoints) if point.position <= bound)
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        if (ending := self._rest_of_ending()) is None:
+            self._guide.fill_mask(mask)
+        else:
+            mask[:] = mask_of(ending[:1], len(mask))
+
+    def accept(self, token: int) -> bool:
+        if (ending := self._rest_of_ending()) is not None:
+            return ending[:1] == [token] and self._guide.accept(token)
+        if (self._at_limit and token not in self._stop_tokens) or not self._guide.accept(token):
+            return False
+        if self._checkpoint_due and not self._stopped and (checkpoint := self._checkpoint()):
+            self._checkpoints.append(checkpoint)
+        return True
+
+    def recover(self, refused: int | None) -> int:
+        if self._closing:
+            raise ConstraintUnmet("The reply could not be ended within its token limit.")
+        if self._at_limit:
+            self._closing = self._last_chance()
+            position = self._closing.position
+        else:
+            position = self._guide.recover(refused)
+        self.truncate(position)
+        return position
+
+    def truncate(self, position: int) -> None:
+        self._guide.truncate(position)
+        while self._checkpoints[-1].position > position:
+            self._checkpoints.pop()
+
+    def forced_run(self) -> ForcedRun:
+        if (ending := self._rest_of_ending()) is not None:
+            return ForcedRun(ending)
+        run = self._guide.forced_run()
+        room = self._limit - self._position - (not run.tokens or run.tokens[-1] not in self._stop_tokens)
+        return run if len(run.tokens) <= room else ForcedRun(run.tokens[: self._limit - self._position - 1])
+
+    def release(self) -> None:
+        self._guide.release()
+
+    @property
+    def _position(self) -> int:
+        return len(self._guide.tokens)
+
+    @property
+    def _at_limit(self) -> bool:
+        """Whether there is room for the stop token only."""
+        return self._position >= self._limit - 1
+
+    @property
+    def _stopped(self) -> bool:
+        return self._position > 0 and self._guide.tokens[-1] in self._stop_tokens
+
+    @property
+    def _checkpoint_due(self) -> bool:
+        """Less often where endings are long, and half as often after each search that fails."""
+        last = self._checkpoints[-1]
+        strides, rest = divmod(self._position - last.position, max(MIN_STRIDE, len(last.ending) // 4))
+        return rest == 0 and strides.bit_count() == 1
+
+    def _rest_of_ending(self) -> list[int] | None:
+        if self._closing is None:
+            return None
+        return self._closing.ending[self._position - self._closing.position :]
+
+    def _first_checkpoint(self) -> Checkpoint:
+        ending = self._find_ending(self._guide, self._limit)
+        if ending is None:
+            raise ConstraintRefused(
+                '`on_length: "close"` can\'t be guaranteed: no short text that meets this constraint was '
+                "found. Simplify its patterns and value checks, or leave `on_length` out."
+            )
+        if len(ending) > self._limit:
+            raise ConstraintRefused(
+                f'`on_length: "close"` needs {len(ending)} tokens for the shortest valid reply that was '
+                f"found, and the limit is {self._limit}. Raise the limit."
+            )
+        return Checkpoint(0, ending)
+
+    def _checkpoint(self) -> Checkpoint | None:
+        ending = self._find_ending(self._guide, ANY_LENGTH)
+        if ending is None or self._position + len(ending) > self._limit:
+            return None
+        return Checkpoint(self._position, ending)
+
+    def _last_chance(self) -> Checkpoint:
+        """Bisect for the last position with an ending that fits."""
+        written = list(self._guide.tokens)
+        best, too_late = self._checkpoints[-1], self._position + 1
+        while too_late - best.position > 1:
+            self._move_to((best.position + too_late) // 2, written)
+            if checkpoint := self._checkpoint():
+                best = checkpoint
+            else:
+                too_late = self._position
+        self._move_to(best.position, written)
+        return best
+
+    def _move_to(self, position: int, written: list[int]) -> None:
+        self._guide.truncate(position)
+        for token in written[self._position : position]:
+            if not self._guide.accept(token):
+                raise ConstraintUnmet("The reply could not be ended within its token limit.")

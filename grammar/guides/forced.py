@@ -1,0 +1,75 @@
+"""Forced runs: the text that a constraint fixes, as the tokens that the model would have written."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from formwork.grammar.guides.probe import Probe
+from formwork.grammar.json.layout import Place, settled_text
+from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS, Speller, speller_for
+from formwork.grammar.vocabulary.tokens import legal_tokens
+
+FEW_TOKENS = 8
+"""This many tokens are tried one by one first, which mostly spares filling a mask."""
+
+
+class Coalescer:
+    """One for each vocabulary. It keeps nothing of any sequence."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    @cached_property
+    def speller(self) -> Speller:
+        return speller_for(self._vocabulary)
+
+    def run(self, matcher: Matcher, tokens: Sequence[int], place: Place | None = None) -> ForcedRun:
+        """The run after the accepted `tokens`. With a `place`, it also continues the layout of JSON."""
+        if tokens and tokens[-1] in self._vocabulary.stop_tokens:
+            return ForcedRun([])
+        with Probe(matcher, self.speller) as probe:
+            text = matcher.forced_bytes() if place is None else settled_text(probe, place)
+        run: list[int] = []
+        with Probe(matcher, self.speller) as probe:
+            for token in self.speller.encode(tokens[-CONTEXT_TOKENS:], text) if text else ():
+                piece = self._vocabulary.pieces[token]
+                if self._could_be_spanned(probe, piece, text) or not probe.take(token):
+                    break
+                run.append(token)
+                text = text[len(piece) :]
+            if not text and (run or self._may_be_over(probe)):
+                run += self._only_token(matcher)
+        return ForcedRun(run, text)
+
+    def _could_be_spanned(self, probe: Probe, piece: bytes, text: bytes) -> bool:
+        """Whether the model might write `text`, which starts with `piece`, within a longer token."""
+        if piece == text and len(piece) > 1 and piece.endswith(b" "):
+            # Tokenizers give the last space of a run to the word that follows.
+            return True
+        longer = self.speller.index.longer_than(text)
+        if any(map(probe.allows, longer[:FEW_TOKENS].tolist())):
+            return True
+        return len(longer) > FEW_TOKENS and bool(
+            (self._mask(probe.matcher)[longer >> 5] >> (longer & 31) & 1).any()
+        )
+
+    def _may_be_over(self, probe: Probe) -> bool:
+        """A quick test that spares a mask in the middle of a document, and in free text."""
+        return probe.allows(self._vocabulary.stop_tokens[0]) and not any(probe.legal_bytes(b"e"))
+
+    def _only_token(self, matcher: Matcher) -> list[int]:
+        """The one legal token, if there is just one. All stop tokens count as the same."""
+        mask = self._mask(matcher)
+        stops = self._vocabulary.stop_tokens
+        if np.bitwise_count(mask.view(np.uint32)).sum() > len(stops):
+            return []
+        distinct = {stops[0] if token in stops else token for token in legal_tokens(mask)}
+        return list(distinct) if len(distinct) == 1 else []
+
+    def _mask(self, matcher: Matcher) -> Bitmask:
+        mask = np.empty(self._vocabulary.mask_words, dtype=np.int32)
+        matcher.fill_mask(mask)
+        return mask

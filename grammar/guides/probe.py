@@ -1,0 +1,44 @@
+"""Looking ahead in a matcher, byte by byte."""
+
+from collections.abc import Iterable, Iterator
+
+from formwork.grammar.protocols import Matcher
+from formwork.grammar.vocabulary.retokenizer import Speller
+
+
+class Probe:
+    """A context manager that leaves the matcher where it found it."""
+
+    def __init__(self, matcher: Matcher, speller: Speller) -> None:
+        self.matcher = matcher
+        self._speller = speller
+        self._taken = 0
+
+    def __enter__(self) -> "Probe":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._taken:
+            self.matcher.rollback(self._taken)
+
+    def take(self, token: int) -> bool:
+        accepted = self.matcher.accept(token)
+        self._taken += accepted
+        return accepted
+
+    def take_text(self, text: bytes) -> bool:
+        """Advance over `text`. After a failure the probe stands somewhere inside it."""
+        return all(self.take(token) for token in self._speller.split(text)) and self._speller.spells(text)
+
+    def allows(self, token: int) -> bool:
+        accepted = self.matcher.accept(token)
+        if accepted:
+            self.matcher.rollback(1)
+        return accepted
+
+    def legal_bytes(self, candidates: Iterable[int]) -> Iterator[bytes]:
+        for byte in candidates:
+            piece = bytes([byte])
+            token = self._speller.token(piece)
+            if token is not None and self.allows(token):
+                yield piece

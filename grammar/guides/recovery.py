@@ -1,0 +1,69 @@
+"""Choices that have been ruled out, kept as text so that no other tokenization can repeat them."""
+
+from collections.abc import Callable, Iterator
+
+from formwork.grammar.backends import Engines
+from formwork.grammar.json.layout import WHITESPACE
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.vocabulary.tokens import forbid
+
+STOP = b"\xff"
+"""Stands for a stop token. No UTF-8 text holds this byte."""
+_ENDS_CONTAINER = WHITESPACE + b"]}"
+"""After a value, whitespace can lead only to a closing bracket."""
+
+
+class DeadPrefixes:
+    """Texts that no reply may start with."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+        self._prefixes: set[bytes] = set()
+        self._longest = 0
+
+    def add(self, prefixes: set[bytes], floor: int) -> None:
+        """Those that end within the first `floor` bytes can't matter again."""
+        self._prefixes = {prefix for prefix in self._prefixes | prefixes if len(prefix) > floor}
+        self._longest = max(map(len, self._prefixes), default=0)
+
+    def cover(self, text: bytes | bytearray, start: int) -> bool:
+        """Whether the bytes from `start` on complete one of them."""
+        return start < self._longest and any(map(text.startswith, self._prefixes))
+
+    def narrow(self, text: bytearray, mask: Bitmask) -> None:
+        if len(text) >= self._longest:
+            return
+        for prefix in self._prefixes:
+            if prefix.startswith(text):
+                rest = prefix[len(text) :]
+                stops = self._engines.vocabulary.stop_tokens
+                forbid(mask, stops if rest == STOP else self._engines.tokens.starting_with(rest))
+
+    def trace(
+        self,
+        dead: bytes,
+        floor: int,
+        next_bytes: Callable[[bytes], Iterator[bytes]],
+        between_values: Callable[[bytes], bool],
+    ) -> set[bytes] | None:
+        """Follow a dead text back to its last choice that has another way, at offset `floor` or later.
+
+        Gives the prefixes that rule that choice out, or None if there is no such choice.
+        """
+        found: set[bytes] = set()
+        while len(dead) > floor:
+            stem, last = dead[:-1], dead[-1:]
+            found.add(dead)
+            layout = WHITESPACE if between_values(stem) else b""
+            stem = stem[: max(floor, len(stem.rstrip(layout)))]
+            if layout and last in _ENDS_CONTAINER and stem.rstrip()[-1:] not in b"{[,:":
+                found.update(stem + bytes([byte]) for byte in _ENDS_CONTAINER)
+            elif last in layout:
+                dead = stem
+                continue
+            found.add(stem + last)
+            others = (stem + byte for byte in next_bytes(stem) if byte not in layout)
+            if any(other not in found and other not in self._prefixes for other in others):
+                return found
+            dead = stem
+        return None

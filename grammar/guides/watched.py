@@ -1,0 +1,181 @@
+"""A guide whose matcher admits too much: a watcher checks the rest, and a failure is taken back."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Generic
+
+import numpy as np
+
+from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.errors import ConstraintUnmet, GrammarError
+from formwork.grammar.guides.guide import MatcherGuide, rejected
+from formwork.grammar.guides.probe import Probe
+from formwork.grammar.guides.recovery import STOP, DeadPrefixes
+from formwork.grammar.guides.watcher import State, Violation, Watcher
+from formwork.grammar.json.layout import Layout, Place
+from formwork.grammar.protocols import Bitmask, ForcedRun
+from formwork.grammar.vocabulary.tokens import is_legal
+
+MAX_RETRIES = 64
+"""For one span that is held back. The count starts again once the span has settled."""
+
+
+class WatchedGuide(MatcherGuide, Generic[State]):
+    def __init__(
+        self, pool: MatcherPool, engines: Engines, watcher: Watcher[State], layout: Layout | None = None
+    ) -> None:
+        super().__init__(pool, engines)
+        self.watcher = watcher
+        self.text = bytearray()
+        self.states = [watcher.begin(0)]
+        """The watcher's state at each position."""
+        self._offsets = [0]
+        self._layout = layout
+        self._pieces = engines.vocabulary.pieces
+        self._stop_tokens = engines.vocabulary.stop_tokens
+        self._dead = DeadPrefixes(engines)
+        self._floor = 0
+        self._retries = 0
+        self._failures: dict[tuple[str | None, int], int] = {}
+        self._last_error: GrammarError | None = None
+
+    @property
+    def settled(self) -> int:
+        if self.tokens and self.tokens[-1] in self._stop_tokens:
+            return len(self.tokens)
+        held = self._position_of(self.watcher.held(self.states[-1]))
+        return max(held, min(self._floor, len(self.tokens)))
+
+    def place(self) -> Place | None:
+        """Where the text stands in its layout, if forced runs are to continue that."""
+        return self._layout.follow(self.text) if self._layout else None
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        super().fill_mask(mask)
+        self._dead.narrow(self.text, mask)
+        self.watcher.narrow(self.states[-1], self.text, mask)
+
+    def accept(self, token: int) -> bool:
+        if not self.matcher.accept(token):
+            return False
+        state = self._read(self.states[-1], token)
+        if isinstance(state, Violation):
+            del self.text[self._offsets[-1] :]
+            self.matcher.rollback(1)
+            return False
+        self.tokens.append(token)
+        self.states.append(state)
+        self._offsets.append(len(self.text))
+        return True
+
+    def truncate(self, position: int) -> None:
+        if position < len(self.tokens):
+            super().truncate(position)
+            del self.states[position + 1 :], self._offsets[position + 1 :]
+            del self.text[self._offsets[-1] :]
+
+    def forced_run(self) -> ForcedRun:
+        """The matcher's run, as far as the watcher agrees with it."""
+        run = self.engines.coalescer.run(self.matcher, self.tokens, self.place())
+        state = self.states[-1]
+        for count, token in enumerate(run.tokens):
+            following = self._read(state, token)
+            if isinstance(following, Violation):
+                run = ForcedRun(run.tokens[:count])
+                break
+            state = following
+        del self.text[self._offsets[-1] :]
+        return run
+
+    def recover(self, refused: int | None) -> int:
+        violation, text = self._diagnose(refused)
+        if not isinstance(violation.error, ConstraintUnmet):
+            raise violation.error
+        if self.settled > self._floor:
+            self._floor, self._retries = self.settled, 0
+            self._failures.clear()
+        self._retries += 1
+        self._last_error = violation.error
+        dead = self._rule_out(violation, text) if self._retries <= MAX_RETRIES else None
+        if dead is None:
+            raise violation.error
+        self._dead.add(dead, self._offsets[self._floor])
+        self.truncate(min(self._position_of(len(prefix) - 1) for prefix in dead if text.startswith(prefix)))
+        return len(self.tokens)
+
+    def _read(self, state: State, token: int) -> State | Violation:
+        """Append a token's text, and give the watcher's state after it."""
+        start = len(self.text)
+        if token in self._stop_tokens:
+            if self._dead.cover(self.text + STOP, start):
+                return self._dead_end(start + 1)
+            return self.watcher.finish(state, self.text) or state
+        self.text += self._pieces[token]
+        if self._dead.cover(self.text, start):
+            return self._dead_end(len(self.text))
+        return self.watcher.advance(state, self.text, len(self.text))
+
+    def _diagnose(self, refused: int | None) -> tuple[Violation, bytes]:
+        """What went wrong, and the text that shows it."""
+        if refused is None:
+            return self._dead_end(len(self.text)), bytes(self.text)
+        with Probe(self.matcher, self.engines.coalescer.speller) as probe:
+            outcome = self._read(self.states[-1], refused) if probe.allows(refused) else None
+        text = bytes(self.text) + (STOP if refused in self._stop_tokens else b"")
+        del self.text[self._offsets[-1] :]
+        if not isinstance(outcome, Violation):
+            raise rejected(refused)
+        return outcome, text
+
+    def _dead_end(self, end: int) -> Violation:
+        blamed = self._last_error if self.settled <= self._floor else None
+        return Violation(blamed or ConstraintUnmet("No token can continue the reply validly."), end)
+
+    def _rule_out(self, violation: Violation, text: bytes) -> set[bytes] | None:
+        """The failed text is dead for certain. An earlier choice goes too, if the violation suggests one."""
+        floor = self._offsets[self._floor]
+        cuts: list[int] = []
+        if violation.retreats:
+            value = violation.error.pointer, min(violation.retreats)
+            count = self._failures[value] = self._failures.get(value, -1) + 1
+            retreat = max(floor, violation.retreats[count % len(violation.retreats)])
+            cuts = [retreat, *(end for end in self._offsets if retreat < end < violation.end)]
+        tokens = self.tokens[:]
+        dead = self._trace(text[: violation.end], floor)
+        # The first token from the retreat on that was a real choice.
+        for start, end in pairwise(cuts) if dead else ():
+            self._replay(tokens, end)
+            if not text[end - 1 : end].isspace() and (choice := self._trace(text[:end], start)):
+                return choice | (dead or set())
+        self._replay(tokens, min(map(len, dead or [text])))
+        return dead
+
+    def _trace(self, dead: bytes, floor: int) -> set[bytes] | None:
+        return self._dead.trace(dead, floor, self._next_bytes, self._between_values)
+
+    def _replay(self, tokens: list[int], offset: int) -> None:
+        """Tracing goes back. This goes forward again, to the token that holds `offset`."""
+        for token in tokens[len(self.tokens) :]:
+            if len(self.text) + len(self._pieces[token]) > offset or not self.accept(token):
+                return
+
+    def _next_bytes(self, stem: bytes) -> Iterator[bytes]:
+        self.truncate(self._position_of(len(stem)))
+        mask = np.zeros(self.engines.vocabulary.mask_words, np.int32)
+        with Probe(self.matcher, self.engines.coalescer.speller) as probe:
+            if probe.take_text(stem[len(self.text) :]):
+                super().fill_mask(mask)
+        if is_legal(mask, self._stop_tokens[0]):
+            yield STOP
+        yield from (
+            bytes([byte]) for byte, token in self.engines.tokens.of_byte.items() if is_legal(mask, token)
+        )
+
+    def _between_values(self, stem: bytes) -> bool:
+        state = self.watcher.advance(self.states[self._position_of(len(stem))], bytearray(stem), len(stem))
+        return not isinstance(state, Violation) and self.watcher.between_values(state)
+
+    def _position_of(self, offset: int) -> int:
+        """The position of the token that holds this byte."""
+        return bisect_right(self._offsets, offset) - 1

@@ -1,0 +1,41 @@
+"""What a guide asks of the checks that go beyond its matcher."""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+from formwork.grammar.errors import GrammarError
+from formwork.grammar.protocols import Bitmask
+
+State = TypeVar("State")
+
+
+class Violation(NamedTuple):
+    error: GrammarError
+    """What to raise if no retry succeeds. Anything but `ConstraintUnmet` is raised without a retry."""
+    end: int
+    """No valid reply starts with this many bytes of the text."""
+    retreats: tuple[int, ...] = ()
+    """Offsets from which to choose again, for the first failure, the second, and so on round."""
+
+
+class Watcher(Protocol[State]):
+    """Reads a reply's bytes. Its states are immutable, so rewinding is keeping an old one.
+
+    Offsets count from the start of the reply. It is given only text that the matcher has accepted.
+    """
+
+    def begin(self, offset: int) -> State: ...
+
+    def advance(self, state: State, text: bytearray, end: int) -> State | Violation:
+        """Read on from the state's offset to `end`."""
+
+    def finish(self, state: State, text: bytearray) -> Violation | None:
+        """The document ends at the state's offset."""
+
+    def narrow(self, state: State, text: bytearray, mask: Bitmask) -> None:
+        """Take tokens that can't succeed out of the matcher's mask."""
+
+    def held(self, state: State) -> int:
+        """The offset from which a later violation may take text back."""
+
+    def between_values(self, state: State) -> bool:
+        """Whether this is JSON outside a string, where whitespace means nothing."""

@@ -1,0 +1,262 @@
+"""Reading a document as it grows, and checking each value as it closes.
+
+The text has passed the mask, so it is JSON. States are immutable, and share all but their top frame.
+"""
+
+import json
+import re
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from formwork.grammar.errors import ConstraintUnmet
+from formwork.grammar.guides.watcher import Violation
+from formwork.grammar.json.layout import STRING_BODY
+from formwork.grammar.schema.document import Blame
+from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
+from formwork.grammar.schema.plan import Plan
+from formwork.grammar.schema.validator import Nodes, Validator
+from formwork.grammar.schema.values import identity, spelling
+
+NOTHING_HELD = 1 << 62
+
+_SCALAR_BODY = re.compile(rb"[-+.\w]*")
+_TYPE_OF_FIRST_BYTE = dict(
+    zip(b'{["tfn', ("object", "array", "string", "boolean", "boolean", "null"), strict=True)
+)
+
+
+class Frame(NamedTuple):
+    """An open container. The document itself is an array of one item."""
+
+    parent: "Frame | None"
+    slot: Slot
+    forms: tuple[Form, ...]
+    """Those of the slot's forms that the text may still be following."""
+    start: int
+    held_outside: int
+    member: int | None
+    """The slot of the value to come. None while a key is awaited."""
+    separator: int
+    """Where the present member's comma is, or the byte after the opener."""
+    deferred: bool = False
+    """The forms disagreed on a member, so the container is validated whole."""
+    members: int = 0
+    seen: frozenset[Hashable] = frozenset()
+    key: str = ""
+    in_member: bool = True
+
+
+class Scan(NamedTuple):
+    frame: Frame
+    offset: int
+    """Reading goes on from here."""
+    scalar: int | None = None
+    """Where the string, number or literal that is being read starts."""
+
+
+class Failed(Exception):
+    def __init__(self, violation: Violation) -> None:
+        self.violation = violation
+
+
+class Scanner:
+    def __init__(self, plan: Plan, validator: Validator) -> None:
+        self._graph = plan.graph
+        self._slots = plan.slots
+        self._root = plan.root
+        self._validator = validator
+
+    def begin(self, offset: int) -> Scan:
+        return Scan(Frame(None, self._slots[ANYTHING], (), offset, NOTHING_HELD, self._root, offset), offset)
+
+    def read(self, scan: Scan, text: bytearray, end: int) -> Scan:
+        """Raises `Failed`."""
+        frame, index, scalar = scan
+        while index < end:
+            if scalar is not None:
+                is_string = text[scalar] == 34
+                body = (STRING_BODY if is_string else _SCALAR_BODY).match(text, index, end)
+                index = body.end() if body else index
+                if index == end or text[index] == 92:
+                    break
+                index += is_string
+                frame, scalar = self._close_scalar(frame, text, scalar, index), None
+                continue
+            byte = text[index]
+            if byte in b"{[":
+                frame = self._open(frame, byte, index)
+            elif byte in b"}]":
+                frame = self._close_container(frame, text, index + 1)
+            elif byte == 44:
+                frame = self._next_member(frame, index)
+            elif byte not in b": \t\r\n":
+                scalar = index
+            index += 1
+        return Scan(frame, index, scalar)
+
+    def finish(self, scan: Scan, text: bytearray, end: int) -> None:
+        """A number or literal at the root has nothing after it to close it."""
+        if scan.scalar is not None:
+            self._close_scalar(scan.frame, text, scan.scalar, end)
+
+    def held(self, scan: Scan) -> int:
+        frame, _, scalar = scan
+        if scalar is not None and self._may_fail(frame):
+            return min(scalar, _held_by(frame))
+        return _held_by(frame)
+
+    def _may_fail(self, frame: Frame) -> bool:
+        """Whether the scalar that is being read has a check."""
+        if frame.member is None:
+            return False
+        return any(form.is_validated for form in self._slots[frame.member].forms if type(form) is Form)
+
+    def _open(self, parent: Frame, byte: int, index: int) -> Frame:
+        slot = self._slots[parent.member or ANYTHING]
+        name = _TYPE_OF_FIRST_BYTE[byte]
+        forms = tuple(form for form in slot.forms if form.type == name)
+        # The text may be following a listed value, of which the forms know nothing.
+        is_listed = any(isinstance(value, dict | list) for value in slot.values)
+        if is_listed:
+            forms = tuple(form for form in self._slots[ANYTHING].forms if form.type == name)
+        frame = Frame(
+            parent, slot, forms, index, _held_by(parent), None, index + 1, is_listed and slot.has_checks
+        )
+        if name == "object":
+            return frame
+        if len(forms) > 1 and any(form.has_check for form in forms):
+            frame = frame._replace(deferred=True)
+        return self._enter_item(frame)
+
+    def _next_member(self, frame: Frame, index: int) -> Frame:
+        frame = frame._replace(member=None, separator=index, in_member=True)
+        if isinstance(frame.forms[0], ArrayForm):
+            return self._enter_item(frame)
+        form = frame.forms[0]
+        if (
+            len(frame.forms) == 1
+            and isinstance(form, ObjectForm)
+            and form.counted_by
+            and form.most == frame.members
+        ):
+            raise _failure(form.counted_by, "allows no more properties", index + 1)
+        return frame
+
+    def _enter_item(self, frame: Frame) -> Frame:
+        return self._enter(
+            frame, [form.item(frame.members) for form in frame.forms if isinstance(form, ArrayForm)]
+        )
+
+    def _enter(self, frame: Frame, members: list[int | None]) -> Frame:
+        """Go on with the forms that have this member, into its slot if they agree on one."""
+        forms = tuple(form for form, member in zip(frame.forms, members, strict=True) if member is not None)
+        slots = set(members) - {None}
+        if len(slots) == 1:
+            return frame._replace(forms=forms, member=slots.pop())
+        deferred = frame.deferred or any(self._slots[slot].has_checks for slot in slots if slot)
+        return frame._replace(forms=forms or frame.forms, member=ANYTHING, deferred=deferred)
+
+    def _close_scalar(self, frame: Frame, text: bytearray, start: int, end: int) -> Frame:
+        if frame.member is None:
+            return self._close_key(frame, text, start, end)
+        slot = self._slots[frame.member]
+        if slot.has_checks:
+            name = _TYPE_OF_FIRST_BYTE.get(text[start], "number")
+            if any(form.is_validated for form in slot.forms if form.type == name):
+                # Only the byte after a number shows that it has ended.
+                known = end + (name == "number")
+                retreats = (end, start, start) if name == "string" else (start, end)
+                self._validate(slot.nodes, _parse(text, start, end), known, retreats)
+        return self._close_member(frame, text, start, end)
+
+    def _close_key(self, frame: Frame, text: bytearray, start: int, end: int) -> Frame:
+        raw = bytes(text[start:end])
+        key = json.loads(raw) if b"\\" in raw else raw[1:-1].decode()
+        retreats = (start, frame.separator)
+        if key in frame.seen or (b"\\" in raw and raw != spelling(key)):
+            blame = self._graph.blame(frame.slot.nodes[0] if frame.slot.nodes else 0)
+            raise _failure(blame, "allows no key that repeats, or has a needless escape", end, retreats)
+        forms = [form for form in frame.forms if isinstance(form, ObjectForm)]
+        checked = [form for form in forms if form.names and key not in form.properties]
+        if checked and len(forms) == 1:
+            self._validate(forms[0].names, key, end, retreats)
+        deferred = frame.deferred or (bool(checked) and len(forms) > 1)
+        frame = frame._replace(key=key, seen=frame.seen | {key}, in_member=False, deferred=deferred)
+        return self._enter(frame, [self._member(form, key) for form in forms])
+
+    def _member(self, form: ObjectForm, key: str) -> int | None:
+        if key in form.properties:
+            return form.properties[key]
+        if form.rest is None and len(form.patterns) == 1 and form.names:
+            return form.patterns[0].slot
+        return next(
+            (each.slot for each in form.patterns if self._validator.admits((each.node,), key)), form.rest
+        )
+
+    def _close_container(self, frame: Frame, text: bytearray, end: int) -> Frame:
+        if _is_validated(frame):
+            retreats = (end, end, frame.separator, end, frame.start, (frame.start + end) // 2)
+            self._validate(frame.slot.nodes, _parse(text, frame.start, end), end, retreats)
+        assert frame.parent is not None
+        return self._close_member(frame.parent, text, frame.start, end)
+
+    def _close_member(self, frame: Frame, text: bytearray, start: int, end: int) -> Frame:
+        forms, seen = frame.forms, frame.seen
+        if len(forms) > 1 and isinstance(forms[0], ObjectForm) and text[start] not in b"{[":
+            forms = self._discriminate(frame, _parse(text, start, end))
+        elif unique := unique_items(frame):
+            item = identity(_parse(text, start, end))
+            if item in seen:
+                known = end + (text[start] not in b'"{[tfn')
+                raise _failure(
+                    unique, "allows no item twice", known, (start, frame.separator, (start + end) // 2)
+                )
+            seen |= {item}
+        return frame._replace(forms=forms, seen=seen, members=frame.members + 1, in_member=False)
+
+    def _discriminate(self, frame: Frame, value: Any) -> tuple[Form, ...]:
+        """Drop the forms that list other values for this key. The mask has dropped them too."""
+
+        def fits(form: Form) -> bool:
+            slot = self._slots[
+                form.properties.get(frame.key, ANYTHING) if isinstance(form, ObjectForm) else ANYTHING
+            ]
+            return not slot.is_listed or value in slot.values
+
+        return tuple(filter(fits, frame.forms)) or frame.forms
+
+    def _validate(self, nodes: Nodes, value: Any, end: int, retreats: tuple[int, ...]) -> None:
+        if blame := self._validator.objection(nodes, value):
+            raise _failure(blame, "was broken by every value that the model tried", end, retreats)
+
+
+def unique_items(frame: Frame) -> Blame | None:
+    """The keyword, if each item of this container is checked against the earlier ones."""
+    form = frame.forms[0] if len(frame.forms) == 1 and not frame.deferred else None
+    return form.unique if isinstance(form, ArrayForm) else None
+
+
+def _is_validated(frame: Frame) -> bool:
+    return frame.deferred or any(form.is_validated for form in frame.forms)
+
+
+def _held_by(frame: Frame) -> int:
+    """Where text may be taken back from, on account of this container or one around it."""
+    if frame.held_outside < NOTHING_HELD or not frame.forms:
+        return frame.held_outside
+    if frame.slot.has_checks and (len(frame.forms) > 1 or _is_validated(frame)):
+        return frame.start
+    if frame.in_member:
+        is_open = any(isinstance(form, ObjectForm) and form.is_open for form in frame.forms)
+        if is_open or (frame.members and unique_items(frame)):
+            return frame.separator
+    return NOTHING_HELD
+
+
+def _parse(text: bytearray, start: int, end: int) -> Any:
+    return json.loads(text[start:end].decode())
+
+
+def _failure(blame: Blame, problem: str, end: int, retreats: tuple[int, ...] = ()) -> Failed:
+    message = f"{blame} {problem}, and the retries ran out. Loosen it, or describe it in the prompt."
+    return Failed(Violation(ConstraintUnmet(message, blame.pointer, blame.keyword), end, retreats))

@@ -1,0 +1,109 @@
+"""All that a JSON document must meet beyond its engine's mask."""
+
+import json
+from bisect import bisect_left
+from functools import cache
+from typing import NamedTuple
+
+from formwork.grammar.backends import Engines
+from formwork.grammar.errors import ConstraintUnmet, InvalidDocument
+from formwork.grammar.guides.watcher import Violation
+from formwork.grammar.json.lexical import Mode, Spot, lexicon
+from formwork.grammar.json.scanner import Failed, Scan, Scanner, unique_items
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.schema.plan import Plan
+from formwork.grammar.schema.values import spelling
+from formwork.grammar.vocabulary.tokens import forbid
+
+
+class Progress(NamedTuple):
+    start: int
+    offset: int
+    loose: int
+    """Digits and whitespace can lead to a dead end. The run of them that the text ends in starts here."""
+    spot: Spot
+    scan: Scan | None
+
+
+class JsonWatcher:
+    """A `Watcher` for one plan. It stops reading where a string or a container at the root closes."""
+
+    def __init__(self, plan: Plan, engines: Engines) -> None:
+        self._slots = plan.slots
+        self._tokens = engines.tokens
+        self._lexicon = lexicon(engines, plan.whitespace, plan.max_digits)
+        self._validator = plan.validator()
+        self._scanner = Scanner(plan, self._validator)
+        self._needs_scanner = plan.needs_scanner
+        self._listed_strings = cache(self._sort_strings)
+
+    def begin(self, offset: int) -> Progress:
+        return Progress(
+            offset, offset, offset, Spot(), self._scanner.begin(offset) if self._needs_scanner else None
+        )
+
+    def advance(self, state: Progress, text: bytearray, end: int) -> Progress | Violation:
+        start, offset, loose, before, scan = state
+        spot = self._lexicon.after(before, bytes(text[offset:end]))
+        if spot is None:
+            return Violation(
+                ConstraintUnmet("The reply's whitespace, digits or nesting ran past their bounds."), end
+            )
+        if spot.mode is Mode.DONE:
+            ends = range(offset, end + 1)
+            end = next(n for n in ends if self._lexicon.after(before, bytes(text[offset:n])) == spot)
+        if scan is not None:
+            try:
+                scan = self._scanner.read(scan, text, end)
+            except Failed as failure:
+                return failure.violation
+        if not _is_loose(spot):
+            loose = end
+        return Progress(start, end, loose, spot, scan)
+
+    def finish(self, state: Progress, text: bytearray) -> Violation | None:
+        try:
+            if state.scan is not None:
+                self._scanner.finish(state.scan, text, state.offset)
+        except Failed as failure:
+            return failure.violation
+        blame = self._validator.objection((0,), json.loads(text[state.start : state.offset].decode()))
+        if blame is None:
+            return None
+        message = f"The finished document failed its last validation: it breaks {blame}."
+        return Violation(InvalidDocument(message, blame.pointer, blame.keyword), state.offset)
+
+    def narrow(self, state: Progress, text: bytearray, mask: Bitmask) -> None:
+        self._lexicon.narrow(state.spot, mask)
+        if state.scan is not None and state.scan.scalar is not None and state.scan.frame.seen:
+            self._forbid_repeats(state.scan, bytes(text[state.scan.scalar :]), mask)
+
+    def held(self, state: Progress) -> int:
+        return state.loose if state.scan is None else min(state.loose, self._scanner.held(state.scan))
+
+    def between_values(self, state: Progress) -> bool:
+        return state.spot.mode not in (Mode.STRING, Mode.DONE)
+
+    def _forbid_repeats(self, scan: Scan, typed: bytes, mask: Bitmask) -> None:
+        """In a set of listed strings, mask each one that is taken from where it parts from all the others."""
+        frame = scan.frame
+        if frame.member is None or not unique_items(frame) or not self._slots[frame.member].is_listed:
+            return
+        taken = {spelling(item) for item in frame.seen if isinstance(item, str)}
+        free = [string for string in self._listed_strings(frame.member) if string not in taken]
+        for string in (string for string in taken if string.startswith(typed)):
+            index = bisect_left(free, string)
+            shared = [_shared_length(string, other) for other in free[max(index - 1, 0) : index + 1]]
+            forbid(mask, self._tokens.starting_with(string[len(typed) : max(shared, default=0) + 1]))
+
+    def _sort_strings(self, slot: int) -> list[bytes]:
+        return sorted(spelling(value) for value in self._slots[slot].values if isinstance(value, str))
+
+
+def _is_loose(spot: Spot) -> bool:
+    return spot.mode is Mode.NUMBER or (spot.mode in (Mode.VALUE, Mode.OPENER) and bool(spot.run))
+
+
+def _shared_length(first: bytes, second: bytes) -> int:
+    """Of two different strings. Each ends in a quote, so neither starts the other."""
+    return next(index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])

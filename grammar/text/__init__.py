@@ -1,0 +1,21 @@
+"""The constraints other than a JSON schema or tools."""
+
+from formwork.grammar.backends import Engines
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, Regex
+from formwork.grammar.protocols import Grammar
+from formwork.grammar.text.choice import compile_choice
+from formwork.grammar.text.dfa import DfaGrammar
+from formwork.grammar.text.ebnf import compile_ebnf
+from formwork.grammar.text.regex import compile_regex
+
+
+def build(constraint: Regex | Choice | Ebnf | Dfa, engines: Engines) -> Grammar:
+    match constraint:
+        case Regex():
+            return compile_regex(constraint, engines)
+        case Choice():
+            return compile_choice(constraint, engines)
+        case Ebnf():
+            return compile_ebnf(constraint, engines)
+        case Dfa():
+            return DfaGrammar(constraint, engines)

@@ -1,0 +1,36 @@
+"""One of a list of texts."""
+
+from formwork.grammar.backends import Engines, MatcherPool, Source
+from formwork.grammar.constraints import Choice
+from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
+from formwork.grammar.text.text import check_text_limits, lark_literal
+
+MAX_OPTIONS = 50_000
+ENDINGS_COMPARED = 64
+"""The endings with the fewest bytes, among which the one with the fewest tokens is taken."""
+
+
+def compile_choice(constraint: Choice, engines: Engines) -> MatcherGrammar:
+    options = list(dict.fromkeys(constraint.options))
+    if not 1 <= len(options) <= MAX_OPTIONS:
+        raise ConstraintRefused(f"A choice needs 1 to {MAX_OPTIONS:,} options, and has {len(options):,}.")
+    check_text_limits("".join(options), "choice")
+    for option in options:
+        if not engines.coalescer.speller.spells(option.encode()):
+            raise ConstraintRefused(f"This model has no tokens for the option {option[:100]!r}.")
+    lark = f"start: OPTION\nOPTION: {' | '.join(map(lark_literal, options))}"
+    return _ChoiceGrammar(engines.compile(Source("llguidance", "lark", lark)), engines, options)
+
+
+class _ChoiceGrammar(MatcherGrammar):
+    def __init__(self, pool: MatcherPool, engines: Engines, options: list[str]) -> None:
+        super().__init__(pool, engines)
+        self._options = sorted((option.encode() for option in options), key=len)
+
+    def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
+        vocabulary = self.engines.vocabulary
+        written = b"".join(vocabulary.pieces[token] for token in guide.tokens)
+        rests = [option[len(written) :] for option in self._options if option.startswith(written)]
+        endings = map(self.engines.coalescer.speller.fewest_tokens, rests[:ENDINGS_COMPARED])
+        return [*min(endings, key=len), vocabulary.stop_tokens[0]]

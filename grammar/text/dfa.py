@@ -1,0 +1,84 @@
+"""A reply whose tokens are a path through the user's automaton."""
+
+from collections import defaultdict
+from functools import cache
+from typing import cast
+
+from formwork.grammar.backends import Engines
+from formwork.grammar.constraints import Dfa
+from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
+from formwork.grammar.protocols import Bitmask, ForcedRun, Verdict
+from formwork.grammar.text.automaton import STOPPED, Automaton, State
+
+MAX_FORCED_TOKENS = 256
+
+
+class DfaGrammar(MatcherGrammar):
+    def __init__(self, dfa: Dfa, engines: Engines) -> None:
+        automaton = self._automaton = Automaton(dfa, engines.vocabulary)
+        super().__init__(engines.pool(lambda: _DfaMatcher(automaton)), engines)
+
+    def plain_guide(self) -> MatcherGuide:
+        return _DfaGuide(self.pool, self.engines)
+
+    def find_ending(self, guide: MatcherGuide, enough: int) -> list[int]:
+        return self._automaton.shortest_ending(cast(_DfaMatcher, guide.matcher).state)
+
+    def check(self, text: str) -> Verdict:
+        """A text has many spellings in tokens, and is accepted if any of them is."""
+        encoded = text.encode(errors="surrogatepass")
+        exits, pieces = self._automaton.exits, self.engines.vocabulary.pieces
+
+        @cache
+        def exits_by_first_byte(state: State) -> dict[int, list[tuple[bytes, State]]]:
+            grouped: dict[int, list[tuple[bytes, State]]] = defaultdict(list)
+            for token, target in exits[state].items():
+                if target is not STOPPED:
+                    grouped[pieces[token][0]].append((pieces[token], target))
+            return grouped
+
+        reached: dict[int, set[State]] = {0: {self._automaton.start}}
+        for offset, byte in enumerate(encoded):
+            for state in reached.get(offset, ()):
+                for piece, target in exits_by_first_byte(state)[byte]:
+                    if encoded.startswith(piece, offset):
+                        reached.setdefault(offset + len(piece), set()).add(target)
+        if any(STOPPED in exits[state].values() for state in reached.get(len(encoded), ())):
+            return Verdict(True)
+        return Verdict(False, len(encoded[: max(reached)].decode(errors="ignore")))
+
+
+class _DfaMatcher:
+    def __init__(self, automaton: Automaton) -> None:
+        self.automaton = automaton
+        self._states: list[State] = [automaton.start]
+
+    @property
+    def state(self) -> State:
+        return self._states[-1]
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        mask[:] = self.automaton.mask(self.state)
+
+    def accept(self, token: int) -> bool:
+        exits = self.automaton.exits[self.state]
+        if token in exits:
+            self._states.append(exits[token])
+        return token in exits
+
+    def rollback(self, count: int) -> None:
+        del self._states[len(self._states) - count :]
+
+    def forced_bytes(self) -> bytes:
+        """An automaton fixes tokens, which must not be encoded anew."""
+        return b""
+
+    def reset(self) -> None:
+        del self._states[1:]
+
+
+class _DfaGuide(MatcherGuide):
+    matcher: _DfaMatcher
+
+    def forced_run(self) -> ForcedRun:
+        return ForcedRun(self.matcher.automaton.single_exits(self.matcher.state, MAX_FORCED_TOKENS))

@@ -1,0 +1,50 @@
+"""A regular expression that the whole reply matches."""
+
+import re
+
+from llguidance import regex_to_lark
+
+from formwork.grammar.backends import Engines, Source
+from formwork.grammar.constraints import Regex
+from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.guides.guide import MatcherGrammar
+from formwork.grammar.text.text import check_satisfiable, check_text_limits
+
+_PART = re.compile(
+    r"""(?P<unsupported> \(\?<?[=!] | \(\?P= | \(\?> | \\[1-9bBk] | (?:[*+?]|\{\d+,?\d*\})\+ )
+      | (?P<kept> \\[pPxu]\{\w[\w=]*\} | \{\d+,?\d*\} )
+      | (?P<at_most> \{,\d+\} )
+      | (?P<set> \[\^?\]?(?:\\.|[^\]\\])*\] )
+      | \\. | [{}]""",
+    re.VERBOSE | re.DOTALL,
+)
+_RESPELLED = {"{": r"\{", "}": r"\}", r"\Z": r"\z", r"\<": "<", r"\>": ">"}
+_IN_SET = re.compile(r"\\.|[\[&~]", re.DOTALL)
+
+
+def compile_regex(constraint: Regex, engines: Engines) -> MatcherGrammar:
+    check_text_limits(constraint.pattern, "regex")
+    pattern = engines.workers.call(_translate, constraint.pattern)
+    pool = engines.compile(Source("llguidance", "lark", f"start: /{pattern}/"))
+    check_satisfiable(pool, engines, "regex")
+    return MatcherGrammar(pool, engines)
+
+
+def _translate(pattern: str) -> str:
+    """From the syntax that Python and JavaScript share to llguidance's, which is Rust's."""
+    return regex_to_lark(_PART.sub(_respell, pattern) or "(?:)", "dw")
+
+
+def _respell(part: re.Match[str]) -> str:
+    text = part[0]
+    if part["unsupported"]:
+        raise ConstraintRefused(
+            f"The regex has `{text}` at character {part.start()}. Lookarounds, backreferences, word "
+            "boundaries, atomic groups and possessive repeats can't be enforced. Rewrite it without them."
+        )
+    if part["at_most"]:
+        return "{0" + text[1:]
+    if part["set"]:
+        # Rust would read these as nested sets and operations on sets.
+        return "[" + _IN_SET.sub(lambda found: _RESPELLED.get(found[0], "\\" + found[0][-1]), text[1:])
+    return _RESPELLED.get(text, text)

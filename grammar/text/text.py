@@ -1,0 +1,36 @@
+"""What the constraints that are given as text have in common."""
+
+import json
+
+import numpy as np
+
+from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+
+MAX_CHARACTERS = 1_000_000
+
+
+def check_text_limits(text: str, what: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise ConstraintRefused(f"The {what} has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ConstraintRefused(f"The {what} holds a lone surrogate, which is not text.") from None
+
+
+def check_satisfiable(pool: MatcherPool, engines: Engines, what: str) -> None:
+    mask = np.zeros(engines.vocabulary.mask_words, np.int32)
+    matcher = pool.checkout()
+    try:
+        matcher.fill_mask(mask)
+    except ConstraintUnmet as error:
+        raise ConstraintRefused(str(error)) from None
+    finally:
+        pool.checkin(matcher)
+    if not mask.any():
+        raise ConstraintRefused(f"The {what} matches no text that this model can write.")
+
+
+def lark_literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,89 @@
+"""Text as tokens: the tokenizer's own tokenization, of bytes that continue earlier tokens."""
+
+import codecs
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tokenizers import Tokenizer
+
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.tokens import TokenIndex
+
+CONTEXT_TOKENS = 3
+CACHE_ENTRIES = 4096
+
+
+class Speller:
+    """Never gives a special token: text that looks like one is spelled out."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._pieces = vocabulary.pieces
+        self._special = vocabulary.special_tokens
+        # A copy, because the original also encodes prompts, in which special tokens count.
+        self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+        self._tokenizer.encode_special_tokens = True
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        # Of two tokens with the same bytes the later wins, as byte fallbacks come first.
+        self._tokens = {
+            piece: token for token, piece in enumerate(self._pieces) if piece and token not in self._special
+        }
+        self.index = TokenIndex(vocabulary)
+        self._encode = lru_cache(CACHE_ENTRIES)(self._encode_after)
+        self.split = lru_cache(CACHE_ENTRIES)(self._split)
+
+    def token(self, piece: bytes) -> int | None:
+        return self._tokens.get(piece)
+
+    def spells(self, text: bytes) -> bool:
+        """Whether `split` covers all of `text`: some vocabularies lack a few bytes."""
+        return self._length(self.split(text)) == len(text)
+
+    def fewest_tokens(self, text: bytes) -> tuple[int, ...]:
+        """The shorter of `encode` and `split`, for a text that `split` covers."""
+        greedy, usual = self.split(text), self.encode((), text)
+        return usual if len(usual) <= len(greedy) and self._length(usual) == len(text) else greedy
+
+    def encode(self, before: Sequence[int], text: bytes) -> tuple[int, ...]:
+        """Tokens for `text` after the tokens `before`, up to a partial character or a byte with no token."""
+        context = b"".join(
+            b"\n" if token in self._special else self._pieces[token] for token in before[-CONTEXT_TOKENS:]
+        )
+        # Without any context, SentencePiece would put a space before the text.
+        return self._encode(context or b"\n", text)
+
+    def _length(self, tokens: Sequence[int]) -> int:
+        return sum(len(self._pieces[token]) for token in tokens)
+
+    def _encode_after(self, context: bytes, text: bytes) -> tuple[int, ...]:
+        decoded, whole = codecs.utf_8_decode(context + text, "replace", False)
+        rest = text[: max(whole - len(context), 0)]
+        tokens: list[int] = []
+        for token in reversed(self._tokenizer.encode(decoded, add_special_tokens=False).ids):
+            piece = self._pieces[token]
+            if not piece or token in self._special or not rest.endswith(piece):
+                break
+            tokens.append(token)
+            rest = rest[: -len(piece)]
+        # What is left shares a token with the context, or is text that the tokenizer would alter.
+        head = self.split(rest)
+        return (*head, *reversed(tokens)) if self.spells(rest) else head
+
+    def _split(self, text: bytes) -> tuple[int, ...]:
+        """Longest tokens first, up to a byte with no token."""
+        tokens = []
+        start = 0
+        while start < len(text):
+            ends = range(min(len(text), start + self.index.longest), start, -1)
+            end = next((end for end in ends if text[start:end] in self._tokens), None)
+            if end is None:
+                break
+            tokens.append(self._tokens[text[start:end]])
+            start = end
+        return tuple(tokens)
+
+
+@lru_cache(maxsize=4)
+def speller_for(vocabulary: Vocabulary) -> Speller:
+    """The shared one, since its tables are slow to build."""
+    return Speller(vocabulary)

@@ -1,0 +1,52 @@
+"""Finding tokens by their text, and reading and writing bitmasks."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.vocabulary import Vocabulary
+
+
+def is_legal(mask: Bitmask, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
+def legal_tokens(mask: Bitmask) -> list[int]:
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+def mask_of(tokens: Sequence[int], words: int) -> Bitmask:
+    bits = np.zeros(words * 32, np.uint8)
+    bits[list(tokens)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def forbid(mask: Bitmask, tokens: Iterable[int]) -> None:
+    ids = np.fromiter(tokens, np.int64)
+    np.bitwise_and.at(mask.view(np.uint8), ids >> 3, ~(1 << (ids & 7)).astype(np.uint8))
+
+
+class TokenIndex:
+    """The ordinary tokens, sorted by their bytes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        pieces, special = vocabulary.pieces, vocabulary.special_tokens
+        ordinary = (token for token, piece in enumerate(pieces) if piece and token not in special)
+        self._tokens = sorted(ordinary, key=pieces.__getitem__)
+        self._pieces = [pieces[token] for token in self._tokens]
+        self._array = np.array(self._tokens, np.int32)
+        self.longest = max(map(len, self._pieces))
+        self.of_byte = {pieces[token][0]: token for token in self._tokens if len(pieces[token]) == 1}
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        return self._tokens[bisect_left(self._pieces, prefix) : self._end_of(prefix)]
+
+    def longer_than(self, text: bytes) -> NDArray[np.int32]:
+        """The tokens that start with `text` and go on."""
+        return self._array[bisect_right(self._pieces, text) : self._end_of(text)]
+
+    def _end_of(self, prefix: bytes) -> int:
+        return bisect_left(self._pieces, prefix + b"\xff" * self.longest)

@@ -1,0 +1,119 @@
+"""/v1/chat/completions"""
+
+import secrets
+from typing import Any, Literal
+
+from pydantic import AliasChoices, Field, field_validator
+
+from formwork.engine.request import Request
+from formwork.grammar.tools.parser import Arguments, CallStart, Content
+from formwork.server import limits
+from formwork.server.api.content import Text
+from formwork.server.api.conversation import ConversationBody
+from formwork.server.api.openai.logprobs import token_logprobs
+from formwork.server.api.translator import ChoicesTranslator
+from formwork.server.body import Items, Json, Wire
+from formwork.server.errors import ApiError
+from formwork.server.updates import Part, Reasoning, Update
+
+
+class CalledFunction(Wire):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class ToolCall(Wire):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Wire):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = Field("", validation_alias=AliasChoices("content", "refusal"))
+    name: str = ""
+    reasoning_content: str = ""
+    tool_calls: Items[ToolCall] = Field(default=[])
+    tool_call_id: str = ""
+    function_call: Any = None
+    audio: Any = None
+
+    @field_validator("function_call", "audio")
+    @classmethod
+    def _refuse(cls, _: Any) -> None:
+        raise ValueError("it is not supported, and the turn would be lost without it")
+
+    def plain(self) -> Json:
+        """As a chat template takes it."""
+        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+        for key in ("name", "reasoning_content", "tool_call_id"):
+            if value := getattr(self, key):
+                message[key] = value
+        if self.tool_calls:
+            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        return message
+
+
+class ChatBody(ConversationBody):
+    PROMPT_FIELD = "messages"
+
+    messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+
+
+class ChatTranslator(ChoicesTranslator[ChatBody]):
+    BODY = ChatBody
+    ID_PREFIX = "chatcmpl"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def request(self) -> Request:
+        body = self.body
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        for index, message in enumerate(body.messages):
+            if message.role != "assistant" and "content" not in message.model_fields_set:
+                field = f"messages[{index}].content"
+                raise ApiError(f"`{field}` is required in a {message.role} message.", field)
+        messages = [message.plain() for message in body.messages]
+        logprobs = body.top_logprobs if body.logprobs else None
+        return body.conversation_request(messages, self.answer, self.context.prompter, logprobs)
+
+    def start(self) -> list[Json]:
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [
+            self.envelope(self.CHUNK_OBJECT, [{"index": index, **opening}]) for index in range(self.body.n)
+        ]
+
+    def choice(self, update: Update, streamed: bool) -> Json:
+        logprobs = None
+        if self.body.logprobs:
+            logprobs = {"content": token_logprobs(update.pieces, self.context.vocabulary), "refusal": None}
+        delta = _delta(update.parts)
+        if streamed:
+            return {"delta": delta, "logprobs": logprobs}
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        blank = {"role": "assistant", "content": None if "tool_calls" in delta else "", "refusal": None}
+        return {"message": blank | delta, "logprobs": logprobs}
+
+
+def _delta(parts: list[Part]) -> Json:
+    """A call's id, type and name appear once, since clients concatenate what is repeated."""
+    delta: Json = {}
+    for key, kind in (("reasoning_content", Reasoning), ("content", Content)):
+        if text := "".join(part.text for part in parts if isinstance(part, kind)):
+            delta[key] = text
+    calls: dict[int, Json] = {}
+    for part in parts:
+        if isinstance(part, CallStart):
+            function = {"name": part.name, "arguments": ""}
+            call_id = f"call_{secrets.token_hex(12)}"
+            calls[part.index] = {"index": part.index, "id": call_id, "type": "function", "function": function}
+        elif isinstance(part, Arguments):
+            call = calls.setdefault(part.index, {"index": part.index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += part.text
+    if calls:
+        delta["tool_calls"] = list(calls.values())
+    return delta

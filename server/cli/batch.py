@@ -1,0 +1,112 @@
+"""`formwork batch`."""
+
+import asyncio
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from formwork.server.batch.job import Job, Tally
+from formwork.server.batch.results import BatchError, Results
+from formwork.server.cli.flags import with_settings
+from formwork.server.cli.terminal import FOUND_FAULTS, INTERRUPTED, give_up, progress_bar, say
+from formwork.server.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from formwork.engine.engine import Engine
+
+
+@with_settings(EngineSettings)
+def batch(
+    settings: EngineSettings,
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="IN", exists=True, dir_okay=False, help="JSON Lines of custom_id, method, url and body."
+        ),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            envvar="FORMWORK_OUTPUT",
+            metavar="OUT",
+            dir_okay=False,
+            help="One result a line.",
+        ),
+    ],
+) -> None:
+    """Run a file in OpenAI's Batch format, with no server.
+
+    After an interruption, run the same command again: it keeps the answers that OUT holds, and does the rest.
+
+    Exit status: 0 if every line has an answer, and not 0 otherwise.
+    """
+    if not source.is_file():
+        give_up(f"{source} must be a regular file, since it is read twice")
+    if output.exists() and output.samefile(source):
+        give_up("the output must not be the input")
+    try:
+        with closing(Results(output, settings.model)) as results:
+            job = Job(source, results)
+            if not job.tally.lines:
+                give_up(f"{source} holds no requests")
+            seconds = _run(job, settings)
+    except (BatchError, OSError) as error:
+        give_up(error)
+
+    _summarize(job.tally, seconds, output)
+    if job.tally.done < job.tally.lines:
+        raise typer.Exit(INTERRUPTED)
+    if job.tally.failed:
+        raise typer.Exit(FOUND_FAULTS)
+
+
+def _run(job: Job, settings: EngineSettings) -> float:
+    """Returns the seconds spent, without those of loading the model."""
+    from formwork.server.cli.loading import load
+
+    if not job.needs_model:
+        job.run_without_model()
+        return 0
+    engine = load(settings)
+    started = time.perf_counter()
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_run_on(engine, job, settings))
+    return time.perf_counter() - started
+
+
+async def _run_on(engine: "Engine", job: Job, settings: EngineSettings) -> None:
+    from formwork.server.service import Service
+
+    async with engine:
+        with progress_bar() as bar:
+            task = bar.add_task("", total=job.tally.lines, completed=job.tally.done)
+            await job.run(
+                Service(engine, settings.name).answer,
+                concurrency=settings.max_running,
+                on_row=lambda: bar.update(task, completed=job.tally.done),
+            )
+
+
+def _summarize(tally: Tally, seconds: float, output: Path) -> None:
+    say(f"{tally.done} of {tally.lines} lines are in {output}")
+    if tally.answered_earlier:
+        say(f"  {tally.answered_earlier} answered by an earlier run")
+    if tally.answered:
+        rates = f"{tally.answered / seconds:.2f} requests and {tally.tokens / seconds:.0f} tokens a second"
+        say(f"  {tally.answered} answered in {seconds:.1f} s: {rates}")
+    if tally.cut_off:
+        say(f"  {tally.cut_off} of those cut off by a token limit")
+    if tally.failed:
+        say(
+            f"  {tally.failed} failed"
+            + (", among them:" if tally.failed > len(tally.first_failures) else ":")
+        )
+    for line in sorted(tally.first_failures, key=lambda line: line.number):
+        say(f"    Line {line.number}: {line.message[:300]}")
+    if tally.done < tally.lines:
+        say("Interrupted. Run the same command again to go on.")
