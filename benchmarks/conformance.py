@@ -1,6 +1,6 @@
 """How exactly, and how quickly, labelled schemas are enforced.
 
-    python -m benchmarks.conformance FILE [--engines] [--every N]
+    python -m benchmarks.conformance FILE [--backends] [--every N]
 
 FILE has one JSON object a line: `name`, `schema`, the instances `valid` and `invalid`, and optionally
 raw texts `invalid_text` and `"expect": "refuse"`. Each text goes through the masks token by token.
@@ -23,7 +23,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from formwork.grammar.backends import Engines, Source
+from formwork.grammar.backends import Backends, Source
 from formwork.grammar.backends.source import EngineName
 from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.errors import ConstraintRefused, GrammarError, InvalidDocument
@@ -60,12 +60,12 @@ def read_cases(path: Path) -> Iterator[Case]:
         yield from (json.loads(line) for line in lines if line.strip())
 
 
-def formwork(schema: str, engines: Engines) -> MatcherGrammar:
-    return SchemaGrammar(JsonSchema(schema), engines)
+def formwork(schema: str, backends: Backends) -> MatcherGrammar:
+    return SchemaGrammar(JsonSchema(schema), backends)
 
 
-def engine_alone(name: EngineName, schema: str, engines: Engines) -> MatcherGrammar:
-    return MatcherGrammar(engines.compile(Source(name, "json_schema", schema), vet=False), engines)
+def engine_alone(name: EngineName, schema: str, backends: Backends) -> MatcherGrammar:
+    return MatcherGrammar(backends.compile(Source(name, "json_schema", schema), vet=False), backends)
 
 
 def judge(case: Case, build: Callable[[str], MatcherGrammar], tally: Tally) -> tuple[str, str]:
@@ -99,17 +99,17 @@ def run_text(grammar: MatcherGrammar, text: str, tally: Tally) -> tuple[int | No
     guide = grammar.guide()
     try:
         timed: Any = TimedGuide(guide, tally)
-        offset = check_text(timed, grammar.engines, text).offset
-        return offset, offset == len(text) and _fails_last_validation(guide, grammar.engines)
+        offset = check_text(timed, grammar.backends, text).offset
+        return offset, offset == len(text) and _fails_last_validation(guide, grammar.backends)
     except GrammarError:
         return 0, False
     finally:
         guide.release()
 
 
-def _fails_last_validation(guide: Guide, engines: Engines) -> bool:
+def _fails_last_validation(guide: Guide, backends: Backends) -> bool:
     try:
-        guide.recover(engines.vocabulary.stop_tokens[0])
+        guide.recover(backends.vocabulary.stop_tokens[0])
     except GrammarError as error:
         return isinstance(error, InvalidDocument)
     return False
@@ -137,7 +137,7 @@ def main() -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use"
     )
     parser.add_argument("--stop-token", default="<|im_end|>")
-    parser.add_argument("--engines", action="store_true", help="also run each engine alone")
+    parser.add_argument("--backends", "--engines", action="store_true", help="also run each engine alone")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth case")
     parser.add_argument("--first", type=int, default=0, metavar="N", help="start at case N")
     parser.add_argument("--verbose", action="store_true", help="show each case that is not exact")
@@ -146,13 +146,13 @@ def main() -> int:
     tokenizer = Tokenizer.from_file(hf_hub_download(options.model, "tokenizer.json"))
     if (stop_token := tokenizer.token_to_id(options.stop_token)) is None:
         parser.error(f"the tokenizer has no token {options.stop_token}")
-    engines = Engines(Vocabulary(tokenizer, tokenizer.get_vocab_size(), [stop_token]))
-    builders = {"formwork": partial(formwork, engines=engines)}
-    for name in ("xgrammar", "llguidance") if options.engines else ():
-        builders[f"{name} alone"] = partial(engine_alone, name, engines=engines)
-    # The engines' tables and the worker are made once for a server, and are no part of a compile.
+    backends = Backends(Vocabulary(tokenizer, tokenizer.get_vocab_size(), [stop_token]))
+    builders = {"formwork": partial(formwork, backends=backends)}
+    for name in ("xgrammar", "llguidance") if options.backends else ():
+        builders[f"{name} alone"] = partial(engine_alone, name, backends=backends)
+    # The backends' tables and the worker are made once for a server, and are no part of a compile.
     for schema in ('{"type": "null"}', '{"pattern": "a"}'):
-        formwork(schema, engines).check("null")
+        formwork(schema, backends).check("null")
 
     tallies = {name: Tally() for name in builders}
     for case in islice(read_cases(options.file), options.first, None, options.every):
@@ -161,7 +161,7 @@ def main() -> int:
             tallies[name].outcomes[outcome] += 1
             if options.verbose and outcome != "exact" and name == "formwork":
                 print(f"{case['name']}: {outcome}: {evidence[:300]}", flush=True)
-    engines.workers.close()
+    backends.workers.close()
     print("\n".join(report(name, tally) for name, tally in tallies.items()))
     return 1 if tallies["formwork"].outcomes["admits invalid"] else 0
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Self
 
 from formwork.engine.core.acceptor import Acceptor
 from formwork.engine.core.admission import fit_request, room_for_answer
-from formwork.engine.core.constraint_state import Reply
+from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.core.stepper import Stepper
 from formwork.engine.errors import Overloaded, Unavailable
 from formwork.engine.options import EngineOptions
-from formwork.engine.output.processor import Output
+from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.output.stream import Stream
 from formwork.engine.protocols import Runner, Sampler
 from formwork.engine.request import Request
@@ -146,8 +146,8 @@ class Engine:
         return grammar
 
     def _start(self, request: Request, choice: int, grammar: Grammar | None, stream: Stream) -> None:
-        reply = Reply(request, grammar, self.vocabulary)
-        output = Output(request, choice, grammar, self.vocabulary, stream, self.totals)
+        reply = ConstraintState(request, grammar, self.vocabulary)
+        output = OutputProcessor(request, choice, grammar, self.vocabulary, stream, self.totals)
         sequence = Sequence(request, reply, output, self.vocabulary)
         self._streams[stream].append(sequence)
         self.scheduler.waiting.append(sequence)

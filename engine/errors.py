@@ -9,7 +9,7 @@ class InvalidRequest(EngineError):
     def __init__(self, message: str, field: str) -> None:
         super().__init__(message)
         self.field = field
-        """The name of the `Request` or `Sampling` field at fault."""
+        """The name of the `Request` or `SamplingParams` field at fault."""
 
 
 class PromptTooLong(InvalidRequest):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from formwork.engine.events import Logprobs
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
 
 
@@ -62,7 +62,7 @@ class Runner(Protocol):
 
 
 class SampleRow(NamedTuple):
-    sampling: Sampling
+    sampling: SamplingParams
     uniform: float
     """In [0, 1). The token is where it falls in the CDF over the kept tokens, in order of id."""
     prompt: Sequence[int] = ()

@@ -7,7 +7,7 @@ from formwork.grammar.constraints import Constraint
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0
     """0 is greedy."""
     top_p: float = 1.0
@@ -40,7 +40,7 @@ class Thinking:
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     constraint: Constraint | None = None
     choices: int = 1
     max_tokens: int | None = None

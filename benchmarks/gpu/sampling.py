@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.workload import Plan
 from formwork.engine.protocols import Masks, SampleRow
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from formwork.engine.sampling import create_sampler
 from formwork.engine.sampling.device import Settings
 from formwork.engine.sampling.fused import choose_tokens
@@ -45,7 +45,7 @@ def _against_xgrammar(logits: Tensor, bits: Tensor) -> Iterator[Figure]:
     sampler = create_sampler("triton", device, logits.shape[1])
     masks = Masks(sampler.mask_buffer(batch), list(range(batch)))
     masks.bits[:] = bits.cpu().numpy()
-    rows = [SampleRow(Sampling(), 0.5)] * batch
+    rows = [SampleRow(SamplingParams(), 0.5)] * batch
     theirs = _wall_time(lambda: baseline(torch.from_numpy(masks.bits).to(device)).tolist())
     ours = _wall_time(lambda: sampler.sample(logits, rows, masks)())
     yield Figure("  with the host's work and copies", theirs / ours, f"{ours:.0f} us against {theirs:.0f}")

@@ -6,11 +6,11 @@ from formwork.engine.core.admission import end_tokens
 from formwork.engine.request import Request
 from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Guide
 from formwork.grammar.vocabulary import Vocabulary
-from formwork.grammar.vocabulary.retokenizer import speller_for
+from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import forbid
 
 
-class Reply:
+class ConstraintState:
     """Free thinking, if the request has any, and then the answer under its grammar, if it has one."""
 
     def __init__(self, request: Request, grammar: Grammar | None, vocabulary: Vocabulary) -> None:
@@ -83,7 +83,7 @@ class Reply:
     def forced_run(self) -> ForcedRun:
         if self.thinking and self._request.thinking:
             if gap := self._rest_of_gap():
-                return ForcedRun(list(speller_for(self._vocabulary).encode(self.tokens, gap)))
+                return ForcedRun(list(retokenizer_for(self._vocabulary).encode(self.tokens, gap)))
             spent = len(self.tokens) == self._request.thinking.budget
             return ForcedRun(self.end_of_thinking() if spent else [])
         if self.constrained and self._request.coalesce:

@@ -9,10 +9,10 @@ from hashlib import blake2b
 from time import thread_time
 
 from formwork.engine.cache.blocks import BlockTable
-from formwork.engine.core.constraint_state import Reply
+from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.errors import EngineError
 from formwork.engine.events import Logprobs, Origin
-from formwork.engine.output.processor import Output
+from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Sample, SampleRow
 from formwork.engine.request import Request
 from formwork.grammar.errors import GrammarError
@@ -34,7 +34,9 @@ class Sequence:
     Between steps, `tokens` is the prompt and the reply, and `computed < len(tokens)`.
     """
 
-    def __init__(self, request: Request, reply: Reply, output: Output, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, request: Request, reply: ConstraintState, output: OutputProcessor, vocabulary: Vocabulary
+    ) -> None:
         self.request = request
         self.reply = reply
         self.output = output

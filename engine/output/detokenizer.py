@@ -10,7 +10,7 @@ from formwork.engine.events import Channel, Delta, Token
 MAX_DECODE_FAILURES = 10
 
 
-class Transcript:
+class IncrementalDetokenizer:
     """One channel's text.
 
     It is decoded from the tokens' bytes, and so is exactly the text that the grammar matched.

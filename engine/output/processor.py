@@ -3,7 +3,7 @@
 import json
 
 from formwork.engine.events import Delta, Finish, FinishReason, Logprobs, Origin, Token, Usage
-from formwork.engine.output.detokenizer import Transcript
+from formwork.engine.output.detokenizer import IncrementalDetokenizer
 from formwork.engine.output.stream import Stream
 from formwork.engine.request import Request
 from formwork.engine.stats import Totals
@@ -12,7 +12,7 @@ from formwork.grammar.protocols import Grammar
 from formwork.grammar.vocabulary import Vocabulary
 
 
-class Output:
+class OutputProcessor:
     def __init__(
         self,
         request: Request,
@@ -33,8 +33,8 @@ class Output:
         may_be_prose = isinstance(request.constraint, ToolCalls | None)
         self._after_thinking = request.thinking is not None and may_be_prose
         thinking_end = [f"\n{request.thinking.end}", request.thinking.end] if request.thinking else []
-        self._reasoning = Transcript(choice, "reasoning", thinking_end, lambda _: True)
-        self._content = Transcript(choice, "content", request.stop, self._may_end)
+        self._reasoning = IncrementalDetokenizer(choice, "reasoning", thinking_end, lambda _: True)
+        self._content = IncrementalDetokenizer(choice, "content", request.stop, self._may_end)
 
     @property
     def hit_stop_string(self) -> bool:

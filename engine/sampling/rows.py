@@ -4,15 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Masks, Sample, SampleRow
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
 
 
-def is_greedy(sampling: Sampling) -> bool:
+def is_greedy(sampling: SamplingParams) -> bool:
     return sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0
 
 
-def logit_scale(sampling: Sampling) -> float:
+def logit_scale(sampling: SamplingParams) -> float:
     """The inverse temperature, or 0 for a greedy row. Bounded, so that no product with it is NaN."""
     return 0.0 if is_greedy(sampling) else min(max(1 / sampling.temperature, 1e-30), 1e30)
 

@@ -4,13 +4,13 @@ from collections import deque
 from weakref import WeakKeyDictionary
 
 from formwork.engine.core.batch import Row, Work
-from formwork.engine.core.constraint_state import Reply
+from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.speculative.guesser import Forecast, Guess, Guesser
 from formwork.engine.speculative.history import History
 from formwork.engine.speculative.pace import Pace
 from formwork.grammar.vocabulary import Vocabulary
-from formwork.grammar.vocabulary.retokenizer import speller_for
+from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 
 MAX_ROWS = 24
 """For one sequence in one pass."""
@@ -21,7 +21,7 @@ class Drafter:
         self.pace = Pace()
         self.history = History()
         self._vocabulary = vocabulary
-        self._speller = speller_for(vocabulary)
+        self._retokenizer = retokenizer_for(vocabulary)
         self._guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
 
     def extend(self, work: Work, max_tokens: int, max_rows: int, batch_size: int) -> None:
@@ -60,7 +60,9 @@ class Drafter:
         reply.truncate(work.rows[-1].position)
         work.chain = reply.tokens[known:]
 
-    def _accept_best(self, reply: Reply, forecast: Forecast, chance: float, batch_size: int) -> Guess | None:
+    def _accept_best(
+        self, reply: ConstraintState, forecast: Forecast, chance: float, batch_size: int
+    ) -> Guess | None:
         """Advance by the likeliest legal guess, if that may pay."""
         legal = 1.0
         for guess in forecast.guesses():
@@ -79,7 +81,7 @@ class Drafter:
             return None
         if sequence not in self._guessers:
             pieces = self._vocabulary.pieces
-            self._guessers[sequence] = Guesser(sequence.request, self.history, self._speller, pieces)
+            self._guessers[sequence] = Guesser(sequence.request, self.history, self._retokenizer, pieces)
         guesser = self._guessers[sequence]
         guesser.study(sequence.reply)
         return guesser

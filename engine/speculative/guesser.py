@@ -9,11 +9,11 @@ import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from formwork.engine.core.constraint_state import Reply
+from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.request import Request
 from formwork.engine.speculative.copying import Copier, Field, field_at_end
 from formwork.engine.speculative.history import History, Outcome
-from formwork.grammar.vocabulary.retokenizer import Speller
+from formwork.grammar.vocabulary.retokenizer import Retokenizer
 
 PREDICTION = "prediction"
 LOOKAHEAD_BYTES = 24
@@ -58,9 +58,11 @@ class Forecast:
 
 
 class Guesser:
-    def __init__(self, request: Request, history: History, speller: Speller, pieces: list[bytes]) -> None:
+    def __init__(
+        self, request: Request, history: History, retokenizer: Retokenizer, pieces: list[bytes]
+    ) -> None:
         self._history = history
-        self._speller = speller
+        self._retokenizer = retokenizer
         self._pieces = pieces
         self._tenant = request.cache_salt
         self._schema = hash(request.constraint)
@@ -68,12 +70,12 @@ class Guesser:
         self._prompt = b"".join(pieces[token] for token in request.prompt)
         self._copier = Copier(self._prompt, history.cues, self._tenant, self._schema)
 
-    def study(self, reply: Reply) -> None:
+    def study(self, reply: ConstraintState) -> None:
         """Call while the reply holds no drafts."""
         if reply.constrained:
             self._copier.study(reply.text)
 
-    def forecast(self, reply: Reply, tail: bytes) -> Forecast:
+    def forecast(self, reply: ConstraintState, tail: bytes) -> Forecast:
         forecast = Forecast(self._history)
         predicted = self._propose_prediction(forecast, reply)
         field = field_at_end(reply.text) if reply.constrained else None
@@ -89,14 +91,14 @@ class Guesser:
             forecast.prior[PREDICTION] = 0.75
         return forecast
 
-    def _in_free_text(self, forecast: Forecast, reply: Reply) -> list[tuple[Hashable, ...]]:
+    def _in_free_text(self, forecast: Forecast, reply: ConstraintState) -> list[tuple[Hashable, ...]]:
         matched = self._propose_repeat(forecast, reply)
         forecast.doubt = 3
         last = reply.tokens[-3:]
         return [("text", matched), *(("text", matched, *last[-count:]) for count in (1, 2, 3))]
 
     def _between_values(
-        self, forecast: Forecast, reply: Reply, field: Field, tail: bytes
+        self, forecast: Forecast, reply: ConstraintState, field: Field, tail: bytes
     ) -> list[tuple[Hashable, ...]]:
         if tail:
             self._propose(forecast, reply, "tail", tail, 0.6)
@@ -110,7 +112,7 @@ class Guesser:
         ]
 
     def _in_value(
-        self, forecast: Forecast, reply: Reply, field: Field, value: bytes
+        self, forecast: Forecast, reply: ConstraintState, field: Field, value: bytes
     ) -> list[tuple[Hashable, ...]]:
         sources = self._copier.sources(field)
         following = b""
@@ -126,7 +128,7 @@ class Guesser:
         shape = (value[-1:] + following[:2]).translate(_SHAPES)
         if not following[:1].isalnum():
             for closer in (b'",', b'"') if field.quoted else (b",",):
-                if (token := self._speller.token(closer)) is not None:
+                if (token := self._retokenizer.token(closer)) is not None:
                     forecast.prior[token] = 0.2
         word = _NEXT_WORD.match(following)
         return [
@@ -135,7 +137,7 @@ class Guesser:
             ("copy", *place, shape, word[0] if word else b""),
         ]
 
-    def _propose_prediction(self, forecast: Forecast, reply: Reply) -> int:
+    def _propose_prediction(self, forecast: Forecast, reply: ConstraintState) -> int:
         if not self._prediction or reply.thinking:
             return 0
         if self._prediction.startswith(reply.text):
@@ -144,12 +146,12 @@ class Guesser:
             matched, following = self._look_up(reply, self._prediction)
         return matched if self._propose(forecast, reply, PREDICTION, following, 0) else 0
 
-    def _propose_repeat(self, forecast: Forecast, reply: Reply) -> int:
+    def _propose_repeat(self, forecast: Forecast, reply: ConstraintState) -> int:
         matched, following = max(self._look_up(reply, reply.text), self._look_up(reply, self._prompt))
         self._propose(forecast, reply, "repeat", following, matched / (matched + 4))
         return matched
 
-    def _look_up(self, reply: Reply, source: bytes | bytearray) -> tuple[int, bytes]:
+    def _look_up(self, reply: ConstraintState, source: bytes | bytearray) -> tuple[int, bytes]:
         """How many of the reply's last tokens occur in `source`, and what follows them there."""
         best = 0, b""
         for count in reversed(MATCH_TOKENS):
@@ -160,8 +162,10 @@ class Guesser:
             best = count, bytes(source[found + len(ending) : found + len(ending) + LOOKAHEAD_BYTES])
         return best
 
-    def _propose(self, forecast: Forecast, reply: Reply, source: str, text: bytes, prior: float) -> bool:
-        tokens = self._speller.encode(reply.tokens, text) if text else ()
+    def _propose(
+        self, forecast: Forecast, reply: ConstraintState, source: str, text: bytes, prior: float
+    ) -> bool:
+        tokens = self._retokenizer.encode(reply.tokens, text) if text else ()
         if tokens:
             forecast.proposals[source] = tokens[0]
             forecast.prior[source] = prior

@@ -1,4 +1,4 @@
-"""The matching engines, and all else that the grammars of one vocabulary share."""
+"""The matching backends, and all else that the grammars of one vocabulary share."""
 
 import threading
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from formwork.grammar.protocols import Matcher
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import TokenIndex
 
-__all__ = ["Engines", "MatcherPool", "Source"]
+__all__ = ["Backends", "MatcherPool", "Source"]
 
 
 class Engine(Protocol):
     def compile(self, source: Source) -> Callable[[], Matcher]: ...
 
 
-class Engines:
+class Backends:
     """Each part is built, and each engine imported, on first use."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Engines:
 
     @cached_property
     def tokens(self) -> TokenIndex:
-        return self.coalescer.speller.index
+        return self.coalescer.retokenizer.index
 
     def compile(self, source: Source, vet: bool = True) -> MatcherPool:
         """Blocks. With `vet`, a process that can be killed tries the source first."""

@@ -12,5 +12,5 @@ MAX_FORCED_BYTES = 1024
 class Source:
     engine: EngineName
     form: Literal["json_schema", "lark", "ebnf"]
-    """Both engines take a JSON schema. Lark is for llguidance, and EBNF for xgrammar."""
+    """Both backends take a JSON schema. Lark is for llguidance, and EBNF for xgrammar."""
     text: str

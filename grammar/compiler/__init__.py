@@ -15,7 +15,7 @@ from formwork.grammar.protocols import Grammar
 from formwork.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from formwork.grammar.backends import Engines
+    from formwork.grammar.backends import Backends
 
 MAX_CACHED = 128
 MAX_CACHED_CHARACTERS = 4 << 20
@@ -25,12 +25,12 @@ THREADS = 32
 
 
 class Compiler:
-    """Building one builds nothing else. With `engines="llguidance"`, torch is never imported."""
+    """Building one builds nothing else. With `backends="llguidance"`, torch is never imported."""
 
-    def __init__(self, vocabulary: Vocabulary, engines: Literal["llguidance"] | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary, backends: Literal["llguidance"] | None = None) -> None:
         self.stats = CompilerStats()
         self._vocabulary = vocabulary
-        self._only = engines
+        self._only = backends
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="compile")
         self._lock = threading.Lock()
         self._running: dict[Constraint, Future[Grammar]] = {}
@@ -38,10 +38,10 @@ class Compiler:
         self._cached_characters = 0
 
     @cached_property
-    def engines(self) -> "Engines":
-        from formwork.grammar.backends import Engines
+    def backends(self) -> "Backends":
+        from formwork.grammar.backends import Backends
 
-        return Engines(self._vocabulary, self.stats, self._only)
+        return Backends(self._vocabulary, self.stats, self._only)
 
     async def compile(self, constraint: Constraint) -> Grammar:
         """Raises `ConstraintRefused`. A waiter that is cancelled leaves the compile to the others."""
@@ -59,8 +59,8 @@ class Compiler:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        if "engines" in vars(self):
-            self.engines.workers.close()
+        if "backends" in vars(self):
+            self.backends.workers.close()
 
     def _submit(self, constraint: Constraint) -> Future[Grammar]:
         with self._lock:
@@ -79,7 +79,7 @@ class Compiler:
         started = time.perf_counter()
         grammar = None
         try:
-            grammar = _build(constraint, self.engines)
+            grammar = _build(constraint, self.backends)
             return grammar
         except ConstraintRefused:
             with self._lock:
@@ -105,17 +105,17 @@ class Compiler:
         self.stats.cached = len(self._cache)
 
 
-def _build(constraint: Constraint, engines: "Engines") -> Grammar:
+def _build(constraint: Constraint, backends: "Backends") -> Grammar:
     # Its tables are built here, and not in the middle of a step.
-    engines.coalescer.speller  # noqa: B018
+    backends.coalescer.retokenizer  # noqa: B018
     if isinstance(constraint, JsonSchema):
         from formwork.grammar.schema import SchemaGrammar
 
-        return SchemaGrammar(constraint, engines)
+        return SchemaGrammar(constraint, backends)
     if isinstance(constraint, ToolCalls):
         from formwork.grammar.tools.calls import ToolGrammar
 
-        return ToolGrammar(constraint, engines)
+        return ToolGrammar(constraint, backends)
     from formwork.grammar import text
 
-    return text.build(constraint, engines)
+    return text.build(constraint, backends)

@@ -9,7 +9,7 @@ from formwork.grammar.guides.probe import Probe
 from formwork.grammar.json.layout import Place, settled_text
 from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
 from formwork.grammar.vocabulary import Vocabulary
-from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS, Speller, speller_for
+from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS, Retokenizer, retokenizer_for
 from formwork.grammar.vocabulary.tokens import legal_tokens
 
 FEW_TOKENS = 8
@@ -23,18 +23,18 @@ class Coalescer:
         self._vocabulary = vocabulary
 
     @cached_property
-    def speller(self) -> Speller:
-        return speller_for(self._vocabulary)
+    def retokenizer(self) -> Retokenizer:
+        return retokenizer_for(self._vocabulary)
 
     def run(self, matcher: Matcher, tokens: Sequence[int], place: Place | None = None) -> ForcedRun:
         """The run after the accepted `tokens`. With a `place`, it also continues the layout of JSON."""
         if tokens and tokens[-1] in self._vocabulary.stop_tokens:
             return ForcedRun([])
-        with Probe(matcher, self.speller) as probe:
+        with Probe(matcher, self.retokenizer) as probe:
             text = matcher.forced_bytes() if place is None else settled_text(probe, place)
         run: list[int] = []
-        with Probe(matcher, self.speller) as probe:
-            for token in self.speller.encode(tokens[-CONTEXT_TOKENS:], text) if text else ():
+        with Probe(matcher, self.retokenizer) as probe:
+            for token in self.retokenizer.encode(tokens[-CONTEXT_TOKENS:], text) if text else ():
                 piece = self._vocabulary.pieces[token]
                 if self._could_be_spanned(probe, piece, text) or not probe.take(token):
                     break
@@ -49,7 +49,7 @@ class Coalescer:
         if piece == text and len(piece) > 1 and piece.endswith(b" "):
             # Tokenizers give the last space of a run to the word that follows.
             return True
-        longer = self.speller.index.longer_than(text)
+        longer = self.retokenizer.index.longer_than(text)
         if any(map(probe.allows, longer[:FEW_TOKENS].tolist())):
             return True
         return len(longer) > FEW_TOKENS and bool(

@@ -4,7 +4,7 @@ from time import thread_time
 
 import numpy as np
 
-from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, TokenRejected
 from formwork.grammar.guides.closing import ClosingGuide, search_ending
 from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Verdict
@@ -20,8 +20,8 @@ class MatcherGuide:
 
     cut_short = False
 
-    def __init__(self, pool: MatcherPool, engines: Engines) -> None:
-        self.engines = engines
+    def __init__(self, pool: MatcherPool, backends: Backends) -> None:
+        self.backends = backends
         self.matcher = pool.checkout()
         self.tokens: list[int] = []
         self._pool: MatcherPool | None = pool
@@ -55,7 +55,7 @@ class MatcherGuide:
             del self.tokens[position:]
 
     def forced_run(self) -> ForcedRun:
-        return self.engines.coalescer.run(self.matcher, self.tokens)
+        return self.backends.coalescer.run(self.matcher, self.tokens)
 
     def release(self) -> None:
         if self._pool is not None:
@@ -66,16 +66,16 @@ class MatcherGuide:
 class MatcherGrammar:
     checked_on_close: tuple[str, ...] = ()
 
-    def __init__(self, pool: MatcherPool, engines: Engines) -> None:
+    def __init__(self, pool: MatcherPool, backends: Backends) -> None:
         self.pool = pool
-        self.engines = engines
+        self.backends = backends
 
     def guide(self, close_within: int | None = None) -> Guide:
         guide = self.plain_guide()
         return guide if close_within is None else ClosingGuide(guide, close_within, self.find_ending)
 
     def plain_guide(self) -> MatcherGuide:
-        return MatcherGuide(self.pool, self.engines)
+        return MatcherGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
         return search_ending(guide, enough)
@@ -83,7 +83,7 @@ class MatcherGrammar:
     def check(self, text: str) -> Verdict:
         guide = self.guide()
         try:
-            return check_text(guide, self.engines, text)
+            return check_text(guide, self.backends, text)
         finally:
             guide.release()
 
@@ -92,9 +92,9 @@ def rejected(token: int) -> TokenRejected:
     return TokenRejected(f"The grammar rejected token {token}, which its mask had allowed.")
 
 
-def check_text(guide: Guide, engines: Engines, text: str) -> Verdict:
+def check_text(guide: Guide, backends: Backends, text: str) -> Verdict:
     """Feed a text to a fresh guide as generation would: a mask, then a token, and a stop token last."""
-    vocabulary = engines.vocabulary
+    vocabulary = backends.vocabulary
     mask = np.zeros(vocabulary.mask_words, np.int32)
     encoded = text.encode(errors="surrogatepass")
     passed = 0
@@ -103,21 +103,21 @@ def check_text(guide: Guide, engines: Engines, text: str) -> Verdict:
         guide.fill_mask(mask)
         return token is not None and is_legal(mask, token) and guide.accept(token)
 
-    for token, piece in _spell(encoded, engines):
+    for token, piece in _spell(encoded, backends):
         if take(token):
             passed += len(piece)
             continue
         # Byte by byte finds the exact place, and spells as plain text what looks like a special token.
         for byte in piece:
-            if not take(engines.tokens.of_byte.get(byte)):
+            if not take(backends.tokens.of_byte.get(byte)):
                 return Verdict(False, len(encoded[:passed].decode(errors="ignore")))
             passed += 1
     return Verdict(True) if take(vocabulary.stop_tokens[0]) else Verdict(False, len(text))
 
 
-def _spell(text: bytes, engines: Engines) -> list[tuple[int | None, bytes]]:
+def _spell(text: bytes, backends: Backends) -> list[tuple[int | None, bytes]]:
     """The tokenizer's own tokens, with their bytes. Text that they don't give back is left without one."""
-    vocabulary = engines.vocabulary
+    vocabulary = backends.vocabulary
     tokens = vocabulary.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
     pieces = [vocabulary.pieces[token] for token in tokens]
     if b"".join(pieces) != text:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 
 from formwork.grammar.protocols import Matcher
-from formwork.grammar.vocabulary.retokenizer import Speller
+from formwork.grammar.vocabulary.retokenizer import Retokenizer
 
 
 class Probe:
     """A context manager that leaves the matcher where it found it."""
 
-    def __init__(self, matcher: Matcher, speller: Speller) -> None:
+    def __init__(self, matcher: Matcher, retokenizer: Retokenizer) -> None:
         self.matcher = matcher
-        self._speller = speller
+        self._retokenizer = retokenizer
         self._taken = 0
 
     def __enter__(self) -> "Probe":
@@ -28,7 +28,9 @@ class Probe:
 
     def take_text(self, text: bytes) -> bool:
         """Advance over `text`. After a failure the probe stands somewhere inside it."""
-        return all(self.take(token) for token in self._speller.split(text)) and self._speller.spells(text)
+        return all(self.take(token) for token in self._retokenizer.split(text)) and self._retokenizer.spells(
+            text
+        )
 
     def allows(self, token: int) -> bool:
         accepted = self.matcher.accept(token)
@@ -39,6 +41,6 @@ class Probe:
     def legal_bytes(self, candidates: Iterable[int]) -> Iterator[bytes]:
         for byte in candidates:
             piece = bytes([byte])
-            token = self._speller.token(piece)
+            token = self._retokenizer.token(piece)
             if token is not None and self.allows(token):
                 yield piece

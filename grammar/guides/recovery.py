@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from formwork.grammar.backends import Engines
+from formwork.grammar.backends import Backends
 from formwork.grammar.json.layout import WHITESPACE
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary.tokens import forbid
@@ -16,8 +16,8 @@ _ENDS_CONTAINER = WHITESPACE + b"]}"
 class DeadPrefixes:
     """Texts that no reply may start with."""
 
-    def __init__(self, engines: Engines) -> None:
-        self._engines = engines
+    def __init__(self, backends: Backends) -> None:
+        self._engines = backends
         self._prefixes: set[bytes] = set()
         self._longest = 0
 

@@ -7,7 +7,7 @@ from typing import Generic
 
 import numpy as np
 
-from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, GrammarError
 from formwork.grammar.guides.guide import MatcherGuide, rejected
 from formwork.grammar.guides.probe import Probe
@@ -23,18 +23,18 @@ MAX_RETRIES = 64
 
 class WatchedGuide(MatcherGuide, Generic[State]):
     def __init__(
-        self, pool: MatcherPool, engines: Engines, watcher: Watcher[State], layout: Layout | None = None
+        self, pool: MatcherPool, backends: Backends, watcher: Watcher[State], layout: Layout | None = None
     ) -> None:
-        super().__init__(pool, engines)
+        super().__init__(pool, backends)
         self.watcher = watcher
         self.text = bytearray()
         self.states = [watcher.begin(0)]
         """The watcher's state at each position."""
         self._offsets = [0]
         self._layout = layout
-        self._pieces = engines.vocabulary.pieces
-        self._stop_tokens = engines.vocabulary.stop_tokens
-        self._dead = DeadPrefixes(engines)
+        self._pieces = backends.vocabulary.pieces
+        self._stop_tokens = backends.vocabulary.stop_tokens
+        self._dead = DeadPrefixes(backends)
         self._floor = 0
         self._retries = 0
         self._failures: dict[tuple[str | None, int], int] = {}
@@ -77,7 +77,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
 
     def forced_run(self) -> ForcedRun:
         """The matcher's run, as far as the watcher agrees with it."""
-        run = self.engines.coalescer.run(self.matcher, self.tokens, self.place())
+        run = self.backends.coalescer.run(self.matcher, self.tokens, self.place())
         state = self.states[-1]
         for count, token in enumerate(run.tokens):
             following = self._read(state, token)
@@ -120,7 +120,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         """What went wrong, and the text that shows it."""
         if refused is None:
             return self._dead_end(len(self.text)), bytes(self.text)
-        with Probe(self.matcher, self.engines.coalescer.speller) as probe:
+        with Probe(self.matcher, self.backends.coalescer.retokenizer) as probe:
             outcome = self._read(self.states[-1], refused) if probe.allows(refused) else None
         text = bytes(self.text) + (STOP if refused in self._stop_tokens else b"")
         del self.text[self._offsets[-1] :]
@@ -162,14 +162,14 @@ class WatchedGuide(MatcherGuide, Generic[State]):
 
     def _next_bytes(self, stem: bytes) -> Iterator[bytes]:
         self.truncate(self._position_of(len(stem)))
-        mask = np.zeros(self.engines.vocabulary.mask_words, np.int32)
-        with Probe(self.matcher, self.engines.coalescer.speller) as probe:
+        mask = np.zeros(self.backends.vocabulary.mask_words, np.int32)
+        with Probe(self.matcher, self.backends.coalescer.retokenizer) as probe:
             if probe.take_text(stem[len(self.text) :]):
                 super().fill_mask(mask)
         if is_legal(mask, self._stop_tokens[0]):
             yield STOP
         yield from (
-            bytes([byte]) for byte, token in self.engines.tokens.of_byte.items() if is_legal(mask, token)
+            bytes([byte]) for byte, token in self.backends.tokens.of_byte.items() if is_legal(mask, token)
         )
 
     def _between_values(self, stem: bytes) -> bool:

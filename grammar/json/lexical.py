@@ -1,6 +1,6 @@
 """What JSON text may look like under any schema: its whitespace, its runs of digits and its strings.
 
-The engines get free whitespace and long numbers. This small automaton bounds both, the same way for
+The backends get free whitespace and long numbers. This small automaton bounds both, the same way for
 each of them, and its masks are shared by all schemas.
 """
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from formwork.grammar.backends import Engines
+from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Whitespace
 from formwork.grammar.json.layout import WHITESPACE
 from formwork.grammar.protocols import Bitmask
@@ -52,16 +52,16 @@ class Spot(NamedTuple):
 
 
 class Lexicon:
-    def __init__(self, engines: Engines, whitespace: Whitespace, max_digits: int) -> None:
+    def __init__(self, backends: Backends, whitespace: Whitespace, max_digits: int) -> None:
         self._whitespace = whitespace
         self._max_digits = max_digits
-        self._pieces = engines.vocabulary.pieces
-        self._of_byte = engines.tokens.of_byte
-        words = engines.vocabulary.mask_words
-        self._stops = mask_of(engines.vocabulary.stop_tokens, words)
+        self._pieces = backends.vocabulary.pieces
+        self._of_byte = backends.tokens.of_byte
+        words = backends.vocabulary.mask_words
+        self._stops = mask_of(backends.vocabulary.stop_tokens, words)
         self._plain = self._stops | mask_of([t for t, p in enumerate(self._pieces) if _is_plain(p)], words)
         self._unspaced = ~mask_of(
-            [t for b in WHITESPACE for t in engines.tokens.starting_with(bytes([b]))], words
+            [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )
         self._verdicts: dict[Spot, tuple[Bitmask, Bitmask]] = {}
         """For each spot, the tokens that have not been tried there, and those that have not failed."""
@@ -163,8 +163,8 @@ class Lexicon:
 
 
 @lru_cache(maxsize=12)
-def lexicon(engines: Engines, whitespace: Whitespace, max_digits: int) -> Lexicon:
-    return Lexicon(engines, whitespace, max_digits)
+def lexicon(backends: Backends, whitespace: Whitespace, max_digits: int) -> Lexicon:
+    return Lexicon(backends, whitespace, max_digits)
 
 
 def _in_string(spot: Spot, byte: int) -> Spot | None:

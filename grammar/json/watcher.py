@@ -5,7 +5,7 @@ from bisect import bisect_left
 from functools import cache
 from typing import NamedTuple
 
-from formwork.grammar.backends import Engines
+from formwork.grammar.backends import Backends
 from formwork.grammar.errors import ConstraintUnmet, InvalidDocument
 from formwork.grammar.guides.watcher import Violation
 from formwork.grammar.json.lexical import Mode, Spot, lexicon
@@ -28,10 +28,10 @@ class Progress(NamedTuple):
 class JsonWatcher:
     """A `Watcher` for one plan. It stops reading where a string or a container at the root closes."""
 
-    def __init__(self, plan: Plan, engines: Engines) -> None:
+    def __init__(self, plan: Plan, backends: Backends) -> None:
         self._slots = plan.slots
-        self._tokens = engines.tokens
-        self._lexicon = lexicon(engines, plan.whitespace, plan.max_digits)
+        self._tokens = backends.tokens
+        self._lexicon = lexicon(backends, plan.whitespace, plan.max_digits)
         self._validator = plan.validator()
         self._scanner = Scanner(plan, self._validator)
         self._needs_scanner = plan.needs_scanner

@@ -5,7 +5,7 @@ forms that each value may take (`slots`), and those give a `plan`: a plain schem
 and the value checks for the rest. During generation a `watcher` runs those checks.
 """
 
-from formwork.grammar.backends import Engines
+from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
 from formwork.grammar.guides.watched import WatchedGuide
@@ -17,11 +17,11 @@ __all__ = ["JsonWatcher", "Plan", "SchemaGrammar", "plan_schema"]
 
 
 class SchemaGrammar(MatcherGrammar):
-    def __init__(self, constraint: JsonSchema, engines: Engines) -> None:
-        self.plan = plan_schema(constraint, engines)
-        super().__init__(engines.compile(self.plan.source(engines.only), vet=False), engines)
+    def __init__(self, constraint: JsonSchema, backends: Backends) -> None:
+        self.plan = plan_schema(constraint, backends)
+        super().__init__(backends.compile(self.plan.source(backends.only), vet=False), backends)
         self.checked_on_close = self.plan.checked_on_close
-        self.watcher = JsonWatcher(self.plan, engines)
+        self.watcher = JsonWatcher(self.plan, backends)
 
     def plain_guide(self) -> MatcherGuide:
-        return WatchedGuide(self.pool, self.engines, self.watcher, Layout())
+        return WatchedGuide(self.pool, self.backends, self.watcher, Layout())

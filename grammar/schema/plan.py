@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from formwork.grammar.backends import Engines, Source, try_source
+from formwork.grammar.backends import Backends, Source, try_source
 from formwork.grammar.backends.source import EngineName
 from formwork.grammar.constraints import JsonSchema, Whitespace
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
@@ -64,14 +64,14 @@ class _OverBudget(Exception):
     pass
 
 
-def plan_schema(constraint: JsonSchema, engines: Engines) -> Plan:
+def plan_schema(constraint: JsonSchema, backends: Backends) -> Plan:
     """Blocks. What the plan holds is then safe to compile in this process."""
     if len(constraint.text) <= HARMLESS_CHARACTERS:
         try:
             return _plan(constraint, in_worker=False)
         except _OverBudget:
             pass
-    return engines.workers.call(_plan_and_vet, constraint)
+    return backends.workers.call(_plan_and_vet, constraint)
 
 
 def _plan_and_vet(constraint: JsonSchema) -> Plan:

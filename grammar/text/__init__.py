@@ -1,6 +1,6 @@
 """The constraints other than a JSON schema or tools."""
 
-from formwork.grammar.backends import Engines
+from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Choice, Dfa, Ebnf, Regex
 from formwork.grammar.protocols import Grammar
 from formwork.grammar.text.choice import compile_choice
@@ -9,13 +9,13 @@ from formwork.grammar.text.ebnf import compile_ebnf
 from formwork.grammar.text.regex import compile_regex
 
 
-def build(constraint: Regex | Choice | Ebnf | Dfa, engines: Engines) -> Grammar:
+def build(constraint: Regex | Choice | Ebnf | Dfa, backends: Backends) -> Grammar:
     match constraint:
         case Regex():
-            return compile_regex(constraint, engines)
+            return compile_regex(constraint, backends)
         case Choice():
-            return compile_choice(constraint, engines)
+            return compile_choice(constraint, backends)
         case Ebnf():
-            return compile_ebnf(constraint, engines)
+            return compile_ebnf(constraint, backends)
         case Dfa():
-            return DfaGrammar(constraint, engines)
+            return DfaGrammar(constraint, backends)

@@ -1,6 +1,6 @@
 """One of a list of texts."""
 
-from formwork.grammar.backends import Engines, MatcherPool, Source
+from formwork.grammar.backends import Backends, MatcherPool, Source
 from formwork.grammar.constraints import Choice
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
@@ -11,26 +11,26 @@ ENDINGS_COMPARED = 64
 """The endings with the fewest bytes, among which the one with the fewest tokens is taken."""
 
 
-def compile_choice(constraint: Choice, engines: Engines) -> MatcherGrammar:
+def compile_choice(constraint: Choice, backends: Backends) -> MatcherGrammar:
     options = list(dict.fromkeys(constraint.options))
     if not 1 <= len(options) <= MAX_OPTIONS:
         raise ConstraintRefused(f"A choice needs 1 to {MAX_OPTIONS:,} options, and has {len(options):,}.")
     check_text_limits("".join(options), "choice")
     for option in options:
-        if not engines.coalescer.speller.spells(option.encode()):
+        if not backends.coalescer.retokenizer.spells(option.encode()):
             raise ConstraintRefused(f"This model has no tokens for the option {option[:100]!r}.")
     lark = f"start: OPTION\nOPTION: {' | '.join(map(lark_literal, options))}"
-    return _ChoiceGrammar(engines.compile(Source("llguidance", "lark", lark)), engines, options)
+    return _ChoiceGrammar(backends.compile(Source("llguidance", "lark", lark)), backends, options)
 
 
 class _ChoiceGrammar(MatcherGrammar):
-    def __init__(self, pool: MatcherPool, engines: Engines, options: list[str]) -> None:
-        super().__init__(pool, engines)
+    def __init__(self, pool: MatcherPool, backends: Backends, options: list[str]) -> None:
+        super().__init__(pool, backends)
         self._options = sorted((option.encode() for option in options), key=len)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
-        vocabulary = self.engines.vocabulary
+        vocabulary = self.backends.vocabulary
         written = b"".join(vocabulary.pieces[token] for token in guide.tokens)
         rests = [option[len(written) :] for option in self._options if option.startswith(written)]
-        endings = map(self.engines.coalescer.speller.fewest_tokens, rests[:ENDINGS_COMPARED])
+        endings = map(self.backends.coalescer.retokenizer.fewest_tokens, rests[:ENDINGS_COMPARED])
         return [*min(endings, key=len), vocabulary.stop_tokens[0]]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import cache
 from typing import cast
 
-from formwork.grammar.backends import Engines
+from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Dfa
 from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
 from formwork.grammar.protocols import Bitmask, ForcedRun, Verdict
@@ -14,12 +14,12 @@ MAX_FORCED_TOKENS = 256
 
 
 class DfaGrammar(MatcherGrammar):
-    def __init__(self, dfa: Dfa, engines: Engines) -> None:
-        automaton = self._automaton = Automaton(dfa, engines.vocabulary)
-        super().__init__(engines.pool(lambda: _DfaMatcher(automaton)), engines)
+    def __init__(self, dfa: Dfa, backends: Backends) -> None:
+        automaton = self._automaton = Automaton(dfa, backends.vocabulary)
+        super().__init__(backends.pool(lambda: _DfaMatcher(automaton)), backends)
 
     def plain_guide(self) -> MatcherGuide:
-        return _DfaGuide(self.pool, self.engines)
+        return _DfaGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int]:
         return self._automaton.shortest_ending(cast(_DfaMatcher, guide.matcher).state)
@@ -27,7 +27,7 @@ class DfaGrammar(MatcherGrammar):
     def check(self, text: str) -> Verdict:
         """A text has many spellings in tokens, and is accepted if any of them is."""
         encoded = text.encode(errors="surrogatepass")
-        exits, pieces = self._automaton.exits, self.engines.vocabulary.pieces
+        exits, pieces = self._automaton.exits, self.backends.vocabulary.pieces
 
         @cache
         def exits_by_first_byte(state: State) -> dict[int, list[tuple[bytes, State]]]:

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from formwork.grammar.backends import Engines, Source
+from formwork.grammar.backends import Backends, Source
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.constraints import Ebnf
 from formwork.grammar.guides.guide import MatcherGrammar
@@ -17,15 +17,15 @@ from formwork.grammar.vocabulary.tokens import legal_tokens
 MAX_FORCED_BYTES = 256
 
 
-def compile_ebnf(constraint: Ebnf, engines: Engines) -> MatcherGrammar:
+def compile_ebnf(constraint: Ebnf, backends: Backends) -> MatcherGrammar:
     check_text_limits(constraint.text, "grammar")
     # Apart, so that a broken grammar is refused before a worker loads xgrammar, and torch with it.
-    source = Source("xgrammar", "ebnf", engines.workers.call(to_xgrammar, constraint.text))
-    engines.workers.call(_vet, source, preload="xgrammar")
-    over_tokens, over_bytes = engines.engine("xgrammar").compile(source), _compile_over_bytes(source)
-    pool = engines.pool(lambda: _TwinMatcher(over_tokens(), over_bytes(), engines.vocabulary.pieces))
-    check_satisfiable(pool, engines, "grammar")
-    return MatcherGrammar(pool, engines)
+    source = Source("xgrammar", "ebnf", backends.workers.call(to_xgrammar, constraint.text))
+    backends.workers.call(_vet, source, preload="xgrammar")
+    over_tokens, over_bytes = backends.engine("xgrammar").compile(source), _compile_over_bytes(source)
+    pool = backends.pool(lambda: _TwinMatcher(over_tokens(), over_bytes(), backends.vocabulary.pieces))
+    check_satisfiable(pool, backends, "grammar")
+    return MatcherGrammar(pool, backends)
 
 
 def _vet(source: Source) -> None:
@@ -33,8 +33,8 @@ def _vet(source: Source) -> None:
 
 
 @cache
-def _byte_engines() -> Engines:
-    return Engines(byte_vocabulary())
+def _byte_engines() -> Backends:
+    return Backends(byte_vocabulary())
 
 
 def _compile_over_bytes(source: Source) -> Callable[[], Matcher]:

@@ -4,7 +4,7 @@ import re
 
 from llguidance import regex_to_lark
 
-from formwork.grammar.backends import Engines, Source
+from formwork.grammar.backends import Backends, Source
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.guides.guide import MatcherGrammar
@@ -22,12 +22,12 @@ _RESPELLED = {"{": r"\{", "}": r"\}", r"\Z": r"\z", r"\<": "<", r"\>": ">"}
 _IN_SET = re.compile(r"\\.|[\[&~]", re.DOTALL)
 
 
-def compile_regex(constraint: Regex, engines: Engines) -> MatcherGrammar:
+def compile_regex(constraint: Regex, backends: Backends) -> MatcherGrammar:
     check_text_limits(constraint.pattern, "regex")
-    pattern = engines.workers.call(_translate, constraint.pattern)
-    pool = engines.compile(Source("llguidance", "lark", f"start: /{pattern}/"))
-    check_satisfiable(pool, engines, "regex")
-    return MatcherGrammar(pool, engines)
+    pattern = backends.workers.call(_translate, constraint.pattern)
+    pool = backends.compile(Source("llguidance", "lark", f"start: /{pattern}/"))
+    check_satisfiable(pool, backends, "regex")
+    return MatcherGrammar(pool, backends)
 
 
 def _translate(pattern: str) -> str:

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
 
 MAX_CHARACTERS = 1_000_000
@@ -19,8 +19,8 @@ def check_text_limits(text: str, what: str) -> None:
         raise ConstraintRefused(f"The {what} holds a lone surrogate, which is not text.") from None
 
 
-def check_satisfiable(pool: MatcherPool, engines: Engines, what: str) -> None:
-    mask = np.zeros(engines.vocabulary.mask_words, np.int32)
+def check_satisfiable(pool: MatcherPool, backends: Backends, what: str) -> None:
+    mask = np.zeros(backends.vocabulary.mask_words, np.int32)
     matcher = pool.checkout()
     try:
         matcher.fill_mask(mask)

@@ -7,7 +7,7 @@ from time import monotonic
 
 import numpy as np
 
-from formwork.grammar.backends import Engines, MatcherPool, Source, try_source
+from formwork.grammar.backends import Backends, MatcherPool, Source, try_source
 from formwork.grammar.constraints import NO_PARAMETERS, JsonSchema, Tool, ToolCalls
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.guides.closing import search_ending
@@ -27,17 +27,17 @@ _NAME = re.compile(r"[\w.:/ -]{1,128}")
 
 
 class ToolGrammar(MatcherGrammar):
-    def __init__(self, constraint: ToolCalls, engines: Engines) -> None:
+    def __init__(self, constraint: ToolCalls, backends: Backends) -> None:
         _check_names(constraint.tools)
-        plans = _plan_tools(constraint.tools, engines)
+        plans = _plan_tools(constraint.tools, backends)
         answer = None if constraint.required else constraint.answer
-        answer_plan = None if answer is None else plan_schema(answer, engines)
-        self._markers = _special_markers(constraint, engines)
+        answer_plan = None if answer is None else plan_schema(answer, backends)
+        self._markers = _special_markers(constraint, backends)
         self._call_starts: Bitmask | None = None
         """Where a call can be told from an answer by its first token."""
-        super().__init__(self._compile(constraint, plans, answer_plan, engines), engines)
+        super().__init__(self._compile(constraint, plans, answer_plan, backends), backends)
         watchers = {
-            name: JsonWatcher(plan, engines) for name, plan in [*plans.items(), (None, answer_plan)] if plan
+            name: JsonWatcher(plan, backends) for name, plan in [*plans.items(), (None, answer_plan)] if plan
         }
         self._watcher = ToolWatcher(constraint, watchers)
         self.checked_on_close = (
@@ -51,32 +51,34 @@ class ToolGrammar(MatcherGrammar):
 
     def plain_guide(self) -> MatcherGuide:
         if self._call_starts is None:
-            return ToolGuide(self.pool, self.engines, self._watcher)
-        return CallOrAnswerGuide(self.pool, self.engines, self._watcher, self._call_starts)
+            return ToolGuide(self.pool, self.backends, self._watcher)
+        return CallOrAnswerGuide(self.pool, self.backends, self._watcher, self._call_starts)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
         return search_ending(guide, enough, list(self._markers.values()))
 
     def _compile(
-        self, constraint: ToolCalls, plans: dict[str, Plan], answer: Plan | None, engines: Engines
+        self, constraint: ToolCalls, plans: dict[str, Plan], answer: Plan | None, backends: Backends
     ) -> MatcherPool:
         schemas = {name: json.dumps(plan.mask) for name, plan in plans.items()}
         try:
             # The worker's vocabulary has no special tokens, so it gets the markers as text.
-            engines.workers.call(try_source, Source("llguidance", "lark", tool_lark(constraint, schemas, {})))
+            backends.workers.call(
+                try_source, Source("llguidance", "lark", tool_lark(constraint, schemas, {}))
+            )
         except ConstraintRefused as error:
             raise ConstraintRefused(f"The tools are too large together. Offer fewer. {error}") from None
         lark = tool_lark(constraint, schemas, self._markers)
-        calls = engines.engine("llguidance").compile(Source("llguidance", "lark", lark))
+        calls = backends.engine("llguidance").compile(Source("llguidance", "lark", lark))
         if answer is None:
-            return engines.pool(calls)
+            return backends.pool(calls)
         if not FORMATS[constraint.format].trigger.startswith("{"):
             # The table is built here, and not in the middle of a step.
-            self._call_starts = np.empty_like(telling_tokens(engines.vocabulary))
+            self._call_starts = np.empty_like(telling_tokens(backends.vocabulary))
             calls().fill_mask(self._call_starts)
-        source = answer.source(engines.only)
-        answers = engines.engine(source.engine).compile(source)
-        return engines.pool(lambda: EitherMatcher(calls(), answers()))
+        source = answer.source(backends.only)
+        answers = backends.engine(source.engine).compile(source)
+        return backends.pool(lambda: EitherMatcher(calls(), answers()))
 
 
 def _check_names(tools: tuple[Tool, ...]) -> None:
@@ -91,27 +93,27 @@ def _check_names(tools: tuple[Tool, ...]) -> None:
             raise ConstraintRefused(f"{count} tools have the name `{name}`. Give each its own.")
 
 
-def _plan_tools(tools: tuple[Tool, ...], engines: Engines) -> dict[str, Plan]:
+def _plan_tools(tools: tuple[Tool, ...], backends: Backends) -> dict[str, Plan]:
     deadline = monotonic() + MAX_PLANNING_SECONDS
     plans = {}
     for tool in tools:
         if monotonic() > deadline:
             raise ConstraintRefused(f"The tools take more than {MAX_PLANNING_SECONDS} seconds to compile.")
         try:
-            plans[tool.name] = _plan_arguments(tool.parameters, engines)
+            plans[tool.name] = _plan_arguments(tool.parameters, backends)
         except ConstraintRefused as error:
             raise about_tool(tool.name, error) from None
     return plans
 
 
-def _plan_arguments(parameters: str, engines: Engines) -> Plan:
+def _plan_arguments(parameters: str, backends: Backends) -> Plan:
     """Arguments are an object, also where the schema doesn't say so."""
-    plan = plan_schema(JsonSchema(parameters, strict=True), engines)
+    plan = plan_schema(JsonSchema(parameters, strict=True), backends)
     if not _admits_only_objects(plan):
         schema = json.loads(parameters)
         if isinstance(schema, dict) and "object" in schema.get("type", "object"):
             narrowed = json.dumps(schema | {"type": "object"} if schema else NO_PARAMETERS)
-            plan = plan_schema(JsonSchema(narrowed, strict=True), engines)
+            plan = plan_schema(JsonSchema(narrowed, strict=True), backends)
     if not _admits_only_objects(plan):
         raise ConstraintRefused('The schema must describe an object. Give it `"type": "object"`.', "", "type")
     return plan
@@ -122,8 +124,8 @@ def _admits_only_objects(plan: Plan) -> bool:
     return all(form.type == "object" for form in root.forms) and all(isinstance(v, dict) for v in root.values)
 
 
-def _special_markers(constraint: ToolCalls, engines: Engines) -> dict[str, int]:
-    vocabulary = engines.vocabulary
+def _special_markers(constraint: ToolCalls, backends: Backends) -> dict[str, int]:
+    vocabulary = backends.vocabulary
     tokens = {
         marker: vocabulary.tokenizer.token_to_id(marker) for marker in FORMATS[constraint.format].markers
     }

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from formwork.grammar.backends import Engines, MatcherPool
+from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.json.layout import Place
 from formwork.grammar.protocols import Bitmask
@@ -25,9 +25,9 @@ class CallOrAnswerGuide(ToolGuide):
     """
 
     def __init__(
-        self, pool: MatcherPool, engines: Engines, watcher: ToolWatcher, call_starts: Bitmask
+        self, pool: MatcherPool, backends: Backends, watcher: ToolWatcher, call_starts: Bitmask
     ) -> None:
-        super().__init__(pool, engines, watcher)
+        super().__init__(pool, backends, watcher)
         self._call_starts = call_starts
         self._free = True
         self._declined = False
@@ -37,7 +37,7 @@ class CallOrAnswerGuide(ToolGuide):
         if self.tokens:
             return
         if self._free:
-            mask |= telling_tokens(self.engines.vocabulary)
+            mask |= telling_tokens(self.backends.vocabulary)
         elif self._declined:
             mask &= ~self._call_starts
 

@@ -13,7 +13,7 @@ CONTEXT_TOKENS = 3
 CACHE_ENTRIES = 4096
 
 
-class Speller:
+class Retokenizer:
     """Never gives a special token: text that looks like one is spelled out."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -84,6 +84,6 @@ class Speller:
 
 
 @lru_cache(maxsize=4)
-def speller_for(vocabulary: Vocabulary) -> Speller:
+def retokenizer_for(vocabulary: Vocabulary) -> Retokenizer:
     """The shared one, since its tables are slow to build."""
-    return Speller(vocabulary)
+    return Retokenizer(vocabulary)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from formwork.engine.request import Request, Sampling
+from formwork.engine.request import Request, SamplingParams
 from formwork.grammar.constraints import Constraint
 from formwork.server import limits
 from formwork.server.api.constraints import ConstrainedBody, Index
@@ -116,7 +116,7 @@ class GenerationBody(ConstrainedBody):
     def engine_request(
         self, prompt: list[int], constraint: Constraint | None, logprobs: int | None
     ) -> Request:
-        sampling = Sampling(
+        sampling = SamplingParams(
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=max(self.top_k, 0),

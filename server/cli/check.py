@@ -40,7 +40,7 @@ def check(
     from formwork.grammar.compiler import Compiler
 
     try:
-        with closing(Compiler(byte_vocabulary(), engines="llguidance")) as compiler:
+        with closing(Compiler(byte_vocabulary(), backends="llguidance")) as compiler:
             try:
                 grammar = cast("SchemaGrammar", compiler.compile_now(_read_schema(schema, strict)))
             except (NotJson, GrammarError) as error:

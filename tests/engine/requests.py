@@ -2,17 +2,17 @@
 
 import json
 
-from formwork.engine.request import Request, Sampling
+from formwork.engine.request import Request, SamplingParams
 from formwork.grammar.constraints import JsonSchema
 from tests.engine.scripted import encode
 
-SAMPLING_FIELDS = Sampling.__dataclass_fields__.keys()
+SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys()
 
 
 def ask(prompt="Hello", **fields):
-    """A greedy request, from fields of `Request` and `Sampling` alike."""
+    """A greedy request, from fields of `Request` and `SamplingParams` alike."""
     sampling = {"temperature": 0} | {name: fields.pop(name) for name in SAMPLING_FIELDS & fields.keys()}
-    return Request(encode(f"{prompt}\nassistant\n"), Sampling(**sampling), **fields)
+    return Request(encode(f"{prompt}\nassistant\n"), SamplingParams(**sampling), **fields)
 
 
 def record(**properties):

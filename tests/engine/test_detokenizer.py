@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from formwork.engine.errors import EngineError
 from formwork.engine.events import Token
-from formwork.engine.output.detokenizer import Transcript
+from formwork.engine.output.detokenizer import IncrementalDetokenizer
 
 
 def stream(pieces, stops=()):
-    transcript, deltas = Transcript(0, "content", stops, lambda _: True), []
+    transcript, deltas = IncrementalDetokenizer(0, "content", stops, lambda _: True), []
     for piece in pieces:
         transcript.add(Token(0, "sampled", piece))
         deltas.append(transcript.take())

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from formwork.engine.loading import load_engine
 from formwork.engine.options import EngineOptions
-from formwork.engine.request import Request, Sampling
+from formwork.engine.request import Request, SamplingParams
 from tests.engine.requests import PERSON
 from tests.engine.scripted import generate, load_tokenizer
 from tests.model import MODEL
@@ -36,7 +36,7 @@ def references():
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "generic"])
 async def test_greedy_output_is_transformers_own(references, fused):
     options = EngineOptions(MODEL, "cpu", "float32", fused=fused, step_tokens=16, kv_cache_tokens=88)
-    requests = [Request(prompt, Sampling(temperature=0), max_tokens=LENGTH) for prompt, _ in references]
+    requests = [Request(prompt, SamplingParams(temperature=0), max_tokens=LENGTH) for prompt, _ in references]
     async with load_engine(options) as engine:
         alone_and_chunked = await generate(engine, requests[0])
         batched = await asyncio.gather(*(generate(engine, request) for request in requests))
@@ -50,9 +50,9 @@ async def test_drafts_do_not_change_the_real_models_replies():
     prompt = chat("Give as JSON: Wendeline Oakhurst is 47 years old.")
     async with load_engine(EngineOptions(MODEL, "cpu", kv_cache_tokens=2048)) as engine:
         for sampling in (
-            Sampling(temperature=0, logprobs=1),
-            Sampling(seed=3),
-            Sampling(1.3, top_p=0.9, seed=4),
+            SamplingParams(temperature=0, logprobs=1),
+            SamplingParams(seed=3),
+            SamplingParams(1.3, top_p=0.9, seed=4),
         ):
             plain, *drafted = [
                 await generate(engine, Request(prompt, sampling, PERSON, max_tokens=40, speculate=speculate))

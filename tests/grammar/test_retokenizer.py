@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from formwork.grammar.vocabulary import Vocabulary
-from formwork.grammar.vocabulary.retokenizer import Speller
+from formwork.grammar.vocabulary.retokenizer import Retokenizer
 from tests.grammar.walks import encode
 
 CORPUS = ['{"name": "the café", "order_number": 12} the name of the order\n'] * 4
@@ -36,7 +36,7 @@ def sentencepiece(prefix_by):
 def family(request, vocabulary):
     if request.param != "byte level":
         vocabulary = sentencepiece(request.param)
-    return vocabulary, Speller(vocabulary)
+    return vocabulary, Retokenizer(vocabulary)
 
 
 def joined(vocabulary, tokens):
@@ -44,26 +44,26 @@ def joined(vocabulary, tokens):
 
 
 def test_text_continues_in_the_tokenizers_own_tokens(family):
-    vocabulary, speller = family
+    vocabulary, retokenizer = family
     tokens = encode(vocabulary, '{"name": "the café 🙂", "order_number": 12}')
     for cut in range(1, len(tokens)):
-        assert speller.encode(tokens[:cut], joined(vocabulary, tokens[cut:])) == tuple(tokens[cut:])
+        assert retokenizer.encode(tokens[:cut], joined(vocabulary, tokens[cut:])) == tuple(tokens[cut:])
 
 
 @given(st.text('name "_:\n▁é🙂', max_size=12), st.text('name "_:\n▁é🙂', max_size=12))
 def test_tokens_spell_exactly_the_text(family, before, text):
-    vocabulary, speller = family
-    assert joined(vocabulary, speller.encode(encode(vocabulary, before), text.encode())) == text.encode()
+    vocabulary, retokenizer = family
+    assert joined(vocabulary, retokenizer.encode(encode(vocabulary, before), text.encode())) == text.encode()
 
 
 def test_a_special_tokens_spelling_stays_text(family):
-    vocabulary, speller = family
+    vocabulary, retokenizer = family
     text = b"a" + vocabulary.pieces[vocabulary.stop_tokens[0]] + b"b"
-    tokens = speller.encode([], text)
+    tokens = retokenizer.encode([], text)
     assert joined(vocabulary, tokens) == text
     assert vocabulary.special_tokens.isdisjoint(tokens)
 
 
 def test_a_partial_character_is_left_out(family):
-    vocabulary, speller = family
-    assert joined(vocabulary, speller.encode([], "the café".encode()[:-1])) == b"the caf"
+    vocabulary, retokenizer = family
+    assert joined(vocabulary, retokenizer.encode([], "the café".encode()[:-1])) == b"the caf"

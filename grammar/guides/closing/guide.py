@@ -36,7 +36,7 @@ class ClosingGuide:
         self._guide = guide
         self._limit = limit
         self._find_ending = find_ending
-        self._stop_tokens = guide.engines.vocabulary.stop_tokens
+        self._stop_tokens = guide.backends.vocabulary.stop_tokens
         self._closing: Checkpoint | None = None
         try:
             self._checkpoints = [self._first_checkpoint()]

@@ -67,8 +67,8 @@ class _Search:
         self._guide = guide
         self._closers = closers
         """Taken whenever they are legal. That suits nested text, and loops on some patterns."""
-        self._vocabulary = guide.engines.vocabulary
-        self._speller = guide.engines.coalescer.speller
+        self._vocabulary = guide.backends.vocabulary
+        self._retokenizer = guide.backends.coalescer.retokenizer
         self._stop = (self._vocabulary.stop_tokens[0],)
         self._markers = [(marker,) for marker in markers]
         self._start = len(guide.tokens)
@@ -124,7 +124,7 @@ class _Search:
                     self._guide.truncate(position)
 
     def _candidates(self, path: list[Move]) -> Iterator[Move]:
-        split = self._speller.split
+        split = self._retokenizer.split
         if forced := self._guide.matcher.forced_bytes():
             yield split(forced)
             return
@@ -148,11 +148,11 @@ class _Search:
         mask = np.empty(self._vocabulary.mask_words, np.int32)
         self._guide.matcher.fill_mask(mask)
         self._tries_left -= TRIES_A_MASK
-        of_byte = self._guide.engines.tokens.of_byte
+        of_byte = self._guide.backends.tokens.of_byte
         return [byte for byte in _ANY if byte in of_byte and is_legal(mask, of_byte[byte])]
 
     def _ways_out_of_text(self, thorough: bool) -> Iterator[Move]:
-        split = self._speller.split
+        split = self._retokenizer.split
         for way in map(split, _WAYS_OUT_OF_TEXT):
             if self._allows(way + self._stop) or (
                 self._allows(way) and not self._allows(way + split(_ONLY_IN_FREE_TEXT))
@@ -166,7 +166,7 @@ class _Search:
 
     def _padded_end(self) -> Move:
         """The fewest dots after which a string is long enough to close, and its quote."""
-        split = self._speller.split
+        split = self._retokenizer.split
 
         def enough_or_too_many(count: int) -> bool:
             return self._allows(split(b"." * count + b'"')) or not self._allows(split(b"." * count))
@@ -185,7 +185,7 @@ class _Search:
         joined: list[int] = []
         for special, run in groupby(stepwise, self._vocabulary.special_tokens.__contains__):
             tokens = list(run)
-            joined += tokens if special else self._speller.fewest_tokens(self._text(tokens))
+            joined += tokens if special else self._retokenizer.fewest_tokens(self._text(tokens))
         return joined if self._replay([tuple(joined)]) else stepwise
 
     def _replay(self, path: list[Move]) -> bool:

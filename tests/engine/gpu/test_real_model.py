@@ -13,7 +13,7 @@ from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
-from formwork.engine.request import Request, Sampling
+from formwork.engine.request import Request, SamplingParams
 from formwork.engine.sampling import create_sampler
 from formwork.grammar.constraints import Regex
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, NEEDS_KERNELS
@@ -30,8 +30,10 @@ async def replies(runner, sampler_kind):
     vocabulary = load_vocabulary()
     sampler = partial(create_sampler, sampler_kind, KERNEL_DEVICE, vocabulary.size)
     requests = [
-        Request(encode("The sky is"), Sampling(temperature=0, logprobs=0), max_tokens=TOKENS),
-        Request(encode("Once"), Sampling(seed=7, top_p=0.9, logprobs=0), Regex("[a-z ]+"), max_tokens=TOKENS),
+        Request(encode("The sky is"), SamplingParams(temperature=0, logprobs=0), max_tokens=TOKENS),
+        Request(
+            encode("Once"), SamplingParams(seed=7, top_p=0.9, logprobs=0), Regex("[a-z ]+"), max_tokens=TOKENS
+        ),
     ]
     async with Engine(runner, sampler, load_tokenizer(), vocabulary, OPTIONS) as engine:
         results = await asyncio.gather(*(generate(engine, request) for request in requests))

@@ -11,7 +11,7 @@ from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, SampleRow, Segment
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from formwork.engine.sampling import create_sampler
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import tiny_model
@@ -101,7 +101,7 @@ def test_launching_a_step_never_waits_for_the_device():
     sampler = create_sampler("triton", KERNEL_DEVICE, 200)
     masks = Masks(sampler.mask_buffer(1), [-1, 0])
     masks.bits[:] = [0, 1 << 8, 0, 0, 0, 0, 0]
-    rows = [SampleRow(Sampling(top_p=0.9, logprobs=2, presence_penalty=1), 0.5, output=[4])] * 2
+    rows = [SampleRow(SamplingParams(top_p=0.9, logprobs=2, presence_penalty=1), 0.5, output=[4])] * 2
     if not INTERPRETED:
         torch.cuda.set_sync_debug_mode("error")
     try:

@@ -4,7 +4,7 @@ import torch
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.protocols import SampleRow
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from formwork.engine.sampling import create_sampler
 from tests.engine.devices import INTERPRETED
 
@@ -17,7 +17,7 @@ def test_triton_is_refused_on_the_cpu_with_the_way_out():
 
 def test_the_mask_buffer_is_built_on_first_use_and_then_reused():
     sampler = create_sampler("auto", "cpu", 100)
-    sampler.sample(torch.zeros(1, 100), [SampleRow(Sampling(), 0.5)], None)()
+    sampler.sample(torch.zeros(1, 100), [SampleRow(SamplingParams(), 0.5)], None)()
     assert sampler._masks._host is None
     first = sampler.mask_buffer(5)
     assert (first.shape, first.dtype) == ((5, 4), np.int32)

@@ -10,20 +10,20 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, SampleRow
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from tests.engine.devices import INTERPRETED
 from tests.engine.sampling.reference import assert_drawn, logprobs, only, probabilities
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAST_UNIFORM = math.nextafter(1, 0)
 SETTINGS = [
-    Sampling(temperature=0),
-    Sampling(),
-    Sampling(temperature=0.6),
-    Sampling(top_k=7),
-    Sampling(temperature=1.3, top_p=0.8),
-    Sampling(min_p=0.05),
-    Sampling(temperature=0.9, top_k=40, top_p=0.9, min_p=0.01),
+    SamplingParams(temperature=0),
+    SamplingParams(),
+    SamplingParams(temperature=0.6),
+    SamplingParams(top_k=7),
+    SamplingParams(temperature=1.3, top_p=0.8),
+    SamplingParams(min_p=0.05),
+    SamplingParams(temperature=0.9, top_k=40, top_p=0.9, min_p=0.01),
 ]
 
 
@@ -59,7 +59,7 @@ def test_a_mixed_batch_follows_the_reference(sample, vocab_size, dtype):
     seed=st.integers(0, 2**16),
     uniform=st.floats(0, 1, exclude_max=True),
     sampling=st.builds(
-        Sampling,
+        SamplingParams,
         temperature=st.sampled_from([0, 0.3, 1, 2]),
         top_k=st.integers(0, 2000),
         top_p=st.sampled_from([1, 0.95, 0.5, 0.01]),
@@ -110,17 +110,17 @@ def test_one_legal_token_is_chosen_wherever_it_is(sample, vocab_size):
 @pytest.mark.parametrize("step", [3, 200], ids=["dense", "sparse"])
 def test_extreme_settings_never_choose_a_blocked_token(sample, dtype, step):
     extremes = [
-        Sampling(temperature=1e-30),
-        Sampling(temperature=1e-320, top_p=0.5),
-        Sampling(temperature=1e300),
-        Sampling(temperature=1e30, top_p=1e-300),
-        Sampling(top_k=2**40),
-        Sampling(top_k=1000, top_p=LAST_UNIFORM),
-        Sampling(top_p=0),
-        Sampling(min_p=1),
-        Sampling(min_p=1e-300),
-        Sampling(logit_bias={0: 100, 1199: 100, 1: -100}),
-        Sampling(repetition_penalty=1e-300),
+        SamplingParams(temperature=1e-30),
+        SamplingParams(temperature=1e-320, top_p=0.5),
+        SamplingParams(temperature=1e300),
+        SamplingParams(temperature=1e30, top_p=1e-300),
+        SamplingParams(top_k=2**40),
+        SamplingParams(top_k=1000, top_p=LAST_UNIFORM),
+        SamplingParams(top_p=0),
+        SamplingParams(min_p=1),
+        SamplingParams(min_p=1e-300),
+        SamplingParams(logit_bias={0: 100, 1199: 100, 1: -100}),
+        SamplingParams(repetition_penalty=1e-300),
     ]
     rows = [SampleRow(sampling, u, output=[0, 1]) for sampling in extremes for u in (0, LAST_UNIFORM)]
     legal = only(1200, *range(1, 1199, step))
@@ -138,18 +138,23 @@ def test_a_legal_token_with_the_lowest_finite_logit_beats_every_blocked_one(samp
 
 
 def test_the_ends_of_the_unit_interval_reach_the_first_and_last_legal_tokens(sample):
-    rows = [SampleRow(Sampling(), uniform) for uniform in (0, 0.5001, LAST_UNIFORM)]
+    rows = [SampleRow(SamplingParams(), uniform) for uniform in (0, 0.5001, LAST_UNIFORM)]
     legal = only(13000, *range(4100, 8300))
     assert tokens(sample(torch.zeros(3, 13000), rows, [legal] * 3)) == [4100, 6200, 8299]
 
 
 def test_ties_are_kept_together_and_greedy_takes_the_first(sample):
     logits = torch.tensor([[0.0, 2, 1, 2, 2, 0]]).repeat(4, 1)
-    cases = [Sampling(top_k=2), Sampling(top_p=0.1), Sampling(temperature=0), Sampling(top_k=1)]
+    cases = [
+        SamplingParams(top_k=2),
+        SamplingParams(top_p=0.1),
+        SamplingParams(temperature=0),
+        SamplingParams(top_k=1),
+    ]
     assert tokens(sample(logits, [SampleRow(sampling, 0.99) for sampling in cases])) == [4, 4, 1, 1]
 
 
-@pytest.mark.parametrize("sampling", [SETTINGS[0], SETTINGS[1], SETTINGS[-1], Sampling(logprobs=2)])
+@pytest.mark.parametrize("sampling", [SETTINGS[0], SETTINGS[1], SETTINGS[-1], SamplingParams(logprobs=2)])
 def test_a_row_that_cannot_be_sampled_says_why_and_harms_no_other(sample, sampling):
     logits = random_logits(7, 70)
     logits[0, 69], logits[1, 3], logits[2], logits[3, 5] = math.nan, math.inf, -math.inf, math.nan
@@ -162,12 +167,12 @@ def test_a_row_that_cannot_be_sampled_says_why_and_harms_no_other(sample, sampli
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_logprobs_come_after_the_mask_and_penalties_and_before_temperature(sample, dtype):
-    penalized = Sampling(0.3, top_k=2, logprobs=3, frequency_penalty=0.01, logit_bias={8: 6})
+    penalized = SamplingParams(0.3, top_k=2, logprobs=3, frequency_penalty=0.01, logit_bias={8: 6})
     rows = [
         SampleRow(penalized, 0.4, output=[8, 8, 2], banned=[9]),
-        SampleRow(Sampling(), 0.4),
-        SampleRow(Sampling(logprobs=0), 0.4, fixed=12),
-        SampleRow(Sampling(temperature=0, logprobs=20), 0.4),
+        SampleRow(SamplingParams(), 0.4),
+        SampleRow(SamplingParams(logprobs=0), 0.4, fixed=12),
+        SampleRow(SamplingParams(temperature=0, logprobs=20), 0.4),
     ]
     logits = random_logits(4, 300, dtype)
     legal = [torch.arange(300) % 2 == 0, None, None, only(300, 31, 200)]
@@ -184,7 +189,7 @@ def test_logprobs_come_after_the_mask_and_penalties_and_before_temperature(sampl
 
 
 def test_a_row_gets_the_same_token_alone_as_in_a_batch(sample):
-    cases = [*SETTINGS, Sampling(logit_bias={3: 9})]
+    cases = [*SETTINGS, SamplingParams(logit_bias={3: 9})]
     logits = random_logits(len(cases), 4200, torch.bfloat16)
     rows = [SampleRow(sampling, 0.37) for sampling in cases]
     legal = [torch.rand(4200) < 0.5 if index % 2 else None for index in range(len(cases))]

@@ -1,4 +1,4 @@
-"""The rules that hold for a document's text under any schema, on both engines."""
+"""The rules that hold for a document's text under any schema, on both backends."""
 
 import json
 

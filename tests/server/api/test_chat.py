@@ -5,7 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
-from formwork.engine.request import Sampling
+from formwork.engine.request import SamplingParams
 from tests.server.scripting import CITY, HELLO, events_of, json_format, refusal
 
 UNICODE = "Ünï 日本語 🎉\u2028and\u0085more"
@@ -71,7 +71,7 @@ def test_options_reach_the_engine(server):
     others = {"min_tokens": 1, "max_tokens": 2, "cache_salt": "tenant", "coalesce": False, "speculate": False}
     server.choice(**sampling, **others, logit_bias={"5": -100}, logprobs=True, top_logprobs=2)
     request = server.requests[-1]
-    assert request.sampling == Sampling(**sampling, logit_bias={5: -100}, logprobs=2)
+    assert request.sampling == SamplingParams(**sampling, logit_bias={5: -100}, logprobs=2)
     assert {name: getattr(request, name) for name in others} == others
 
 
