@@ -166,7 +166,7 @@ def main() -> None:
     readings, times = [measure_limits()], {}
     for name in arguments.paths:
         options = EngineOptions(
-            arguments.model, "cpu", kv_cache_tokens=CACHE_TOKENS, **VARIANTS[name].settings
+            model=arguments.model, device="cpu", kv_cache_tokens=CACHE_TOKENS, **VARIANTS[name].settings
         )
         model = load_model(options, lambda _: None)
         work = Work(model)

@@ -7,7 +7,6 @@ The text is prose and code from Python's documentation, which comes with the int
 
 import argparse
 import copy
-from dataclasses import replace
 from pydoc_data.topics import topics
 
 import torch
@@ -46,7 +45,9 @@ def report(name: str, logits: Tensor, expected: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    options = EngineOptions(parser.parse_args().model, "cpu", kv_cache_tokens=TOKENS, step_tokens=TOKENS)
+    options = EngineOptions(
+        model=parser.parse_args().model, device="cpu", kv_cache_tokens=TOKENS, step_tokens=TOKENS
+    )
     model = load_model(options, lambda _: None)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     texts = [tokenizer.encode(" ".join(topics[topic].split()))[:TOKENS] for topic in TOPICS]
@@ -54,7 +55,7 @@ def main() -> None:
 
     print("| Path | Mean KL divergence, nats | Same top token |\n| --- | --- | --- |")
     for name, variant in VARIANTS.items():
-        runner = build_runner(copy.deepcopy(model), replace(options, **variant.settings))
+        runner = build_runner(copy.deepcopy(model), options.model_copy(update=variant.settings))
         report(name, runner_logits(runner, texts), expected)
 
 

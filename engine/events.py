@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from formwork.grammar.protocols import Intervention
+
 Origin = Literal["sampled", "forced", "drafted"]
 Channel = Literal["content", "reasoning"]
 FinishReason = Literal["stop", "length"]
@@ -56,6 +58,9 @@ class Finish:
     choice: int
     reason: FinishReason
     usage: Usage
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+    """One for each prompt token from `Request.score_from` on."""
+    interventions: tuple[Intervention, ...] = ()
 
 
 Event = Delta | Finish

@@ -1,27 +1,56 @@
-"""How an engine is set up."""
+"""How an engine is set up. Each field is also a flag, a FORMWORK_* variable and a keyword of `LLM`."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    model: str = DEFAULT_MODEL
-    """A Hugging Face id or a folder."""
-    device: str = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    quantize: Literal["int8"] | None = None
-    sampler: Literal["auto", "torch", "triton"] = "auto"
-    fused: bool = True
-    """Use the fused CPU layers where the model and the machine allow."""
-    trust_remote_code: bool = False
-    coalesce: bool = True
-    speculate: bool = True
-    max_running: int = 64
-    max_waiting: int = 512
-    kv_cache_tokens: int | None = None
-    """By default, sized from free memory."""
-    step_tokens: int | None = None
-    """The token budget of one forward pass. By default, chosen for the device."""
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(
+        default=DEFAULT_MODEL,
+        min_length=1,
+        description="A Hugging Face id, a folder, a .gguf file or REPO:QUANT.",
+    )
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        default="auto", description="The precision of the weights."
+    )
+    quantize: Literal["int8", "int4"] | None = Field(
+        default=None, description="Trade some accuracy for speed and memory on the CPU."
+    )
+    lora: list[str] = Field(
+        default=[], description="NAME=PATH of a PEFT adapter, which requests pick as their model. Repeatable."
+    )
+    chat_template: str | None = Field(
+        default=None, description="A file with a Jinja chat template, to use in place of the model's."
+    )
+    generation_config: Literal["auto", "off"] = Field(
+        default="off", description="auto takes the checkpoint's sampling defaults where a request has none."
+    )
+    max_context: int | None = Field(
+        default=None, ge=2, description="The most tokens of a prompt and its reply. By default, the model's."
+    )
+    sampler: Literal["auto", "torch", "triton"] = Field(
+        default="auto", description="The implementation that picks tokens."
+    )
+    fused: bool = Field(default=True, description="Use the fused CPU layers where the model allows.")
+    trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
+    coalesce: bool = Field(default=True, description="Append forced text without sampling it.")
+    speculate: bool = Field(default=True, description="Draft tokens, and verify them in one pass.")
+    max_running: int = Field(default=64, ge=1, description="Sequences that generate at once.")
+    max_waiting: int = Field(default=512, ge=0, description="Sequences that may queue. More get a 429.")
+    kv_cache_tokens: int | None = Field(
+        default=None, ge=1, description="The size of the KV cache. By default, from free memory."
+    )
+    step_tokens: int | None = Field(
+        default=None, ge=1, description="The token budget of one forward pass. By default, from the device."
+    )
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each adapter's path by its name. An adapter's number is its place here."""
+        return {name: path for name, _, path in (entry.partition("=") for entry in self.lora)}

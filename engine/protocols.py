@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from formwork.engine.cache.specs import RecurrentSpec, StatePlan, WindowSpec
 from formwork.engine.events import Logprobs
 from formwork.engine.request import SamplingParams
+from formwork.engine.vision.embedded import PromptImages
 from formwork.grammar.protocols import Bitmask
 
 
@@ -19,11 +21,14 @@ class RunnerInfo:
     max_context: int
     block_size: int
     block_count: int
+    """Of the main pool, which holds the KV of full attention."""
     step_tokens: int
     """The most tokens that one pass may hold."""
     max_logit_rows: int
     """The most logit rows that one pass may ask for."""
     batches_in_flight: int = 1
+    windows: tuple[WindowSpec, ...] = ()
+    recurrent: RecurrentSpec | None = None
 
 
 class Segment(NamedTuple):
@@ -36,6 +41,14 @@ class Segment(NamedTuple):
     """Position `p` lives in `blocks[p // block_size]`, at `p % block_size`. It may hold spare blocks."""
     logit_offsets: list[int]
     """Ascending indexes into `tokens` whose next-token logits are wanted. It may be empty."""
+    window_blocks: tuple[list[int], ...] = ()
+    """A table like `blocks` for each of `RunnerInfo.windows`."""
+    state: StatePlan | None = None
+    """Given where the runner has recurrent layers."""
+    adapter: int | None = None
+    """An adapter's place in `EngineOptions.adapters`. None is the base model."""
+    images: PromptImages | None = None
+    """Those of the whole prompt, whichever part of the sequence this is."""
 
 
 class Masks(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from formwork.engine.thinking import Thinking
+from formwork.engine.vision.embedded import PromptImages
 from formwork.grammar.constraints import Constraint
 
 
@@ -28,16 +30,6 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
-class Thinking:
-    """The prompt ends inside a thinking block, which the text `end` closes."""
-
-    end: str
-    budget: int | None = None
-    gap: str = ""
-    """The whitespace that the model expects after `end`. It is supplied where a constraint would mask it."""
-
-
-@dataclass(frozen=True)
 class Request:
     prompt: list[int]
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -57,3 +49,21 @@ class Request:
     """Requests share cached prefixes and draft history only under the same salt."""
     coalesce: bool = True
     speculate: bool = True
+    adapter: int | None = None
+    """An adapter's place in `EngineOptions.adapters`. None is the base model."""
+    images: PromptImages | None = None
+    source: str = ""
+    """The text that quoted values are passages of."""
+    written: str = ""
+    """The start of the answer, with which the prompt ends. The constraint holds for it and the rest."""
+    stop_tokens: frozenset[int] = frozenset()
+    """They end the reply as stop strings do: under a constraint, only where it is complete."""
+    ignore_eos: bool = False
+    """Go on past the model's own stop tokens. Not under a constraint, where nothing can follow them."""
+    score_from: int | None = None
+    """Report the logprobs of the prompt's tokens from this position on, which is at least 1.
+
+    `sampling.logprobs` says how many alternatives. With it, `max_tokens` may be 0.
+    """
+    evidence: bool = False
+    """Give each token of the answer a `confidence`."""

@@ -1,7 +1,7 @@
 """How the engine sees a constraint, and how a guide sees a matching engine."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,17 @@ class ForcedRun(NamedTuple):
     """Tokens to append without sampling. They end with a stop token where only the end is legal."""
     tail: bytes = b""
     """Fixed text after them, held back because a longer token could span its end."""
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """A value that the server, and not the model, ended or rewrote."""
+
+    pointer: str
+    """A JSON pointer into the document, or into a call's arguments."""
+    kind: Literal["rewritten", "loop_ended", "closed"]
+    original: str | None = None
+    """What the model wrote, where the value was rewritten."""
 
 
 class Guide(Protocol):

@@ -1,6 +1,5 @@
 """Every setting, declared once: each field is a flag and a FORMWORK_* variable."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,38 +11,13 @@ from formwork.engine.options import EngineOptions
 ENV_PREFIX = "FORMWORK_"
 
 
-class EngineSettings(BaseSettings):
+class EngineSettings(BaseSettings, EngineOptions):
     """What any command that loads a model takes."""
 
     model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
 
-    model: str = Field(EngineOptions.model, min_length=1, description="A Hugging Face id or a folder.")
-    device: str = Field(EngineOptions.device, description="auto, cpu, cuda or cuda:N.")
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
-        EngineOptions.dtype, description="The precision of the weights."
-    )
-    quantize: Literal["int8"] | None = Field(None, description="Trade some accuracy for speed on the CPU.")
-    sampler: Literal["auto", "torch", "triton"] = Field(
-        EngineOptions.sampler, description="The implementation that picks tokens."
-    )
-    fused: bool = Field(EngineOptions.fused, description="Use the fused CPU layers where the model allows.")
-    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
-    coalesce: bool = Field(EngineOptions.coalesce, description="Append forced text without sampling it.")
-    speculate: bool = Field(EngineOptions.speculate, description="Draft tokens, and verify them in one pass.")
-    max_running: int = Field(EngineOptions.max_running, ge=1, description="Sequences that generate at once.")
-    max_waiting: int = Field(
-        EngineOptions.max_waiting, ge=0, description="Sequences that may queue. More get a 429."
-    )
-    kv_cache_tokens: int | None = Field(
-        None, ge=1, description="The size of the KV cache. By default, from free memory."
-    )
-    step_tokens: int | None = Field(
-        None, ge=1, description="The token budget of one forward pass. By default, from the device."
-    )
-
     def engine_options(self) -> EngineOptions:
-        fields = dataclasses.fields(EngineOptions)
-        return EngineOptions(**{field.name: getattr(self, field.name) for field in fields})
+        return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))
 
     @property
     def name(self) -> str:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from formwork.engine.errors import InvalidRequest, PromptTooLong
 from formwork.engine.protocols import RunnerInfo
-from formwork.engine.request import Request, Thinking
+from formwork.engine.request import Request
+from formwork.engine.thinking import Thinking
 from formwork.grammar.vocabulary import Vocabulary
 
 

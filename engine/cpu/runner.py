@@ -90,7 +90,7 @@ class FusedRunner:
         info = self.info
         if sum(len(segment.tokens) for segment in segments) > info.step_tokens:
             raise ValueError(f"a pass may hold at most {info.step_tokens} tokens")
-        for tokens, start, blocks, _ in segments:
+        for tokens, start, blocks, *_ in segments:
             if start + len(tokens) > info.max_context or max(blocks) >= info.block_count:
                 raise ValueError("a segment reaches past the context or the KV cache")
 

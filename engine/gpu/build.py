@@ -1,7 +1,6 @@
 """Chooses the runner for a model on a GPU."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
@@ -40,11 +39,13 @@ def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions) -> Runner:
 def _build_generic(decoder: PagedDecoder, options: EngineOptions) -> Runner:
     """The generic runner, with its cache sized for the device and not for the host."""
     tokens = min(options.step_tokens or generic.STEP_TOKENS, decoder.max_context)
-    trial = generic.GenericRunner(decoder, replace(options, kv_cache_tokens=tokens))
+    trial = generic.GenericRunner(decoder, options.model_copy(update={"kv_cache_tokens": tokens}))
     info = trial.info
     segment = Segment([0] * tokens, 0, list(range(info.block_count)), [])
     logits = info.max_logit_rows * info.vocab_size
     spare = spare_device_bytes(decoder.device, logits, lambda: trial.forward([segment]))
     token_bytes = PagedCache.token_bytes(decoder.layers, decoder.dtype)
     blocks = block_count(options, info.block_size, token_bytes, spare, decoder.max_context)
-    return generic.GenericRunner(decoder, replace(options, kv_cache_tokens=blocks * info.block_size))
+    return generic.GenericRunner(
+        decoder, options.model_copy(update={"kv_cache_tokens": blocks * info.block_size})
+    )

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from formwork.engine.errors import PromptTooLong
-from formwork.engine.request import Thinking
+from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import ToolCalls
 from formwork.server import limits
 from formwork.server.body import Json

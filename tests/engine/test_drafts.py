@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from formwork.engine.request import Thinking
 from formwork.engine.speculative.history import Recent
 from formwork.engine.speculative.pace import Pace
+from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintUnmet
 from tests.engine.requests import PERSON, ask, assert_nothing_held, record

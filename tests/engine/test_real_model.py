@@ -35,7 +35,9 @@ def references():
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "generic"])
 async def test_greedy_output_is_transformers_own(references, fused):
-    options = EngineOptions(MODEL, "cpu", "float32", fused=fused, step_tokens=16, kv_cache_tokens=88)
+    options = EngineOptions(
+        model=MODEL, device="cpu", dtype="float32", fused=fused, step_tokens=16, kv_cache_tokens=88
+    )
     requests = [Request(prompt, SamplingParams(temperature=0), max_tokens=LENGTH) for prompt, _ in references]
     async with load_engine(options) as engine:
         alone_and_chunked = await generate(engine, requests[0])
@@ -48,7 +50,7 @@ async def test_greedy_output_is_transformers_own(references, fused):
 
 async def test_drafts_do_not_change_the_real_models_replies():
     prompt = chat("Give as JSON: Wendeline Oakhurst is 47 years old.")
-    async with load_engine(EngineOptions(MODEL, "cpu", kv_cache_tokens=2048)) as engine:
+    async with load_engine(EngineOptions(model=MODEL, device="cpu", kv_cache_tokens=2048)) as engine:
         for sampling in (
             SamplingParams(temperature=0, logprobs=1),
             SamplingParams(seed=3),

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from formwork.engine.request import Thinking
+from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Choice, JsonSchema, Regex
 from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, record
 from tests.engine.scripted import encode, generate, says, scripted_engine

@@ -1,4 +1,3 @@
-import dataclasses
 import socket
 import subprocess
 import sys
@@ -23,7 +22,7 @@ def parse(*arguments, **variables):
 
 
 def test_the_engines_options_are_all_settings_with_the_same_defaults():
-    assert EngineSettings.model_fields.keys() == {field.name for field in dataclasses.fields(EngineOptions)}
+    assert EngineSettings.model_fields.keys() == EngineOptions.model_fields.keys()
     assert parse().engine_options() == EngineOptions()
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from formwork.engine.request import Thinking
+from formwork.engine.thinking import Thinking
 from formwork.server.errors import ApiError
 from formwork.server.prompts.prompter import Conversation, Prompter
 from tests.engine.scripted import encode, load_tokenizer, text_of

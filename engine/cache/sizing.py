@@ -1,0 +1,87 @@
+"""How a runner's memory for caches is shared among its kinds of layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
+from formwork.engine.errors import ModelRefused
+from formwork.engine.options import EngineOptions
+
+RING_TOKENS = 48
+"""Bounds a draft's length on a recurrent model."""
+MIN_CHECKPOINTS = 8
+WINDOW_PREFIX_TOKENS = 8192
+"""What a window's pool holds beyond the needs of running sequences, for the prefix cache."""
+
+
+@dataclass(frozen=True)
+class CacheCosts:
+    """In bytes, summed over the layers of each kind."""
+
+    token: int
+    """One token's KV under full attention."""
+    window_token: Mapping[int, int] = field(default_factory=dict)
+    """One token's share, for each length of window."""
+    state: int = 0
+    """One slot of recurrent state."""
+    ring_token: int = 0
+
+
+class CacheSizes(NamedTuple):
+    """The fields of `RunnerInfo` of the same names."""
+
+    block_count: int
+    windows: tuple[WindowSpec, ...]
+    """In the order of `CacheCosts.window_token`."""
+    recurrent: RecurrentSpec | None
+
+    def total_bytes(self, costs: CacheCosts, block_size: int) -> int:
+        blocks = self.block_count * costs.token
+        blocks += sum(spec.block_count * costs.window_token[spec.window] for spec in self.windows)
+        return blocks * block_size + _recurrent_bytes(self.recurrent, costs)
+
+
+def size_caches(
+    costs: CacheCosts,
+    options: EngineOptions,
+    block_size: int,
+    step_tokens: int,
+    max_context: int,
+    spare_bytes: int,
+) -> CacheSizes:
+    """The largest caches that fit `spare_bytes` and can be of use, unless the options give a size."""
+    recurrent = _size_recurrent(costs, options.max_running, spare_bytes // 2) if costs.state else None
+
+    def sizes(block_count: int) -> CacheSizes:
+        windows = []
+        for window in costs.window_token:
+            useful = options.max_running * (window + 2 * block_size) + step_tokens + WINDOW_PREFIX_TOKENS
+            # A reply that a value check may yet take back keeps its window, and may fill the context.
+            windows.append(WindowSpec(window, min(block_count, -(-max(useful, max_context) // block_size))))
+        return CacheSizes(block_count, tuple(windows), recurrent)
+
+    if options.kv_cache_tokens is not None:
+        return sizes(-(-options.kv_cache_tokens // block_size))
+    low, high = 0, -(-options.max_running * max_context // block_size)
+    while low < high:
+        middle = (low + high + 1) // 2
+        fits = sizes(middle).total_bytes(costs, block_size) <= spare_bytes
+        low, high = (middle, high) if fits else (low, middle - 1)
+    if not low:
+        raise ModelRefused("The model leaves no memory for a KV cache. Choose a smaller one, or free some.")
+    return sizes(low)
+
+
+def _size_recurrent(costs: CacheCosts, max_running: int, spare_bytes: int) -> RecurrentSpec:
+    for running in range(max_running, 0, -1):
+        spec = RecurrentSpec(running + max(MIN_CHECKPOINTS, running // 2), running, RING_TOKENS)
+        if _recurrent_bytes(spec, costs) <= spare_bytes:
+            break
+    return spec
+
+
+def _recurrent_bytes(spec: RecurrentSpec | None, costs: CacheCosts) -> int:
+    if spec is None:
+        return 0
+    return spec.slot_count * costs.state + spec.ring_count * spec.ring_tokens * costs.ring_token

@@ -1,0 +1,57 @@
+"""What each kind of layer keeps between passes, and a segment's share of it. Plain data.
+
+Full attention keeps every token's KV in the main pool of blocks, which `RunnerInfo` describes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class WindowSpec:
+    """Layers that look back a fixed distance: sliding attention, or a short convolution's inputs.
+
+    They have a pool of their own, with the main pool's block size. A block is freed once it lies wholly
+    behind the window. Its entry in a block table is then stale, and must not be read.
+    """
+
+    window: int
+    """How many positions a token sees, its own included."""
+    block_count: int
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """Layers that fold all tokens into a state of fixed size, which can't be cut like KV.
+
+    A slot holds the state of every such layer, the last inputs of its convolution included. A running
+    sequence also has a ring, with those layers' inputs for tokens that may yet be taken back. Taking
+    some back then costs a replay of the recurrence over the rest, and no matrix product.
+    """
+
+    slot_count: int
+    ring_count: int
+    ring_tokens: int
+    """Position `p` lives at `p % ring_tokens`."""
+
+
+class StatePlan(NamedTuple):
+    """What one pass does with a sequence's recurrent state, in each such layer.
+
+    1. Start from the slot `source`, which stands for the first `position` tokens.
+    2. Replay the ring's inputs from `position` up to the segment's start.
+    3. Go on over the segment's tokens, for their outputs.
+    4. On the way, write each of `saves`. No other slot changes.
+    5. Put in the ring the inputs of the segment's tokens from `keep_from` on, after step 2 has read it.
+
+    A slot that one segment writes is not read or written by another in the same pass.
+    """
+
+    source: int | None
+    """None is the state before any token."""
+    position: int
+    saves: tuple[tuple[int, int], ...]
+    """(tokens folded in, slot), in order, each from `position` to the segment's end. One may be `source`."""
+    ring: int
+    keep_from: int
+    """At most `ring_tokens` before the segment's end."""

@@ -1,0 +1,1 @@
+"""Images as the embeddings that a language model reads."""
