@@ -1,13 +1,112 @@
 """The thinking that a model may write before its answer."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.tokens import mask_of
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """The prompt ends inside a thinking block, which the text `end` closes."""
+    """A reply begins with a thinking block, which the text `end` closes."""
 
     end: str
     budget: int | None = None
     gap: str = ""
-    """The whitespace that the model expects after `end`. It is supplied where a constraint would mask it."""
+    """The whitespace or markup between `end` and the answer. It is forced, and belongs to neither."""
+    start: str = ""
+    """Empty where the prompt has opened the block. Otherwise the model may, with this text's first token."""
+
+    def opening_tokens(self, vocabulary: Vocabulary) -> tuple[int, ...]:
+        return _encode_markup(self.start, vocabulary)
+
+    def closing_tokens(self, vocabulary: Vocabulary) -> tuple[int, ...]:
+        """What ends the thinking early. Without the line break, a model takes the marker for a new turn."""
+        return _encode_markup(f"\n{self.end}{self.gap}", vocabulary)
+
+    def most_tokens(self, vocabulary: Vocabulary) -> int:
+        """How many tokens a block that has a budget can take, with its markup."""
+        thought = max(self.budget or 0, len(self.opening_tokens(vocabulary)))
+        return thought + len(self.closing_tokens(vocabulary))
+
+
+class ThinkingState:
+    """Where one reply stands in its thinking. It is given every token, and can be rewound."""
+
+    def __init__(self, thinking: Thinking | None, vocabulary: Vocabulary) -> None:
+        self._thinking = thinking or Thinking("")
+        self._vocabulary = vocabulary
+        self._opening = self._thinking.opening_tokens(vocabulary)
+        self._at_first = None if thinking and not self._opening else 0
+        self._length = 0
+        self._pieces: list[bytes] = []
+        self.answer_start: int | None = self._at_first
+        """How many tokens the thinking took. None while it goes on."""
+
+    @property
+    def active(self) -> bool:
+        """Whether the reply is inside the block, where no constraint holds."""
+        return self.answer_start is None
+
+    def claims(self, token: int) -> bool:
+        """Whether this next token would belong to the thinking, so that a guide must not see it."""
+        return self.active or (self._may_open and token == self._opening[0])
+
+    def accept(self, token: int) -> None:
+        if self.claims(token):
+            self._pieces.append(self._vocabulary.pieces[token])
+            self.answer_start = len(self._pieces) if self._rest_of_gap() == b"" else None
+        self._length += 1
+
+    def truncate(self, length: int) -> None:
+        self._length = min(self._length, length)
+        if length < len(self._pieces):
+            del self._pieces[length:]
+            self.answer_start = None if length else self._at_first
+
+    def forced_tokens(self) -> list[int] | None:
+        """What the thinking fixes from here. None where the answer has begun, and its guide decides."""
+        if not self.active:
+            return [] if self._may_open else None
+        if self._length < len(self._opening):
+            return list(self._opening[self._length :])
+        if rest := self._rest_of_gap():
+            return list(_encode_markup(rest.decode(), self._vocabulary))
+        spent = self._thinking.budget is not None and self._length >= self._thinking.budget
+        return list(self._thinking.closing_tokens(self._vocabulary)) if spent else []
+
+    def instead_of(self, token: int) -> list[int]:
+        """Under a constraint, the tokens to force in place of a sampled one. Mostly none.
+
+        Stopping inside the block would leave no answer, so the model's wish to stop ends the thinking.
+        """
+        if self.active and token in self._vocabulary.stop_tokens:
+            return list(self._thinking.closing_tokens(self._vocabulary))
+        return []
+
+    def widen(self, mask: Bitmask) -> None:
+        """Add to a guide's mask the token that opens the block, where the model still may."""
+        if self._may_open:
+            mask |= mask_of(self._opening[:1], len(mask))
+
+    @property
+    def _may_open(self) -> bool:
+        return not self._length and bool(self._opening)
+
+    def _rest_of_gap(self) -> bytes | None:
+        """What is still due between `end` and the answer, or None before `end`."""
+        end, gap = self._thinking.end.encode(), self._thinking.gap.encode()
+        # A token has at least one byte, so these hold all of both.
+        _, found, written = b"".join(self._pieces[-len(end) - len(gap) :]).partition(end)
+        if not found:
+            return None
+        return gap[len(written) :] if gap.startswith(written) else b""
+
+
+@lru_cache(maxsize=64)
+def _encode_markup(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """Special tokens count, and the space that SentencePiece puts before a text is left out."""
+    tokens = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+    return tuple(token for token in tokens if " " in text or vocabulary.pieces[token] != b" ")

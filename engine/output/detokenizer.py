@@ -43,7 +43,7 @@ class IncrementalDetokenizer:
         return b""
 
     def take(self, last: bool = False) -> Delta | None:
-        """The tokens that no stop string can reach any more."""
+        """The tokens that no stop string can reach any more. A character that never ends is left out."""
         safe = len(self._bytes) if last or self.stopped else self._first_possible_stop()
         tokens: list[Token] = []
         for token in self._held:
@@ -53,9 +53,7 @@ class IncrementalDetokenizer:
             tokens.append(token)
         del self._held[: len(tokens)]
         text = "".join(self._decode(token.piece) for token in tokens)
-        if last:
-            text += self._decode(b"", final=True)
-        return Delta(self._choice, self._channel, text, tuple(tokens)) if tokens or text else None
+        return Delta(self._choice, self._channel, text, tuple(tokens)) if tokens else None
 
     def _stops_ending_after(self, offset: int) -> Iterable[tuple[int, int]]:
         for stop in self._stops:
@@ -80,9 +78,9 @@ class IncrementalDetokenizer:
                 self._held.append(replace(token, piece=token.piece[:-excess]))
         self.stopped = True
 
-    def _decode(self, piece: bytes, final: bool = False) -> str:
+    def _decode(self, piece: bytes) -> str:
         # Escaping first tells broken bytes from a U+FFFD that the model really wrote.
-        escaped = self._decoder.decode(piece, final)
+        escaped = self._decoder.decode(piece)
         text = escaped.encode(errors="surrogateescape").decode(errors="replace")
         if text != escaped:
             self._failures += 1

@@ -38,3 +38,8 @@ def test_ten_broken_tokens_in_a_row_are_an_error_and_nine_are_not():
     assert "".join(delta.text for delta in stream(nine * 2)) == ("\ufffd" * 9 + "a") * 2
     with pytest.raises(EngineError, match="10 tokens in a row"):
         stream([b"\xff"] * 10)
+
+
+@pytest.mark.parametrize("kept", [1, 2, 3])
+def test_a_reply_cut_inside_a_character_ends_before_it(kept):
+    assert "".join(delta.text for delta in stream([b"ok ", "😀".encode()[:kept]])) == "ok "

@@ -1,0 +1,68 @@
+"""Splits a choice's settled tokens into reasoning and content."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from formwork.engine.events import Delta, Token
+from formwork.engine.output.detokenizer import IncrementalDetokenizer
+from formwork.engine.request import Request
+from formwork.grammar.constraints import ToolCalls
+from formwork.grammar.vocabulary import Vocabulary
+
+
+class Channels:
+    """The markup around the thinking goes to neither channel."""
+
+    def __init__(
+        self, request: Request, choice: int, vocabulary: Vocabulary, may_end: Callable[[bytes], bool]
+    ) -> None:
+        """`may_end` says whether a stop string may end the reply after the content that it is given."""
+        thinking = request.thinking
+        self._vocabulary = vocabulary
+        self._constrained = request.constraint is not None
+        self._keeps_special_tokens = request.keep_special_tokens or self._constrained
+        # Other constraints own every byte of their text.
+        self._may_be_prose = isinstance(request.constraint, ToolCalls | None)
+        self._opening_left = len(thinking.opening_tokens(vocabulary)) if thinking else 0
+        self._gap = thinking.gap.encode() if thinking else b""
+        self._after_thinking = False
+        ends = [f"\n{thinking.end}", thinking.end] if thinking else []
+        self._reasoning = IncrementalDetokenizer(choice, "reasoning", ends, lambda _: True)
+        self._content = IncrementalDetokenizer(choice, "content", request.stop, may_end)
+
+    @property
+    def hit_stop_string(self) -> bool:
+        return self._content.stopped
+
+    def add(self, token: Token, thinking: bool) -> None:
+        """`token.piece` is the vocabulary's. `thinking` says whether it comes before the answer's start."""
+        if token.id in self._vocabulary.stop_tokens:
+            return
+        if thinking:
+            self._add_reasoning(token)
+        elif token.id in self._vocabulary.special_tokens and not self._keeps_special_tokens:
+            self._add_content(replace(token, piece=b""))
+        else:
+            self._add_content(token)
+
+    def take(self, last: bool = False) -> list[Delta]:
+        """What can be sent now, or with `last` all that is left."""
+        deltas = self._reasoning.take(last), self._content.take(last)
+        return [delta for delta in deltas if delta]
+
+    def _add_reasoning(self, token: Token) -> None:
+        self._after_thinking = self._may_be_prose
+        if self._opening_left:
+            self._opening_left -= 1
+        elif not self._reasoning.stopped:
+            rest = self._reasoning.add(token)
+            if rest.strip() and not self._gap.startswith(rest):
+                # One token ran past the end of the thinking. No grammar has seen the rest of it.
+                (self._reasoning.add if self._constrained else self._add_content)(replace(token, piece=rest))
+
+    def _add_content(self, token: Token) -> None:
+        if self._after_thinking:
+            # Models leave blank lines after their thinking.
+            token = replace(token, piece=token.piece.lstrip())
+            self._after_thinking = not token.piece
+        self._content.add(token)
