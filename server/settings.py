@@ -1,28 +1,74 @@
 """Every setting, declared once: each field is a flag and a FORMWORK_* variable."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any, Literal
 
-from pydantic import Field, SecretStr, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from formwork.engine.options import EngineOptions
 
 ENV_PREFIX = "FORMWORK_"
+_VLLM_NAMES = {"served_model_name": "served_name", "max_model_len": "max_context"}
 
 
 class EngineSettings(BaseSettings, EngineOptions):
-    """What any command that loads a model takes."""
+    """What any command that loads a model takes, and `LLM`."""
 
-    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True)
+    # Without `enable_decoding`, a variable gives a list with commas, and not as JSON.
+    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False)
+
+    served_name: str | None = Field(
+        None, description="The model's name in replies. By default, the last part of MODEL."
+    )
+    served_model_name: str | None = Field(None, description="vLLM's name for --served-name.")
+    max_model_len: int | None = Field(None, ge=2, description="vLLM's name for --max-context.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_vllm_names(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for theirs, ours in _VLLM_NAMES.items():
+            if given.get(theirs) is None:
+                continue
+            if given.get(ours) is not None and str(given[ours]) != str(given[theirs]):
+                raise ValueError(f"{theirs} is another name for {ours}, but they are set to different values")
+            given = given | {ours: given[theirs]}
+        return given
+
+    @field_validator("model", "chat_template", mode="before")
+    @classmethod
+    def _take_paths(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _list_adapters(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return [f"{name}={path}" for name, path in value.items()]
+        return [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("lora")
+    @classmethod
+    def _check_adapters(cls, entries: list[str]) -> list[str]:
+        names = set()
+        for entry in entries:
+            name, _, path = entry.partition("=")
+            if not (name and path):
+                raise ValueError(f"{entry!r} is not NAME=PATH")
+            if name in names:
+                raise ValueError(f"two adapters are named {name!r}")
+            names.add(name)
+        return entries
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))
 
     @property
     def name(self) -> str:
-        """The model's name in replies. It has no slash, which some clients read as a provider's prefix."""
-        return Path(self.model).absolute().name
+        """The model's name in replies. By default it has no slash, which some clients take for a prefix."""
+        return self.served_name or Path(self.model).absolute().name
 
 
 class Settings(EngineSettings):
@@ -30,11 +76,8 @@ class Settings(EngineSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 for any free one.")
-    served_name: str | None = Field(
-        None, description="The model's name in replies. By default, the last part of MODEL."
-    )
     api_key: SecretStr | None = Field(None, min_length=1, description="Require this bearer token.")
-    cors_origins: Annotated[list[str], NoDecode] = Field(
+    cors_origins: list[str] = Field(
         [], description="Origins whose pages may call the API, separated by commas."
     )
     shutdown_seconds: float = Field(
@@ -49,7 +92,3 @@ class Settings(EngineSettings):
     def _split_origins(cls, value: str | list[str]) -> list[str]:
         joined = value if isinstance(value, str) else ",".join(value)
         return [origin.rstrip("/") for origin in joined.replace(",", " ").split()]
-
-    @property
-    def name(self) -> str:
-        return self.served_name or super().name

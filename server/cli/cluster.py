@@ -18,12 +18,23 @@ def cluster(settings: ClusterSettings) -> None:
         fail('this command needs the cluster extra. In the checkout, run: pip install ".[cluster]"')
     if not settings.address:
         bind(settings.host, settings.port).close()
-    # Replicas run in another folder.
-    if Path(settings.model).is_dir():
-        settings.model = str(Path(settings.model).absolute())
     # Otherwise Ray drops one replica's log lines where they resemble another's.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     report("Joining Ray" if settings.address else "Starting Ray")
     from formwork.server.cluster.running import run
 
-    run(settings)
+    run(with_absolute_paths(settings))
+
+
+def with_absolute_paths(settings: ClusterSettings) -> ClusterSettings:
+    """Replicas run in another folder. A name that is no local path, such as a Hugging Face id, stays."""
+
+    def absolute(name: str) -> str:
+        return str(Path(name).absolute()) if Path(name).exists() else name
+
+    paths = {
+        "model": absolute(settings.model),
+        "chat_template": settings.chat_template and absolute(settings.chat_template),
+        "lora": [f"{name}={absolute(path)}" for name, path in settings.adapters.items()],
+    }
+    return settings.model_copy(update=paths)

@@ -55,4 +55,4 @@ def _build(cls: type[BaseSettings], flags: dict[str, Any]) -> BaseSettings:
         problem = error.errors()[0]
         name = str(problem["loc"][0]) if problem["loc"] else None
         source = name and (f"--{name.replace('_', '-')}" if name in given else ENV_PREFIX + name.upper())
-        raise typer.BadParameter(problem["msg"], param_hint=source) from None
+        raise typer.BadParameter(problem["msg"].removeprefix("Value error, "), param_hint=source) from None

@@ -1,5 +1,7 @@
 """Loads a model for a command, with progress on stderr."""
 
+import atexit
+import gc
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -24,6 +26,15 @@ def load(settings: EngineSettings) -> "Engine":
     from formwork.engine.loading import load_engine
 
     try:
-        return load_engine(settings.engine_options(), progress=report)
+        engine = load_engine(settings.engine_options(), progress=report)
     except ModelRefused as error:
         fail(str(error))
+    freeze_heap()
+    return engine
+
+
+def freeze_heap() -> None:
+    """A full collection walks every object of torch and transformers, which would stall many passes."""
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)

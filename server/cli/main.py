@@ -1,5 +1,7 @@
 """The `formwork` command. A command imports torch, transformers or Ray only once it runs."""
 
+from typing import Annotated
+
 import typer
 
 from formwork.server.cli.batch import batch
@@ -7,6 +9,7 @@ from formwork.server.cli.bench import bench
 from formwork.server.cli.check import check
 from formwork.server.cli.cluster import cluster
 from formwork.server.cli.serve import serve
+from formwork.version import VERSION
 
 app = typer.Typer(
     help="An OpenAI-compatible inference server built for structured output.",
@@ -22,6 +25,21 @@ app.command()(cluster)
 app.command()(batch)
 app.command()(check)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(bench)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"formwork {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

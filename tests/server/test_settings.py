@@ -1,14 +1,17 @@
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from formwork.engine.options import EngineOptions
+from formwork.server.cli.cluster import with_absolute_paths
 from formwork.server.cli.flags import with_settings
 from formwork.server.cli.main import app
+from formwork.server.cluster.settings import ClusterSettings
 from formwork.server.settings import EngineSettings, Settings
 
 
@@ -22,8 +25,46 @@ def parse(*arguments, **variables):
 
 
 def test_the_engines_options_are_all_settings_with_the_same_defaults():
-    assert EngineSettings.model_fields.keys() == EngineOptions.model_fields.keys()
     assert parse().engine_options() == EngineOptions()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "field", "value"),
+    [
+        ("quantize", "int4", "quantize", "int4"),
+        ("chat-template", "t.jinja", "chat_template", "t.jinja"),
+        ("generation-config", "auto", "generation_config", "auto"),
+        ("max-context", "512", "max_context", 512),
+        ("max-model-len", "512", "max_context", 512),
+        ("served-model-name", "org/x", "name", "org/x"),
+    ],
+)
+def test_an_option_is_a_flag_and_a_variable(name, text, field, value):
+    variable = "FORMWORK_" + name.upper().replace("-", "_")
+    assert getattr(parse(f"--{name}", text), field) == getattr(parse(**{variable: text}), field) == value
+
+
+def test_two_names_of_one_option_must_agree():
+    assert "different values" in parse("--max-model-len=512", FORMWORK_MAX_CONTEXT="1024")
+    assert parse("--max-model-len=512", FORMWORK_MAX_CONTEXT="512").engine_options().max_context == 512
+
+
+def test_adapters_are_repeated_listed_with_commas_or_a_mapping():
+    for settings in (
+        parse("--lora", "a=x", "--lora", "b=y"),
+        parse(FORMWORK_LORA="a=x, b=y"),
+        EngineSettings(lora={"a": "x", "b": Path("y")}),
+    ):
+        assert settings.engine_options().adapters == {"a": "x", "b": "y"}
+
+
+def test_a_cluster_gets_absolute_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("m.gguf").touch()
+    Path("tuned").mkdir()
+    settings = with_absolute_paths(ClusterSettings(model="m.gguf", lora=["a=tuned", "b=org/name"]))
+    assert settings.model == str(tmp_path / "m.gguf")
+    assert settings.adapters == {"a": str(tmp_path / "tuned"), "b": "org/name"}
 
 
 def test_a_flag_wins_over_its_variable():
@@ -49,6 +90,8 @@ def test_the_key_is_not_shown():
     [
         (["--max-running", "0"], {}, "--max-running"),
         (["--api-key", ""], {}, "--api-key"),
+        (["--lora", "folder"], {}, "--lora"),
+        (["--lora", "a=x", "--lora", "a=y"], {}, "--lora"),
         ([], {"FORMWORK_DTYPE": "half"}, "FORMWORK_DTYPE"),
     ],
 )
