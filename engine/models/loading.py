@@ -1,42 +1,30 @@
-"""From a model's name to its weights on the device."""
+"""From a checkpoint to its stock model on the chosen device."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.models.architecture import check_architecture, refuse
+from formwork.engine.models.architecture import check_architecture
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
+from formwork.engine.weights.stock import whole_model
 
 
 def load_model(options: EngineOptions, progress: Callable[[str], None]) -> PreTrainedModel:
-    device = _choose_device(options.device)
-    _check_folder(options.model)
     progress(f"Loading {options.model}")
-    with _refusing(options):
-        config = AutoConfig.from_pretrained(options.model, trust_remote_code=options.trust_remote_code)
-    check_architecture(config)
-    with _refusing(options):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            options.model,
-            config=config,
-            dtype=_choose_dtype(options, device, config.dtype),
-            trust_remote_code=options.trust_remote_code,
-            output_loading_info=True,
-        )
-        model.to(device)
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them at random.
-        refuse(
-            config, f"its checkpoint lacks {len(missing)} of a language model's weights, such as {missing[0]}"
-        )
-    return model
+    checkpoint = open_checkpoint(options)
+    check_architecture(checkpoint.config)
+    return load_whole_model(checkpoint, options)
 
 
-def _choose_device(name: str) -> torch.device:
+def load_whole_model(checkpoint: Checkpoint, options: EngineOptions) -> PreTrainedModel:
+    device = choose_device(options.device)
+    return whole_model(checkpoint, device, choose_dtype(checkpoint, options, device))
+
+
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.partition(":")
@@ -49,37 +37,13 @@ def _choose_device(name: str) -> torch.device:
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
-def _choose_dtype(
-    options: EngineOptions, device: torch.device, stored: torch.dtype | None
-) -> torch.dtype | str:
+def choose_dtype(checkpoint: Checkpoint, options: EngineOptions, device: torch.device) -> torch.dtype:
+    stored = checkpoint.config.dtype
     if device.type == "cpu":
         # The CPU's runners convert the weights as they pack them, so a second rounding would only lose.
-        return "auto"
+        return torch.float32 if options.dtype == "float32" else stored or torch.float32
     if options.dtype != "auto":
         return getattr(torch, options.dtype)
     if stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float16
-
-
-def _check_folder(name: str) -> None:
-    path = Path(name)
-    if path.is_file():
-        raise ModelRefused(f"{name} is a file. Give the folder that holds config.json and the safetensors.")
-    if path.is_dir() and not (path / "config.json").exists():
-        raise ModelRefused(f"The folder {name} has no config.json, so it holds no transformers model.")
-    if not path.exists() and name.startswith(("/", ".", "~")):
-        raise ModelRefused(f"There is no folder {name}.")
-
-
-@contextmanager
-def _refusing(options: EngineOptions) -> Iterator[None]:
-    """The hub, safetensors and transformers raise many types for a model that is missing or broken."""
-    try:
-        yield
-    except Exception as error:
-        if "trust_remote_code" in str(error) and not options.trust_remote_code:
-            reason = "it needs to run code from its repository. If you trust that, pass --trust-remote-code."
-        else:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelRefused(f"Can't load {options.model}: {reason}") from error

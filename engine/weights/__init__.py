@@ -1,0 +1,1 @@
+"""Reads checkpoints and adapters: safetensors, GGUF, quantized weights and LoRA."""

@@ -1,0 +1,62 @@
+"""A model's config, tokenizer and weights, whatever files they are stored in."""
+
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.options import EngineOptions
+from formwork.engine.weights.pretrained import PretrainedCheckpoint
+from formwork.engine.weights.quantized import Matrix
+
+
+class Checkpoint(Protocol):
+    """Weights have the names in the `state_dict` of transformers' text-only causal LM for `config`.
+
+    A multimodal model's other weights keep the names that they have in the model for `outer_config`.
+    Nothing that is read stays in memory once the caller drops it. It may be a view of the file: don't
+    write to it, and copy what you keep, since each view holds a file descriptor.
+    A file that is missing, broken or not supported raises `ModelRefused`.
+    """
+
+    name: str
+    config: PreTrainedConfig
+    """The language model's. Like the tokenizer, it is there before any safetensors are downloaded."""
+    outer_config: PreTrainedConfig
+    """The multimodal model's, or else `config` itself."""
+    trust_remote_code: bool
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase: ...
+
+    @property
+    def generation_config(self) -> GenerationConfig: ...
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A hex digest that changes with the weights or the config. None for weights in no file."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def tied(self, name: str, other: str) -> bool:
+        """Whether the two are one weight, as the embeddings and the head often are."""
+
+    def tensor(self, name: str) -> Tensor:
+        """A weight in its parameter's shape: in its stored type, or in fp32 if it is quantized."""
+
+    def matrix(self, name: str, expert: int | None = None) -> Matrix:
+        """A matrix as it is stored, or one of a stack of experts, which is always [outputs, inputs]."""
+
+
+def open_checkpoint(options: EngineOptions) -> Checkpoint:
+    name = options.model
+    path = Path(name)
+    if path.is_file():
+        raise ModelRefused(f"{name} is a file. Give the folder that holds config.json and the safetensors.")
+    if path.is_dir() and not (path / "config.json").exists():
+        raise ModelRefused(f"The folder {name} has no config.json, so it holds no transformers model.")
+    if not path.exists() and name.startswith(("/", ".", "~")):
+        raise ModelRefused(f"There is no folder {name}.")
+    return PretrainedCheckpoint(name, options.trust_remote_code)

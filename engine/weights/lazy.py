@@ -1,0 +1,109 @@
+"""What all checkpoints share: a table of readers, checked against the model that the config describes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from formwork.engine.weights.files import Unreadable, refusing
+from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.skeleton import build_skeleton
+
+Reader: TypeAlias = Callable[[], Matrix]
+COMPARED_ROWS = slice(64)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Stacked experts that are read one at a time, each as [outputs, inputs]."""
+
+    count: int
+    read: Callable[[int], Matrix]
+
+
+class LazyCheckpoint(ABC):
+    name: str
+    config: PreTrainedConfig
+    outer_config: PreTrainedConfig
+    trust_remote_code = False
+
+    @abstractmethod
+    def _find_weights(self) -> dict[str, Reader | Experts]:
+        """Downloads the files if need be, and reads their headers."""
+
+    @cached_property
+    def _skeleton(self) -> PreTrainedModel:
+        return build_skeleton(self.config, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(weight.shape) for name, weight in self._skeleton.state_dict().items()}
+
+    @cached_property
+    def _weights(self) -> dict[str, Reader | Experts]:
+        with refusing(self.name):
+            weights = self._find_weights()
+            for copy, source in self._skeleton.all_tied_weights_keys.items():
+                stored = [weights[name] for name in (source, copy) if name in weights]
+                # Like transformers, believe two different matrices over a config that ties them.
+                if len(stored) == 1 or (stored and _start_alike(*stored)):
+                    weights[copy] = weights[source] = stored[0]
+            if missing := sorted(self._shapes.keys() - weights.keys()):
+                raise Unreadable(
+                    f"it lacks {len(missing)} of a language model's weights, such as {missing[0]}"
+                )
+        return weights
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def tied(self, name: str, other: str) -> bool:
+        return self._weights[name] is self._weights[other]
+
+    def tensor(self, name: str) -> Tensor:
+        weight = self._weights[name]
+        with refusing(self.name):
+            if isinstance(weight, Experts):
+                tensor = torch.stack([_dense(weight.read(expert)) for expert in range(weight.count)])
+                tensor = tensor.mT if self._is_transposed(name) else tensor
+            else:
+                tensor = _dense(weight())
+            _check_shape(name, tensor, self._shapes.get(name, tuple(tensor.shape)))
+        return tensor
+
+    def matrix(self, name: str, expert: int | None = None) -> Matrix:
+        weight, shape = self._weights[name], self._shapes[name]
+        if (expert is None) != (len(shape) == 2):
+            raise ValueError(f"{name} has the shape {shape}, so `expert` can't be {expert}.")
+        if expert is not None and not isinstance(weight, Experts):
+            matrix: Matrix = self.tensor(name)[expert]
+            return matrix.T if self._is_transposed(name) else matrix  # type: ignore[union-attr]
+        with refusing(self.name):
+            matrix = weight.read(expert or 0) if isinstance(weight, Experts) else weight()
+            _check_shape(name, matrix, shape[:0:-1] if self._is_transposed(name) else shape[-2:])
+        return matrix
+
+    def _is_transposed(self, name: str) -> bool:
+        """Whether stacked experts are [experts, inputs, outputs] in transformers, as gpt-oss's are."""
+        module = self._skeleton.get_submodule(name.rpartition(".")[0])
+        return len(self._shapes[name]) == 3 and getattr(module, "is_transposed", False)
+
+
+def _dense(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def _start_alike(*weights: Reader | Experts) -> bool:
+    return torch.equal(*(dequantize(read(), COMPARED_ROWS) for read in weights if callable(read)))
+
+
+def _check_shape(name: str, weight: Matrix, expected: tuple[int, ...]) -> None:
+    if tuple(weight.shape) != expected:
+        raise Unreadable(
+            f"the tensor {name} has the shape {list(weight.shape)}, and its config asks for {list(expected)}"
+        )

@@ -1,0 +1,161 @@
+"""Quantized matrices as plain data. Each is [outputs, inputs], and `matrix[rows]` keeps it quantized."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+import gguf
+import torch
+from torch import Tensor
+
+Rows: TypeAlias = slice | Tensor
+ALL_ROWS = slice(None)
+
+
+class QuantizedMatrix(ABC):
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def __getitem__(self, rows: Rows) -> "Matrix": ...
+
+    @abstractmethod
+    def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
+        """The rows' exact values, in fp32."""
+
+
+Matrix: TypeAlias = Tensor | QuantizedMatrix
+
+
+def dequantize(matrix: Matrix, rows: Rows = ALL_ROWS) -> Tensor:
+    """Rows of any matrix, in fp32."""
+    return matrix[rows].float() if isinstance(matrix, Tensor) else matrix.dequantize(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class GgmlMatrix(QuantizedMatrix):
+    """ggml's blocks as a GGUF file holds them. MXFP4 from safetensors takes this form too."""
+
+    blocks: Tensor
+    """uint8, [outputs, bytes of a row]."""
+    type: gguf.GGMLQuantizationType
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        weights, size = gguf.GGML_QUANT_SIZES[self.type]
+        return len(self.blocks), self.blocks.shape[1] // size * weights
+
+    def __getitem__(self, rows: Rows) -> Self:
+        return replace(self, blocks=self.blocks[rows])
+
+    def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
+        return torch.from_numpy(gguf.dequantize(self.blocks[rows].numpy(), self.type))
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerMatrix(QuantizedMatrix):
+    """A weight is `scale * (value - zero)`, with a scale and a zero point for each group of inputs."""
+
+    values: Tensor
+    """uint8, [outputs, inputs], each below `2**bits`."""
+    scales: Tensor
+    """fp32, [outputs, groups]. The last group may be short."""
+    zeros: Tensor
+    """int16, [outputs, groups]."""
+    group_size: int
+    bits: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.values.shape[1]
+
+    def __getitem__(self, rows: Rows) -> Self:
+        return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=self.zeros[rows])
+
+    def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
+        zeros, scales = (_spread(t[rows], self.group_size, self.shape[1]) for t in (self.zeros, self.scales))
+        return self.values[rows].float().sub_(zeros).mul_(scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Float8Matrix(QuantizedMatrix):
+    """A weight is `scale * value`. Scales by tensor, channel or block are all given for each row."""
+
+    values: Tensor
+    """One of torch's float8 types, [outputs, inputs]."""
+    scales: Tensor
+    """fp32, [outputs, groups]. The last group may be short."""
+    group_size: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.values.shape[1]
+
+    def __getitem__(self, rows: Rows) -> Self:
+        return replace(self, values=self.values[rows], scales=self.scales[rows])
+
+    def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
+        return self.values[rows].float().mul_(_spread(self.scales[rows], self.group_size, self.shape[1]))
+
+
+@dataclass(frozen=True, eq=False)
+class PermutedMatrix(QuantizedMatrix):
+    """A matrix whose groups cover its inputs in another order: `x @ self.T == x[:, inputs] @ stored.T`."""
+
+    stored: QuantizedMatrix
+    inputs: Tensor
+    """int64: the input that each of the stored columns multiplies."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stored.shape
+
+    def __getitem__(self, rows: Rows) -> Self:
+        return replace(self, stored=self.stored[rows])  # type: ignore[arg-type]
+
+    def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
+        return self.stored.dequantize(rows).index_select(1, self.inputs.argsort())
+
+
+@dataclass(frozen=True, eq=False)
+class ConcatenatedMatrix(QuantizedMatrix):
+    """Matrices that are stored apart and form one parameter, such as an expert's gate and up projections."""
+
+    parts: tuple[Matrix, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+
+    def __getitem__(self, rows: Rows) -> Matrix:
+        """Rows that all lie in one part come in that part's form."""
+        indices = torch.arange(self.shape[0])[rows]
+        starts = torch.tensor([0, *(part.shape[0] for part in self.parts)]).cumsum(0)
+        owners, counts = (torch.bucketize(indices, starts, right=True) - 1).unique_consecutive(
+            return_counts=True
+        )
+        runs = zip(owners.tolist(), indices.split(counts.tolist()), strict=True)
+        return concatenate([self.parts[owner][run - starts[owner]] for owner, run in runs])
+
+    def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
+        chosen = self[rows]
+        parts = chosen.parts if isinstance(chosen, ConcatenatedMatrix) else [chosen]
+        return torch.cat([dequantize(part) for part in parts])
+
+
+def concatenate(parts: Sequence[Matrix]) -> Matrix:
+    """One matrix with the rows of all. Dense parts, and ggml blocks of one type, are really joined."""
+    if len(parts) == 1:
+        return parts[0]
+    if len(dense := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
+        return torch.cat(dense)
+    ggml = [part for part in parts if isinstance(part, GgmlMatrix)]
+    if len(ggml) == len(parts) and len({part.type for part in ggml}) == 1:
+        return GgmlMatrix(torch.cat([part.blocks for part in ggml]), ggml[0].type)
+    return ConcatenatedMatrix(tuple(parts))
+
+
+def _spread(by_group: Tensor, group_size: int, inputs: int) -> Tensor:
+    return by_group.repeat_interleave(group_size, 1)[:, :inputs]
