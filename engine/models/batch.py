@@ -42,3 +42,14 @@ def pack(segments: Sequence[Segment], block_size: int) -> Batch:
         table[: len(segment.blocks)] = segment.blocks
     columns = (tokens, positions, slots, logit_rows, row_starts)
     return Batch._make([*(np.array(column, np.int32) for column in columns), tables])
+
+
+def rope_positions(segment: Segment) -> Indexes:
+    """Shape (3, tokens): each token's position on the axes of M-RoPE. Without images, all are its index."""
+    start, end = segment.start, segment.start + len(segment.tokens)
+    if segment.images is None or segment.images.rope_positions is None:
+        return np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
+    prompt = segment.images.rope_positions.numpy()
+    length = prompt.shape[1]
+    later = np.arange(max(start, length), end) - length + prompt.max() + 1
+    return np.hstack([prompt[:, start:end], np.tile(later, (3, 1))]).astype(np.int32)

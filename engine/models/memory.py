@@ -1,9 +1,10 @@
-"""How large the KV cache is."""
+"""How large the caches are in the host's memory."""
 
 from pathlib import Path
 
 import psutil
 
+from formwork.engine.cache.sizing import CacheCosts, CacheSizes, size_caches
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 
@@ -24,6 +25,20 @@ def free_host_bytes() -> int:
 def spare_host_bytes() -> int:
     """What the KV cache takes by default."""
     return int(free_host_bytes() * HOST_SHARE)
+
+
+def host_cache_sizes(
+    costs: CacheCosts, options: EngineOptions, block_size: int, step_tokens: int, max_context: int
+) -> CacheSizes:
+    free = free_host_bytes()
+    sizes = size_caches(costs, options, block_size, step_tokens, max_context, int(free * HOST_SHARE))
+    # Pages are committed as the cache fills, so one that is too large would kill the server much later.
+    if (wanted := sizes.total_bytes(costs, block_size)) > free:
+        raise ModelRefused(
+            f"A KV cache of {sizes.block_count * block_size:,} tokens needs {wanted / 1e9:,.1f} GB, "
+            f"and {free / 1e9:.1f} GB are free. Lower --kv-cache-tokens."
+        )
+    return sizes
 
 
 def host_block_count(options: EngineOptions, block_size: int, token_bytes: int, max_context: int) -> int:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from formwork.engine.protocols import Runner, Segment
+from formwork.engine.cache.specs import StatePlan
+from formwork.engine.protocols import Runner, RunnerInfo, Segment
 
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
@@ -16,7 +17,8 @@ class Reference:
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
-        vocab_size = model.get_input_embeddings().num_embeddings
+        # The lower half, since the placeholders of images and sound lie at the end of a vocabulary.
+        vocab_size = model.config.get_text_config().vocab_size // 2
         tokens = torch.randint(vocab_size, (PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
         self._tokens = tokens.tolist()
         logits = model(input_ids=tokens[None].to(model.device), use_cache=False).logits[0]
@@ -27,22 +29,32 @@ class Reference:
         """How far the runner is off, as a share of the logits' spread. It overwrites the first blocks.
 
         The tokens run in chunks, each behind an unrelated sequence, so that a model which carries state
-        from token to token by any way but attention, or ignores the given positions, comes out wrong.
+        from token to token outside the runner's caches, or ignores the given positions, comes out wrong.
         """
         info = runner.info
+        pool = min([info.block_count, *(spec.block_count for spec in info.windows)])
         spare_block = -(-PROBE_TOKENS // info.block_size)
-        blocks = list(range(min(spare_block, info.block_count)))
-        length = min(PROBE_TOKENS, len(blocks) * info.block_size)
-        has_room = spare_block < info.block_count and info.step_tokens > 1
-        neighbours = [Segment(self._tokens[-1:], 0, [spare_block], [])] if has_room else []
+        blocks = list(range(min(spare_block, pool)))
+        length = min(PROBE_TOKENS, len(blocks) * info.block_size, info.max_context)
+        has_room = spare_block < pool and info.step_tokens > 1
+        stateless = StatePlan(source=None, position=0, saves=(), ring=0, keep_from=1)
+        neighbours = [_segment(info, self._tokens[-1:], 0, [spare_block], stateless)] if has_room else []
         chunk = min(PROBE_TOKENS // 3, info.step_tokens - len(neighbours), info.max_logit_rows)
-        parts = []
+        parts, saved = [], 0
         for start in range(0, length, chunk):
-            tokens = self._tokens[start : min(start + chunk, length)]
-            hidden = runner.forward([*neighbours, Segment(tokens, start, blocks, list(range(len(tokens))))])
+            # The state is saved one token into each chunk, so the next one replays the rest from the ring.
+            plan = StatePlan(0 if saved else None, saved, ((start + 1, 0),), ring=0, keep_from=start + 1)
+            saved = start + 1
+            segment = _segment(info, self._tokens[start : min(start + chunk, length)], start, blocks, plan)
+            segment.logit_offsets.extend(range(len(segment.tokens)))
+            hidden = runner.forward([*neighbours, segment])
             parts.append(runner.logits(hidden, None).to("cpu", torch.float32, copy=True))
         expected = self._logits[:length]
         return float(_spread(torch.cat(parts) - expected) / _spread(expected))
+
+
+def _segment(info: RunnerInfo, tokens: list[int], start: int, blocks: list[int], plan: StatePlan) -> Segment:
+    return Segment(tokens, start, blocks, [], (blocks,) * len(info.windows), plan if info.recurrent else None)
 
 
 def _spread(logits: Tensor) -> Tensor:

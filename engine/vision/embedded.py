@@ -1,7 +1,7 @@
 """A prompt's images, encoded. Plain data."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,6 +16,8 @@ class ImageSpan:
     """Shape (tokens, width), as the first layer reads them."""
     digest: bytes
     """Of the image. It joins the hash of every block that the span touches."""
+    deepstack: "tuple[Tensor, ...]" = ()
+    """Each like `embeddings`. Number `i` is added to the span's hidden states after layer `i`."""
 
     @property
     def end(self) -> int:
@@ -25,7 +27,7 @@ class ImageSpan:
 @dataclass(frozen=True, eq=False)
 class PromptImages:
     spans: tuple[ImageSpan, ...]
-    bidirectional: bool = False
-    """A span's tokens all see each other, so the scheduler never splits one between passes."""
+    bidirectional: Literal["all", "sliding"] | None = None
+    """The layers in which a span's tokens all see each other. If any, no pass may end inside a span."""
     rope_positions: "Tensor | None" = None
     """For M-RoPE, shape (3, prompt tokens). A later token is one past the highest before it, on all axes."""

@@ -6,7 +6,7 @@ from formwork.engine.models import memory
 from formwork.engine.options import EngineOptions
 from tests.engine.models.tiny import random_tokens, run_alone, runner_for, stock_logits, tiny_model
 
-HYBRID = {"layer_types": ["conv", "full_attention"]}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
 """Tiny random-weight models, and ways to drive a runner without the scheduler."""
 
 import random
+from copy import deepcopy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from formwork.engine.models.build import build_runner
+from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Segment
+from tests.engine.models.caches import Caches
 
 VOCAB_SIZE = 203
 SIZES = {
@@ -65,17 +67,148 @@ GENERIC_ONLY = {
     "stablelm": ("stablelm", {"hidden_size": 128}),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
 }
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 7,
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS = {
+    **MIXED_LAYERS,
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "use_bidirectional_attention": "vision",
+}
+SHORT_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+GRANITE_H = {
+    **MULTIPLIERS,
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "num_local_experts": 4,
+    "intermediate_size": 64,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+NEMOTRON_H = {
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M*EM-",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 128,
+}
+PHI3 = {"hidden_size": 128, "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.75}}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+MINISTRAL_ROPE = YARN_ROPE | {"original_max_position_embeddings": 16, "factor": 16.0}
+TEXT_MODELS = {
+    **FUSED,
+    **GENERIC_ONLY,
+    "phi3": ("phi3", PHI3),
+    "granitemoe": ("granitemoe", {**MULTIPLIERS, "num_local_experts": 4, "intermediate_size": 64}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS),
+    "qwen3_5": ("qwen3_5_text", DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET, **EXPERTS, "shared_expert_intermediate_size": 128}),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_moe": ("gemma4_text", GEMMA4_EXPERTS),
+    "lfm2": ("lfm2", {**SHORT_CONV, "head_dim": 32, "hidden_size": 128}),
+    "lfm2_moe": ("lfm2_moe", {**SHORT_CONV, **EXPERTS, "num_dense_layers": 1, "hidden_size": 128}),
+    "granite4_h": ("granitemoehybrid", GRANITE_H),
+    "nemotron_h": ("nemotron_h", NEMOTRON_H),
+}
+
+IMAGE_TOKEN = VOCAB_SIZE - 1
+"""`random_tokens` never gives it, nor the two before it, which stand for video and audio."""
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+SQUARE_TOWER = TOWER | {"image_size": 32, "patch_size": 8}
+QWEN_TOWER = TOWER | {"out_hidden_size": 96, "patch_size": 4, "num_position_embeddings": 16}
+QWEN_VISION = {"vision_config": QWEN_TOWER, "video_token_id": IMAGE_TOKEN - 1}
+GEMMA4_VISION = {
+    "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256},
+    "video_token_id": IMAGE_TOKEN - 1,
+    "audio_token_id": IMAGE_TOKEN - 2,
+}
+MULTIMODAL_MODELS = {
+    # name: (model type, its settings, (the language model's type, its settings))
+    "smolvlm": ("idefics3", {"vision_config": SQUARE_TOWER}, ("llama", {})),
+    "ministral3": (
+        "mistral3",
+        {"vision_config": SQUARE_TOWER | {"model_type": "pixtral"}},
+        ("ministral3", {"rope_parameters": MINISTRAL_ROPE | {"llama_4_scaling_beta": 0.5}}),
+    ),
+    "qwen3_vl": (
+        "qwen3_vl",
+        QWEN_VISION | {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+        ("qwen3_vl_text", {"rope_parameters": MROPE}),
+    ),
+    "qwen3_5_vl": ("qwen3_5", QWEN_VISION, TEXT_MODELS["qwen3_5"]),
+    "gemma3_vl": (
+        "gemma3",
+        {"vision_config": SQUARE_TOWER | {"vision_use_head": False}, "mm_tokens_per_image": 16},
+        TEXT_MODELS["gemma3"],
+    ),
+    "gemma4_vl": ("gemma4", GEMMA4_VISION, TEXT_MODELS["gemma4"]),
+    "gemma4_moe_vl": ("gemma4", GEMMA4_VISION, TEXT_MODELS["gemma4_moe"]),
+}
+FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
+
+
+def tiny_config(name, **settings):
+    """`settings` are those of the language model. A name that is not in `FAMILIES` is a model type."""
+    if name not in MULTIMODAL_MODELS:
+        model_type, defaults = TEXT_MODELS.get(name, (name, {}))
+        return AutoConfig.for_model(model_type, **deepcopy(SIZES | defaults | settings))
+    model_type, outer, (text_type, defaults) = deepcopy(MULTIMODAL_MODELS[name])
+    text = AutoConfig.for_model(text_type, **SIZES | defaults | settings)
+    return AutoConfig.for_model(model_type, text_config=text, image_token_id=IMAGE_TOKEN, **outer)
 
 
 def tiny_model(name, **settings):
     """The same weights at every call. Norms and biases are random too, so that they can't be left out."""
-    model_type, defaults = (FUSED | GENERIC_ONLY).get(name, (name, {}))
-    config = AutoConfig.for_model(model_type, **SIZES | defaults | settings)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    kind = AutoModelForImageTextToText if name in MULTIMODAL_MODELS else AutoModelForCausalLM
+    model = kind.from_config(tiny_config(name, **settings), attn_implementation="eager")
+    model.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
-    for key, weight in model.named_parameters():
-        is_gain = weight.ndim == 1 and key.endswith("weight")
-        weight.normal_(float(is_gain), 0.3 if weight.ndim == 1 else 0.1, generator=generator)
+    for key, weight in model.state_dict().items():
+        is_gain = weight.ndim == 1 and key.endswith(("weight", "scale", "scalar"))
+        # A slow decay and a strong convolution, so that a wrong state still shows many tokens later.
+        mean = -3.0 if key.endswith("A_log") else float(is_gain)
+        is_filter = weight.ndim == 3 and "conv" in key
+        weight.normal_(mean, 0.3 if weight.ndim == 1 or is_filter else 0.1, generator=generator)
     return model
 
 
@@ -84,7 +217,7 @@ def runner_for(model, progress=lambda _: None, **options):
 
 
 def random_tokens(count, seed=0):
-    return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
+    return random.Random(seed).choices(range(IMAGE_TOKEN - 2), k=count)
 
 
 def stock_logits(model, tokens):
@@ -105,8 +238,13 @@ def segment(tokens, blocks, start=0, end=None):
 
 
 def run(runner, *segments):
+    """The logits of one pass. A segment without window tables uses its `blocks` in every pool."""
+    tables = len(runner.info.windows)
+    segments = [
+        each._replace(window_blocks=each.window_blocks or (each.blocks,) * tables) for each in segments
+    ]
     return runner.logits(runner.forward(segments), None).clone()
 
 
-def run_alone(runner, tokens):
-    return run(runner, segment(tokens, *scattered_blocks(runner, len(tokens))))
+def run_alone(runner, tokens, **fields):
+    return run(runner, Caches(runner).sequence(tokens, **fields).next())
