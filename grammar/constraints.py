@@ -1,9 +1,12 @@
 """What a reply may be asked to conform to. Plain, hashable data: each one is its own cache key."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 Whitespace = Literal["auto", "compact", "indent"]
+KeyOrder = Literal["auto", "declared", "any"]
+"""`auto` keeps required keys in their declared order, and lets an optional key come at any point."""
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 """What a tool with an empty schema takes."""
 
@@ -15,6 +18,9 @@ class JsonSchema:
     strict: bool = False
     """Close every object that declares properties and is silent on others."""
     whitespace: Whitespace = "auto"
+    key_order: KeyOrder = "auto"
+    quote: bool = False
+    """Treat every string without `enum`, `const`, `format`, `pattern` or `"x-quote": false` as a quote."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,19 @@ class Ebnf:
     """A grammar in EBNF or GBNF, starting at the rule `root`."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class Lark:
+    """A grammar in llguidance's dialect of Lark, starting at the rule `start`."""
+
+    text: str
+
+
+def grammar_constraint(text: str) -> Ebnf | Lark:
+    """Tell the two notations apart by their first rule: EBNF defines it with `::=`, and Lark with `:`."""
+    first_rule = re.search(r"^[ \t]*[?!]?[\w.-]+(?:\[[^\]\n]{0,200}\])?\s*(::=|:)", text, re.MULTILINE)
+    return Lark(text) if first_rule and first_rule[1] == ":" else Ebnf(text)
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,9 @@ class ToolCalls:
     parallel: bool = True
     answer: JsonSchema | None = None
     """What an answer must conform to. Without it, an answer is free text."""
+    key_order: KeyOrder = "auto"
+    quote: bool = False
+    """As in `JsonSchema`, for the arguments of every tool."""
 
 
-Constraint = JsonSchema | Regex | Choice | Ebnf | Dfa | ToolCalls
+Constraint = JsonSchema | Regex | Choice | Ebnf | Lark | Dfa | ToolCalls

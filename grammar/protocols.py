@@ -1,4 +1,4 @@
-"""How the engine sees a constraint, and how a guide sees a matching engine."""
+"""How the engine sees a constraint, and how a guide sees a backend."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -14,7 +14,7 @@ class ForcedRun(NamedTuple):
     tokens: list[int]
     """Tokens to append without sampling. They end with a stop token where only the end is legal."""
     tail: bytes = b""
-    """Fixed text after them, held back because a longer token could span its end."""
+    """Fixed text after them, left to token healing because a longer token could span its end."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,24 @@ class Intervention:
     kind: Literal["rewritten", "loop_ended", "closed"]
     original: str | None = None
     """What the model wrote, where the value was rewritten."""
+    call: int | None = None
+    """The index of the tool call, where the value is one of its arguments."""
+
+
+class Value(NamedTuple):
+    """The JSON value that a guide stands in, or just before."""
+
+    pointer: str
+    written: bytes
+    """Its JSON text so far. Empty before its first byte."""
+    listed: tuple[bytes, ...]
+    """The JSON texts of the choices that the schema lists: `enum`, `const`, `null`, `true` and `false`."""
+    is_closed: bool
+    """Whether those are the only choices."""
+    is_quote: bool
+    """Whether a string here must be a passage of the source."""
+    call: int | None = None
+    """The index of the tool call, where the value is one of its arguments."""
 
 
 class Guide(Protocol):
@@ -44,8 +62,29 @@ class Guide(Protocol):
     def cut_short(self) -> bool:
         """Whether the document was steered to an early ending to fit its token limit."""
 
+    @property
+    def conforming(self) -> int:
+        """The position up to which the text follows the constraint.
+
+        Any later tokens are a value that the model is writing in its own form, which `recover` will
+        replace. A reply that is cut off must leave them out.
+        """
+
+    @property
+    def interventions(self) -> tuple[Intervention, ...]:
+        """The values so far that the server ended or rewrote."""
+
+    def value(self) -> Value | None:
+        """None outside JSON, in a key, and between a value and the next comma."""
+
+    def draft(self) -> bytes:
+        """Text that very likely comes next, such as the rest of a quoted passage. Often empty."""
+
     def fill_mask(self, mask: Bitmask) -> None:
-        """Overwrite one row with the legal tokens. It is all zeros at a dead end."""
+        """Overwrite one row with the tokens that may be sampled. It is all zeros at a dead end.
+
+        `accept` can still refuse one: it may fail a value check, or start a value that needs rewriting.
+        """
 
     def accept(self, token: int) -> bool:
         """Advance, or return False and stay put if the token is illegal or fails a value check.
@@ -56,7 +95,7 @@ class Guide(Protocol):
     def recover(self, refused: int | None) -> int:
         """Rule out the choice that led to a refused token, or to a dead end (None).
 
-        Goes back to the position from which to sample again, and returns it.
+        Goes back to the position from which to sample again, and returns it. A forced run may follow.
         Raises a `GrammarError` where there is no way on.
         """
 
@@ -83,19 +122,24 @@ class Grammar(Protocol):
     def checked_on_close(self) -> tuple[str, ...]:
         """JSON pointers of the keywords that value checks enforce, and the mask does not."""
 
-    def guide(self, close_within: int | None = None) -> Guide:
+    def guide(self, close_within: int | None = None, source: str = "") -> Guide:
         """Check out a guide at position 0.
+
+        Quotes are passages of `source`. It also shows which repeats and number formats to expect.
 
         With `close_within`, its masks steer to a valid ending within that many tokens, the stop
         token included. Raises `ConstraintRefused` if even the shortest document is longer.
         """
 
-    def check(self, text: str) -> Verdict:
-        """Run a whole text through the masks and value checks that generation uses."""
+    def check(self, text: str, source: str | None = None) -> Verdict:
+        """Run a whole text through the masks and value checks that generation uses.
+
+        Without a `source`, a quote is judged as an ordinary string.
+        """
 
 
 class Matcher(Protocol):
-    """A matching engine's state. Stop tokens are legal exactly where the text is complete."""
+    """A backend's state. Stop tokens are legal exactly where the text is complete."""
 
     def fill_mask(self, mask: Bitmask) -> None: ...
 

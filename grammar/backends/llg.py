@@ -47,7 +47,7 @@ class LlguidanceEngine:
 
     def compile(self, source: Source) -> Callable[[], Matcher]:
         lark = f"start: %json {source.text}" if source.form == "json_schema" else source.text
-        grammar = LLMatcher.grammar_from_lark(f"{NO_FORCING}\n{lark}")
+        grammar = LLMatcher.grammar_from_lark(f"{lark}\n{NO_FORCING}")
         pristine = LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS)
         if pristine.is_error():
             # The lines after the cause quote the grammar, which the user didn't write.

@@ -7,7 +7,7 @@ import numpy as np
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, TokenRejected
 from formwork.grammar.guides.closing import ClosingGuide, search_ending
-from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Verdict
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value, Verdict
 from formwork.grammar.vocabulary.tokens import is_legal
 
 SLOW_MASK_SECONDS = 0.02
@@ -19,6 +19,7 @@ class MatcherGuide:
     """For a constraint that the masks enforce in full, so that nothing is ever taken back."""
 
     cut_short = False
+    interventions: tuple[Intervention, ...] = ()
 
     def __init__(self, pool: MatcherPool, backends: Backends) -> None:
         self.backends = backends
@@ -30,6 +31,16 @@ class MatcherGuide:
     @property
     def settled(self) -> int:
         return len(self.tokens)
+
+    @property
+    def conforming(self) -> int:
+        return len(self.tokens)
+
+    def value(self) -> Value | None:
+        return None
+
+    def draft(self) -> bytes:
+        return b""
 
     def fill_mask(self, mask: Bitmask) -> None:
         started = thread_time()
@@ -70,7 +81,7 @@ class MatcherGrammar:
         self.pool = pool
         self.backends = backends
 
-    def guide(self, close_within: int | None = None) -> Guide:
+    def guide(self, close_within: int | None = None, source: str = "") -> Guide:
         guide = self.plain_guide()
         return guide if close_within is None else ClosingGuide(guide, close_within, self.find_ending)
 
@@ -80,7 +91,7 @@ class MatcherGrammar:
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
         return search_ending(guide, enough)
 
-    def check(self, text: str) -> Verdict:
+    def check(self, text: str, source: str | None = None) -> Verdict:
         guide = self.guide()
         try:
             return check_text(guide, self.backends, text)

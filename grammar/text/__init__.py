@@ -1,15 +1,16 @@
 """The constraints other than a JSON schema or tools."""
 
 from formwork.grammar.backends import Backends
-from formwork.grammar.constraints import Choice, Dfa, Ebnf, Regex
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, Lark, Regex
 from formwork.grammar.protocols import Grammar
 from formwork.grammar.text.choice import compile_choice
 from formwork.grammar.text.dfa import DfaGrammar
 from formwork.grammar.text.ebnf import compile_ebnf
+from formwork.grammar.text.lark import compile_lark
 from formwork.grammar.text.regex import compile_regex
 
 
-def build(constraint: Regex | Choice | Ebnf | Dfa, backends: Backends) -> Grammar:
+def build(constraint: Regex | Choice | Ebnf | Lark | Dfa, backends: Backends) -> Grammar:
     match constraint:
         case Regex():
             return compile_regex(constraint, backends)
@@ -17,5 +18,7 @@ def build(constraint: Regex | Choice | Ebnf | Dfa, backends: Backends) -> Gramma
             return compile_choice(constraint, backends)
         case Ebnf():
             return compile_ebnf(constraint, backends)
+        case Lark():
+            return compile_lark(constraint, backends)
         case Dfa():
             return DfaGrammar(constraint, backends)

@@ -24,7 +24,7 @@ class DfaGrammar(MatcherGrammar):
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int]:
         return self._automaton.shortest_ending(cast(_DfaMatcher, guide.matcher).state)
 
-    def check(self, text: str) -> Verdict:
+    def check(self, text: str, source: str | None = None) -> Verdict:
         """A text has many spellings in tokens, and is accepted if any of them is."""
         encoded = text.encode(errors="surrogatepass")
         exits, pieces = self._automaton.exits, self.backends.vocabulary.pieces

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
-from formwork.grammar.protocols import Bitmask, ForcedRun
+from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
 from formwork.grammar.vocabulary.tokens import mask_of
 
 if TYPE_CHECKING:
@@ -54,6 +54,20 @@ class ClosingGuide:
             return self._position
         bound = self._guide.settled
         return next(point.position for point in reversed(self._checkpoints) if point.position <= bound)
+
+    @property
+    def conforming(self) -> int:
+        return self._position
+
+    @property
+    def interventions(self) -> tuple[Intervention, ...]:
+        return (Intervention("", "closed"),) if self._closing else ()
+
+    def value(self) -> Value | None:
+        return None if self._closing else self._guide.value()
+
+    def draft(self) -> bytes:
+        return b"" if self._closing else self._guide.draft()
 
     def fill_mask(self, mask: Bitmask) -> None:
         if (ending := self._rest_of_ending()) is None:
