@@ -16,7 +16,7 @@ from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBod
 from formwork.server.body import Json, read_body
 from formwork.server.errors import ApiError, as_api_error
 from formwork.server.generation import Generation
-from formwork.server.lane import Lane
+from formwork.server.offload import Lane
 from formwork.server.observability.metrics import Metrics
 from formwork.server.prompts.prompter import Prompter
 

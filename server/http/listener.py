@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from formwork.server.app import create_app
+from formwork.server.http.app import create_app
 from formwork.server.cli.loading import fail, report
 from formwork.server.observability.logs import logger
 from formwork.server.settings import Settings
