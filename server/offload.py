@@ -6,24 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from formwork.engine.errors import Overloaded
+from formwork.engine.errors import Overloaded, Unavailable
 from formwork.server import limits
 
 Result = TypeVar("Result")
 
 _SMALL_BYTES = 16_384
-"""Up to here, the work takes a few milliseconds: no more than waiting for a core would."""
+"""Up to this size, work takes a few milliseconds, and is cheaper to do on the loop."""
 
 
-class Lane:
+class WorkerThread:
     def __init__(self, name: str) -> None:
+        """`name` says what waits for the thread, in the plural."""
         self._name = name
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix=name)
         self._admitted = 0
+        self._closed = False
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        if self._admitted >= limits.LANE_PLACES:
+    def admit(self) -> Iterator[None]:
+        """Hold one of the queue's places, or raise `Overloaded`."""
+        if self._admitted >= limits.QUEUED_JOBS:
             raise Overloaded(f"{self._admitted} {self._name} are waiting already. Try again shortly.")
         self._admitted += 1
         try:
@@ -32,11 +35,18 @@ class Lane:
             self._admitted -= 1
 
     async def run(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self._thread.submit(work))
+        if self._closed:
+            raise Unavailable("The server has shut down.")
+        return await asyncio.wrap_future(self._executor.submit(work))
 
     async def run_if_large(self, size: int, work: Callable[[], Result]) -> Result:
         """Run `work` here if its input is small, and on the thread otherwise."""
         if size <= _SMALL_BYTES:
             return work()
-        with self.place():
+        with self.admit():
             return await self.run(work)
+
+    def close(self) -> None:
+        """Cancel the work that waits, and end the thread once the running work is done."""
+        self._closed = True
+        self._executor.shutdown(cancel_futures=True)

@@ -14,10 +14,10 @@ from formwork.server.api.store import Store
 from formwork.server.api.translator import Context, Translator
 from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
 from formwork.server.body import Json, read_body
-from formwork.server.errors import ApiError, as_api_error
+from formwork.server.errors import FAILURE_CODES, ApiError, as_api_error
 from formwork.server.generation import Generation
-from formwork.server.offload import Lane
 from formwork.server.observability.metrics import Metrics
+from formwork.server.offload import WorkerThread
 from formwork.server.prompts.prompter import Prompter
 
 if TYPE_CHECKING:
@@ -35,12 +35,17 @@ class Service:
 
     def __init__(self, engine: "Engine", name: str, instance: str = "") -> None:
         self.engine = engine
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)
         self._context = Context(name, prompter, engine.vocabulary, Store(instance))
-        self._large = Lane("large requests")
-        self._checks = Lane("grammar checks")
+        self._large = WorkerThread("large requests")
+        self._checks = WorkerThread("grammar checks")
         self._started = int(time.time())
+
+    def close(self) -> None:
+        """End the service's threads. The engine is the caller's to close."""
+        self._large.close()
+        self._checks.close()
 
     async def answer(self, path: str, body: bytes) -> Json:
         """The unstreamed reply of a generating route."""
@@ -60,7 +65,7 @@ class Service:
                 yield Generation(translator, request, events, self.metrics, arrived)
 
     async def check(self, raw: bytes) -> Json:
-        with self._failures() as spellings, self._checks.place():
+        with self._failures() as spellings, self._checks.admit():
             body = await self._large.run_if_large(len(raw), partial(read_body, CheckBody, raw))
             spellings["constraint"], constraint = await self._large.run_if_large(len(raw), body.subject)
             started = time.perf_counter()

@@ -1,9 +1,9 @@
 """The ASGI application."""
 
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import disable_created_metrics
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -15,6 +15,7 @@ from formwork.server.http.openapi import document
 from formwork.server.http.routes import guarded_routes, open_routes
 from formwork.server.service import Service
 from formwork.server.settings import Settings
+from formwork.version import VERSION
 
 if TYPE_CHECKING:
     from formwork.engine.engine import Engine
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 def create_app(engine: "Engine", settings: Settings, instance: str = "") -> FastAPI:
     """The caller holds `async with engine` on the loop that serves it. `instance` goes into stored ids."""
-    app = FastAPI(title="Formwork", version=version("formwork"), openapi_url=None)
+    disable_created_metrics()
+    app = FastAPI(title="Formwork", version=VERSION, openapi_url=None)
     app.state.service = service = Service(engine, settings.name, instance)
     app.openapi = lambda: document(app)  # type: ignore[method-assign]
     app.include_router(guarded_routes(service, settings))

@@ -1,21 +1,24 @@
 """The listening socket, and the server's life from its first request to a clean exit."""
 
 import json
+import os
 import signal
 import socket
+import sys
+from contextlib import closing
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 
 from formwork.server.http.app import create_app
-from formwork.server.cli.loading import fail, report
 from formwork.server.observability.logs import logger
-from formwork.server.settings import Settings
+from formwork.server.settings import ENV_PREFIX, Settings
 
 if TYPE_CHECKING:
     from formwork.engine.engine import Engine
 
+_KEY_VARIABLE = f"{ENV_PREFIX}API_KEY"
 _FLUSH_SECONDS = 2
 """After the engine has drained, how long slow readers get to take their last bytes."""
 _KEEP_ALIVE_SECONDS = 75
@@ -35,11 +38,11 @@ _EXAMPLE = {
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the address without listening, so that connections are refused until the model is loaded."""
+    """Take the address, or exit with the reason. Connections wait until the model is loaded."""
     try:
         return _bind(host, port)
     except OSError as error:
-        fail(f"can't listen on {host}:{port}: {error.strerror}. Try --host or --port.")
+        sys.exit(f"formwork: can't listen on {host}:{port}: {error.strerror}. Try --host or --port.")
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -49,6 +52,8 @@ def _bind(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind(address)
+        # Until a socket listens, SO_REUSEADDR lets a second server bind the same port.
+        listener.listen()
     except OSError:
         listener.close()
         raise
@@ -61,10 +66,12 @@ def local_url(host: str, port: int) -> str:
 
 
 def ready_message(url: str, settings: Settings) -> str:
-    key = ' -H "Authorization: Bearer $FORMWORK_API_KEY"' if settings.api_key else ""
+    key = f' -H "Authorization: Bearer ${_KEY_VARIABLE}"' if settings.api_key else ""
     headers = f"-H 'Content-Type: application/json'{key}"
+    emptied = not settings.api_key and os.environ.get(_KEY_VARIABLE) == ""
+    warning = f"Warning: {_KEY_VARIABLE} is empty, so no key is asked of any client.\n" if emptied else ""
     return (
-        f"Serving {settings.name} at {url} (the playground is at {url}/). Try:\n\n"
+        f"{warning}Serving {settings.name} at {url} (the playground is at {url}/). Try:\n\n"
         f"curl {url}/v1/chat/completions {headers} -d '{json.dumps(_EXAMPLE)}'\n"
     )
 
@@ -73,8 +80,9 @@ class Server(uvicorn.Server):
     """Runs the engine for as long as it serves, and drains it before it stops listening."""
 
     def __init__(self, engine: "Engine", settings: Settings) -> None:
+        self._app = create_app(engine, settings)
         config = uvicorn.Config(
-            create_app(engine, settings),
+            self._app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -89,11 +97,13 @@ class Server(uvicorn.Server):
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         async with self._engine:
-            await super().serve(sockets)
+            with closing(self._app.state.service):
+                await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        report(ready_message(local_url(*self.servers[0].sockets[0].getsockname()[:2]), self._settings))
+        url = local_url(*self.servers[0].sockets[0].getsockname()[:2])
+        print(ready_message(url, self._settings), file=sys.stderr, flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("draining", extra={"fields": {"deadline_seconds": self._settings.shutdown_seconds}})

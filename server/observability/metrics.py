@@ -1,13 +1,12 @@
 """Prometheus metrics. Names keep vLLM's suffixes, and no label holds text from a request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from formwork.server.errors import FAILURE_CODES
 from formwork.server.observability.logs import note
 
 if TYPE_CHECKING:
@@ -21,8 +20,7 @@ _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 
 class Metrics:
     """Each has its own registry, so that several engines can live in one process."""
 
-    def __init__(self, engine: "Engine") -> None:
-        disable_created_metrics()
+    def __init__(self, engine: "Engine", failure_codes: Iterable[str]) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self.registry)
@@ -31,7 +29,7 @@ class Metrics:
         self.successes = {reason: successes.labels(reason) for reason in ("stop", "length")}
         self._failures = self._counter("request_failure", "Requests refused, failed or left.", "code")
         # An alert can only see the first increase of a series that already exists.
-        for code in FAILURE_CODES:
+        for code in failure_codes:
             self._failures.labels(code)
         self.first_token = self._histogram("time_to_first_token", "Arrival to first token.", _REQUEST_SECONDS)
         self.latency = self._histogram("e2e_request_latency", "Arrival to last token.", _REQUEST_SECONDS)
