@@ -1,33 +1,48 @@
-"""Every spelling of a constraint: OpenAI's, vLLM's, SGLang's, llama.cpp's and ours."""
+"""Every field that can carry a constraint: OpenAI's, vLLM's, SGLang's, llama.cpp's and ours."""
 
 import dataclasses
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, StrictBool, model_validator
 
-from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex, Whitespace
+from formwork.grammar.constraints import (
+    Choice,
+    Dfa,
+    Ebnf,
+    JsonSchema,
+    KeyOrder,
+    Lark,
+    Regex,
+    Whitespace,
+    grammar_constraint,
+)
 from formwork.server.body import ClosedWire, Items, Json, Wire, parse_json
 from formwork.server.errors import ApiError, unsupported
 
 Schema = Json | StrictBool | str
 """A schema, or its JSON text."""
 Index = Annotated[int, Field(ge=0, lt=2**31)]
-AnswerConstraint = JsonSchema | Regex | Choice | Ebnf | Dfa
+AnswerConstraint = JsonSchema | Regex | Choice | Ebnf | Lark | Dfa
 
 ANY_OBJECT = JsonSchema('{"type":"object"}')
+_JSON_OPTIONS = {"whitespace", "key_order", "quote"}
 _LOOKS_LIKE_A_CONSTRAINT = re.compile(
     "guided|grammar|schema|regex|bnf|lark|constrain|structur|format|json|choice|dfa|pattern|tool|extra_body",
     re.IGNORECASE,
 )
 
 
-class Spelled(NamedTuple):
+class GivenConstraint(NamedTuple):
     field: str
+    """The request's field that holds it."""
     constraint: AnswerConstraint
+
+
+Spelled = GivenConstraint
 
 
 def schema_text(schema: Schema, field: str) -> str:
@@ -51,17 +66,17 @@ class Format(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def constraints(self, field: str) -> Iterator[Spelled]:
+    def constraints(self, field: str) -> Iterator[GivenConstraint]:
         given = [named for named in (self.json_schema, self) if named and named.definition is not None]
         if self.type == "json_schema" and not given:
             raise ApiError(f"`{field}` has the type json_schema, but no `schema`.", field)
         if self.type == "text" and given:
             raise ApiError(f"`{field}` has a schema, so its type must be json_schema, not text.", field)
         if self.type == "json_object" and not given:
-            yield Spelled(field, ANY_OBJECT)
+            yield GivenConstraint(field, ANY_OBJECT)
         for named in given:
             assert named.definition is not None
-            yield Spelled(
+            yield GivenConstraint(
                 field, JsonSchema(schema_text(named.definition, field), named.strict or self.strict)
             )
 
@@ -76,6 +91,9 @@ class Automaton(ClosedWire):
     transitions: Items[tuple[Index, Index, Index]]
     """[state, token id, next state]"""
 
+    def constraint(self) -> Dfa:
+        return Dfa(self.start, frozenset(self.accept), tuple(self.transitions))
+
 
 class StructuredOutputs(ClosedWire):
     json_: Schema | None = Field(default=None, alias="json")
@@ -83,9 +101,13 @@ class StructuredOutputs(ClosedWire):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
-    """EBNF or GBNF, starting at the rule `root`."""
+    """EBNF or GBNF, starting at the rule `root`, or Lark, starting at `start`."""
     dfa: Automaton | None = None
     whitespace: Whitespace = "auto"
+    key_order: KeyOrder = "auto"
+    """With `auto`, required keys keep their declared order, and an optional key may come at any point."""
+    quote: bool = False
+    """Every string without an `enum`, `const`, `format` or `pattern` is a passage of the source."""
 
 
 class ConstrainedBody(Wire):
@@ -119,53 +141,56 @@ class ConstrainedBody(Wire):
         if value and _LOOKS_LIKE_A_CONSTRAINT.search(name):
             raise unsupported(name, "Give a constraint as `response_format` or `structured_outputs`.")
 
+    def has_tools(self) -> bool:
+        return bool(getattr(self, "tools", None))
+
     def formats(self) -> dict[str, Format]:
         return {"response_format": self.response_format} if self.response_format else {}
 
-    def answer_constraint(self) -> Spelled | None:
+    def answer_constraint(self) -> GivenConstraint | None:
         found = list(self._constraints())
         if len(found) > 1:
             both = f"`{found[0].field}` and `{found[1].field}`"
             raise ApiError(f"A request takes one constraint, but this has {both}.", found[1].field)
-        whitespace = self.structured_outputs.whitespace
-        if whitespace == "auto":
-            return found[0] if found else None
-        if not found or not isinstance(found[0].constraint, JsonSchema):
-            field = "structured_outputs.whitespace"
-            raise ApiError(f"`{field}` needs a JSON schema or json_object beside it.", field)
-        return Spelled(found[0].field, dataclasses.replace(found[0].constraint, whitespace=whitespace))
+        options = self.structured_outputs.model_dump(include=_JSON_OPTIONS, exclude_defaults=True)
+        if found and isinstance(schema := found[0].constraint, JsonSchema):
+            return GivenConstraint(found[0].field, dataclasses.replace(schema, **options))
+        for name in options:
+            if name == "whitespace" or not self.has_tools():
+                field = f"structured_outputs.{name}"
+                raise ApiError(f"`{field}` needs a JSON schema or json_object beside it.", field)
+        return found[0] if found else None
 
-    def _constraints(self) -> Iterator[Spelled]:
+    def _constraints(self) -> Iterator[GivenConstraint]:
         for field, given in self.formats().items():
             yield from given.constraints(field)
         ours = self.structured_outputs
-        spellings: list[tuple[str, Any, type]] = [
-            ("structured_outputs.json", ours.json_, JsonSchema),
-            ("structured_outputs.json_object", ANY_OBJECT.text if ours.json_object else None, JsonSchema),
+        schemas = {
+            "structured_outputs.json": ours.json_,
+            "structured_outputs.json_object": ANY_OBJECT.text if ours.json_object else None,
+            "guided_json": self.guided_json,
+            "json_schema": self.json_schema,
+        }
+        for field, schema in schemas.items():
+            if schema is not None:
+                yield GivenConstraint(field, JsonSchema(schema_text(schema, field)))
+        others: list[tuple[str, Any, Callable[[Any], AnswerConstraint]]] = [
             ("structured_outputs.regex", ours.regex, Regex),
-            ("structured_outputs.choice", ours.choice, Choice),
-            ("structured_outputs.grammar", ours.grammar, Ebnf),
-            ("structured_outputs.dfa", ours.dfa, Dfa),
-            ("guided_json", self.guided_json, JsonSchema),
+            ("structured_outputs.choice", ours.choice, _choice),
+            ("structured_outputs.grammar", ours.grammar, grammar_constraint),
+            ("structured_outputs.dfa", ours.dfa, Automaton.constraint),
             ("guided_regex", self.guided_regex, Regex),
-            ("guided_choice", self.guided_choice, Choice),
-            ("guided_grammar", self.guided_grammar, Ebnf),
-            ("json_schema", self.json_schema, JsonSchema),
+            ("guided_choice", self.guided_choice, _choice),
+            ("guided_grammar", self.guided_grammar, grammar_constraint),
             ("regex", self.regex, Regex),
-            ("ebnf", self.ebnf, Ebnf),
+            ("ebnf", self.ebnf, grammar_constraint),
             # llama.cpp's clients send an empty grammar for none.
-            ("grammar", self.grammar or None, Ebnf),
+            ("grammar", self.grammar or None, grammar_constraint),
         ]
-        for field, value, kind in spellings:
+        for field, value, build in others:
             if value is not None:
-                yield Spelled(field, _build(kind, value, field))
+                yield GivenConstraint(field, build(value))
 
 
-def _build(kind: type, value: Any, field: str) -> AnswerConstraint:
-    if kind is JsonSchema:
-        return JsonSchema(schema_text(value, field))
-    if kind is Choice:
-        return Choice(tuple(value))
-    if kind is Dfa:
-        return Dfa(value.start, frozenset(value.accept), tuple(value.transitions))
-    return kind(value)
+def _choice(options: list[str]) -> Choice:
+    return Choice(tuple(options))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field, field_validator
 
 from formwork.server import limits
-from formwork.server.api.constraints import ConstrainedBody, Index, Spelled
+from formwork.server.api.constraints import ConstrainedBody, GivenConstraint, Index
 from formwork.server.body import Items, Json, Wire
 from formwork.server.errors import ApiError
 
@@ -23,7 +23,7 @@ class CheckBody(ConstrainedBody):
             raise ValueError(f"together they may have {limits.CHECKED_CHARACTERS} characters at most")
         return texts
 
-    def subject(self) -> Spelled:
+    def subject(self) -> GivenConstraint:
         if spelled := self.answer_constraint():
             return spelled
         raise ApiError("Give a constraint as `response_format` or `structured_outputs`.", "response_format")

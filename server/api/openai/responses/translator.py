@@ -5,7 +5,6 @@ import itertools
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
 from formwork.server import limits
-from formwork.server.api.conversation import FunctionName
 from formwork.server.api.openai.responses.body import STORED_ITEMS, Item, Reference, ResponseBody, as_messages
 from formwork.server.api.openai.responses.output import Output
 from formwork.server.api.translator import Context, Translator, output_details, token_origins
@@ -120,10 +119,8 @@ class ResponseTranslator(Translator[ResponseBody]):
             "store": body.store,
             "temperature": body.temperature,
             "text": {"format": text_format or {"type": "text"}},
-            "tool_choice": {"type": "function", "name": choice.name}
-            if isinstance(choice, FunctionName)
-            else choice,
-            "tools": [{"type": "function", **tool.definition(), "strict": True} for tool in body.tools],
+            "tool_choice": choice if isinstance(choice, str) else {"type": "function", **choice.model_dump()},
+            "tools": [{"type": "function", "strict": True, **tool.model_dump()} for tool in body.tools],
             "top_p": body.top_p,
             "truncation": "disabled",
         }
