@@ -21,6 +21,8 @@ class JsonSchema:
     key_order: KeyOrder = "auto"
     quote: bool = False
     """Treat every string without `enum`, `const`, `format`, `pattern` or `"x-quote": false` as a quote."""
+    open_if_empty: bool = False
+    """Under `strict`, leave an object open if its `properties` is empty."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,11 @@ class Dfa:
 class Tool:
     name: str
     parameters: str
-    """The arguments' schema as JSON text. Its objects are closed as under `strict`."""
+    """The arguments' schema as JSON text. Its objects are closed as under `JsonSchema.strict`."""
+    strict: bool = False
+    """Also close an object whose `properties` is empty."""
+    grammar: Regex | Lark | None = None
+    """A custom tool's grammar, which holds for the value of its one parameter, `input`."""
 
 
 @dataclass(frozen=True)

@@ -122,10 +122,11 @@ class Grammar(Protocol):
     def checked_on_close(self) -> tuple[str, ...]:
         """JSON pointers of the keywords that value checks enforce, and the mask does not."""
 
-    def guide(self, close_within: int | None = None, source: str = "") -> Guide:
+    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
         """Check out a guide at position 0.
 
         Quotes are passages of `source`. It also shows which repeats and number formats to expect.
+        With `leading_space`, the first token may start with a space that is no part of the text.
 
         With `close_within`, its masks steer to a valid ending within that many tokens, the stop
         token included. Raises `ConstraintRefused` if even the shortest document is longer.

@@ -81,7 +81,7 @@ class MatcherGrammar:
         self.pool = pool
         self.backends = backends
 
-    def guide(self, close_within: int | None = None, source: str = "") -> Guide:
+    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
         guide = self.plain_guide()
         return guide if close_within is None else ClosingGuide(guide, close_within, self.find_ending)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
+from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.schema import keywords as kw
 from formwork.grammar.schema.clauses import LISTING, Logic, atoms_of
 from formwork.grammar.schema.forms import ArrayForm, Impossible, KeyPattern, ObjectForm
@@ -14,11 +15,11 @@ from formwork.grammar.schema.validator import Nodes, Validator
 
 
 class Containers:
-    def __init__(self, logic: Logic, slot_of: Callable[[Iterable[int]], int], strict: bool) -> None:
+    def __init__(self, logic: Logic, slot_of: Callable[[Iterable[int]], int], constraint: JsonSchema) -> None:
         self._logic = logic
         self._graph = logic.graph
         self._slot_of = slot_of
-        self._strict = strict
+        self._constraint = constraint
         self._has_cycles = cache(logic.graph.has_cycles)
         self._in_place = cache(lambda node: logic.graph.reachable([node], kw.IN_PLACE))
 
@@ -90,8 +91,11 @@ class Containers:
 
     def _is_closed_by_strict(self, merge: Merge) -> bool:
         return (
-            self._strict
-            and any(not self._graph.is_derived(atom) for atom, _ in merge.each("properties"))
+            self._constraint.strict
+            and any(
+                not self._graph.is_derived(atom) and (properties or not self._constraint.open_if_empty)
+                for atom, properties in merge.each("properties")
+            )
             and not merge.blames("additionalProperties", "unevaluatedProperties")
             and not merge.unmasked_union
         )

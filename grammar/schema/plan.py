@@ -106,11 +106,11 @@ def _resolve(constraint: JsonSchema, in_worker: bool) -> tuple[Graph, list[Slot]
         raise _OverBudget
     steps = HARMLESS_STEPS + (THOROUGH_STEPS_A_NODE * len(graph.nodes) + HARMLESS_STEPS) * in_worker
     try:
-        return graph, *SlotBuilder(Logic(graph, _Budget(steps)), constraint.strict, thorough=True).build()
+        return graph, *SlotBuilder(Logic(graph, _Budget(steps)), constraint, thorough=True).build()
     except _OverBudget:
         if not in_worker:
             raise
-    return graph, *SlotBuilder(Logic(graph, _Budget(MAX_STEPS)), constraint.strict, thorough=False).build()
+    return graph, *SlotBuilder(Logic(graph, _Budget(MAX_STEPS)), constraint, thorough=False).build()
 
 
 def _plan(constraint: JsonSchema, in_worker: bool) -> Plan:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.schema.alternatives import Alternatives
 from formwork.grammar.schema.clauses import LISTING, Clauses, Logic, atoms_of
 from formwork.grammar.schema.containers import Containers
@@ -17,11 +18,11 @@ _ORDER = ("object", "array", "string", "number", "boolean", "null")
 
 
 class SlotBuilder:
-    def __init__(self, logic: Logic, strict: bool, thorough: bool) -> None:
+    def __init__(self, logic: Logic, constraint: JsonSchema, thorough: bool) -> None:
         self._logic = logic
         self._graph = logic.graph
         self._alternatives = Alternatives(logic, thorough)
-        self._containers = Containers(logic, self._number, strict)
+        self._containers = Containers(logic, self._number, constraint)
         self._numbers: dict[Nodes, int] = {}
         self._slots: list[Slot] = []
 
