@@ -24,12 +24,12 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from formwork.grammar.backends import Backends, Source
-from formwork.grammar.backends.source import EngineName
+from formwork.grammar.backends.source import BackendName
 from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.errors import ConstraintRefused, GrammarError, InvalidDocument
-from formwork.grammar.guides.guide import MatcherGrammar, check_text
+from formwork.grammar.guides.grammar import MatcherGrammar, check_text
+from formwork.grammar.json.grammar import SchemaGrammar
 from formwork.grammar.protocols import Bitmask, Guide
-from formwork.grammar.schema import SchemaGrammar
 from formwork.grammar.vocabulary import Vocabulary
 
 Case = dict[str, Any]
@@ -64,7 +64,7 @@ def formwork(schema: str, backends: Backends) -> MatcherGrammar:
     return SchemaGrammar(JsonSchema(schema), backends)
 
 
-def engine_alone(name: EngineName, schema: str, backends: Backends) -> MatcherGrammar:
+def backend_alone(name: BackendName, schema: str, backends: Backends) -> MatcherGrammar:
     return MatcherGrammar(backends.compile(Source(name, "json_schema", schema), vet=False), backends)
 
 
@@ -80,7 +80,7 @@ def judge(case: Case, build: Callable[[str], MatcherGrammar], tally: Tally) -> t
     if case.get("expect") == "refuse":
         return "admits invalid", "a broken schema compiled"
     if isinstance(grammar, SchemaGrammar):
-        tally.notes[f"on {grammar.plan.engine}"] += 1
+        tally.notes[f"on {grammar.plan.backend}"] += 1
         tally.notes["need value checks"] += bool(grammar.checked_on_close)
     spell = partial(json.dumps, ensure_ascii=False)
     for text in [*map(spell, case["invalid"]), *case.get("invalid_text", ())]:
@@ -137,7 +137,7 @@ def main() -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use"
     )
     parser.add_argument("--stop-token", default="<|im_end|>")
-    parser.add_argument("--backends", "--engines", action="store_true", help="also run each engine alone")
+    parser.add_argument("--backends", "--engines", action="store_true", help="also run each backend alone")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth case")
     parser.add_argument("--first", type=int, default=0, metavar="N", help="start at case N")
     parser.add_argument("--verbose", action="store_true", help="show each case that is not exact")
@@ -149,7 +149,7 @@ def main() -> int:
     backends = Backends(Vocabulary(tokenizer, tokenizer.get_vocab_size(), [stop_token]))
     builders = {"formwork": partial(formwork, backends=backends)}
     for name in ("xgrammar", "llguidance") if options.backends else ():
-        builders[f"{name} alone"] = partial(engine_alone, name, backends=backends)
+        builders[f"{name} alone"] = partial(backend_alone, name, backends=backends)
     # The backends' tables and the worker are made once for a server, and are no part of a compile.
     for schema in ('{"type": "null"}', '{"pattern": "a"}'):
         formwork(schema, backends).check("null")

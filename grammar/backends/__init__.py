@@ -9,64 +9,66 @@ import numpy as np
 
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.backends.pool import MatcherPool
-from formwork.grammar.backends.source import EngineName, Source
-from formwork.grammar.compiler.stats import CompilerStats
-from formwork.grammar.compiler.worker import Workers
+from formwork.grammar.backends.source import BackendName, Source
+from formwork.grammar.backends.stats import CompilerStats
+from formwork.grammar.backends.workers import Workers
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
-from formwork.grammar.guides.forced import Coalescer
 from formwork.grammar.protocols import Matcher
 from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.retokenizer import Retokenizer, retokenizer_for
 from formwork.grammar.vocabulary.tokens import TokenIndex
 
 __all__ = ["Backends", "MatcherPool", "Source"]
 
 
-class Engine(Protocol):
+class Backend(Protocol):
     def compile(self, source: Source) -> Callable[[], Matcher]: ...
 
 
 class Backends:
-    """Each part is built, and each engine imported, on first use."""
+    """Each part is built, and each backend imported, on first use."""
 
     def __init__(
-        self, vocabulary: Vocabulary, stats: CompilerStats | None = None, only: EngineName | None = None
+        self, vocabulary: Vocabulary, stats: CompilerStats | None = None, only: BackendName | None = None
     ) -> None:
         self.vocabulary = vocabulary
         self.only = only
-        """The engine for every JSON schema, where the schema is not to decide."""
+        """The backend for every JSON schema, where the schema is not to decide."""
         self.workers = Workers()
         self._stats = stats or CompilerStats()
-        self._built: dict[EngineName, Engine] = {}
+        self._built: dict[BackendName, Backend] = {}
         self._building = threading.Lock()
 
     @cached_property
-    def coalescer(self) -> Coalescer:
-        return Coalescer(self.vocabulary)
+    def retokenizer(self) -> Retokenizer:
+        return retokenizer_for(self.vocabulary)
 
     @cached_property
     def tokens(self) -> TokenIndex:
-        return self.coalescer.retokenizer.index
+        return self.retokenizer.index
 
     def compile(self, source: Source, vet: bool = True) -> MatcherPool:
         """Blocks. With `vet`, a process that can be killed tries the source first."""
         if vet:
-            self.workers.call(try_source, source, preload=source.engine)
-        return self.pool(self.engine(source.engine).compile(source))
+            self.workers.call(try_source, source, preload=source.backend)
+        return self.pool(self.backend(source.backend).compile(source))
 
     def pool(self, make: Callable[[], Matcher]) -> MatcherPool:
         return MatcherPool(make, self._stats)
 
-    def engine(self, name: EngineName) -> Engine:
+    def backend(self, name: BackendName) -> Backend:
         with self._building:
             if name not in self._built:
                 self._built[name] = _build(name, self.vocabulary)
             return self._built[name]
 
+    engine = backend
+
 
 def try_source(source: Source) -> None:
     """Compile a source and take its first step, over a vocabulary of bytes."""
     vocabulary = byte_vocabulary()
-    matcher = _over_bytes(source.engine).compile(source)()
+    matcher = _over_bytes(source.backend).compile(source)()
     try:
         matcher.forced_bytes()
         matcher.fill_mask(np.zeros(vocabulary.mask_words, np.int32))
@@ -75,15 +77,15 @@ def try_source(source: Source) -> None:
 
 
 @cache
-def _over_bytes(name: EngineName) -> Engine:
+def _over_bytes(name: BackendName) -> Backend:
     return _build(name, byte_vocabulary())
 
 
-def _build(name: EngineName, vocabulary: Vocabulary) -> Engine:
+def _build(name: BackendName, vocabulary: Vocabulary) -> Backend:
     if name == "xgrammar":
-        from formwork.grammar.backends.xgr import XgrammarEngine
+        from formwork.grammar.backends.xgr import XgrammarBackend
 
-        return XgrammarEngine(vocabulary)
-    from formwork.grammar.backends.llg import LlguidanceEngine
+        return XgrammarBackend(vocabulary)
+    from formwork.grammar.backends.llg import LlguidanceBackend
 
-    return LlguidanceEngine(vocabulary)
+    return LlguidanceBackend(vocabulary)

@@ -36,7 +36,7 @@ class _TokenTable:
         return []
 
 
-class LlguidanceEngine:
+class LlguidanceBackend:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._stop_tokens = frozenset(vocabulary.stop_tokens)
         self.tokenizer = LLTokenizer(

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from formwork.grammar.compiler.stats import CompilerStats
+from formwork.grammar.backends.stats import CompilerStats
 from formwork.grammar.protocols import Matcher
 
 MAX_IDLE = 16

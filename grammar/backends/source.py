@@ -1,16 +1,16 @@
-"""A grammar as an engine takes it."""
+"""A grammar as a backend takes it."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-EngineName = Literal["xgrammar", "llguidance"]
+BackendName = Literal["xgrammar", "llguidance"]
 
 MAX_FORCED_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Source:
-    engine: EngineName
+    backend: BackendName
     form: Literal["json_schema", "lark", "ebnf"]
     """Both backends take a JSON schema. Lark is for llguidance, and EBNF for xgrammar."""
     text: str

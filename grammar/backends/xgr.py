@@ -13,7 +13,7 @@ from formwork.grammar.vocabulary import Vocabulary
 RULE_CACHE_BYTES = 64 << 20
 
 
-class XgrammarEngine:
+class XgrammarBackend:
     def __init__(self, vocabulary: Vocabulary) -> None:
         # A token without text is never legal, which keeps special tokens out of strings.
         special = vocabulary.special_tokens

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from formwork.grammar.compiler.stats import CompilerStats
+from formwork.grammar.backends.stats import CompilerStats
 from formwork.grammar.constraints import Constraint, JsonSchema, ToolCalls
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.protocols import Grammar
@@ -107,9 +107,9 @@ class Compiler:
 
 def _build(constraint: Constraint, backends: "Backends") -> Grammar:
     # Its tables are built here, and not in the middle of a step.
-    backends.coalescer.retokenizer  # noqa: B018
+    backends.retokenizer  # noqa: B018
     if isinstance(constraint, JsonSchema):
-        from formwork.grammar.schema import SchemaGrammar
+        from formwork.grammar.json.grammar import SchemaGrammar
 
         return SchemaGrammar(constraint, backends)
     if isinstance(constraint, ToolCalls):

@@ -1,15 +1,14 @@
 """Forced runs: the text that a constraint fixes, as the tokens that the model would have written."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
+from formwork.grammar.backends import Backends
+from formwork.grammar.guides.layout import Place, settled_text
 from formwork.grammar.guides.probe import Probe
-from formwork.grammar.json.layout import Place, settled_text
 from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
-from formwork.grammar.vocabulary import Vocabulary
-from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS, Retokenizer, retokenizer_for
+from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS
 from formwork.grammar.vocabulary.tokens import legal_tokens
 
 FEW_TOKENS = 8
@@ -17,24 +16,21 @@ FEW_TOKENS = 8
 
 
 class Coalescer:
-    """One for each vocabulary. It keeps nothing of any sequence."""
+    """Finds forced runs. It keeps nothing of any sequence."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-
-    @cached_property
-    def retokenizer(self) -> Retokenizer:
-        return retokenizer_for(self._vocabulary)
+    def __init__(self, backends: Backends) -> None:
+        self._vocabulary = backends.vocabulary
+        self._retokenizer = backends.retokenizer
 
     def run(self, matcher: Matcher, tokens: Sequence[int], place: Place | None = None) -> ForcedRun:
         """The run after the accepted `tokens`. With a `place`, it also continues the layout of JSON."""
         if tokens and tokens[-1] in self._vocabulary.stop_tokens:
             return ForcedRun([])
-        with Probe(matcher, self.retokenizer) as probe:
+        with Probe(matcher, self._retokenizer) as probe:
             text = matcher.forced_bytes() if place is None else settled_text(probe, place)
         run: list[int] = []
-        with Probe(matcher, self.retokenizer) as probe:
-            for token in self.retokenizer.encode(tokens[-CONTEXT_TOKENS:], text) if text else ():
+        with Probe(matcher, self._retokenizer) as probe:
+            for token in self._retokenizer.encode(tokens[-CONTEXT_TOKENS:], text) if text else ():
                 piece = self._vocabulary.pieces[token]
                 if self._could_be_spanned(probe, piece, text) or not probe.take(token):
                     break
@@ -49,7 +45,7 @@ class Coalescer:
         if piece == text and len(piece) > 1 and piece.endswith(b" "):
             # Tokenizers give the last space of a run to the word that follows.
             return True
-        longer = self.retokenizer.index.longer_than(text)
+        longer = self._retokenizer.index.longer_than(text)
         if any(map(probe.allows, longer[:FEW_TOKENS].tolist())):
             return True
         return len(longer) > FEW_TOKENS and bool(

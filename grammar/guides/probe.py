@@ -28,7 +28,7 @@ class Probe:
 
     def take_text(self, text: bytes) -> bool:
         """Advance over `text`. After a failure the probe stands somewhere inside it."""
-        return all(self.take(token) for token in self._retokenizer.split(text)) and self._retokenizer.spells(
+        return all(self.take(token) for token in self._retokenizer.split(text)) and self._retokenizer.covers(
             text
         )
 

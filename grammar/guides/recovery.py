@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from formwork.grammar.backends import Backends
-from formwork.grammar.json.layout import WHITESPACE
+from formwork.grammar.guides.layout import WHITESPACE
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary.tokens import forbid
 
@@ -17,7 +17,7 @@ class DeadPrefixes:
     """Texts that no reply may start with."""
 
     def __init__(self, backends: Backends) -> None:
-        self._engines = backends
+        self._backends = backends
         self._prefixes: set[bytes] = set()
         self._longest = 0
 
@@ -36,8 +36,8 @@ class DeadPrefixes:
         for prefix in self._prefixes:
             if prefix.startswith(text):
                 rest = prefix[len(text) :]
-                stops = self._engines.vocabulary.stop_tokens
-                forbid(mask, stops if rest == STOP else self._engines.tokens.starting_with(rest))
+                stops = self._backends.vocabulary.stop_tokens
+                forbid(mask, stops if rest == STOP else self._backends.tokens.starting_with(rest))
 
     def trace(
         self,

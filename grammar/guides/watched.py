@@ -9,11 +9,11 @@ import numpy as np
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, GrammarError
-from formwork.grammar.guides.guide import MatcherGuide, rejected
+from formwork.grammar.guides.layout import Layout, Place
+from formwork.grammar.guides.matching import MatcherGuide, rejected
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.guides.recovery import STOP, DeadPrefixes
 from formwork.grammar.guides.watcher import State, Violation, Watcher
-from formwork.grammar.json.layout import Layout, Place
 from formwork.grammar.protocols import Bitmask, ForcedRun
 from formwork.grammar.vocabulary.tokens import is_legal
 
@@ -77,7 +77,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
 
     def forced_run(self) -> ForcedRun:
         """The matcher's run, as far as the watcher agrees with it."""
-        run = self.backends.coalescer.run(self.matcher, self.tokens, self.place())
+        run = self.coalescer.run(self.matcher, self.tokens, self.place())
         state = self.states[-1]
         for count, token in enumerate(run.tokens):
             following = self._read(state, token)
@@ -120,7 +120,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         """What went wrong, and the text that shows it."""
         if refused is None:
             return self._dead_end(len(self.text)), bytes(self.text)
-        with Probe(self.matcher, self.backends.coalescer.retokenizer) as probe:
+        with Probe(self.matcher, self.backends.retokenizer) as probe:
             outcome = self._read(self.states[-1], refused) if probe.allows(refused) else None
         text = bytes(self.text) + (STOP if refused in self._stop_tokens else b"")
         del self.text[self._offsets[-1] :]
@@ -163,7 +163,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
     def _next_bytes(self, stem: bytes) -> Iterator[bytes]:
         self.truncate(self._position_of(len(stem)))
         mask = np.zeros(self.backends.vocabulary.mask_words, np.int32)
-        with Probe(self.matcher, self.backends.coalescer.retokenizer) as probe:
+        with Probe(self.matcher, self.backends.retokenizer) as probe:
             if probe.take_text(stem[len(self.text) :]):
                 super().fill_mask(mask)
         if is_legal(mask, self._stop_tokens[0]):

@@ -9,13 +9,13 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from formwork.grammar.errors import ConstraintUnmet
+from formwork.grammar.guides.layout import STRING_BODY
 from formwork.grammar.guides.watcher import Violation
-from formwork.grammar.json.layout import STRING_BODY
-from formwork.grammar.schema.document import Blame
 from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
 from formwork.grammar.schema.plan import Plan
-from formwork.grammar.schema.validator import Nodes, Validator
-from formwork.grammar.schema.values import identity, spelling
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.validator import Nodes, Validator
+from formwork.grammar.schema.reading.values import identity, json_string
 
 NOTHING_HELD = 1 << 62
 
@@ -173,7 +173,7 @@ class Scanner:
         raw = bytes(text[start:end])
         key = json.loads(raw) if b"\\" in raw else raw[1:-1].decode()
         retreats = (start, frame.separator)
-        if key in frame.seen or (b"\\" in raw and raw != spelling(key)):
+        if key in frame.seen or (b"\\" in raw and raw != json_string(key)):
             blame = self._graph.blame(frame.slot.nodes[0] if frame.slot.nodes else 0)
             raise _failure(blame, "allows no key that repeats, or has a needless escape", end, retreats)
         forms = [form for form in frame.forms if isinstance(form, ObjectForm)]

@@ -1,4 +1,4 @@
-"""All that a JSON document must meet beyond its engine's mask."""
+"""All that a JSON document must meet beyond its backend's mask."""
 
 import json
 from bisect import bisect_left
@@ -8,11 +8,11 @@ from typing import NamedTuple
 from formwork.grammar.backends import Backends
 from formwork.grammar.errors import ConstraintUnmet, InvalidDocument
 from formwork.grammar.guides.watcher import Violation
-from formwork.grammar.json.lexical import Mode, Spot, lexicon
+from formwork.grammar.json.lexer import LexerState, Mode, lexer_for
 from formwork.grammar.json.scanner import Failed, Scan, Scanner, unique_items
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.plan import Plan
-from formwork.grammar.schema.values import spelling
+from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.vocabulary.tokens import forbid
 
 
@@ -21,7 +21,7 @@ class Progress(NamedTuple):
     offset: int
     loose: int
     """Digits and whitespace can lead to a dead end. The run of them that the text ends in starts here."""
-    spot: Spot
+    lexed: LexerState
     scan: Scan | None
 
 
@@ -31,7 +31,7 @@ class JsonWatcher:
     def __init__(self, plan: Plan, backends: Backends) -> None:
         self._slots = plan.slots
         self._tokens = backends.tokens
-        self._lexicon = lexicon(backends, plan.whitespace, plan.max_digits)
+        self._lexer = lexer_for(backends, plan.whitespace, plan.max_digits)
         self._validator = plan.validator()
         self._scanner = Scanner(plan, self._validator)
         self._needs_scanner = plan.needs_scanner
@@ -39,27 +39,27 @@ class JsonWatcher:
 
     def begin(self, offset: int) -> Progress:
         return Progress(
-            offset, offset, offset, Spot(), self._scanner.begin(offset) if self._needs_scanner else None
+            offset, offset, offset, LexerState(), self._scanner.begin(offset) if self._needs_scanner else None
         )
 
     def advance(self, state: Progress, text: bytearray, end: int) -> Progress | Violation:
         start, offset, loose, before, scan = state
-        spot = self._lexicon.after(before, bytes(text[offset:end]))
-        if spot is None:
+        lexed = self._lexer.after(before, bytes(text[offset:end]))
+        if lexed is None:
             return Violation(
                 ConstraintUnmet("The reply's whitespace, digits or nesting ran past their bounds."), end
             )
-        if spot.mode is Mode.DONE:
+        if lexed.mode is Mode.DONE:
             ends = range(offset, end + 1)
-            end = next(n for n in ends if self._lexicon.after(before, bytes(text[offset:n])) == spot)
+            end = next(n for n in ends if self._lexer.after(before, bytes(text[offset:n])) == lexed)
         if scan is not None:
             try:
                 scan = self._scanner.read(scan, text, end)
             except Failed as failure:
                 return failure.violation
-        if not _is_loose(spot):
+        if not _is_loose(lexed):
             loose = end
-        return Progress(start, end, loose, spot, scan)
+        return Progress(start, end, loose, lexed, scan)
 
     def finish(self, state: Progress, text: bytearray) -> Violation | None:
         try:
@@ -74,7 +74,7 @@ class JsonWatcher:
         return Violation(InvalidDocument(message, blame.pointer, blame.keyword), state.offset)
 
     def narrow(self, state: Progress, text: bytearray, mask: Bitmask) -> None:
-        self._lexicon.narrow(state.spot, mask)
+        self._lexer.narrow(state.lexed, mask)
         if state.scan is not None and state.scan.scalar is not None and state.scan.frame.seen:
             self._forbid_repeats(state.scan, bytes(text[state.scan.scalar :]), mask)
 
@@ -82,14 +82,14 @@ class JsonWatcher:
         return state.loose if state.scan is None else min(state.loose, self._scanner.held(state.scan))
 
     def between_values(self, state: Progress) -> bool:
-        return state.spot.mode not in (Mode.STRING, Mode.DONE)
+        return state.lexed.mode not in (Mode.STRING, Mode.DONE)
 
     def _forbid_repeats(self, scan: Scan, typed: bytes, mask: Bitmask) -> None:
         """In a set of listed strings, mask each one that is taken from where it parts from all the others."""
         frame = scan.frame
         if frame.member is None or not unique_items(frame) or not self._slots[frame.member].is_listed:
             return
-        taken = {spelling(item) for item in frame.seen if isinstance(item, str)}
+        taken = {json_string(item) for item in frame.seen if isinstance(item, str)}
         free = [string for string in self._listed_strings(frame.member) if string not in taken]
         for string in (string for string in taken if string.startswith(typed)):
             index = bisect_left(free, string)
@@ -97,11 +97,11 @@ class JsonWatcher:
             forbid(mask, self._tokens.starting_with(string[len(typed) : max(shared, default=0) + 1]))
 
     def _sort_strings(self, slot: int) -> list[bytes]:
-        return sorted(spelling(value) for value in self._slots[slot].values if isinstance(value, str))
+        return sorted(json_string(value) for value in self._slots[slot].values if isinstance(value, str))
 
 
-def _is_loose(spot: Spot) -> bool:
-    return spot.mode is Mode.NUMBER or (spot.mode in (Mode.VALUE, Mode.OPENER) and bool(spot.run))
+def _is_loose(lexed: LexerState) -> bool:
+    return lexed.mode is Mode.NUMBER or (lexed.mode in (Mode.VALUE, Mode.OPENER) and bool(lexed.run))
 
 
 def _shared_length(first: bytes, second: bytes) -> int:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from formwork.grammar.schema.document import Blame
-from formwork.grammar.schema.validator import Nodes
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.validator import Nodes
 
+MAX_DEPTH = 100
+"""Levels of nesting in a document."""
 ANYTHING = 0
 """The slot that every value fits."""
 

@@ -1,11 +1,11 @@
-"""The slots as a plain schema for an engine, and the choice of that engine."""
+"""The slots as a plain schema for a backend, and the choice of that backend."""
 
 import re
 from collections import Counter
 from typing import Any
 
 from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
-from formwork.grammar.schema.values import kind_of
+from formwork.grammar.schema.reading.values import kind_of
 
 _PLAIN_TEXT = re.compile(r"[ !#-\[\]-~]{0,200}")
 XGRAMMAR_MAX_SLOTS = 300
@@ -27,7 +27,7 @@ def used_slots(slots: list[Slot], root: int) -> Counter[int]:
 
 
 def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
-    """It has no keyword that an engine could ignore, and no combinator but `anyOf`."""
+    """It has no keyword that a backend could ignore, and no combinator but `anyOf`."""
     uses = used_slots(slots, root)
 
     def is_defined(number: int) -> bool:

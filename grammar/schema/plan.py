@@ -1,4 +1,4 @@
-"""A schema analysed: what goes into the mask, on which engine, and what is left to value checks."""
+"""A schema analysed: what goes into the mask, on which backend, and what is left to value checks."""
 
 import json
 import math
@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from formwork.grammar.backends import Backends, Source, try_source
-from formwork.grammar.backends.source import EngineName
+from formwork.grammar.backends.source import BackendName
 from formwork.grammar.constraints import JsonSchema, Whitespace
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
-from formwork.grammar.json.lexical import MAX_DIGITS
-from formwork.grammar.schema.clauses import Logic
-from formwork.grammar.schema.document import Blame
 from formwork.grammar.schema.forms import ArrayForm, Form, ObjectForm, Slot
-from formwork.grammar.schema.graph import Graph, read_graph
-from formwork.grammar.schema.keywords import BY_TYPE
 from formwork.grammar.schema.mask import mask_schema, suits_xgrammar, used_slots
-from formwork.grammar.schema.pruning import prune
-from formwork.grammar.schema.slots import SlotBuilder
-from formwork.grammar.schema.validator import Validator
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.graph import Graph, read_graph
+from formwork.grammar.schema.reading.keywords import BY_TYPE
+from formwork.grammar.schema.reading.validator import Validator
+from formwork.grammar.schema.resolving.clauses import Logic
+from formwork.grammar.schema.resolving.pruning import prune
+from formwork.grammar.schema.resolving.slots import SlotBuilder
 
+MAX_DIGITS = 25
 HARMLESS_CHARACTERS = 20_000
 HARMLESS_STEPS = 1_500
 HARMLESS_FORMATS = 16
@@ -39,19 +39,19 @@ class Plan:
     slots: list[Slot]
     root: int
     mask: dict[str, Any]
-    """A schema for either engine. Its whitespace is free under every layout, which the watcher enforces.
+    """A schema for either backend. Its whitespace is free under every layout, which the watcher enforces.
 
-    Without whitespace, a small schema could force a text so long that an engine never finishes finding it.
+    Without whitespace, a small schema could force a text so long that a backend never finishes finding it.
     """
-    engine: EngineName
+    backend: BackendName
     whitespace: Whitespace
     max_digits: int
     checked_on_close: tuple[str, ...]
     needs_scanner: bool
     """Whether there is a value to check, or an object in which a key could repeat."""
 
-    def source(self, engine: EngineName | None = None) -> Source:
-        return Source(engine or self.engine, "json_schema", json.dumps(self.mask))
+    def source(self, backend: BackendName | None = None) -> Source:
+        return Source(backend or self.backend, "json_schema", json.dumps(self.mask))
 
     def validator(self) -> Validator:
         forms = [form for slot in self.slots for form in slot.forms if isinstance(form, ObjectForm)]

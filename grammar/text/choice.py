@@ -3,7 +3,8 @@
 from formwork.grammar.backends import Backends, MatcherPool, Source
 from formwork.grammar.constraints import Choice
 from formwork.grammar.errors import ConstraintRefused
-from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
+from formwork.grammar.guides.grammar import MatcherGrammar
+from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.text.text import check_text_limits, lark_literal
 
 MAX_OPTIONS = 50_000
@@ -17,7 +18,7 @@ def compile_choice(constraint: Choice, backends: Backends) -> MatcherGrammar:
         raise ConstraintRefused(f"A choice needs 1 to {MAX_OPTIONS:,} options, and has {len(options):,}.")
     check_text_limits("".join(options), "choice")
     for option in options:
-        if not backends.coalescer.retokenizer.spells(option.encode()):
+        if not backends.retokenizer.covers(option.encode()):
             raise ConstraintRefused(f"This model has no tokens for the option {option[:100]!r}.")
     lark = f"start: OPTION\nOPTION: {' | '.join(map(lark_literal, options))}"
     return _ChoiceGrammar(backends.compile(Source("llguidance", "lark", lark)), backends, options)
@@ -32,5 +33,5 @@ class _ChoiceGrammar(MatcherGrammar):
         vocabulary = self.backends.vocabulary
         written = b"".join(vocabulary.pieces[token] for token in guide.tokens)
         rests = [option[len(written) :] for option in self._options if option.startswith(written)]
-        endings = map(self.backends.coalescer.retokenizer.fewest_tokens, rests[:ENDINGS_COMPARED])
+        endings = map(self.backends.retokenizer.fewest_tokens, rests[:ENDINGS_COMPARED])
         return [*min(endings, key=len), vocabulary.stop_tokens[0]]

@@ -6,7 +6,8 @@ from typing import cast
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Dfa
-from formwork.grammar.guides.guide import MatcherGrammar, MatcherGuide
+from formwork.grammar.guides.grammar import MatcherGrammar
+from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.protocols import Bitmask, ForcedRun, Verdict
 from formwork.grammar.text.automaton import STOPPED, Automaton, State
 

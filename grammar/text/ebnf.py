@@ -8,7 +8,7 @@ import numpy as np
 from formwork.grammar.backends import Backends, Source
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.constraints import Ebnf
-from formwork.grammar.guides.guide import MatcherGrammar
+from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.protocols import Bitmask, Matcher
 from formwork.grammar.text.gbnf import to_xgrammar
 from formwork.grammar.text.text import check_satisfiable, check_text_limits
@@ -22,7 +22,7 @@ def compile_ebnf(constraint: Ebnf, backends: Backends) -> MatcherGrammar:
     # Apart, so that a broken grammar is refused before a worker loads xgrammar, and torch with it.
     source = Source("xgrammar", "ebnf", backends.workers.call(to_xgrammar, constraint.text))
     backends.workers.call(_vet, source, preload="xgrammar")
-    over_tokens, over_bytes = backends.engine("xgrammar").compile(source), _compile_over_bytes(source)
+    over_tokens, over_bytes = backends.backend("xgrammar").compile(source), _compile_over_bytes(source)
     pool = backends.pool(lambda: _TwinMatcher(over_tokens(), over_bytes(), backends.vocabulary.pieces))
     check_satisfiable(pool, backends, "grammar")
     return MatcherGrammar(pool, backends)
@@ -33,12 +33,12 @@ def _vet(source: Source) -> None:
 
 
 @cache
-def _byte_engines() -> Backends:
+def _byte_backends() -> Backends:
     return Backends(byte_vocabulary())
 
 
 def _compile_over_bytes(source: Source) -> Callable[[], Matcher]:
-    return _byte_engines().engine("xgrammar").compile(source)
+    return _byte_backends().backend("xgrammar").compile(source)
 
 
 def _forced_bytes(over_bytes: Matcher) -> bytes:
@@ -85,7 +85,7 @@ class _TwinMatcher:
         del self._tokens[position:], self._bytes_taken[position:]
 
     def forced_bytes(self) -> bytes:
-        of_byte = _byte_engines().tokens.of_byte
+        of_byte = _byte_backends().tokens.of_byte
         for token in self._tokens[len(self._bytes_taken) :]:
             self._bytes_taken.append(sum(self._over_bytes.accept(of_byte[b]) for b in self._pieces[token]))
         return _forced_bytes(self._over_bytes)

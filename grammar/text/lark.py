@@ -5,7 +5,7 @@ import re
 from formwork.grammar.backends import Backends, Source
 from formwork.grammar.constraints import Lark
 from formwork.grammar.errors import ConstraintRefused
-from formwork.grammar.guides.guide import MatcherGrammar
+from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.text.text import check_satisfiable, check_text_limits
 
 _PART = re.compile(

@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 from formwork.grammar.backends import Backends, Source
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintRefused
-from formwork.grammar.guides.guide import MatcherGrammar
+from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.text.text import check_satisfiable, check_text_limits
 
 _PART = re.compile(
@@ -18,7 +18,7 @@ _PART = re.compile(
       | \\. | [{}]""",
     re.VERBOSE | re.DOTALL,
 )
-_RESPELLED = {"{": r"\{", "}": r"\}", r"\Z": r"\z", r"\<": "<", r"\>": ">"}
+_IN_RUST = {"{": r"\{", "}": r"\}", r"\Z": r"\z", r"\<": "<", r"\>": ">"}
 _IN_SET = re.compile(r"\\.|[\[&~]", re.DOTALL)
 
 
@@ -32,10 +32,10 @@ def compile_regex(constraint: Regex, backends: Backends) -> MatcherGrammar:
 
 def _translate(pattern: str) -> str:
     """From the syntax that Python and JavaScript share to llguidance's, which is Rust's."""
-    return regex_to_lark(_PART.sub(_respell, pattern) or "(?:)", "dw")
+    return regex_to_lark(_PART.sub(_to_rust, pattern) or "(?:)", "dw")
 
 
-def _respell(part: re.Match[str]) -> str:
+def _to_rust(part: re.Match[str]) -> str:
     text = part[0]
     if part["unsupported"]:
         raise ConstraintRefused(
@@ -46,5 +46,5 @@ def _respell(part: re.Match[str]) -> str:
         return "{0" + text[1:]
     if part["set"]:
         # Rust would read these as nested sets and operations on sets.
-        return "[" + _IN_SET.sub(lambda found: _RESPELLED.get(found[0], "\\" + found[0][-1]), text[1:])
-    return _RESPELLED.get(text, text)
+        return "[" + _IN_SET.sub(lambda found: _IN_RUST.get(found[0], "\\" + found[0][-1]), text[1:])
+    return _IN_RUST.get(text, text)

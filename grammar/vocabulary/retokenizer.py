@@ -35,7 +35,7 @@ class Retokenizer:
     def token(self, piece: bytes) -> int | None:
         return self._tokens.get(piece)
 
-    def spells(self, text: bytes) -> bool:
+    def covers(self, text: bytes) -> bool:
         """Whether `split` covers all of `text`: some vocabularies lack a few bytes."""
         return self._length(self.split(text)) == len(text)
 
@@ -67,7 +67,7 @@ class Retokenizer:
             rest = rest[: -len(piece)]
         # What is left shares a token with the context, or is text that the tokenizer would alter.
         head = self.split(rest)
-        return (*head, *reversed(tokens)) if self.spells(rest) else head
+        return (*head, *reversed(tokens)) if self.covers(rest) else head
 
     def _split(self, text: bytes) -> tuple[int, ...]:
         """Longest tokens first, up to a byte with no token."""

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formwork.grammar.constraints import JsonSchema
-from formwork.grammar.json.layout import Layout, Place
+from formwork.grammar.guides.layout import Layout, Place
 from tests.grammar.walks import decode, encode, generate, record, writing
 
 SCHEMA = JsonSchema(

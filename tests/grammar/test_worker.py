@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from formwork.grammar.compiler import worker
+from formwork.grammar.backends import workers as worker
 from formwork.grammar.errors import ConstraintRefused
 
 

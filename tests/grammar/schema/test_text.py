@@ -20,7 +20,7 @@ LAYOUTS = {
 def plain(request, grammar_of):
     def compile_on_engine(**options):
         grammar = grammar_of(PLAIN, strict=request.param == "xgrammar", **options)
-        assert grammar.plan.engine == request.param
+        assert grammar.plan.backend == request.param
         return grammar
 
     return compile_on_engine

@@ -13,7 +13,7 @@ from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.compiler import Compiler
 from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
-from formwork.grammar.schema.formats import FORMATS
+from formwork.grammar.schema.reading.formats import FORMATS
 from tests.grammar.walks import decode, generate
 
 KEYS = st.sampled_from(["a", "b", 'q"', "é"])

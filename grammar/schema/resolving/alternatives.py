@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from formwork.grammar.schema import keywords as kw
-from formwork.grammar.schema.clauses import Clauses, Either, Logic, Neither, Unmasked, atoms_of
-from formwork.grammar.schema.document import Blame
-from formwork.grammar.schema.graph import Node
-from formwork.grammar.schema.validator import Nodes
-from formwork.grammar.schema.values import ALL_KINDS, NUMBERS, Kinds
+from formwork.grammar.schema.reading import keywords as kw
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.graph import Node
+from formwork.grammar.schema.reading.validator import Nodes
+from formwork.grammar.schema.reading.values import ALL_KINDS, NUMBERS, Kinds
+from formwork.grammar.schema.resolving.clauses import Clauses, Either, Logic, Neither, Unmasked, atoms_of
 
 MAX_PRODUCT = 32
 """Alternatives that may come of combining unions. A single union can have any number."""

@@ -8,10 +8,10 @@ from typing import Any
 import jsonschema_rs
 
 from formwork.grammar.errors import ConstraintUnmet
-from formwork.grammar.schema import keywords as kw
-from formwork.grammar.schema.document import Blame
-from formwork.grammar.schema.graph import Graph, map_children
-from formwork.grammar.schema.patterns import translate
+from formwork.grammar.schema.reading import keywords as kw
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.graph import Graph, map_children
+from formwork.grammar.schema.reading.patterns import translate
 
 Nodes = tuple[int, ...]
 """All of these apply to one value."""

@@ -2,10 +2,9 @@
 
 import math
 
-from formwork.grammar.json.lexical import MAX_DEPTH
-from formwork.grammar.schema.document import Blame
-from formwork.grammar.schema.forms import ArrayForm, Form, Impossible, ObjectForm, Slot
-from formwork.grammar.schema.graph import Graph
+from formwork.grammar.schema.forms import MAX_DEPTH, ArrayForm, Form, Impossible, ObjectForm, Slot
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.graph import Graph
 
 
 def prune(graph: Graph, slots: list[Slot], root: int) -> None:

@@ -6,16 +6,15 @@ to the last position with an ending that fits, and from there the masks allow th
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.search import search_ending  # noqa: F401
 from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
 from formwork.grammar.vocabulary.tokens import mask_of
 
-if TYPE_CHECKING:
-    from formwork.grammar.guides.guide import MatcherGuide
-
-FindEnding = Callable[["MatcherGuide", int], list[int] | None]
+FindEnding = Callable[[MatcherGuide, int], list[int] | None]
 """A short valid ending from the guide's position, stop token included, without moving the guide.
 
 It works harder while its best is longer than the given number of tokens.
@@ -31,7 +30,7 @@ class Checkpoint(NamedTuple):
 
 
 class ClosingGuide:
-    def __init__(self, guide: "MatcherGuide", limit: int, find_ending: FindEnding) -> None:
+    def __init__(self, guide: MatcherGuide, limit: int, find_ending: FindEnding) -> None:
         """Takes over a guide at position 0, and releases it if it refuses."""
         self._guide = guide
         self._limit = limit

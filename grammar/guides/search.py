@@ -10,14 +10,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice, product
 from time import thread_time
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.vocabulary.tokens import is_legal
-
-if TYPE_CHECKING:
-    from formwork.grammar.guides.guide import MatcherGuide
 
 Move = tuple[int, ...]
 """The tokens of one step. The last step is a stop token."""
@@ -47,7 +44,7 @@ _ANY = bytes(dict.fromkeys(_PREFERRED + bytes(range(256))))
 _CLASSES = bytes.maketrans((string.digits + string.ascii_letters).encode(), b"0" * 10 + b"a" * 26 + b"A" * 26)
 
 
-def search_ending(guide: "MatcherGuide", enough: int, markers: Sequence[int] = ()) -> list[int] | None:
+def search_ending(guide: MatcherGuide, enough: int, markers: Sequence[int] = ()) -> list[int] | None:
     """`markers` are the special tokens that the grammar uses."""
     start = len(guide.tokens)
     try:
@@ -61,14 +58,12 @@ def search_ending(guide: "MatcherGuide", enough: int, markers: Sequence[int] = (
 
 
 class _Search:
-    def __init__(
-        self, guide: "MatcherGuide", closers: list[bytes], markers: Sequence[int], tries: int
-    ) -> None:
+    def __init__(self, guide: MatcherGuide, closers: list[bytes], markers: Sequence[int], tries: int) -> None:
         self._guide = guide
         self._closers = closers
         """Taken whenever they are legal. That suits nested text, and loops on some patterns."""
         self._vocabulary = guide.backends.vocabulary
-        self._retokenizer = guide.backends.coalescer.retokenizer
+        self._retokenizer = guide.backends.retokenizer
         self._stop = (self._vocabulary.stop_tokens[0],)
         self._markers = [(marker,) for marker in markers]
         self._start = len(guide.tokens)
@@ -92,7 +87,7 @@ class _Search:
     def shorten(self, path: list[Move], enough: int) -> list[int]:
         """Try the alternatives to each step in turn, until the ending is short enough."""
         self._start_stage(MAX_TRIES)
-        best = self._spell(path)
+        best = self._retokenize(path)
         step = 0
         while len(best) > enough and step < len(path) and self._may_go_on():
             before = path[:step]
@@ -100,7 +95,7 @@ class _Search:
             moves = (m for m in self._legal_moves(before) if m != path[step] and not self._text(m).isspace())
             others = [self.complete([*before, move]) for move in islice(moves, MAX_ALTERNATIVES)]
             for other in filter(None, others):
-                if len(tokens := self._spell(other)) < len(best):
+                if len(tokens := self._retokenize(other)) < len(best):
                     path, best = other, tokens
             step += 1
         return best
@@ -179,7 +174,7 @@ class _Search:
         text = self._text([move[-1] for move in path[-RECENT_MOVES:]])
         return text[max((text.rfind(closer) for closer in self._closers), default=-1) + 1 :]
 
-    def _spell(self, path: list[Move]) -> list[int]:
+    def _retokenize(self, path: list[Move]) -> list[int]:
         """The path in the fewest tokens that the guide accepts."""
         stepwise = [token for move in path for token in move]
         joined: list[int] = []

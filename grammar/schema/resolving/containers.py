@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 from formwork.grammar.constraints import JsonSchema
-from formwork.grammar.schema import keywords as kw
-from formwork.grammar.schema.clauses import LISTING, Logic, atoms_of
 from formwork.grammar.schema.forms import ArrayForm, Impossible, KeyPattern, ObjectForm
-from formwork.grammar.schema.merge import Merge
-from formwork.grammar.schema.patterns import translate
-from formwork.grammar.schema.scalars import engine_verdict
-from formwork.grammar.schema.validator import Nodes, Validator
+from formwork.grammar.schema.reading import keywords as kw
+from formwork.grammar.schema.reading.patterns import translate
+from formwork.grammar.schema.reading.validator import Nodes, Validator
+from formwork.grammar.schema.resolving.clauses import LISTING, Logic, atoms_of
+from formwork.grammar.schema.resolving.merge import Merge
+from formwork.grammar.schema.resolving.scalars import backend_verdict
 
 
 class Containers:
@@ -169,7 +169,7 @@ class Containers:
         if self._has_cycles() and any(True for _ in matching):
             return False
         schema = {"type": "object", "patternProperties": {mask: {"type": "null"} for mask in masks}}
-        return len(set(masks)) == len(masks) and engine_verdict(json.dumps(schema)) == "fits"
+        return len(set(masks)) == len(masks) and backend_verdict(json.dumps(schema)) == "fits"
 
     def _add_counts(self, form: ObjectForm, merge: Merge) -> None:
         fewest, most = merge.limits("Properties")

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from formwork.grammar.schema.clauses import Clauses, Unmasked, atoms_of
-from formwork.grammar.schema.document import Blame
 from formwork.grammar.schema.forms import Impossible
-from formwork.grammar.schema.graph import Graph
-from formwork.grammar.schema.values import Kinds
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.graph import Graph
+from formwork.grammar.schema.reading.values import Kinds
+from formwork.grammar.schema.resolving.clauses import Clauses, Unmasked, atoms_of
 
 
 class Merge:

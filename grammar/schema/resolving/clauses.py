@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from formwork.grammar.schema import keywords as kw
-from formwork.grammar.schema.document import Blame
-from formwork.grammar.schema.graph import Graph
-from formwork.grammar.schema.validator import Nodes, Validator
-from formwork.grammar.schema.values import ALL_KINDS, Kinds, identity, kind_of, kinds_of_types
+from formwork.grammar.schema.reading import keywords as kw
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.graph import Graph
+from formwork.grammar.schema.reading.validator import Nodes, Validator
+from formwork.grammar.schema.reading.values import ALL_KINDS, Kinds, identity, kind_of, kinds_of_types
 
 LOOKAHEAD_DEPTH = 3
 """How far into required properties a contradiction is looked for."""

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from formwork.grammar.constraints import JsonSchema
-from formwork.grammar.schema.alternatives import Alternatives
-from formwork.grammar.schema.clauses import LISTING, Clauses, Logic, atoms_of
-from formwork.grammar.schema.containers import Containers
 from formwork.grammar.schema.forms import Form, Impossible, Slot
-from formwork.grammar.schema.merge import Merge
-from formwork.grammar.schema.scalars import MAX_EXACT, number_form, string_form
-from formwork.grammar.schema.validator import Nodes, Validator
-from formwork.grammar.schema.values import NUMBERS, Kinds
+from formwork.grammar.schema.reading.validator import Nodes, Validator
+from formwork.grammar.schema.reading.values import NUMBERS, Kinds
+from formwork.grammar.schema.resolving.alternatives import Alternatives
+from formwork.grammar.schema.resolving.clauses import LISTING, Clauses, Logic, atoms_of
+from formwork.grammar.schema.resolving.containers import Containers
+from formwork.grammar.schema.resolving.merge import Merge
+from formwork.grammar.schema.resolving.scalars import MAX_EXACT, number_form, string_form
 
 MAX_LISTED_CHARACTERS = 20_000
 _ORDER = ("object", "array", "string", "number", "boolean", "null")

@@ -13,12 +13,11 @@ import numpy as np
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Whitespace
-from formwork.grammar.json.layout import WHITESPACE
+from formwork.grammar.guides.layout import WHITESPACE
 from formwork.grammar.protocols import Bitmask
+from formwork.grammar.schema.forms import MAX_DEPTH
 from formwork.grammar.vocabulary.tokens import is_legal, legal_tokens, mask_of
 
-MAX_DEPTH = 100
-MAX_DIGITS = 25
 MAX_EXPONENT_DIGITS = 2
 """Few enough that every number is finite as a double."""
 MAX_LINE_BREAKS = 2
@@ -44,14 +43,14 @@ class Mode(IntEnum):
     DONE = auto()
 
 
-class Spot(NamedTuple):
+class LexerState(NamedTuple):
     mode: Mode = Mode.START
     depth: int = 0
     run: bytes = b""
     """The unfinished whitespace, digits, escape or character, with its details levelled."""
 
 
-class Lexicon:
+class Lexer:
     def __init__(self, backends: Backends, whitespace: Whitespace, max_digits: int) -> None:
         self._whitespace = whitespace
         self._max_digits = max_digits
@@ -63,116 +62,120 @@ class Lexicon:
         self._unspaced = ~mask_of(
             [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )
-        self._verdicts: dict[Spot, tuple[Bitmask, Bitmask]] = {}
-        """For each spot, the tokens that have not been tried there, and those that have not failed."""
-        self._most_spots = MASK_CACHE_BYTES // (8 * words)
+        self._verdicts: dict[LexerState, tuple[Bitmask, Bitmask]] = {}
+        """For each state, the tokens that have not been tried there, and those that have not failed."""
+        self._most_states = MASK_CACHE_BYTES // (8 * words)
         self._step = lru_cache(maxsize=1 << 15)(self._after_byte)
         self.after = lru_cache(maxsize=1 << 14)(self._after)
 
-    def narrow(self, spot: Spot, mask: Bitmask) -> None:
-        if spot.mode is Mode.DONE:
+    def narrow(self, state: LexerState, mask: Bitmask) -> None:
+        if state.mode is Mode.DONE:
             return
-        self._forbid_idle_whitespace(spot, mask)
-        untried, passing = self._verdicts.get(spot) or self._first_verdicts(spot)
+        self._forbid_idle_whitespace(state, mask)
+        untried, passing = self._verdicts.get(state) or self._first_verdicts(state)
         new = mask & untried
         if new.any():
-            failing = [token for token in legal_tokens(new) if self._after(spot, self._pieces[token]) is None]
+            failing = [
+                token for token in legal_tokens(new) if self._after(state, self._pieces[token]) is None
+            ]
             passing = passing & ~mask_of(failing, len(mask))
-            if len(self._verdicts) >= self._most_spots:
+            if len(self._verdicts) >= self._most_states:
                 self._verdicts.clear()
-            self._verdicts[spot] = untried & ~new, passing
+            self._verdicts[state] = untried & ~new, passing
         mask &= passing
 
-    def _first_verdicts(self, spot: Spot) -> tuple[Bitmask, Bitmask]:
-        known = self._plain if spot.mode is Mode.STRING and not spot.run else self._stops
+    def _first_verdicts(self, state: LexerState) -> tuple[Bitmask, Bitmask]:
+        known = self._plain if state.mode is Mode.STRING and not state.run else self._stops
         return ~known, np.full_like(known, -1)
 
-    def _forbid_idle_whitespace(self, spot: Spot, mask: Bitmask) -> None:
+    def _forbid_idle_whitespace(self, state: LexerState, mask: Bitmask) -> None:
         """Whitespace is legal only where the byte that it must lead to is."""
-        if spot.mode in (Mode.VALUE, Mode.NUMBER) and spot.depth:
+        if state.mode in (Mode.VALUE, Mode.NUMBER) and state.depth:
             following = b"}]"
-        elif spot.mode is Mode.OPENER and self._whitespace == "indent":
+        elif state.mode is Mode.OPENER and self._whitespace == "indent":
             following = b'"[{-0123456789tfn'
         else:
             return
         if not any(is_legal(mask, self._of_byte[byte]) for byte in following):
             mask &= self._unspaced
 
-    def _after(self, spot: Spot, text: bytes) -> Spot | None:
+    def _after(self, state: LexerState, text: bytes) -> LexerState | None:
         """None if the text breaks a rule. Any text may follow a finished document."""
         step = self._step
         for byte in text:
-            following = step(spot, byte)
+            following = step(state, byte)
             if following is None:
                 return None
-            spot = following
-        return spot
+            state = following
+        return state
 
-    def _after_byte(self, spot: Spot, byte: int) -> Spot | None:
-        if spot.mode is Mode.DONE:
-            return spot
-        return _in_string(spot, byte) if spot.mode is Mode.STRING else self._outside(spot, byte)
+    def _after_byte(self, state: LexerState, byte: int) -> LexerState | None:
+        if state.mode is Mode.DONE:
+            return state
+        return _in_string(state, byte) if state.mode is Mode.STRING else self._outside(state, byte)
 
-    def _outside(self, spot: Spot, byte: int) -> Spot | None:
-        mode, depth, run = spot
+    def _outside(self, state: LexerState, byte: int) -> LexerState | None:
+        mode, depth, run = state
         if mode is Mode.NUMBER:
             if byte in b"0123456789":
                 most = MAX_EXPONENT_DIGITS + 1 if run.startswith(b"e") else self._max_digits
-                return Spot(mode, depth, run + b"0") if len(run) < most else None
+                return LexerState(mode, depth, run + b"0") if len(run) < most else None
             if byte in b".eE+-":
-                return Spot(mode, depth, b"" if byte in b"." else b"e")
+                return LexerState(mode, depth, b"" if byte in b"." else b"e")
             mode, run = Mode.VALUE, b""
         if byte in WHITESPACE:
-            gap = self._longer_gap(Spot(mode, depth, run), byte)
-            return None if gap is None else Spot(mode, depth, gap)
-        if not self._ends_gap(Spot(mode, depth, run), byte):
+            gap = self._longer_gap(LexerState(mode, depth, run), byte)
+            return None if gap is None else LexerState(mode, depth, gap)
+        if not self._ends_gap(LexerState(mode, depth, run), byte):
             return None
         if byte in b"{[":
-            return Spot(Mode.OPENER, depth + 1) if depth < MAX_DEPTH else None
+            return LexerState(Mode.OPENER, depth + 1) if depth < MAX_DEPTH else None
         if byte in b"}]":
-            return Spot(Mode.VALUE, depth - 1) if depth > 1 else Spot(Mode.DONE)
+            return LexerState(Mode.VALUE, depth - 1) if depth > 1 else LexerState(Mode.DONE)
         if byte in b"-0123456789":
-            return Spot(Mode.NUMBER, depth, b"" if byte in b"-" else b"0")
-        return Spot({34: Mode.STRING, 44: Mode.COMMA, 58: Mode.COLON}.get(byte, Mode.VALUE), depth)
+            return LexerState(Mode.NUMBER, depth, b"" if byte in b"-" else b"0")
+        return LexerState({34: Mode.STRING, 44: Mode.COMMA, 58: Mode.COLON}.get(byte, Mode.VALUE), depth)
 
-    def _longer_gap(self, spot: Spot, byte: int) -> bytes | None:
+    def _longer_gap(self, state: LexerState, byte: int) -> bytes | None:
         if self._whitespace == "auto":
-            breaks = spot.run.count(b"\n")
+            breaks = state.run.count(b"\n")
             if byte in b"\n":
                 return b"\n" * (breaks + 1) if breaks < MAX_LINE_BREAKS else None
-            most = MAX_BLANKS * (spot.depth + 2) if breaks else MAX_BLANKS
-            return spot.run + b" " if len(spot.run) - breaks < most else None
-        gap = spot.run + bytes([byte])
-        return gap if self._fixed_gap(spot).startswith(gap) else None
+            most = MAX_BLANKS * (state.depth + 2) if breaks else MAX_BLANKS
+            return state.run + b" " if len(state.run) - breaks < most else None
+        gap = state.run + bytes([byte])
+        return gap if self._fixed_gap(state).startswith(gap) else None
 
-    def _ends_gap(self, spot: Spot, byte: int) -> bool:
+    def _ends_gap(self, state: LexerState, byte: int) -> bool:
         """Whether a byte may follow the whitespace so far."""
         closes = byte in b"}]"
-        if spot.mode is Mode.VALUE and not closes:
-            return not spot.run
+        if state.mode is Mode.VALUE and not closes:
+            return not state.run
         if self._whitespace == "auto":
             return True
-        return spot.run == (b"" if closes and spot.mode is Mode.OPENER else self._fixed_gap(spot))
+        return state.run == (b"" if closes and state.mode is Mode.OPENER else self._fixed_gap(state))
 
-    def _fixed_gap(self, spot: Spot) -> bytes:
-        if self._whitespace == "compact" or spot.mode is Mode.START:
+    def _fixed_gap(self, state: LexerState) -> bytes:
+        if self._whitespace == "compact" or state.mode is Mode.START:
             return b""
-        if spot.mode is Mode.COLON:
+        if state.mode is Mode.COLON:
             return b" "
-        return b"\n" + b"  " * (spot.depth - (spot.mode is Mode.VALUE))
+        return b"\n" + b"  " * (state.depth - (state.mode is Mode.VALUE))
 
 
 @lru_cache(maxsize=12)
-def lexicon(backends: Backends, whitespace: Whitespace, max_digits: int) -> Lexicon:
-    return Lexicon(backends, whitespace, max_digits)
+def lexer_for(backends: Backends, whitespace: Whitespace, max_digits: int) -> Lexer:
+    return Lexer(backends, whitespace, max_digits)
 
 
-def _in_string(spot: Spot, byte: int) -> Spot | None:
-    mode, depth, run = spot
+def _in_string(state: LexerState, byte: int) -> LexerState | None:
+    mode, depth, run = state
     if byte < 0x20:
         return None
     if not run and byte < 0x80 and byte not in b"\\":
-        return spot if byte not in b'"' else Spot(Mode.VALUE, depth) if depth else Spot(Mode.DONE)
+        return (
+            state if byte not in b'"' else LexerState(Mode.VALUE, depth) if depth else LexerState(Mode.DONE)
+        )
     run = (run + bytes([byte])).lower()
     if run.startswith(b"\\"):
         is_whole = bool(_ESCAPE.fullmatch(run))
@@ -181,7 +184,7 @@ def _in_string(spot: Spot, byte: int) -> Spot | None:
         length = 2 if run[0] < 0xE0 else 3 if run[0] < 0xF0 else 4
         is_viable = any(_is_plain(run.ljust(length, filler)) for filler in (b"\x80", b"\xbf"))
         is_whole = is_viable and len(run) == length
-    return Spot(mode, depth) if is_whole else Spot(mode, depth, run) if is_viable else None
+    return LexerState(mode, depth) if is_whole else LexerState(mode, depth, run) if is_viable else None
 
 
 def _is_plain(text: bytes) -> bool:

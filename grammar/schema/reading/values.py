@@ -1,4 +1,4 @@
-"""JSON values: their kinds, their equality and their spelling."""
+"""JSON values: their kinds, their equality and their text."""
 
 import json
 from collections.abc import Hashable
@@ -29,6 +29,6 @@ def identity(value: Any) -> Hashable:
     return (bool, value) if isinstance(value, bool) else value
 
 
-def spelling(string: str) -> bytes:
+def json_string(string: str) -> bytes:
     """A string as the masks write it: with no needless escape."""
     return json.dumps(string, ensure_ascii=False).replace("\x7f", "\\u007f").encode()

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from formwork.grammar.schema import keywords as kw
-from formwork.grammar.schema.document import LATEST_DRAFT, Blame, Document, child_pointer
-from formwork.grammar.schema.formats import FORMATS
-from formwork.grammar.schema.patterns import PatternError, translate
+from formwork.grammar.schema.reading import keywords as kw
+from formwork.grammar.schema.reading.document import LATEST_DRAFT, Blame, Document, child_pointer
+from formwork.grammar.schema.reading.formats import FORMATS
+from formwork.grammar.schema.reading.patterns import PatternError, translate
 
 Node = dict[str, Any]
 
@@ -24,7 +24,7 @@ class Graph:
         self.nodes: list[Node] = []
         self._origins: list[Blame] = []
         self._derived: dict[tuple[str, Blame], int] = {}
-        self._spellings: dict[tuple[int, str], str] = {}
+        self._aliases: dict[tuple[int, str], str] = {}
 
     def add(self, node: Node, origin: Blame) -> int:
         """A node that the author didn't write has the keyword that it stems from in its origin.
@@ -47,10 +47,10 @@ class Graph:
         origin = self._origins[node]
         if origin.keyword or keyword is None:
             return origin
-        return Blame(origin.schema, self._spellings.get((node, keyword), keyword) or None)
+        return Blame(origin.schema, self._aliases.get((node, keyword), keyword) or None)
 
-    def respell(self, node: int, keyword: str, spelling: str) -> None:
-        self._spellings[node, keyword] = spelling
+    def set_alias(self, node: int, keyword: str, spelling: str) -> None:
+        self._aliases[node, keyword] = spelling
 
     def children(self, node: int, among: frozenset[str] | None = None) -> Iterator[int]:
         for keyword, value in self.nodes[node].items():
@@ -154,19 +154,19 @@ class _Reader:
         graph = self._graph
         if isinstance(schema, bool):
             graph.nodes[number].update({} if schema else {"enum": []})
-            graph.respell(number, "enum", "")
+            graph.set_alias(number, "enum", "")
             return
         if schema.pop("nullable", False):
             inner = graph.add({}, Blame(pointer))
             graph.nodes[number]["anyOf"] = [inner, graph.add({"type": ["null"]}, Blame(pointer, "nullable"))]
-            graph.respell(number, "anyOf", "nullable")
+            graph.set_alias(number, "anyOf", "nullable")
             number = inner
         for spelling, value in schema.items():
             keyword = _modern_name(spelling, schema)
             if keyword:
                 graph.nodes[number][keyword] = self._value(keyword, value, Blame(pointer, spelling))
                 if keyword != spelling:
-                    graph.respell(number, keyword, spelling)
+                    graph.set_alias(number, keyword, spelling)
 
     def _value(self, keyword: str, value: Any, source: Blame) -> Any:
         if keyword in kw.REFERENCES:

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 from llguidance import LLMatcher
 
 from formwork.grammar.backends.llg import LIMITS
-from formwork.grammar.schema.document import Blame
-from formwork.grammar.schema.formats import FORMATS
 from formwork.grammar.schema.forms import Form, Impossible
-from formwork.grammar.schema.merge import Merge
-from formwork.grammar.schema.patterns import any_string_but, translate
-from formwork.grammar.schema.values import Kinds
+from formwork.grammar.schema.reading.document import Blame
+from formwork.grammar.schema.reading.formats import FORMATS
+from formwork.grammar.schema.reading.patterns import any_string_but, translate
+from formwork.grammar.schema.reading.values import Kinds
+from formwork.grammar.schema.resolving.merge import Merge
 
 MAX_EXACT = 2**53
 """llguidance reads numbers as doubles, and so has no exact bound or constant beyond this."""
@@ -53,7 +53,7 @@ def number_form(merge: Merge, kinds: Kinds) -> Form:
                 sign * bound.value
             )
             form.rounds |= not whole
-    if form.rounds and engine_verdict(json.dumps(form.keywords)) != "fits":
+    if form.rounds and backend_verdict(json.dumps(form.keywords)) != "fits":
         form.keywords = {"type": "number"}
         form.unmasked += [bound.blame for bound in (low, high) if bound]
     if steps and step:
@@ -81,7 +81,7 @@ def _mask_multiples(form: Form, step: Fraction, blames: list[Blame]) -> None:
         # llguidance wants all of a step's decimals, 7.50 for 0.25, so coarser steps give the short spellings.
         coarser = sorted(filter(None, {_common_multiple([step, each]) for each in units}))
         stepped = form.keywords | {"anyOf": [{"multipleOf": _plain(each)} for each in coarser]}
-        if engine_verdict(json.dumps(stepped)) == "fits":
+        if backend_verdict(json.dumps(stepped)) == "fits":
             form.keywords = stepped
             form.rounds |= step.denominator > 1
             return
@@ -114,7 +114,7 @@ def string_form(merge: Merge) -> Form:
         narrowed = form.keywords | {"allOf": form.keywords.get("allOf", []) + [{"pattern": m} for m in masks]}
         # A format by itself is known to fit.
         is_trusted = blame.keyword == "format" and len(form.keywords) == 1
-        verdict = "fits" if is_trusted or not masks else engine_verdict(json.dumps(narrowed))
+        verdict = "fits" if is_trusted or not masks else backend_verdict(json.dumps(narrowed))
         if verdict == "empty":
             raise Impossible(blame, "matches no string that the other keywords allow")
         if verdict == "fits" and masks:
@@ -135,7 +135,7 @@ def _string_patterns(merge: Merge) -> list[tuple[Blame, tuple[str, ...], bool]]:
 
 
 @lru_cache(maxsize=256)
-def engine_verdict(schema: str) -> Literal["fits", "empty", "unsupported"]:
+def backend_verdict(schema: str) -> Literal["fits", "empty", "unsupported"]:
     """What llguidance makes of one small schema."""
     error: Any = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema), limits=LIMITS)
     return "fits" if not error else "empty" if "Unsatisfiable" in error else "unsupported"

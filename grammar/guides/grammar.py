@@ -1,0 +1,71 @@
+"""A compiled constraint over any matcher. It puts together the guides of its sequences."""
+
+import numpy as np
+
+from formwork.grammar.backends import Backends, MatcherPool
+from formwork.grammar.guides.closing import ClosingGuide
+from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.search import search_ending
+from formwork.grammar.protocols import Guide, Verdict
+from formwork.grammar.vocabulary.tokens import is_legal
+
+
+class MatcherGrammar:
+    checked_on_close: tuple[str, ...] = ()
+
+    def __init__(self, pool: MatcherPool, backends: Backends) -> None:
+        self.pool = pool
+        self.backends = backends
+
+    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
+        guide = self.plain_guide()
+        return guide if close_within is None else ClosingGuide(guide, close_within, self.find_ending)
+
+    def plain_guide(self) -> MatcherGuide:
+        return MatcherGuide(self.pool, self.backends)
+
+    def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
+        return search_ending(guide, enough)
+
+    def check(self, text: str, source: str | None = None) -> Verdict:
+        guide = self.guide()
+        try:
+            return check_text(guide, self.backends, text)
+        finally:
+            guide.release()
+
+
+def check_text(guide: Guide, backends: Backends, text: str) -> Verdict:
+    """Feed a text to a fresh guide as generation would: a mask, then a token, and a stop token last."""
+    vocabulary = backends.vocabulary
+    mask = np.zeros(vocabulary.mask_words, np.int32)
+    encoded = text.encode(errors="surrogatepass")
+    passed = 0
+
+    def take(token: int | None) -> bool:
+        guide.fill_mask(mask)
+        return token is not None and is_legal(mask, token) and guide.accept(token)
+
+    for token, piece in _tokenize(encoded, backends):
+        if take(token):
+            passed += len(piece)
+            continue
+        # Byte by byte finds the exact place, and writes as plain text what looks like a special token.
+        for byte in piece:
+            if not take(backends.tokens.of_byte.get(byte)):
+                return Verdict(False, len(encoded[:passed].decode(errors="ignore")))
+            passed += 1
+    return Verdict(True) if take(vocabulary.stop_tokens[0]) else Verdict(False, len(text))
+
+
+def _tokenize(text: bytes, backends: Backends) -> list[tuple[int | None, bytes]]:
+    """The tokenizer's own tokens, with their bytes. Text that they don't give back is left without one."""
+    vocabulary = backends.vocabulary
+    tokens = vocabulary.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+    pieces = [vocabulary.pieces[token] for token in tokens]
+    if b"".join(pieces) != text:
+        return [(None, text)]
+    return [
+        (None if token in vocabulary.stop_tokens else token, piece)
+        for token, piece in zip(tokens, pieces, strict=True)
+    ]

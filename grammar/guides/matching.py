@@ -1,0 +1,76 @@
+"""A guide over any matcher."""
+
+from time import thread_time
+
+from formwork.grammar.backends import Backends, MatcherPool
+from formwork.grammar.errors import ConstraintUnmet, TokenRejected
+from formwork.grammar.guides.forced import Coalescer
+from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
+
+SLOW_MASK_SECONDS = 0.02
+MAX_OVERRUN_SECONDS = 2.0
+"""What one reply's masks may take in all, beyond `SLOW_MASK_SECONDS` each."""
+
+
+class MatcherGuide:
+    """For a constraint that the masks enforce in full, so that nothing is ever taken back."""
+
+    cut_short = False
+    interventions: tuple[Intervention, ...] = ()
+
+    def __init__(self, pool: MatcherPool, backends: Backends) -> None:
+        self.backends = backends
+        self.coalescer = Coalescer(backends)
+        self.matcher = pool.checkout()
+        self.tokens: list[int] = []
+        self._pool: MatcherPool | None = pool
+        self._overrun = 0.0
+
+    @property
+    def settled(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def conforming(self) -> int:
+        return len(self.tokens)
+
+    def value(self) -> Value | None:
+        return None
+
+    def draft(self) -> bytes:
+        return b""
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        started = thread_time()
+        self.matcher.fill_mask(mask)
+        self._overrun += max(0.0, thread_time() - started - SLOW_MASK_SECONDS)
+        if self._overrun > MAX_OVERRUN_SECONDS:
+            raise ConstraintUnmet("The constraint is too slow to match. Make it less ambiguous, or smaller.")
+
+    def accept(self, token: int) -> bool:
+        if not self.matcher.accept(token):
+            return False
+        self.tokens.append(token)
+        return True
+
+    def recover(self, refused: int | None) -> int:
+        if refused is None:
+            raise ConstraintUnmet("No token of this model can continue the reply within its constraint.")
+        raise rejected(refused)
+
+    def truncate(self, position: int) -> None:
+        if position < len(self.tokens):
+            self.matcher.rollback(len(self.tokens) - position)
+            del self.tokens[position:]
+
+    def forced_run(self) -> ForcedRun:
+        return self.coalescer.run(self.matcher, self.tokens)
+
+    def release(self) -> None:
+        if self._pool is not None:
+            self._pool.checkin(self.matcher)
+            self._pool = None
+
+
+def rejected(token: int) -> TokenRejected:
+    return TokenRejected(f"The grammar rejected token {token}, which its mask had allowed.")

@@ -1,0 +1,21 @@
+"""The grammar of a JSON schema."""
+
+from formwork.grammar.backends import Backends
+from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.guides.grammar import MatcherGrammar
+from formwork.grammar.guides.layout import Layout
+from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.json.watcher import JsonWatcher
+from formwork.grammar.schema.plan import plan_schema
+
+
+class SchemaGrammar(MatcherGrammar):
+    def __init__(self, constraint: JsonSchema, backends: Backends) -> None:
+        self.plan = plan_schema(constraint, backends)
+        super().__init__(backends.compile(self.plan.source(backends.only), vet=False), backends)
+        self.checked_on_close = self.plan.checked_on_close
+        self.watcher = JsonWatcher(self.plan, backends)
+
+    def plain_guide(self) -> MatcherGuide:
+        return WatchedGuide(self.pool, self.backends, self.watcher, Layout())
