@@ -34,6 +34,10 @@ class Channels:
     def hit_stop_string(self) -> bool:
         return self._content.stopped
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._content.stop_string
+
     def add(self, token: Token, thinking: bool) -> None:
         """`token.piece` is the vocabulary's. `thinking` says whether it comes before the answer's start."""
         if token.id in self._vocabulary.stop_tokens:

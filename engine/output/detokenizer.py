@@ -19,7 +19,8 @@ class IncrementalDetokenizer:
     def __init__(
         self, choice: int, channel: Channel, stops: Iterable[str], may_end: Callable[[bytes], bool]
     ) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The one that has ended the text."""
         self._choice = choice
         self._channel = channel
         self._stops = [stop.encode() for stop in stops]
@@ -30,6 +31,10 @@ class IncrementalDetokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._failures = 0
 
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
+
     def add(self, token: Token) -> bytes:
         """If the token completes a stop string, returns what it holds after that."""
         searched = len(self._bytes)
@@ -38,6 +43,7 @@ class IncrementalDetokenizer:
         for start, end in sorted(self._stops_ending_after(searched)):
             if self._may_end(bytes(self._bytes[:start])):
                 rest = bytes(self._bytes[end:])
+                self.stop_string = self._bytes[start:end].decode()
                 self._cut(start)
                 return rest
         return b""
@@ -76,7 +82,6 @@ class IncrementalDetokenizer:
             del self._bytes[len(self._bytes) - min(excess, len(token.piece)) :]
             if excess < len(token.piece):
                 self._held.append(replace(token, piece=token.piece[:-excess]))
-        self.stopped = True
 
     def _decode(self, piece: bytes) -> str:
         # Escaping first tells broken bytes from a U+FFFD that the model really wrote.

@@ -46,10 +46,10 @@ class Prompter:
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt, in which special tokens are the caller's to write."""
         self._check_size(len(text))
-        return self._tokenizer.encode(text)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def render(self, conversation: Conversation, field: str) -> tuple[list[int], Thinking | None]:
         if not self._tokenizer.chat_template:
