@@ -56,7 +56,7 @@ class Engine:
         self.scheduler = Scheduler(self.info, options.max_running, drafter, self.totals)
         self._changed = asyncio.Event()
         acceptor = Acceptor(self.scheduler, self.totals, self._changed.set)
-        self._stepper = Stepper(runner, self.scheduler, acceptor, drafter.pace, self.totals)
+        self._stepper = Stepper(runner, self.scheduler, acceptor, drafter.cost_model, self.totals)
         self._samplers = [create_sampler() for _ in range(self.info.batches_in_flight)]
         self._streams: dict[Stream, list[Sequence]] = {}
         self._lanes: list[asyncio.Task[None]] = []

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
-from formwork.engine.core.batch import Work
+from formwork.engine.core.scheduled import ScheduledRequest
 from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.protocols import Sample
@@ -33,7 +33,7 @@ class Acceptor:
         self._on_return = on_return
         self._aside = ThreadPoolExecutor(1, "formwork-slow")
 
-    def accept(self, batch: list[Work], samples: list[Sample]) -> None:
+    def accept(self, batch: list[ScheduledRequest], samples: list[Sample]) -> None:
         unread = iter(samples)
         for work in batch:
             sequence, own = work.sequence, list(islice(unread, len(work.rows)))
@@ -47,7 +47,7 @@ class Acceptor:
     def close(self) -> None:
         self._aside.shutdown(cancel_futures=True)
 
-    def _take(self, work: Work, samples: list[Sample]) -> None:
+    def _take(self, work: ScheduledRequest, samples: list[Sample]) -> None:
         sequence = work.sequence
         if sequence.done or sequence.error:
             return
@@ -59,7 +59,7 @@ class Acceptor:
             sequence.settle()
         self._totals.grammar_retries += sequence.retries - retries
 
-    def _take_and_mask(self, work: Work, samples: list[Sample]) -> None:
+    def _take_and_mask(self, work: ScheduledRequest, samples: list[Sample]) -> None:
         self._take(work, samples)
         sequence, started = work.sequence, time.perf_counter()
         if sequence.reply.constrained and not (sequence.done or sequence.error or sequence.reply.ended):

@@ -4,7 +4,7 @@ from collections import deque
 from math import ceil
 
 from formwork.engine.cache.blocks import BlockPool
-from formwork.engine.core.batch import Work
+from formwork.engine.core.scheduled import ScheduledRequest
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.protocols import RunnerInfo
 from formwork.engine.speculative.drafter import Drafter
@@ -24,7 +24,7 @@ class Scheduler:
         self._drafter = drafter
         self._totals = totals
 
-    def schedule(self) -> list[Work]:
+    def schedule(self) -> list[ScheduledRequest]:
         """Spend a step's budget: on running streams first, then on prompts, and what is left on drafts."""
         self._secure_blocks()
         budget = self.step_tokens
@@ -34,9 +34,9 @@ class Scheduler:
         ready = deque(
             sorted((each for each in self.running if not each.in_flight), key=lambda each: each.gap)
         )
-        batch: list[Work] = []
+        batch: list[ScheduledRequest] = []
         while budget and len(batch) < places and (sequence := ready.popleft() if ready else self._admit()):
-            work = Work(sequence, min(sequence.gap, budget))
+            work = ScheduledRequest(sequence, min(sequence.gap, budget))
             budget -= work.count
             sequence.in_flight = True
             # Shared before they are computed, so that prompts which arrive together compute a prefix once.
@@ -122,7 +122,7 @@ class Scheduler:
         self._totals.prefix_cache_queries += usage.prompt_tokens
         self._totals.prefix_cache_hits += usage.cached_tokens
 
-    def _draft(self, choosing: list[Work], budget: int) -> None:
+    def _draft(self, choosing: list[ScheduledRequest], budget: int) -> None:
         spare_rows = self._info.max_logit_rows - len(choosing)
         for work in choosing:
             sequence = work.sequence

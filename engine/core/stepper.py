@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from torch import Tensor
 
 from formwork.engine.core.acceptor import Acceptor
-from formwork.engine.core.batch import Work, lay_out_masks
+from formwork.engine.core.scheduled import ScheduledRequest, lay_out_masks
 from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.errors import EngineError
 from formwork.engine.protocols import Masks, Runner, Sample, Sampler
-from formwork.engine.speculative.pace import Pace
+from formwork.engine.speculative.cost_model import CostModel
 from formwork.engine.stats import Totals
 
 MIN_STEP_TOKENS = 16
@@ -27,12 +27,12 @@ class Stepper:
     """Several `step`s may run at once, on different sequences. The device takes their work in order."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, acceptor: Acceptor, pace: Pace, totals: Totals
+        self, runner: Runner, scheduler: Scheduler, acceptor: Acceptor, cost_model: CostModel, totals: Totals
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._acceptor = acceptor
-        self._pace = pace
+        self._cost_model = cost_model
         self._totals = totals
         self._device = ThreadPoolExecutor(1, "formwork-device")
         self._host = ThreadPoolExecutor(MASK_THREADS + runner.info.batches_in_flight, "formwork-host")
@@ -58,7 +58,7 @@ class Stepper:
         samples = await asyncio.wrap_future(self._host.submit(result)) if self._pipelined else result()
         self._acceptor.accept(batch, samples)
         tokens = sum(work.size for work in batch)
-        self._pace.observe(tokens, len(samples), time.perf_counter() - started)
+        self._cost_model.observe(tokens, len(samples), time.perf_counter() - started)
         return True
 
     def close(self) -> None:
@@ -66,14 +66,18 @@ class Stepper:
         self._host.shutdown()
         self._acceptor.close()
 
-    def _start_masks(self, batch: list[Work]) -> list[Future[float]]:
+    def _start_masks(self, batch: list[ScheduledRequest]) -> list[Future[float]]:
         masked = [work for work in batch if work.bits is not None]
         self._totals.masks += sum(row.constrained for work in masked for row in work.rows)
         shares = [masked[thread::MASK_THREADS] for thread in range(min(MASK_THREADS, len(masked)))]
         return [self._host.submit(_fill_masks, share) for share in shares]
 
     def _launch(
-        self, batch: list[Work], masks: Masks | None, fillings: list[Future[float]], sampler: Sampler
+        self,
+        batch: list[ScheduledRequest],
+        masks: Masks | None,
+        fillings: list[Future[float]],
+        sampler: Sampler,
     ) -> Callable[[], list[Sample]]:
         """All of a step's work for the device is one job, since each trip back to the loop leaves it idle."""
         try:
@@ -85,14 +89,14 @@ class Stepper:
         rows = [row.sample for work in batch for row in work.rows]
         return sampler.sample(self._runner.logits(hidden, masks), rows, masks) if rows else list
 
-    def _forward(self, batch: list[Work]) -> Tensor:
+    def _forward(self, batch: list[ScheduledRequest]) -> Tensor:
         started = time.perf_counter()
         hidden = self._runner.forward([work.segment() for work in batch])
         self._totals.forward_passes += 1
         self._totals.forward_seconds += time.perf_counter() - started
         return hidden
 
-    def _retreat(self, batch: list[Work]) -> None:
+    def _retreat(self, batch: list[ScheduledRequest]) -> None:
         """After running out of memory, try again with half as much, or fail what can't be made smaller."""
         tokens = sum(work.size for work in batch)
         logger.warning("A pass of %d tokens ran out of memory", tokens)
@@ -110,7 +114,7 @@ class Stepper:
         self._scheduler.pool.forget_prefixes()
 
 
-def _fill_masks(share: list[Work]) -> float:
+def _fill_masks(share: list[ScheduledRequest]) -> float:
     started = time.perf_counter()
     for work in share:
         work.fill_masks()

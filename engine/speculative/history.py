@@ -41,19 +41,19 @@ class History:
         self.counts: Recent[tuple[float, dict[Outcome, float]]] = Recent(MAX_CONTEXTS)
 
     def odds(
-        self, prior: dict[Outcome, float], contexts: Iterable[Hashable], doubt: float
+        self, prior: dict[Outcome, float], contexts: Iterable[Hashable], smoothing: float
     ) -> dict[Outcome, float]:
         """Refine `prior` by each context in turn, from general to specific.
 
-        `doubt` is how many observations a context needs to weigh as much as all that came before it.
+        `smoothing` is how many observations a context needs to weigh as much as all that came before it.
         """
         odds = prior
         for context in contexts:
             if entry := self.counts.get(context):
                 total, counts = entry
-                odds = {outcome: chance * doubt / (total + doubt) for outcome, chance in odds.items()}
+                odds = {outcome: chance * smoothing / (total + smoothing) for outcome, chance in odds.items()}
                 for outcome, count in counts.items():
-                    odds[outcome] = odds.get(outcome, 0) + count / (total + doubt)
+                    odds[outcome] = odds.get(outcome, 0) + count / (total + smoothing)
         return odds
 
     def observe(self, contexts: Iterable[Hashable], outcome: Outcome) -> None:

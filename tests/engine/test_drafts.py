@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
+from formwork.engine.speculative.cost_model import CostModel
 from formwork.engine.speculative.history import Recent
-from formwork.engine.speculative.pace import Pace
 from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintUnmet
@@ -41,7 +41,7 @@ def features(random):
 @pytest.fixture
 def eager(monkeypatch):
     """Every guess is fed to the model, so that the tests don't depend on timings."""
-    monkeypatch.setattr(Pace, "pays", lambda *_: True)
+    monkeypatch.setattr(CostModel, "pays", lambda *_: True)
 
 
 async def outcome(engine, request):
@@ -119,10 +119,10 @@ async def test_a_prediction_is_followed_past_an_edit_and_counted(eager):
 
 
 def paced(fixed, per_token):
-    pace = Pace()
+    cost_model = CostModel()
     for tokens in list(range(1, 41)) * 2:
-        pace.observe(tokens, 1 + tokens % 3, fixed + per_token * tokens)
-    return pace
+        cost_model.observe(tokens, 1 + tokens % 3, fixed + per_token * tokens)
+    return cost_model
 
 
 def test_a_guess_must_be_likelier_under_load_and_where_tokens_are_dear():

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from formwork.engine.core.constraint_state import Reply
+from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema
@@ -144,7 +144,7 @@ async def test_a_faulty_guide_fails_its_request_alone(verb, monkeypatch):
 @pytest.mark.parametrize("leaves", [False, True])
 async def test_others_go_on_while_a_slow_mask_is_filled(monkeypatch, leaves):
     held, released = threading.Event(), threading.Event()
-    fill_mask, masks = Reply.fill_mask, itertools.count()
+    fill_mask, masks = ConstraintState.fill_mask, itertools.count()
 
     def slow_then_stuck(reply, mask):
         started = time.thread_time()
@@ -155,7 +155,7 @@ async def test_others_go_on_while_a_slow_mask_is_filled(monkeypatch, leaves):
             pass
         fill_mask(reply, mask)
 
-    monkeypatch.setattr(Reply, "fill_mask", slow_then_stuck)
+    monkeypatch.setattr(ConstraintState, "fill_mask", slow_then_stuck)
     async with scripted_engine(says(ANN), speculate=False) as engine:
         slow = asyncio.create_task(generate(engine, ask(constraint=PERSON)))
         await until(held.is_set)

@@ -9,7 +9,7 @@ from formwork.engine.protocols import Masks, Sample, Sampler, SampleRow, Segment
 from formwork.grammar.protocols import Bitmask
 
 
-class Row(NamedTuple):
+class LogitRow(NamedTuple):
     """A place where a token is chosen."""
 
     position: int
@@ -21,13 +21,13 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Work:
+class ScheduledRequest:
     sequence: Sequence
     count: int
     """How many known tokens the pass computes."""
     chain: list[int] = field(default_factory=list)
     """Tokens after the known ones: guesses, and the forced runs behind them."""
-    rows: list[Row] = field(default_factory=list)
+    rows: list[LogitRow] = field(default_factory=list)
     """Empty for a chunk that stops short of the last known token."""
     guesses: dict[int, bool] = field(default_factory=dict)
     """The guesses' positions, and whether each came from the request's prediction."""
@@ -100,7 +100,7 @@ class Work:
         sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
 
-def lay_out_masks(batch: list[Work], sampler: Sampler) -> Masks | None:
+def lay_out_masks(batch: list[ScheduledRequest], sampler: Sampler) -> Masks | None:
     """Give each sequence its slice of the batch's masks, which are not yet filled."""
     total = sum(row.constrained for work in batch for row in work.rows)
     if not total:

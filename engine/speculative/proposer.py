@@ -38,13 +38,13 @@ class Forecast:
         self.proposals: dict[str, int] = {}
         self.prior: dict[Outcome, float] = {}
         self.contexts: list[Hashable] = []
-        self.doubt = 1.0
+        self.smoothing = 1.0
         self._history = history
 
     def guesses(self) -> list[Guess]:
         """Best first."""
         chances: dict[int, float] = {}
-        for outcome, chance in self._history.odds(self.prior, self.contexts, self.doubt).items():
+        for outcome, chance in self._history.odds(self.prior, self.contexts, self.smoothing).items():
             token = self.proposals.get(outcome) if isinstance(outcome, str) else outcome
             if token is not None:
                 chances[token] = chances.get(token, 0) + chance
@@ -57,7 +57,7 @@ class Forecast:
         self._history.observe(self.contexts, source or token)
 
 
-class Guesser:
+class Proposer:
     def __init__(
         self, request: Request, history: History, retokenizer: Retokenizer, pieces: list[bytes]
     ) -> None:
@@ -93,7 +93,7 @@ class Guesser:
 
     def _in_free_text(self, forecast: Forecast, reply: ConstraintState) -> list[tuple[Hashable, ...]]:
         matched = self._propose_repeat(forecast, reply)
-        forecast.doubt = 3
+        forecast.smoothing = 3
         last = reply.tokens[-3:]
         return [("text", matched), *(("text", matched, *last[-count:]) for count in (1, 2, 3))]
 

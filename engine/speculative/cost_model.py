@@ -6,7 +6,7 @@ RETENTION = 0.998
 WARM_UP_STEPS = 8
 
 
-class Pace:
+class CostModel:
     """Fits seconds = fixed + per_token * tokens + per_row * logit rows to the recent steps."""
 
     def __init__(self) -> None:
