@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from formwork.engine.cache.hashing import BlockHashes
+from formwork.engine.cache.manager import Allocation, CacheManager
 from formwork.engine.core.acceptor import Acceptor
 from formwork.engine.core.admission import fit_request, room_for_answer
-from formwork.engine.core.constraint_state import ConstraintState
+from formwork.engine.core.constraint_state import ConstraintState, start_guide, written_tokens
 from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.core.stepper import Stepper
@@ -26,6 +28,7 @@ from formwork.grammar.protocols import Grammar
 from formwork.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from formwork.engine.vision.encoder import ImageEncoder
     from transformers import PreTrainedTokenizerBase
 
 STALL_SECONDS = 180
@@ -44,7 +47,12 @@ class Engine:
         tokenizer: "PreTrainedTokenizerBase",
         vocabulary: Vocabulary,
         options: EngineOptions,
+        vision: "ImageEncoder | None" = None,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> None:
+        """`generation_config` has the checkpoint's sampling defaults, under `SamplingParams`' names."""
+        self.vision = vision
+        self.generation_config = generation_config or {}
         self.info = runner.info
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
@@ -52,28 +60,34 @@ class Engine:
         self.max_length = min(self.info.max_context, self.info.block_count * self.info.block_size)
         self.compiler = Compiler(vocabulary)
         self.totals = Totals()
-        drafter = Drafter(vocabulary)
-        self.scheduler = Scheduler(self.info, options.max_running, drafter, self.totals)
+        self.cache = CacheManager(self.info)
+        self.scheduler = Scheduler(self.info, self.cache, options.max_running, self.totals)
         self._changed = asyncio.Event()
         acceptor = Acceptor(self.scheduler, self.totals, self._changed.set)
-        self._stepper = Stepper(runner, self.scheduler, acceptor, drafter.cost_model, self.totals)
+        self._stepper = Stepper(
+            runner, self.scheduler, Drafter(vocabulary, self.cache), acceptor, self.totals
+        )
         self._samplers = [create_sampler() for _ in range(self.info.batches_in_flight)]
         self._streams: dict[Stream, list[Sequence]] = {}
-        self._lanes: list[asyncio.Task[None]] = []
+        self._step_loops: list[asyncio.Task[None]] = []
         self._refusal: str | None = "The engine has not started."
         self._halted = False
         self._steps_started: dict[Sampler, float] = {}
 
     async def __aenter__(self) -> Self:
         self._refusal = None
-        self._lanes = [asyncio.create_task(self._run_lane(sampler)) for sampler in self._samplers]
+        self._step_loops = [asyncio.create_task(self._run_steps(sampler)) for sampler in self._samplers]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._halt("The server has shut down.")
-        await asyncio.gather(*self._lanes, return_exceptions=True)
+        await asyncio.gather(*self._step_loops, return_exceptions=True)
         self._stepper.close()
+        self._samplers.clear()
+        self._steps_started.clear()
         self.compiler.close()
+        if self.vision:
+            self.vision.close()
 
     @property
     def healthy(self) -> bool:
@@ -81,8 +95,8 @@ class Engine:
 
     def load(self) -> Load:
         compiling = sum(stream.choices for stream, sequences in self._streams.items() if not sequences)
-        waiting = len(self.scheduler.waiting) + compiling
-        return Load(len(self.scheduler.running), waiting, self.scheduler.pool.usage)
+        residency = self.scheduler.residency
+        return Load(len(residency.running), len(residency.waiting) + compiling, self.cache.usage)
 
     async def submit(self, request: Request) -> Stream:
         """Queue a request. Whatever can be refused is refused here, before any event."""
@@ -98,8 +112,10 @@ class Engine:
             grammar = await self._compile(request)
             if self._halted:
                 raise Unavailable(self._refusal)
+            allocation = self._new_allocation(request)
             for choice in range(request.choices):
-                self._start(request, choice, grammar, stream)
+                self._start(request, choice, grammar, stream, allocation)
+                allocation = allocation.fork()
         except BaseException:
             stream.close()
             raise
@@ -116,7 +132,8 @@ class Engine:
 
     def _busy(self) -> bool:
         return any(
-            not sequences or not all(each.done for each in sequences) for sequences in self._streams.values()
+            not sequences or not all(each.output.finished for each in sequences)
+            for sequences in self._streams.values()
         )
 
     def _obstacle(self) -> str | None:
@@ -139,29 +156,39 @@ class Engine:
         if request.constraint is None:
             return None
         grammar = await self.compiler.compile(request.constraint)
-        if request.close_on_length:
-            room = room_for_answer(request, self.vocabulary)
-            # This refuses a limit that even the shortest document can't meet.
-            await asyncio.to_thread(lambda: grammar.guide(room).release())
+        if request.close_on_length or request.written:
+            written, room = (
+                written_tokens(request, self.vocabulary),
+                room_for_answer(request, self.vocabulary),
+            )
+            # This refuses a start that is not valid, and a limit that even the shortest document can't meet.
+            await asyncio.to_thread(lambda: start_guide(request, grammar, written, room).release())
         return grammar
 
-    def _start(self, request: Request, choice: int, grammar: Grammar | None, stream: Stream) -> None:
-        reply = ConstraintState(request, grammar, self.vocabulary)
+    def _new_allocation(self, request: Request) -> Allocation:
+        size, images = self.info.block_size, request.images.spans if request.images else ()
+        # Prompts mostly part ways after the system's turn, and a conversation goes on after the last turn.
+        turn_ends = [
+            index for index, token in enumerate(request.prompt) if token in self.vocabulary.stop_tokens
+        ]
+        branch_points = {index // size for index in turn_ends[:1] + turn_ends[-1:]}
+        return Allocation(BlockHashes(size, request.cache_salt, request.adapter, images), branch_points)
+
+    def _start(
+        self, request: Request, choice: int, grammar: Grammar | None, stream: Stream, allocation: Allocation
+    ) -> None:
+        state = ConstraintState(request, grammar, self.vocabulary)
         output = OutputProcessor(request, choice, grammar, self.vocabulary, stream, self.totals)
-        sequence = Sequence(request, reply, output, self.vocabulary)
+        sequence = Sequence(request, state, output, allocation, self.vocabulary)
         self._streams[stream].append(sequence)
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.add(sequence)
 
     def _drop(self, stream: Stream) -> None:
         for sequence in self._streams.pop(stream):
-            if not sequence.done:
-                sequence.done = True
-                # A step that holds the sequence removes it when it lands.
-                if not sequence.in_flight:
-                    self.scheduler.remove(sequence)
+            self.scheduler.abort(sequence)
         self._changed.set()
 
-    async def _run_lane(self, sampler: Sampler) -> None:
+    async def _run_steps(self, sampler: Sampler) -> None:
         try:
             while True:
                 self._steps_started[sampler] = time.monotonic()
@@ -178,9 +205,8 @@ class Engine:
 
     def _halt(self, reason: str) -> None:
         self._refusal, self._halted = reason, True
-        for lane in self._lanes:
-            lane.cancel()
+        for task in self._step_loops:
+            task.cancel()
         for sequences in self._streams.values():
             for sequence in sequences:
-                if not sequence.done:
-                    sequence.fail(Unavailable(reason))
+                sequence.output.fail(Unavailable(reason))

@@ -56,6 +56,8 @@ class Request:
     """The text that quoted values are passages of."""
     written: str = ""
     """The start of the answer, with which the prompt ends. The constraint holds for it and the rest."""
+    leading_space: bool = False
+    """The tokenizer puts a space before a text's first word, which is no part of the answer."""
     stop_tokens: frozenset[int] = frozenset()
     """They end the reply as stop strings do: under a constraint, only where it is complete."""
     ignore_eos: bool = False

@@ -11,6 +11,8 @@ from formwork.engine.options import EngineOptions
 RING_TOKENS = 48
 """Bounds a draft's length on a recurrent model."""
 MIN_CHECKPOINTS = 8
+WINDOW_ROLLBACK_TOKENS = 64
+"""How far behind a window its blocks are kept, while a value check may yet take tokens back."""
 WINDOW_PREFIX_TOKENS = 8192
 """What a window's pool holds beyond the needs of running sequences, for the prefix cache."""
 
@@ -56,9 +58,9 @@ def size_caches(
     def sizes(block_count: int) -> CacheSizes:
         windows = []
         for window in costs.window_token:
-            useful = options.max_running * (window + 2 * block_size) + step_tokens + WINDOW_PREFIX_TOKENS
-            # A reply that a value check may yet take back keeps its window, and may fill the context.
-            windows.append(WindowSpec(window, min(block_count, -(-max(useful, max_context) // block_size))))
+            each = window + WINDOW_ROLLBACK_TOKENS + 2 * block_size
+            useful = options.max_running * each + step_tokens + WINDOW_PREFIX_TOKENS
+            windows.append(WindowSpec(window, min(block_count, -(-useful // block_size))))
         return CacheSizes(block_count, tuple(windows), recurrent)
 
     if options.kv_cache_tokens is not None:

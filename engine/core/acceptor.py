@@ -9,15 +9,9 @@ from itertools import islice
 
 from formwork.engine.core.scheduled import ScheduledRequest
 from formwork.engine.core.scheduler import Scheduler
-from formwork.engine.core.sequence import Sequence
+from formwork.engine.core.verification import take_samples
 from formwork.engine.protocols import Sample
 from formwork.engine.stats import Totals
-
-STEP_ALLOWANCE_SECONDS = 0.01
-"""Of the host's time, for one sequence. A usual one takes a twentieth of it."""
-SLOW_OVERTIME_SECONDS = 0.04
-MAX_OVERTIME_SECONDS = 1.0
-"""So that a hundred quick steps make up for any slow one."""
 
 
 class Acceptor:
@@ -35,52 +29,50 @@ class Acceptor:
 
     def accept(self, batch: list[ScheduledRequest], samples: list[Sample]) -> None:
         unread = iter(samples)
-        for work in batch:
-            sequence, own = work.sequence, list(islice(unread, len(work.rows)))
-            if own and _review(sequence):
-                taking = asyncio.wrap_future(self._aside.submit(self._take_and_mask, work, own))
-                taking.add_done_callback(partial(self._return, sequence))
+        for scheduled in batch:
+            sequence, own = scheduled.sequence, list(islice(unread, len(scheduled.logit_rows)))
+            if scheduled.rows and sequence.state.grammar:
+                sequence.host_time.end_step()
+            if scheduled.rows and sequence.host_time.slow:
+                taking = asyncio.wrap_future(self._aside.submit(self._take_and_mask, scheduled, own))
+                taking.add_done_callback(partial(self._return_late, scheduled))
             else:
-                self._take(work, own)
-                self._land(sequence)
+                self._take(scheduled, own)
+                self._return(scheduled)
 
     def close(self) -> None:
         self._aside.shutdown(cancel_futures=True)
 
-    def _take(self, work: ScheduledRequest, samples: list[Sample]) -> None:
-        sequence = work.sequence
-        if sequence.done or sequence.error:
+    def _take(self, scheduled: ScheduledRequest, samples: list[Sample]) -> None:
+        sequence = scheduled.sequence
+        if sequence.output.finished or sequence.error:
             return
         retries = sequence.retries
         with sequence.isolated():
-            held = work.verify(samples)
-            self._totals.accepted_draft_tokens += held
-            self._totals.draft_tokens += len(work.guesses)
+            accepted = take_samples(scheduled, samples)
+            self._totals.accepted_draft_tokens += accepted
+            self._totals.draft_tokens += len(scheduled.guesses)
             sequence.settle()
         self._totals.grammar_retries += sequence.retries - retries
 
-    def _take_and_mask(self, work: ScheduledRequest, samples: list[Sample]) -> None:
-        self._take(work, samples)
-        sequence, started = work.sequence, time.perf_counter()
-        if sequence.reply.constrained and not (sequence.done or sequence.error or sequence.reply.ended):
+    def _take_and_mask(self, scheduled: ScheduledRequest, samples: list[Sample]) -> None:
+        self._take(scheduled, samples)
+        sequence, started = scheduled.sequence, time.perf_counter()
+        if sequence.state.constrained and not (
+            sequence.output.finished or sequence.error or sequence.state.ended
+        ):
             with sequence.isolated():
-                sequence.next_mask = sequence.reply.new_mask()
+                sequence.next_mask = sequence.state.new_mask()
         seconds = time.perf_counter() - started
         self._totals.mask_seconds += seconds
 
-    def _return(self, sequence: Sequence, _: object) -> None:
-        self._land(sequence)
+    def _return_late(self, scheduled: ScheduledRequest, _: object) -> None:
+        self._return(scheduled)
         self._on_return()
 
-    def _land(self, sequence: Sequence) -> None:
-        if not sequence.done and not sequence.error:
+    def _return(self, scheduled: ScheduledRequest) -> None:
+        sequence = scheduled.sequence
+        if not sequence.output.finished and not sequence.error:
             with sequence.isolated():
                 sequence.send()
-        self._scheduler.land(sequence)
-
-
-def _review(sequence: Sequence) -> bool:
-    """Grant a step's allowance, and say whether the sequence is slow."""
-    sequence.overtime = min(max(sequence.overtime - STEP_ALLOWANCE_SECONDS, 0), MAX_OVERTIME_SECONDS)
-    sequence.slow = sequence.reply.grammar is not None and sequence.overtime > SLOW_OVERTIME_SECONDS
-    return sequence.slow
+        self._scheduler.update_from_output(scheduled)

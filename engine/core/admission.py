@@ -5,7 +5,6 @@ from dataclasses import replace
 from formwork.engine.errors import InvalidRequest, PromptTooLong
 from formwork.engine.protocols import RunnerInfo
 from formwork.engine.request import Request
-from formwork.engine.thinking import Thinking
 from formwork.grammar.vocabulary import Vocabulary
 
 
@@ -13,19 +12,24 @@ def fit_request(request: Request, info: RunnerInfo) -> Request:
     """The request with its token limit and thinking budget settled. Raises `InvalidRequest`."""
     if not request.prompt:
         raise InvalidRequest("The prompt is empty.", "prompt")
-    for field, tokens in (("prompt", request.prompt), ("logit_bias", request.sampling.logit_bias)):
+    named = {
+        "prompt": request.prompt,
+        "logit_bias": request.sampling.logit_bias,
+        "stop_tokens": request.stop_tokens,
+    }
+    for field, tokens in named.items():
         if tokens and not 0 <= min(tokens) <= max(tokens) < info.vocab_size:
             raise InvalidRequest(f"Token ids run from 0 to {info.vocab_size - 1} for this model.", field)
     if "" in request.stop:
         raise InvalidRequest("A stop string must not be empty.", "stop")
+    if request.ignore_eos and request.constraint:
+        raise InvalidRequest("Nothing can follow the end of a constrained reply.", "ignore_eos")
     room = _room_for_reply(request, info)
     limit = room if request.max_tokens is None else min(request.max_tokens, room)
     if request.min_tokens > limit:
         message = f"min_tokens is {request.min_tokens}, but the reply has room for {limit} tokens."
         raise InvalidRequest(message, "min_tokens")
     thinking = request.thinking
-    if thinking and request.constraint is None:
-        thinking = replace(thinking, gap="")
     if thinking and request.close_on_length:
         # Half of the limit is kept for the document.
         thinking = replace(
@@ -39,12 +43,7 @@ def room_for_answer(request: Request, vocabulary: Vocabulary) -> int:
     assert request.max_tokens is not None
     if request.thinking is None:
         return request.max_tokens
-    return request.max_tokens - (request.thinking.budget or 0) - len(end_tokens(request.thinking, vocabulary))
-
-
-def end_tokens(thinking: Thinking, vocabulary: Vocabulary) -> list[int]:
-    """What ends the thinking early. Without the line break, a model takes the marker for a new turn."""
-    return vocabulary.tokenizer.encode(f"\n{thinking.end}{thinking.gap}", add_special_tokens=False).ids
+    return request.max_tokens - request.thinking.most_tokens(vocabulary)
 
 
 def _room_for_reply(request: Request, info: RunnerInfo) -> int:

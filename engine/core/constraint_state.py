@@ -2,16 +2,21 @@
 
 import numpy as np
 
-from formwork.engine.core.admission import end_tokens
+from formwork.engine.errors import InvalidRequest
 from formwork.engine.request import Request
-from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Guide
+from formwork.engine.thinking import ThinkingState
+from formwork.grammar.errors import ConstraintUnmet
+from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Guide, Intervention
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import forbid
 
 
 class ConstraintState:
-    """Free thinking, if the request has any, and then the answer under its grammar, if it has one."""
+    """Free thinking, if the request has any, and then the answer under its grammar, if it has one.
+
+    A position is a count of generated tokens. The guide counts the answer's, after any that were given.
+    """
 
     def __init__(self, request: Request, grammar: Grammar | None, vocabulary: Vocabulary) -> None:
         assert request.max_tokens is not None
@@ -19,24 +24,21 @@ class ConstraintState:
         self.text = bytearray()
         self.limit = request.max_tokens
         self.grammar = grammar
-        self.answer_start: int | None = None if request.thinking else 0
-        """How many tokens the thinking took. None while it goes on."""
+        self.thinking = ThinkingState(request.thinking, vocabulary)
         self._request = request
         self._vocabulary = vocabulary
+        self._stop_tokens = () if request.ignore_eos and grammar is None else vocabulary.stop_tokens
+        self._written = written_tokens(request, vocabulary) if grammar else ()
         self._guide: Guide | None = None
-
-    @property
-    def thinking(self) -> bool:
-        return self.answer_start is None
 
     @property
     def constrained(self) -> bool:
         """Whether the next token is under a mask."""
-        return self.grammar is not None and not self.thinking
+        return self.grammar is not None and not self.thinking.active
 
     @property
     def stopped(self) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in self._vocabulary.stop_tokens
+        return bool(self.tokens) and self.tokens[-1] in self._stop_tokens
 
     @property
     def ended(self) -> bool:
@@ -47,55 +49,64 @@ class ConstraintState:
         return self._guide is not None and self._guide.cut_short
 
     @property
+    def interventions(self) -> tuple[Intervention, ...]:
+        return () if self._guide is None else tuple(self._guide.interventions)
+
+    @property
     def settled(self) -> int:
         """How many tokens no value check can take back."""
         if self._guide is None or self.ended:
             return len(self.tokens)
-        return (self.answer_start or 0) + self._guide.settled
+        return self._guide_start + max(self._guide.settled, len(self._written))
 
     @property
     def holds_back_stop(self) -> bool:
         return len(self.tokens) < self._request.min_tokens
 
+    @property
+    def guide(self) -> Guide:
+        # Checked out on first use, so that a queued or thinking sequence holds no matcher.
+        if self._guide is None:
+            assert self.grammar
+            self._guide = start_guide(
+                self._request, self.grammar, self._written, self.limit - len(self.tokens)
+            )
+        return self._guide
+
     def accept(self, token: int) -> bool:
-        if self.constrained and not self._checked_out().accept(token):
+        if self.grammar and not self.thinking.claims(token) and not self.guide.accept(token):
             return False
         self.tokens.append(token)
         self.text += self._vocabulary.pieces[token]
-        if self.thinking and self._rest_of_gap() == b"":
-            self.answer_start = len(self.tokens)
+        self.thinking.accept(token)
+        if self.thinking.active:
+            self.release()
         return True
 
     def truncate(self, length: int) -> None:
         if length >= len(self.tokens):
             return
-        self._drop_tokens(length)
-        if self.answer_start is not None and length < self.answer_start:
-            self.answer_start = None
+        if length < (self.thinking.answer_start or 0):
             self.release()
         elif self._guide is not None:
-            self._guide.truncate(length - (self.answer_start or 0))
+            self._guide.truncate(length - self._guide_start)
+        self._drop_tokens(length)
 
     def recover(self, refused: int | None) -> None:
         """Go back to where another choice can be made. See `Guide.recover`."""
-        self._drop_tokens((self.answer_start or 0) + self._checked_out().recover(refused))
+        position = self.guide.recover(refused)
+        if position < len(self._written):
+            raise ConstraintUnmet("The reply can't go on validly from the start that was given.")
+        self._drop_tokens(self._guide_start + position)
 
     def forced_run(self) -> ForcedRun:
-        if self.thinking and self._request.thinking:
-            if gap := self._rest_of_gap():
-                return ForcedRun(list(retokenizer_for(self._vocabulary).encode(self.tokens, gap)))
-            spent = len(self.tokens) == self._request.thinking.budget
-            return ForcedRun(self.end_of_thinking() if spent else [])
-        if self.constrained and self._request.coalesce:
-            return self._checked_out().forced_run()
-        return ForcedRun([])
-
-    def end_of_thinking(self) -> list[int]:
-        assert self._request.thinking
-        return end_tokens(self._request.thinking, self._vocabulary)
+        if (tokens := self.thinking.forced_tokens()) is not None:
+            return ForcedRun(tokens)
+        return self.guide.forced_run() if self.grammar and self._request.coalesce else ForcedRun([])
 
     def fill_mask(self, mask: Bitmask) -> None:
-        self._checked_out().fill_mask(mask)
+        self.guide.fill_mask(mask)
+        self.thinking.widen(mask)
         if self.holds_back_stop:
             others = mask.copy()
             forbid(others, self._vocabulary.stop_tokens)
@@ -113,26 +124,26 @@ class ConstraintState:
             self._guide.release()
             self._guide = None
 
-    def _rest_of_gap(self) -> bytes | None:
-        """What is still due between the thinking and the answer, or None while the thinking goes on."""
-        thinking = self._request.thinking
-        assert thinking
-        end, gap = thinking.end.encode(), thinking.gap.encode()
-        last = len(self._vocabulary.pieces[self.tokens[-1]]) if self.tokens else 0
-        _, found, written = bytes(self.text[-len(end) - len(gap) - last :]).partition(end)
-        if not found:
-            return None
-        return gap[len(written) :] if gap.startswith(written) else b""
-
-    def _checked_out(self) -> Guide:
-        # On first use, so that a queued or thinking sequence holds no matcher.
-        if self._guide is None:
-            assert self.grammar
-            room = self.limit - len(self.tokens)
-            self._guide = self.grammar.guide(room if self._request.close_on_length else None)
-        return self._guide
+    @property
+    def _guide_start(self) -> int:
+        return (self.thinking.answer_start or 0) - len(self._written)
 
     def _drop_tokens(self, length: int) -> None:
         dropped = sum(len(self._vocabulary.pieces[token]) for token in self.tokens[length:])
         del self.text[len(self.text) - dropped :]
         del self.tokens[length:]
+        self.thinking.truncate(length)
+
+
+def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """The given start of the answer, for a guide to read."""
+    return retokenizer_for(vocabulary).fewest_tokens(request.written.encode()) if request.written else ()
+
+
+def start_guide(request: Request, grammar: Grammar, written: tuple[int, ...], room: int) -> Guide:
+    """A guide at the end of `written`, for an answer of at most `room` more tokens."""
+    guide = grammar.guide(room + len(written) if request.close_on_length else None, source=request.source)
+    if not all(map(guide.accept, written)):
+        guide.release()
+        raise InvalidRequest("The message to continue is not the start of a valid reply.", "written")
+    return guide

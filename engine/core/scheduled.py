@@ -1,117 +1,90 @@
-"""One sequence's share of a pass: what the model is fed, and what is made of the samples."""
+"""One sequence's share of a step: the tokens that the model is fed, and the places where one is chosen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from formwork.engine.cache.specs import StatePlan
 from formwork.engine.core.sequence import Sequence
-from formwork.engine.protocols import Masks, Sample, Sampler, SampleRow, Segment
+from formwork.engine.protocols import SampleRow, Segment
+from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
 
 
 class LogitRow(NamedTuple):
-    """A place where a token is chosen."""
+    """A place where a token is chosen, or a given one is scored."""
 
     position: int
-    """The reply's length there."""
+    """The reply's length there. It is negative within the prompt."""
     sample: SampleRow
     constrained: bool
     learn: Callable[[int], None] | None = None
     """Tells the drafter which token came."""
 
 
-@dataclass
 class ScheduledRequest:
-    sequence: Sequence
-    count: int
-    """How many known tokens the pass computes."""
-    chain: list[int] = field(default_factory=list)
-    """Tokens after the known ones: guesses, and the forced runs behind them."""
-    rows: list[LogitRow] = field(default_factory=list)
-    """Empty for a chunk that stops short of the last known token."""
-    guesses: dict[int, bool] = field(default_factory=dict)
-    """The guesses' positions, and whether each came from the request's prediction."""
-    bits: Bitmask | None = None
-    """The masks of the constrained rows."""
+    def __init__(self, sequence: Sequence, num_scheduled_tokens: int) -> None:
+        self.sequence = sequence
+        self.num_scheduled_tokens = num_scheduled_tokens
+        """How many known tokens the pass computes."""
+        self.start = sequence.allocation.num_computed
+        self.end = self.start + num_scheduled_tokens
+        self.prompt_rows = self._rows_to_score()
+        self.chooses = self.end == len(sequence.tokens) and not sequence.state.ended
+        """False for a chunk that stops short of the last known token."""
+        self.rows: list[LogitRow] = []
+        """Where it chooses: after the known tokens, and after each guess with its forced run."""
+        self.draft_token_ids: list[int] = []
+        """Tokens after the known ones: guesses, and the forced runs behind them."""
+        self.guesses: dict[int, bool] = {}
+        """The guesses' positions, and whether each came from the request's prediction."""
+        self.masks: Bitmask | None = None
+        """One for each constrained row."""
+        self.state_plan: StatePlan | None = None
+        self._num_settled = min(sequence.num_settled, self.end)
+        self._unsettled = sequence.tokens[self._num_settled : self.end]
 
     @property
     def size(self) -> int:
-        return self.count + len(self.chain)
+        return self.num_scheduled_tokens + len(self.draft_token_ids)
+
+    @property
+    def logit_rows(self) -> list[LogitRow]:
+        return self.prompt_rows + self.rows
 
     def segment(self) -> Segment:
-        sequence = self.sequence
-        start = sequence.computed
-        before_reply = len(sequence.request.prompt) - 1 - start
-        tokens = sequence.tokens[start : start + self.count] + self.chain
+        sequence, request = self.sequence, self.sequence.request
+        last_of_prompt = len(request.prompt) - 1 - self.start
+        blocks, *window_blocks = (table.blocks for table in sequence.allocation.tables)
         return Segment(
-            tokens, start, sequence.table.blocks, [before_reply + row.position for row in self.rows]
+            sequence.tokens[self.start : self.end] + self.draft_token_ids,
+            self.start,
+            blocks,
+            [last_of_prompt + row.position for row in self.logit_rows],
+            tuple(window_blocks),
+            self.state_plan,
+            request.adapter,
+            request.images,
         )
 
-    def fill_masks(self) -> None:
-        """Walk back along the chain, from where drafting left the reply."""
-        assert self.bits is not None
-        if self.sequence.next_mask is not None:
-            self.bits[:] = self.sequence.next_mask
-            return
-        with self.sequence.isolated():
-            constrained = [row for row in self.rows if row.constrained]
-            for row, mask in zip(reversed(constrained), self.bits[::-1], strict=True):
-                self.sequence.reply.truncate(row.position)
-                self.sequence.reply.fill_mask(mask)
-
-    def verify(self, samples: list[Sample]) -> int:
-        """Take samples for as long as the reply follows the chain. Returns how many guesses held.
-
-        Each is taken just as it would be without drafts, which is why drafts can't change the output.
-        """
-        sequence = self.sequence
-        reply, usage = sequence.reply, sequence.output.usage
-        sequence.computed += self.count
-        usage.forward_passes += 1
-        if not self.rows:
-            return 0
-        sequence.next_mask = None
-        known, retries, held = self.rows[0].position, sequence.retries, []
-        reply.truncate(known)
-        for row, sample in zip(self.rows, samples, strict=True):
-            offset = row.position - known
-            on_chain = reply.tokens[known:] == self.chain[:offset] and sequence.retries == retries
-            if not on_chain or row.sample.fixed != next(iter(sequence.owed), None):
+    def num_still_valid(self) -> int:
+        """After the step, how many of the computed tokens the sequence has kept."""
+        count = self._num_settled
+        for fed, kept in zip(
+            self._unsettled + self.draft_token_ids, self.sequence.tokens[count:], strict=False
+        ):
+            if fed != kept:
                 break
-            drafted = row.position in self.guesses and self.chain[offset] == sample.token
-            if drafted:
-                held.append(self.guesses[row.position])
-            # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
-            if row.learn and sample.token >= 0 and not sequence.slow:
-                row.learn(sample.token)
-            sequence.take(sample, drafted)
-        usage.accepted_prediction_tokens += sum(held)
-        usage.rejected_prediction_tokens += sum(self.guesses.values()) - sum(held)
-        if sequence.retries == retries:
-            self._keep_matching_kv(known)
-        return len(held)
+            count += 1
+        return count
 
-    def _keep_matching_kv(self, known: int) -> None:
-        sequence = self.sequence
-        for fed, taken in zip(self.chain, sequence.reply.tokens[known:], strict=False):
-            if fed != taken:
-                break
-            sequence.computed += 1
-        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
-
-
-def lay_out_masks(batch: list[ScheduledRequest], sampler: Sampler) -> Masks | None:
-    """Give each sequence its slice of the batch's masks, which are not yet filled."""
-    total = sum(row.constrained for work in batch for row in work.rows)
-    if not total:
-        return None
-    masks = Masks(sampler.mask_buffer(total), [])
-    used = 0
-    for work in batch:
-        first = used
-        for row in work.rows:
-            masks.rows.append(used if row.constrained else -1)
-            used += row.constrained
-        if used > first:
-            work.bits = masks.bits[first:used]
-    return masks
+    def _rows_to_score(self) -> list[LogitRow]:
+        request, unscored = self.sequence.request, self.sequence.unscored
+        if not unscored:
+            return []
+        plain = SamplingParams(temperature=0, logprobs=request.sampling.logprobs or 0)
+        return [
+            LogitRow(
+                position - len(request.prompt), SampleRow(plain, 0, fixed=request.prompt[position]), False
+            )
+            for position in range(unscored.start, min(unscored.stop, self.end + 1))
+        ]

@@ -1,137 +1,144 @@
-"""Which sequences share the next pass, and which blocks they hold."""
+"""Which sequences share the next pass, and how many tokens each gets."""
 
-from collections import deque
+from dataclasses import dataclass
 from math import ceil
 
-from formwork.engine.cache.blocks import BlockPool
+from formwork.engine.cache.manager import CacheManager
+from formwork.engine.core.policy import FairPolicy
+from formwork.engine.core.residency import Residency
 from formwork.engine.core.scheduled import ScheduledRequest
-from formwork.engine.core.sequence import Sequence
+from formwork.engine.core.sequence import Sequence, SequenceStatus
 from formwork.engine.protocols import RunnerInfo
-from formwork.engine.speculative.drafter import Drafter
 from formwork.engine.stats import Totals
 
 
-class Scheduler:
-    """Running sequences hold blocks, and are kept oldest first. Waiting ones hold none."""
+@dataclass
+class Budget:
+    """What a pass still has room for."""
 
-    def __init__(self, info: RunnerInfo, max_running: int, drafter: Drafter, totals: Totals) -> None:
-        self.pool = BlockPool(info.block_count, info.block_size)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+    tokens: int
+    logit_rows: int
+    sequences: int
+
+
+class Scheduler:
+    """There are no prefill and decode phases: a step spends its budget on uncomputed tokens of any kind."""
+
+    def __init__(self, info: RunnerInfo, cache: CacheManager, max_running: int, totals: Totals) -> None:
+        self._policy = FairPolicy(info.step_tokens)
+        max_running = min(max_running, info.recurrent.ring_count) if info.recurrent else max_running
+        self.residency = Residency(cache, self._policy, max_running, totals)
         self.step_tokens = info.step_tokens
         self._info = info
-        self._max_running = max_running
-        self._drafter = drafter
-        self._totals = totals
+        self._cache = cache
+        self._before_image: Sequence | None = None
+        """Its next image can't be split and did not fit the last step, so it goes first in this one."""
 
-    def schedule(self) -> list[ScheduledRequest]:
-        """Spend a step's budget: on running streams first, then on prompts, and what is left on drafts."""
-        self._secure_blocks()
-        budget = self.step_tokens
-        # A budget that was cut for want of memory creeps back.
-        self.step_tokens = min(budget + 1, self._info.step_tokens)
-        places = min(self._share_of_sequences(), self._info.max_logit_rows)
-        ready = deque(
-            sorted((each for each in self.running if not each.in_flight), key=lambda each: each.gap)
-        )
-        batch: list[ScheduledRequest] = []
-        while budget and len(batch) < places and (sequence := ready.popleft() if ready else self._admit()):
-            work = ScheduledRequest(sequence, min(sequence.gap, budget))
-            budget -= work.count
-            sequence.in_flight = True
-            # Shared before they are computed, so that prompts which arrive together compute a prefix once.
-            self.pool.share(
-                sequence.table, sequence.tokens, min(sequence.computed + work.count, sequence.committed)
+    def add(self, sequence: Sequence) -> None:
+        self.residency.enqueue(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Its client has left. A step that holds it hands it to `update_from_output` first."""
+        if sequence.status not in (SequenceStatus.IN_FLIGHT, SequenceStatus.FINISHED):
+            self.residency.remove(sequence)
+
+    def schedule(self) -> tuple[list[ScheduledRequest], Budget]:
+        """The next batch, and what it leaves for drafts."""
+        residency, heavy_tokens = self.residency, self._policy.heavy_tokens
+        residency.secure()
+        budget = self._next_budget()
+        urgent, self._before_image = [self._before_image] if self._before_image else [], None
+        ordinary, heavy = self._policy.order(residency.running + residency.waiting)
+        batch = self._fill(urgent, budget, budget.tokens)
+        batch += self._fill(ordinary, budget, budget.tokens - heavy_tokens * bool(heavy), bool(heavy))
+        contended = heavy and not all(map(self._policy.is_heavy, residency.running))
+        batch += self._fill(heavy, budget, heavy_tokens if contended else budget.tokens)
+        for scheduled in batch:
+            sequence = scheduled.sequence
+            hashes = sequence.settled_hashes(scheduled.end) if sequence.allocation.state else []
+            scheduled.state_plan = self._cache.plan_state(
+                sequence.allocation, hashes, sequence.num_stable, scheduled.end
             )
-            batch.append(work)
-        self._draft([work for work in batch if work.count == work.sequence.gap], budget)
+        return batch, budget
+
+    def update_from_output(self, scheduled: ScheduledRequest) -> None:
+        """Take a sequence back from its step, and bring its caches in line with the tokens that it kept."""
+        sequence, allocation = scheduled.sequence, scheduled.sequence.allocation
+        sequence.status = SequenceStatus.RUNNING
+        self._cache.commit(allocation, scheduled.size)
+        valid = scheduled.num_still_valid()
+        self._cache.share(allocation, sequence.settled_hashes(valid))
+        if sequence.error or sequence.output.finished:
+            self.residency.remove(sequence)
+            return
+        # The last token is always left to compute, for its logits.
+        self._cache.roll_back(allocation, min(valid, len(sequence.tokens) - 1))
+        if not allocation.tables:
+            self.residency.requeue(sequence)
+            return
+        self._cache.slide_windows(allocation, sequence.num_stable)
+        if scheduled.chooses:
+            self._policy.note_choice(sequence)
+
+    def undo(self, batch: list[ScheduledRequest]) -> None:
+        """Take back the sequences of a pass that failed."""
+        # The batch's blocks were shared in advance, and now hold no KV.
+        self._cache.reset_prefix_cache()
+        for scheduled in batch:
+            sequence = scheduled.sequence
+            if sequence.error or sequence.output.finished:
+                self.residency.remove(sequence)
+            else:
+                sequence.state.truncate(len(sequence.tokens) - len(sequence.request.prompt))
+                self.residency.preempt(sequence)
+
+    def _next_budget(self) -> Budget:
+        tokens = self.step_tokens
+        # A budget that was cut for want of memory creeps back.
+        self.step_tokens = min(tokens + 1, self._info.step_tokens)
+        residency = self.residency
+        sequences = min(len(residency.running) + len(residency.waiting), residency.max_running)
+        # Batches in flight split the sequences evenly.
+        return Budget(tokens, self._info.max_logit_rows, ceil(sequences / self._info.batches_in_flight))
+
+    def _fill(
+        self, sequences: list[Sequence], budget: Budget, limit: int, keep_row: bool = False
+    ) -> list[ScheduledRequest]:
+        """Schedule up to `limit` tokens, in order. `keep_row` leaves a logit row for later work."""
+        batch: list[ScheduledRequest] = []
+        tokens_kept = budget.tokens - min(max(limit, 1), budget.tokens)
+        rows_kept = keep_row and budget.logit_rows > 1
+        for sequence in sequences:
+            if budget.tokens <= tokens_kept or budget.logit_rows <= rows_kept or not budget.sequences:
+                break
+            if sequence.status in (SequenceStatus.NEW, SequenceStatus.WAITING):
+                self.residency.admit(sequence)
+            if sequence.status is not SequenceStatus.RUNNING:
+                continue
+            if num_tokens := self._chunk(
+                sequence, budget.tokens - tokens_kept, budget.logit_rows - rows_kept
+            ):
+                batch.append(self._take(sequence, num_tokens, budget))
         return batch
 
-    def land(self, sequence: Sequence) -> None:
-        """Take a sequence back from its step."""
-        sequence.in_flight = False
-        if sequence.error:
-            sequence.fail(sequence.error)
-        if sequence.done:
-            self.remove(sequence)
+    def _chunk(self, sequence: Sequence, max_tokens: int, max_rows: int) -> int:
+        start, images = sequence.allocation.num_computed, sequence.request.images
+        end = min(len(sequence.tokens), start + max_tokens)
+        if sequence.unscored:
+            end = min(end, sequence.unscored.start - 1 + max_rows)
+        if images and images.bidirectional:
+            end = next((max(span.start, start) for span in images.spans if span.start < end < span.end), end)
+            if end == start:
+                self._before_image = self._before_image or sequence
+        return end - start
 
-    def remove(self, sequence: Sequence) -> None:
-        """Free all that a sequence holds. It must not be in flight."""
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.pool.share(sequence.table, sequence.tokens, min(sequence.computed, sequence.committed))
-        else:
-            self.waiting.remove(sequence)
-        self.pool.release(sequence.table)
-        sequence.reply.release()
-
-    def preempt(self, sequence: Sequence) -> None:
-        """Take a sequence's blocks. When its turn comes again, it recomputes what the cache has lost."""
-        self.running.remove(sequence)
-        self.waiting.appendleft(sequence)
-        self.pool.release(sequence.table)
-        sequence.computed = 0
-        self._totals.preemptions += 1
-
-    def _secure_blocks(self) -> None:
-        """Give every running sequence blocks for its known tokens, at the cost of the youngest."""
-        unserved = deque(sequence for sequence in self.running if not sequence.in_flight)
-        while unserved:
-            if self.pool.grow(unserved[0].table, len(unserved[0].tokens)):
-                unserved.popleft()
-            else:
-                self.preempt(unserved.pop())
-
-    def _share_of_sequences(self) -> int:
-        """Batches in flight split the sequences evenly."""
-        return ceil(
-            min(len(self.running) + len(self.waiting), self._max_running) / self._info.batches_in_flight
-        )
-
-    def _next_in_line(self) -> Sequence | None:
-        """The first waiting sequence, with its opening forced run. That alone may finish it."""
-        while self.waiting and not (sequence := self.waiting[0]).opened:
-            with sequence.isolated():
-                sequence.open()
-            self._totals.prompt_tokens += len(sequence.request.prompt)
-            self.land(sequence)
-        return self.waiting[0] if self.waiting else None
-
-    def _admit(self) -> Sequence | None:
-        if len(self.running) >= self._max_running or (sequence := self._next_in_line()) is None:
-            return None
-        # The last token is always computed, for its logits.
-        cached = self.pool.adopt_prefix(
-            sequence.table, sequence.tokens[: min(sequence.committed, len(sequence.tokens) - 1)]
-        )
-        # A spare block for each running sequence keeps a newcomer from being preempted at once.
-        headroom = len(self.running) * self.pool.block_size
-        if self.pool.room(sequence.table) < len(sequence.tokens) + headroom:
-            self.pool.release(sequence.table)
-            return None
-        self.pool.grow(sequence.table, len(sequence.tokens))
-        sequence.computed = cached
-        if not sequence.output.usage.forward_passes:
-            self._count_hits(sequence, cached)
-        self.running.append(self.waiting.popleft())
-        return sequence
-
-    def _count_hits(self, sequence: Sequence, cached: int) -> None:
-        usage = sequence.output.usage
-        usage.cached_tokens = min(cached, usage.prompt_tokens)
-        self._totals.prefix_cache_queries += usage.prompt_tokens
-        self._totals.prefix_cache_hits += usage.cached_tokens
-
-    def _draft(self, choosing: list[ScheduledRequest], budget: int) -> None:
-        spare_rows = self._info.max_logit_rows - len(choosing)
-        for work in choosing:
-            sequence = work.sequence
-            room = min(budget, self.pool.room(sequence.table) - len(sequence.tokens))
-            with sequence.isolated():
-                self._drafter.extend(work, room, 1 if sequence.slow else 1 + spare_rows, len(choosing))
-            if sequence.error:
-                work.chain, work.rows = [], []
-                continue
-            self.pool.grow(sequence.table, len(sequence.tokens) + len(work.chain))
-            budget -= len(work.chain)
-            spare_rows -= len(work.rows) - 1
+    def _take(self, sequence: Sequence, num_tokens: int, budget: Budget) -> ScheduledRequest:
+        scheduled = ScheduledRequest(sequence, num_tokens)
+        sequence.status = SequenceStatus.IN_FLIGHT
+        # Shared before they are computed, so that prompts which arrive together compute a prefix once.
+        self._cache.share(sequence.allocation, sequence.settled_hashes(scheduled.end))
+        self._policy.advance(num_tokens)
+        budget.tokens -= num_tokens
+        budget.logit_rows -= len(scheduled.prompt_rows) + scheduled.chooses
+        budget.sequences -= 1
+        return scheduled

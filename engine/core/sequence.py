@@ -5,13 +5,15 @@ import secrets
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from hashlib import blake2b
 from time import thread_time
 
-from formwork.engine.cache.blocks import BlockTable
+from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
+from formwork.engine.core.host_time import HostTime
 from formwork.engine.errors import EngineError
-from formwork.engine.events import Logprobs, Origin
+from formwork.engine.events import Origin, Token
 from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Sample, SampleRow
 from formwork.engine.request import Request
@@ -22,6 +24,18 @@ from formwork.grammar.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 
+class SequenceStatus(Enum):
+    """Only the scheduler changes it."""
+
+    NEW = auto()
+    WAITING = auto()
+    """It has its opening forced run, and holds nothing in the caches."""
+    RUNNING = auto()
+    IN_FLIGHT = auto()
+    """A step holds it, perhaps on another thread."""
+    FINISHED = auto()
+
+
 def keyed_uniform(seed: int, choice: int, position: int, retry: int) -> float:
     """Randomness with no state, so that drafts, batching and preemption can't change a reply."""
     digest = blake2b(f"{seed} {choice} {position} {retry}".encode(), digest_size=8).digest()
@@ -29,118 +43,114 @@ def keyed_uniform(seed: int, choice: int, position: int, retry: int) -> float:
 
 
 class Sequence:
-    """Tokens are *known*; the first `computed` of them have KV. A step closes the difference.
-
-    Between steps, `tokens` is the prompt and the reply, and `computed < len(tokens)`.
-    """
+    """Between steps, `tokens` is the prompt and the reply, and at least the last of them is uncomputed."""
 
     def __init__(
-        self, request: Request, reply: ConstraintState, output: OutputProcessor, vocabulary: Vocabulary
+        self,
+        request: Request,
+        state: ConstraintState,
+        output: OutputProcessor,
+        allocation: Allocation,
+        vocabulary: Vocabulary,
     ) -> None:
         self.request = request
-        self.reply = reply
+        self.state = state
         self.output = output
+        self.allocation = allocation
+        self.status = SequenceStatus.NEW
         self.tokens = list(request.prompt)
-        self.computed = 0
-        self.table = BlockTable(request.cache_salt)
-        self.owed: deque[int] = deque()
-        """The rest of a forced run, whose tokens wait for their logprobs."""
-        self.tail = b""
-        """Text that the grammar fixes after the known and owed tokens."""
-        self.retries = 0
-        self.opened = False
-        self.in_flight = False
-        self.done = False
-        self.overtime = 0.0
-        """Seconds of the host's work on it, less an allowance for each step."""
-        self.slow = False
-        """It gets no drafts, and `next_mask` is filled ahead of its step."""
-        self.next_mask: Bitmask | None = None
-        self.error: Exception | None = None
-        self._stop_tokens = vocabulary.stop_tokens
-        self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
-        self._unsettled: list[tuple[Origin, Logprobs | None]] = []
-
-    @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
-
-    @property
-    def committed(self) -> int:
+        self.num_settled = len(request.prompt)
         """How many of `tokens` will never be taken back."""
-        return len(self.request.prompt) + self.output.usage.completion_tokens
+        self.pending_forced: deque[int] = deque()
+        """The rest of a forced run, whose tokens wait for their logprobs."""
+        self.healing_text = b""
+        """Forced text after those tokens, left to the model since a longer token could span its end."""
+        self.retries = 0
+        self.host_time = HostTime()
+        self.next_mask: Bitmask | None = None
+        """Filled ahead of its step, for a sequence whose constraint is slow."""
+        self.error: Exception | None = None
+        self._vocabulary = vocabulary
+        self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
+        self._unsettled: list[Token] = []
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.allocation.num_computed
+
+    @property
+    def num_stable(self) -> int:
+        """How many tokens will not be computed again. To choose anew, a value check reruns the one before."""
+        return self.num_settled - (self.state.grammar is not None)
+
+    @property
+    def unscored(self) -> range:
+        """The prompt's positions whose logprobs are still wanted."""
+        if self.request.score_from is None:
+            return range(0)
+        return range(self.request.score_from + len(self.output.prompt_logprobs), len(self.request.prompt))
 
     @property
     def scores_forced_tokens(self) -> bool:
         return self.request.sampling.logprobs is not None
 
+    def settled_hashes(self, length: int) -> list[bytes]:
+        """The hashes of the full blocks of settled tokens within `length`."""
+        return self.allocation.hashes.up_to(self.tokens, min(length, self.num_settled))
+
+    def reusable_hashes(self) -> list[bytes]:
+        """Those that may come from the prefix cache. A token whose logits are wanted is always computed."""
+        return self.settled_hashes((self.unscored.start if self.unscored else len(self.tokens)) - 1)
+
     def sample_row(self, fixed: int | None) -> SampleRow:
         """How to choose the token that follows the reply as it stands, drafts included."""
-        sampling, reply = self.request.sampling, self.reply
-        position = len(reply.tokens)
+        sampling, state = self.request.sampling, self.state
         return SampleRow(
             sampling,
-            keyed_uniform(self._seed, self.output.choice, position, self.retries),
+            keyed_uniform(self._seed, self.output.choice, len(state.tokens), self.retries),
             prompt=self.request.prompt if sampling.penalized else (),
-            output=list(reply.tokens) if sampling.penalized else (),
-            banned=self._stop_tokens if reply.holds_back_stop and not reply.constrained else (),
+            output=list(state.tokens) if sampling.penalized else (),
+            banned=self._vocabulary.stop_tokens if state.holds_back_stop and not state.constrained else (),
             fixed=fixed,
         )
 
     def open(self) -> None:
         """Append what is forced before any choice, so that the prompt's pass computes it too."""
-        self.opened = True
         self._coalesce()
         self.settle()
         self.send()
 
     def take(self, sample: Sample, drafted: bool) -> None:
         """Append a sampled token and the run that it forces, or go back if the grammar refuses."""
-        if sample.token == BAD_LOGITS:
-            raise EngineError("The model gave logits that are not finite. Try another --dtype.")
+        check_logits(sample)
         if sample.token == NO_LEGAL_TOKEN:
             self._recover(None)
-        elif self.owed:
-            if self._append(self.owed.popleft(), "forced", sample.logprobs) and not (self.owed or self.tail):
+        elif self.pending_forced:
+            appended = self._append(self.pending_forced.popleft(), "forced", sample)
+            if appended and not (self.pending_forced or self.healing_text):
                 self._coalesce()
-        elif self.reply.thinking and self.reply.grammar and sample.token in self._stop_tokens:
-            # Stopping here would leave no answer, so the model's wish to stop ends the thinking.
-            self.owed += self.reply.end_of_thinking()
+        elif self.state.grammar and (forced := self.state.thinking.instead_of(sample.token)):
+            self.pending_forced += forced
             self._coalesce()
-        elif self._append(sample.token, "drafted" if drafted else "sampled", sample.logprobs):
+        elif self._append(sample.token, "drafted" if drafted else "sampled", sample):
             self._coalesce()
-
-    def _coalesce(self) -> None:
-        """Append whatever is forced from here."""
-        self.tail = b""
-        while not self.reply.ended:
-            if not self.owed and not self.tail:
-                run = self.reply.forced_run()
-                self.owed += run.tokens
-                self.tail = run.tail
-            if not self.owed or self.scores_forced_tokens:
-                return
-            if not self._append(self.owed.popleft(), "forced", None):
-                return
 
     def settle(self) -> None:
         """Hand the output the tokens that can't be taken back. For any thread."""
-        reply, output = self.reply, self.output
-        first = output.usage.completion_tokens
-        for position in range(first, reply.settled):
-            thinking = reply.answer_start is None or position < reply.answer_start
-            output.add(reply.tokens[position], *self._unsettled[position - first], thinking)
-            if output.hit_stop_string:
-                break
-        del self._unsettled[: output.usage.completion_tokens - first]
+        first, answer_start = self.num_settled - len(self.request.prompt), self.state.thinking.answer_start
+        count = 0
+        while first + count < self.state.settled and not self.output.hit_stop:
+            self.output.add(self._unsettled[count], answer_start is None or first + count < answer_start)
+            count += 1
+        del self._unsettled[:count]
+        self.num_settled += count
 
     def send(self) -> None:
         """Stream what has settled, and finish if the reply has ended."""
-        reply, output = self.reply, self.output
-        self.done = output.hit_stop_string or reply.ended
-        if self.done:
-            stopped = output.hit_stop_string or (reply.stopped and not reply.cut_short)
-            output.finish("stop" if stopped else "length")
+        state, output = self.state, self.output
+        if (output.hit_stop or state.ended) and not self.unscored:
+            stopped = output.hit_stop or (state.stopped and not state.cut_short)
+            output.finish("stop" if stopped else "length", state.interventions)
         else:
             output.flush()
 
@@ -158,26 +168,39 @@ class Sequence:
                 f"Generation failed: {type(error).__name__}. The server's log has the cause."
             )
         finally:
-            self.overtime += thread_time() - started
+            self.host_time.charge(thread_time() - started)
 
-    def fail(self, error: Exception) -> None:
-        self.done = True
-        self.output.stream.put(error)
+    def _coalesce(self) -> None:
+        """Append whatever is forced from here."""
+        self.healing_text = b""
+        while not self.state.ended:
+            if not self.pending_forced and not self.healing_text:
+                tokens, self.healing_text = self.state.forced_run()
+                self.pending_forced += tokens
+            if not self.pending_forced or self.scores_forced_tokens:
+                return
+            if not self._append(self.pending_forced.popleft(), "forced", None):
+                return
 
-    def _append(self, token: int, origin: Origin, logprobs: Logprobs | None) -> bool:
-        if not self.reply.accept(token):
+    def _append(self, token: int, origin: Origin, sample: Sample | None) -> bool:
+        if not self.state.accept(token):
             self._recover(token)
             return False
         self.tokens.append(token)
-        self._unsettled.append((origin, logprobs))
+        logprobs = sample.logprobs if sample else None
+        self._unsettled.append(Token(token, origin, self._vocabulary.pieces[token], logprobs))
         return True
 
     def _recover(self, refused: int | None) -> None:
-        """Cut tokens, KV and matcher together. Penalties follow, as they are derived from the tokens."""
-        self.reply.recover(refused)
+        """Penalties follow the cut, as they are derived from the tokens. So do the caches, after the step."""
+        self.state.recover(refused)
         self.retries += 1
-        self.owed.clear()
-        self.tail = b""
-        del self.tokens[len(self.request.prompt) + len(self.reply.tokens) :]
-        del self._unsettled[len(self.tokens) - self.committed :]
-        self.computed = min(self.computed, len(self.tokens) - 1)
+        self.pending_forced.clear()
+        self.healing_text = b""
+        del self.tokens[len(self.request.prompt) + len(self.state.tokens) :]
+        del self._unsettled[len(self.tokens) - self.num_settled :]
+
+
+def check_logits(sample: Sample) -> None:
+    if sample.token == BAD_LOGITS:
+        raise EngineError("The model gave logits that are not finite. Try another --dtype.")

@@ -14,7 +14,7 @@ class Stream:
         self._on_close = on_close
         self._queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue()
         self._claimed = False
-        self._closed = False
+        self.closed = False
 
     def __aiter__(self) -> AsyncIterator[Event]:
         if self._claimed:
@@ -23,13 +23,13 @@ class Stream:
         return self._events()
 
     def put(self, item: Event | Exception) -> None:
-        if not self._closed:
+        if not self.closed:
             self._queue.put_nowait(item)
 
     def close(self) -> None:
         """Drop whatever of the request still runs."""
-        if not self._closed:
-            self._closed = True
+        if not self.closed:
+            self.closed = True
             self._queue.put_nowait(None)
             self._on_close(self)
 

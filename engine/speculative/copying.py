@@ -4,10 +4,8 @@ All of this is guesswork over text that need not be JSON. A wrong answer costs a
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 from typing import NamedTuple
-
-from formwork.engine.speculative.history import Recent
 
 MAX_FIELD_BYTES = 1024
 MAX_GAP_BYTES = 8
@@ -48,7 +46,9 @@ def field_at_end(text: bytearray) -> Field:
 class Copier:
     """Learns which words lead up to a field's value, in this reply and for later ones."""
 
-    def __init__(self, prompt: bytes, cues: Recent[bytes], tenant: Hashable, schema: Hashable) -> None:
+    def __init__(
+        self, prompt: bytes, cues: MutableMapping[int, bytes], tenant: Hashable, schema: Hashable
+    ) -> None:
         self.prompt = prompt
         self._lowered = prompt.lower()
         self._cues = cues
@@ -66,10 +66,10 @@ class Copier:
             after = item + len(field.previous_item)
             starts["listed"] = self._skip_punctuation(after)
         for name in ("long cue", "short cue"):
-            cue = self._cues.get((self._tenant, self._schema, field.key, name))
+            cue = self._cues.get(hash((self._tenant, self._schema, field.key, name)))
             if cue and (found := self._locate(cue, after)) >= 0:
                 starts[name] = found + len(cue)
-        gap = self._cues.get((self._tenant, "gap"))
+        gap = self._cues.get(hash((self._tenant, "gap")))
         if gap and (end := self._after_key(field.key, gap, after)) >= 0:
             starts["named"] = end
         elif (end := self._after_key(field.key, b"", after)) >= 0:
@@ -104,15 +104,15 @@ class Copier:
         self._last_value_end = start + len(value)
         before = self._lowered[max(start - 64, 0) : start]
         if words := _LAST_WORDS.search(before):
-            self._cues.put((self._tenant, self._schema, self._key, "long cue"), words[0])
-            self._cues.put((self._tenant, self._schema, self._key, "short cue"), words[2])
-        for name in _spellings(self._key):
+            self._cues[hash((self._tenant, self._schema, self._key, "long cue"))] = words[0]
+            self._cues[hash((self._tenant, self._schema, self._key, "short cue"))] = words[2]
+        for name in _names_of(self._key):
             _, found, gap = before.rpartition(name)
             if found and len(gap) <= MAX_GAP_BYTES:
-                self._cues.put((self._tenant, "gap"), gap)
+                self._cues[hash((self._tenant, "gap"))] = gap
 
     def _after_key(self, key: bytes, gap: bytes, after: int) -> int:
-        for name in _spellings(key):
+        for name in _names_of(key):
             if (found := self._locate(name + gap, after)) >= 0:
                 return found + len(name + gap)
         return -1
@@ -136,5 +136,5 @@ class Copier:
         return -1
 
 
-def _spellings(key: bytes) -> list[bytes]:
+def _names_of(key: bytes) -> list[bytes]:
     return [key.lower(), _WORD_BREAK.sub(b" ", key).lower()] if key else []

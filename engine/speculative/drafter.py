@@ -1,10 +1,12 @@
-"""Chains of guesses and forced runs, laid out for one pass to verify."""
+"""Drafts: chains of guesses and forced runs, laid out for one pass to verify."""
 
 from collections import deque
 from weakref import WeakKeyDictionary
 
+from formwork.engine.cache.manager import CacheManager
 from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.core.scheduled import LogitRow, ScheduledRequest
+from formwork.engine.core.scheduler import Budget
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.speculative.cost_model import CostModel
 from formwork.engine.speculative.history import History
@@ -17,61 +19,81 @@ MAX_ROWS = 24
 
 
 class Drafter:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.cost_model = CostModel()
-        self.history = History()
+    def __init__(self, vocabulary: Vocabulary, cache: CacheManager) -> None:
+        self._cost_model = CostModel()
+        self._history = History()
+        self._cache = cache
         self._vocabulary = vocabulary
         self._retokenizer = retokenizer_for(vocabulary)
         self._proposers: WeakKeyDictionary[Sequence, Proposer] = WeakKeyDictionary()
 
-    def extend(self, work: ScheduledRequest, max_tokens: int, max_rows: int, batch_size: int) -> None:
-        """Give `work` its rows, and a chain of at most `max_tokens`. Leaves the reply at the chain's end."""
-        sequence, reply = work.sequence, work.sequence.reply
-        known = len(reply.tokens)
+    def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
+        choosing = [scheduled for scheduled in batch if scheduled.chooses]
+        for scheduled in choosing:
+            sequence, known = scheduled.sequence, len(scheduled.sequence.tokens)
+            max_tokens = min(budget.tokens, self._cache.room_for_draft(sequence.allocation, known))
+            max_rows = 1 if sequence.host_time.slow else min(1 + budget.logit_rows, MAX_ROWS)
+            with sequence.isolated():
+                self._draft(scheduled, max_tokens, max_rows, len(choosing))
+            if sequence.error:
+                scheduled.draft_token_ids, scheduled.rows = [], []
+            elif scheduled.draft_token_ids:
+                self._cache.allocate(sequence.allocation, known + len(scheduled.draft_token_ids))
+                budget.tokens -= len(scheduled.draft_token_ids)
+                budget.logit_rows -= len(scheduled.rows) - 1
+
+    def observe(self, tokens: int, rows: int, seconds: float) -> None:
+        self._cost_model.observe(tokens, rows, seconds)
+
+    def _draft(self, scheduled: ScheduledRequest, max_tokens: int, max_rows: int, batch_size: int) -> None:
+        """Leaves the constraint at the draft's end."""
+        sequence, state = scheduled.sequence, scheduled.sequence.state
+        known = len(state.tokens)
         proposer = self._proposer(sequence)
-        owed, tail, chance = deque(sequence.owed), sequence.tail, 1.0
+        pending, healing_text, chance = deque(sequence.pending_forced), sequence.healing_text, 1.0
         while True:
-            position = len(reply.tokens)
-            forecast = proposer.forecast(reply, tail) if proposer and not owed else None
-            row = sequence.sample_row(fixed=owed[0] if owed else None)
-            work.rows.append(LogitRow(position, row, reply.constrained, forecast.learn if forecast else None))
-            if len(work.rows) >= min(max_rows, MAX_ROWS):
+            position = len(state.tokens)
+            forecast = proposer.forecast(state, healing_text) if proposer and not pending else None
+            row = sequence.sample_row(fixed=pending[0] if pending else None)
+            scheduled.rows.append(
+                LogitRow(position, row, state.constrained, forecast.learn if forecast else None)
+            )
+            if len(scheduled.rows) >= max_rows:
                 break
             guess = None
-            if owed:
-                if not reply.accept(owed.popleft()):
+            if pending:
+                if not state.accept(pending.popleft()):
                     break
-            elif forecast and (guess := self._accept_best(reply, forecast, chance, batch_size)):
+            elif forecast and (guess := self._accept_best(state, forecast, chance, batch_size)):
                 chance *= guess.chance
-                forced, tail = reply.forced_run()
+                forced, healing_text = state.forced_run()
                 if sequence.scores_forced_tokens:
-                    owed += forced
-                elif not all(not reply.ended and reply.accept(token) for token in forced):
+                    pending += forced
+                elif not all(not state.ended and state.accept(token) for token in forced):
                     break
             else:
                 break
-            # A chain ends with a row: tokens that no choice follows need not be computed.
-            if reply.ended or len(reply.tokens) - known > max_tokens:
+            # A draft ends with a row: tokens that no choice follows need not be computed.
+            if state.ended or len(state.tokens) - known > max_tokens:
                 break
-            if not self.cost_model.pays(chance, len(reply.tokens) - position, batch_size):
+            if not self._cost_model.pays(chance, len(state.tokens) - position, batch_size):
                 break
             if guess:
-                work.guesses[position] = guess.predicted
-        reply.truncate(work.rows[-1].position)
-        work.chain = reply.tokens[known:]
+                scheduled.guesses[position] = guess.predicted
+        state.truncate(scheduled.rows[-1].position)
+        scheduled.draft_token_ids = state.tokens[known:]
 
     def _accept_best(
-        self, reply: ConstraintState, forecast: Forecast, chance: float, batch_size: int
+        self, state: ConstraintState, forecast: Forecast, chance: float, batch_size: int
     ) -> Guess | None:
         """Advance by the likeliest legal guess, if that may pay."""
         legal = 1.0
         for guess in forecast.guesses():
             guess = guess._replace(chance=min(guess.chance / max(legal, 0.05), 0.99))
-            if guess.token in self._vocabulary.stop_tokens or not self.cost_model.pays(
-                chance * guess.chance, 1, batch_size
-            ):
+            pays = self._cost_model.pays(chance * guess.chance, 1, batch_size)
+            if guess.token in self._vocabulary.stop_tokens or not pays:
                 break
-            if reply.accept(guess.token):
+            if state.accept(guess.token):
                 return guess
             legal *= 1 - guess.chance
         return None
@@ -81,7 +103,7 @@ class Drafter:
             return None
         if sequence not in self._proposers:
             pieces = self._vocabulary.pieces
-            self._proposers[sequence] = Proposer(sequence.request, self.history, self._retokenizer, pieces)
+            self._proposers[sequence] = Proposer(sequence.request, self._history, self._retokenizer, pieces)
         proposer = self._proposers[sequence]
-        proposer.study(sequence.reply)
+        proposer.study(sequence.state)
         return proposer

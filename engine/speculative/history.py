@@ -1,8 +1,8 @@
 """What followed each context in earlier replies."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable
-from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 Outcome = int | str
 """A token, or the name of the source that had proposed the token."""
@@ -13,32 +13,16 @@ MAX_OUTCOMES = 4
 MEMORY = 64
 """A context's counts are halved at this total, so that they follow a change of workload."""
 
-Value = TypeVar("Value")
-
-
-class Recent(Generic[Value]):
-    """The most recently written entries. It keeps only the hashes of their keys, which may be large."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: OrderedDict[int, Value] = OrderedDict()
-
-    def get(self, key: Hashable) -> Value | None:
-        return self._entries.get(hash(key))
-
-    def put(self, key: Hashable, value: Value) -> None:
-        self._entries[hash(key)] = value
-        self._entries.move_to_end(hash(key))
-        if len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
-
 
 class History:
-    """Every key must hold the request's cache salt, so that no tenant's text shapes another's drafts."""
+    """Every key must hold the request's cache salt, so that no tenant's text shapes another's drafts.
+
+    Only the keys' hashes are kept, since a key may be large.
+    """
 
     def __init__(self) -> None:
-        self.cues: Recent[bytes] = Recent(MAX_CUES)
-        self.counts: Recent[tuple[float, dict[Outcome, float]]] = Recent(MAX_CONTEXTS)
+        self.cues: LRUCache[int, bytes] = LRUCache(MAX_CUES)
+        self.counts: LRUCache[int, tuple[float, dict[Outcome, float]]] = LRUCache(MAX_CONTEXTS)
 
     def odds(
         self, prior: dict[Outcome, float], contexts: Iterable[Hashable], smoothing: float
@@ -49,7 +33,7 @@ class History:
         """
         odds = prior
         for context in contexts:
-            if entry := self.counts.get(context):
+            if entry := self.counts.get(hash(context)):
                 total, counts = entry
                 odds = {outcome: chance * smoothing / (total + smoothing) for outcome, chance in odds.items()}
                 for outcome, count in counts.items():
@@ -58,11 +42,11 @@ class History:
 
     def observe(self, contexts: Iterable[Hashable], outcome: Outcome) -> None:
         for context in contexts:
-            total, counts = self.counts.get(context) or (0, {})
+            total, counts = self.counts.get(hash(context)) or (0, {})
             if outcome not in counts and len(counts) == MAX_OUTCOMES:
                 del counts[min(counts, key=counts.__getitem__)]
             counts[outcome] = counts.get(outcome, 0) + 1
             total += 1
             if total >= MEMORY:
                 total, counts = total / 2, {known: count / 2 for known, count in counts.items()}
-            self.counts.put(context, (total, counts))
+            self.counts[hash(context)] = total, counts

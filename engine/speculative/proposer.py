@@ -1,6 +1,6 @@
 """The likeliest next tokens of one reply.
 
-Sources propose text: the grammar's held-back tail, the request's prediction, the place in the prompt
+Sources propose text: the forced text that is left for token healing, the request's prediction, the place in the prompt
 that a value comes from, an earlier occurrence of the last tokens. History then says how often each
 source, or a plain token, was right in contexts like this one.
 """
@@ -70,60 +70,60 @@ class Proposer:
         self._prompt = b"".join(pieces[token] for token in request.prompt)
         self._copier = Copier(self._prompt, history.cues, self._tenant, self._schema)
 
-    def study(self, reply: ConstraintState) -> None:
+    def study(self, state: ConstraintState) -> None:
         """Call while the reply holds no drafts."""
-        if reply.constrained:
-            self._copier.study(reply.text)
+        if state.constrained:
+            self._copier.study(state.text)
 
-    def forecast(self, reply: ConstraintState, tail: bytes) -> Forecast:
+    def forecast(self, state: ConstraintState, healing_text: bytes) -> Forecast:
         forecast = Forecast(self._history)
-        predicted = self._propose_prediction(forecast, reply)
-        field = field_at_end(reply.text) if reply.constrained else None
+        predicted = self._propose_prediction(forecast, state)
+        field = field_at_end(state.text) if state.constrained else None
         if field is None:
-            contexts = self._in_free_text(forecast, reply)
-        elif field.value is None or tail:
-            contexts = self._between_values(forecast, reply, field, tail)
+            contexts = self._in_free_text(forecast, state)
+        elif field.value is None or healing_text:
+            contexts = self._between_values(forecast, state, field, healing_text)
         else:
-            contexts = self._in_value(forecast, reply, field, field.value)
+            contexts = self._in_value(forecast, state, field, field.value)
         forecast.contexts = [(self._tenant, predicted, *context) for context in contexts]
         if predicted:
             forecast.prior = {outcome: chance / 4 for outcome, chance in forecast.prior.items()}
             forecast.prior[PREDICTION] = 0.75
         return forecast
 
-    def _in_free_text(self, forecast: Forecast, reply: ConstraintState) -> list[tuple[Hashable, ...]]:
-        matched = self._propose_repeat(forecast, reply)
+    def _in_free_text(self, forecast: Forecast, state: ConstraintState) -> list[tuple[Hashable, ...]]:
+        matched = self._propose_repeat(forecast, state)
         forecast.smoothing = 3
-        last = reply.tokens[-3:]
+        last = state.tokens[-3:]
         return [("text", matched), *(("text", matched, *last[-count:]) for count in (1, 2, 3))]
 
     def _between_values(
-        self, forecast: Forecast, reply: ConstraintState, field: Field, tail: bytes
+        self, forecast: Forecast, state: ConstraintState, field: Field, healing_text: bytes
     ) -> list[tuple[Hashable, ...]]:
-        if tail:
-            self._propose(forecast, reply, "tail", tail, 0.6)
+        if healing_text:
+            self._propose(forecast, state, "healing_text", healing_text, 0.6)
         else:
-            self._propose_repeat(forecast, reply)
-        ending = bytes(reply.text[-1:]).translate(_SHAPES) + tail.translate(_SHAPES)
+            self._propose_repeat(forecast, state)
+        ending = bytes(state.text[-1:]).translate(_SHAPES) + healing_text.translate(_SHAPES)
         return [
             ("layout", ending),
-            ("layout", ending, tail, *reply.tokens[-2:]),
-            ("layout", self._schema, field.key, tail, *reply.tokens[-1:]),
+            ("layout", ending, healing_text, *state.tokens[-2:]),
+            ("layout", self._schema, field.key, healing_text, *state.tokens[-1:]),
         ]
 
     def _in_value(
-        self, forecast: Forecast, reply: ConstraintState, field: Field, value: bytes
+        self, forecast: Forecast, state: ConstraintState, field: Field, value: bytes
     ) -> list[tuple[Hashable, ...]]:
         sources = self._copier.sources(field)
         following = b""
         for name, start in sources.items():
             following = self._prompt[start + len(value) : start + len(value) + LOOKAHEAD_BYTES]
-            self._propose(forecast, reply, "copy" if value else name, following, 0.6 / len(sources))
+            self._propose(forecast, state, "copy" if value else name, following, 0.6 / len(sources))
         place = (self._schema, field.key, field.quoted)
         if not value:
             return [("start", field.quoted, *sources), ("start", *place, *sources)]
         if not sources:
-            matched = self._propose_repeat(forecast, reply)
+            matched = self._propose_repeat(forecast, state)
             return [("own", field.quoted, matched), ("own", *place, value[-LOOKAHEAD_BYTES:])]
         shape = (value[-1:] + following[:2]).translate(_SHAPES)
         if not following[:1].isalnum():
@@ -137,35 +137,35 @@ class Proposer:
             ("copy", *place, shape, word[0] if word else b""),
         ]
 
-    def _propose_prediction(self, forecast: Forecast, reply: ConstraintState) -> int:
-        if not self._prediction or reply.thinking:
+    def _propose_prediction(self, forecast: Forecast, state: ConstraintState) -> int:
+        if not self._prediction or state.thinking.active:
             return 0
-        if self._prediction.startswith(reply.text):
-            matched, following = MATCH_TOKENS[0], self._prediction[len(reply.text) :][:LOOKAHEAD_BYTES]
+        if self._prediction.startswith(state.text):
+            matched, following = MATCH_TOKENS[0], self._prediction[len(state.text) :][:LOOKAHEAD_BYTES]
         else:
-            matched, following = self._look_up(reply, self._prediction)
-        return matched if self._propose(forecast, reply, PREDICTION, following, 0) else 0
+            matched, following = self._look_up(state, self._prediction)
+        return matched if self._propose(forecast, state, PREDICTION, following, 0) else 0
 
-    def _propose_repeat(self, forecast: Forecast, reply: ConstraintState) -> int:
-        matched, following = max(self._look_up(reply, reply.text), self._look_up(reply, self._prompt))
-        self._propose(forecast, reply, "repeat", following, matched / (matched + 4))
+    def _propose_repeat(self, forecast: Forecast, state: ConstraintState) -> int:
+        matched, following = max(self._look_up(state, state.text), self._look_up(state, self._prompt))
+        self._propose(forecast, state, "repeat", following, matched / (matched + 4))
         return matched
 
-    def _look_up(self, reply: ConstraintState, source: bytes | bytearray) -> tuple[int, bytes]:
+    def _look_up(self, state: ConstraintState, source: bytes | bytearray) -> tuple[int, bytes]:
         """How many of the reply's last tokens occur in `source`, and what follows them there."""
         best = 0, b""
         for count in reversed(MATCH_TOKENS):
-            ending = b"".join(self._pieces[token] for token in reply.tokens[-count:])
-            found = source.rfind(ending, 0, len(source) - 1) if len(reply.tokens) >= count else -1
+            ending = b"".join(self._pieces[token] for token in state.tokens[-count:])
+            found = source.rfind(ending, 0, len(source) - 1) if len(state.tokens) >= count else -1
             if found < 0:
                 break
             best = count, bytes(source[found + len(ending) : found + len(ending) + LOOKAHEAD_BYTES])
         return best
 
     def _propose(
-        self, forecast: Forecast, reply: ConstraintState, source: str, text: bytes, prior: float
+        self, forecast: Forecast, state: ConstraintState, source: str, text: bytes, prior: float
     ) -> bool:
-        tokens = self._retokenizer.encode(reply.tokens, text) if text else ()
+        tokens = self._retokenizer.encode(state.tokens, text) if text else ()
         if tokens:
             forecast.proposals[source] = tokens[0]
             forecast.prior[source] = prior

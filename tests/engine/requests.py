@@ -1,5 +1,6 @@
 """Requests and checks that the engine's tests share."""
 
+import asyncio
 import json
 
 from formwork.engine.request import Request, SamplingParams
@@ -25,7 +26,16 @@ ANN = '{"full_name": "Ann Lee", "age_in_years": 31}'
 
 
 def assert_nothing_held(engine):
-    engine.scheduler.pool.check_integrity([])
-    assert not engine.scheduler.running
-    assert not engine.scheduler.waiting
+    engine.cache.check_integrity([])
+    assert engine.load().running == engine.load().waiting == 0
     assert engine.compiler.stats.matchers_checked_out == 0
+
+
+def tokens_computed(runner):
+    return sum(len(segment.tokens) for segments in runner.passes for segment in segments)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.001)

@@ -85,7 +85,10 @@ class ScriptedRunner:
         self.seconds_a_pass = seconds_a_pass
         self.passes = []
         self.before_pass = lambda segments: None
-        self._cache = np.full((self.info.block_count, self.info.block_size), -1)
+        self.replayed = 0
+        counts = [self.info.block_count, *(spec.block_count for spec in self.info.windows)]
+        self._caches = [np.full((count, self.info.block_size), -1) for count in counts]
+        self._states, self._rings = {}, {}
 
     def forward(self, segments):
         self.before_pass(segments)
@@ -95,13 +98,47 @@ class ScriptedRunner:
         time.sleep(self.seconds_a_pass)
         size = self.info.block_size
         for segment in segments:
-            for position, token in enumerate(segment.tokens, segment.start):
-                self._cache[segment.blocks[position // size], position % size] = token
-        return [
-            self._cache[segment.blocks].ravel()[: segment.start + offset + 1].tolist()
+            for cache, blocks in zip(self._caches, (segment.blocks, *segment.window_blocks), strict=True):
+                for position, token in enumerate(segment.tokens, segment.start):
+                    cache[blocks[position // size], position % size] = token
+        contexts = [
+            self._caches[0][segment.blocks].ravel()[: segment.start + len(segment.tokens)].tolist()
             for segment in segments
+        ]
+        for segment, context in zip(segments, contexts, strict=True):
+            self._check_windows(segment, context)
+        if self.info.recurrent:
+            self._run_recurrence(segments, contexts)
+        return [
+            context[: segment.start + offset + 1]
+            for segment, context in zip(segments, contexts, strict=True)
             for offset in segment.logit_offsets
         ]
+
+    def _check_windows(self, segment, context):
+        for spec, cache, blocks in zip(
+            self.info.windows, self._caches[1:], segment.window_blocks, strict=True
+        ):
+            first = max(segment.start - spec.window + 1, 0)
+            assert cache[blocks].ravel()[first : len(context)].tolist() == context[first:]
+
+    def _run_recurrence(self, segments, contexts):
+        """A state is the list of the tokens that it stands for."""
+        spec = self.info.recurrent
+        touched = [{segment.state.source, *(slot for _, slot in segment.state.saves)} for segment in segments]
+        for segment, context in zip(segments, contexts, strict=True):
+            plan, length = segment.state, spec.ring_tokens
+            state = [] if plan.source is None else self._states[plan.source]
+            replay = [self._rings[plan.ring, p % length] for p in range(plan.position, segment.start)]
+            assert state + replay + segment.tokens == context
+            assert len(context) - plan.keep_from <= length and plan.ring < spec.ring_count
+            self.replayed += len(replay)
+            for position, slot in plan.saves:
+                assert plan.position <= position <= len(context) and slot < spec.slot_count
+                assert sum(slot in slots for slots in touched) == 1
+                self._states[slot] = context[:position]
+            for position in range(max(plan.keep_from, segment.start), len(context)):
+                self._rings[plan.ring, position % length] = context[position]
 
     def logits(self, hidden, masks):
         return torch.from_numpy(np.stack([self.script(context) for context in hidden]))
@@ -136,6 +173,7 @@ class Result:
         self.ids = [token.id for token in self.tokens]
         self.reason = finish.reason
         self.usage = finish.usage
+        self.finish = finish
 
 
 async def generate(engine, request):

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
+from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.speculative.cost_model import CostModel
-from formwork.engine.speculative.history import Recent
 from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintUnmet
@@ -53,12 +53,17 @@ async def outcome(engine, request):
     return result.text, result.reasoning, result.reason, result.usage.completion_tokens, tokens
 
 
-async def test_drafts_never_change_a_reply(eager):
+@pytest.mark.parametrize(
+    "caches",
+    [{}, {"windows": (WindowSpec(6, 24),), "recurrent": RecurrentSpec(9, 5, 9)}],
+    ids=["KV", "hybrid"],
+)
+async def test_drafts_never_change_a_reply(eager, caches):
     script, random = babbles(WORDS), Random(0)
     requests = [ask("red fox 123", **features(random)) for _ in range(48)]
     async with scripted_engine(script, speculate=False) as plain:
         expected = [await outcome(plain, request) for request in requests]
-    async with scripted_engine(ScriptedRunner(script, block_count=30, step_tokens=24)) as drafting:
+    async with scripted_engine(ScriptedRunner(script, block_count=30, step_tokens=24, **caches)) as drafting:
         # The second time round, history guesses more tokens.
         for _ in range(2):
             assert await asyncio.gather(*(outcome(drafting, request) for request in requests)) == expected
@@ -133,10 +138,3 @@ def test_a_guess_must_be_likelier_under_load_and_where_tokens_are_dear():
     assert not dear.pays(0.5, 1, sequences=16)
     assert not dear.pays(0.5, 10, sequences=1)
     assert dear.pays(0.9, 1, sequences=16)
-
-
-def test_history_keeps_only_its_newest_entries():
-    recent = Recent(3)
-    for key in "abcad":
-        recent.put(key, key)
-    assert [recent.get(key) for key in "abcd"] == ["a", None, "c", "d"]

@@ -4,11 +4,13 @@ import json
 import math
 
 import pytest
+from scipy.special import log_softmax
 
+from formwork.engine.errors import InvalidRequest
 from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Choice, JsonSchema, Regex
 from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, record
-from tests.engine.scripted import encode, generate, says, scripted_engine
+from tests.engine.scripted import ScriptedRunner, babbles, encode, generate, says, scripted_engine
 
 THINKING = Thinking("</think>")
 
@@ -121,3 +123,47 @@ async def test_closing_on_length_gives_a_valid_document_and_says_length():
     assert result.reason == "length"
     assert result.usage.completion_tokens <= 20
     assert json.loads(result.text)[0] == "a long item"
+
+
+async def test_a_stop_token_ends_a_reply_but_not_an_incomplete_document():
+    (three,), (comma,) = encode(" three"), encode('",')
+    result = await reply("one two three four", stop_tokens=frozenset([three]))
+    assert (result.text, result.reason) == ("one two", "stop")
+    assert (await reply(ANN, constraint=PERSON, stop_tokens=frozenset([comma]))).text == ANN
+
+
+async def test_ignoring_the_end_runs_to_the_limit():
+    result = await reply("Hi", ignore_eos=True, max_tokens=6)
+    assert (result.reason, result.usage.completion_tokens) == ("length", 6)
+    with pytest.raises(InvalidRequest, match="constrained"):
+        await reply(ANN, ignore_eos=True, constraint=PERSON)
+
+
+async def test_a_constraint_holds_for_a_given_start_and_the_rest_together():
+    start = '{"full_name": "Ann'
+    request = ask(constraint=PERSON, written=start, stop=("}",))
+    request.prompt.extend(encode(start))
+    async with scripted_engine(says(ANN)) as engine:
+        result = await generate(engine, request)
+        assert (start + result.text, result.reason) == (ANN, "stop")
+        with pytest.raises(InvalidRequest, match="not the start of a valid reply"):
+            await engine.submit(ask(constraint=PERSON, written="Sure!"))
+        assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("shape", [{}, {"step_tokens": 5}, {"max_logit_rows": 3}], ids=str)
+@pytest.mark.parametrize("max_tokens", [0, 2])
+async def test_a_prompt_is_scored_whatever_the_cache_holds(shape, max_tokens):
+    script = babbles([" one", " two", " three"])
+    request = ask(
+        " one two three" * 6, score_from=9, max_tokens=max_tokens, min_tokens=max_tokens, logprobs=2
+    )
+    prompt = request.prompt
+    expected = [log_softmax(script(prompt[:index]))[prompt[index]] for index in range(9, len(prompt))]
+    async with scripted_engine(ScriptedRunner(script, **shape)) as engine:
+        results = [await generate(engine, request) for _ in range(2)]
+        assert_nothing_held(engine)
+    assert [result.usage.cached_tokens for result in results] == [0, 8]
+    for result in results:
+        assert [each.chosen for each in result.finish.prompt_logprobs] == pytest.approx(expected, abs=1e-4)
+        assert result.usage.completion_tokens == max_tokens

@@ -6,25 +6,16 @@ import time
 import numpy as np
 import pytest
 
+from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema
-from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held
+from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, tokens_computed, until
 from tests.engine.scripted import ScriptedRunner, babbles, encode, generate, says, scripted_engine, text_of
 
 WORDS = [" one", " two", " three", " four", "."]
 ENDLESS = {"min_tokens": 500, "max_tokens": 500}
-
-
-def tokens_computed(runner):
-    return sum(len(segment.tokens) for segments in runner.passes for segment in segments)
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.001)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +25,8 @@ async def until(condition):
         {"step_tokens": 5},
         {"max_logit_rows": 2},
         {"block_count": 24},
+        {"windows": (WindowSpec(3, 64), WindowSpec(10, 64)), "step_tokens": 16},
+        {"recurrent": RecurrentSpec(8, 4, 12), "batches_in_flight": 2},
         {"block_count": 24, "step_tokens": 7, "batches_in_flight": 2},
     ],
     ids=str,
@@ -84,7 +77,11 @@ async def test_a_running_stream_is_in_every_pass_of_a_long_prompt():
         await until(lambda: runner.passes)
         await generate(engine, ask("word " * 300, max_tokens=1))
         running.close()
-    chunked = [segments for segments in runner.passes if any(len(each.tokens) > 25 for each in segments)]
+    chunked = [
+        segments
+        for segments in runner.passes
+        if any(each.start < 300 < 4 * len(each.blocks) for each in segments)
+    ]
     assert len(chunked) >= 9
     assert all(len(segments) == 2 and segments[0].logit_offsets for segments in chunked)
 
@@ -188,7 +185,7 @@ async def test_being_set_aside_does_not_change_a_reply(monkeypatch, shape):
         return [(result.ids, result.reason) for result in results]
 
     usual = await replies()
-    monkeypatch.setattr("formwork.engine.core.acceptor.SLOW_OVERTIME_SECONDS", -1)
+    monkeypatch.setattr("formwork.engine.core.host_time.SLOW_OVERTIME_SECONDS", -1)
     assert await replies() == usual
 
 

@@ -1,0 +1,43 @@
+"""The hashes under which a sequence's full blocks are shared."""
+
+from array import array
+from collections.abc import Sequence
+from copy import copy
+from hashlib import blake2b
+from typing import Self
+
+from formwork.engine.vision.embedded import ImageSpan
+
+
+class BlockHashes:
+    """A block's hash covers all that its contents depend on.
+
+    That is every token up to its end, and the extra keys: the cache salt, the adapter and the images.
+    """
+
+    def __init__(self, block_size: int, salt: str, adapter: int | None, images: Sequence[ImageSpan]) -> None:
+        self._block_size = block_size
+        self._images = images
+        self._root = _digest(f"{adapter} {salt}".encode(errors="surrogatepass"))
+        self._hashes: list[bytes] = []
+
+    def fork(self) -> Self:
+        child = copy(self)
+        child._hashes = self._hashes.copy()
+        return child
+
+    def up_to(self, tokens: list[int], length: int) -> list[bytes]:
+        """The hashes of the full blocks of `tokens[:length]`, which must never be taken back."""
+        size = self._block_size
+        for start in range(len(self._hashes) * size, length - size + 1, size):
+            parts = [
+                self._hashes[-1] if self._hashes else self._root,
+                array("i", tokens[start : start + size]),
+            ]
+            parts += [span.digest for span in self._images if span.start < start + size and start < span.end]
+            self._hashes.append(_digest(b"".join(map(bytes, parts))))
+        return self._hashes[: length // size]
+
+
+def _digest(content: bytes) -> bytes:
+    return blake2b(content, digest_size=16).digest()

@@ -1,0 +1,151 @@
+"""The cache manager: one set of verbs over the caches of every kind of layer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from formwork.engine.cache.hashing import BlockHashes
+from formwork.engine.cache.paged import BlockTable, PagedCache
+from formwork.engine.cache.recurrent import RecurrentCache, RecurrentState
+from formwork.engine.cache.sizing import WINDOW_ROLLBACK_TOKENS
+from formwork.engine.cache.specs import StatePlan
+from formwork.engine.protocols import RunnerInfo
+
+
+@dataclass(eq=False)
+class Allocation:
+    """What one sequence has in the caches. Only the manager changes it."""
+
+    hashes: BlockHashes
+    branch_points: set[int]
+    """Where other prompts may leave this one, as counts of blocks. Recurrent state is checkpointed there."""
+    num_computed: int = 0
+    tables: list[BlockTable] = field(default_factory=list)
+    """Full attention's, then one for each window. Empty while the sequence holds nothing."""
+    state: RecurrentState | None = None
+
+    def fork(self) -> "Allocation":
+        """For another continuation of the same tokens. `attach` gives it the parent's blocks."""
+        return Allocation(self.hashes.fork(), set(self.branch_points))
+
+
+class CacheManager:
+    """Tokens are *settled* once nothing can take them back. Only those are hashed, and so shared."""
+
+    def __init__(self, info: RunnerInfo) -> None:
+        self.block_size = info.block_size
+        self._step_tokens = info.step_tokens
+        self._full = PagedCache(info.block_count, info.block_size)
+        self._windows = [PagedCache(spec.block_count, info.block_size, spec.window) for spec in info.windows]
+        self._paged = [self._full, *self._windows]
+        self._recurrent = RecurrentCache(info.recurrent) if info.recurrent else None
+
+    @property
+    def usage(self) -> float:
+        """The share of blocks that are held, in the fullest pool."""
+        return max(1 - cache.pool.num_free / cache.pool.block_count for cache in self._paged)
+
+    def look_up(self, hashes: list[bytes]) -> int:
+        """How many tokens of these blocks every kind of layer has cached."""
+        for count in range(self._blocks_with_kv(hashes), 0, -1):
+            has_state = self._recurrent is None or hashes[count - 1] in self._recurrent.pool
+            if has_state and all(window.has_prefix(hashes, count) for window in self._windows):
+                return count * self.block_size
+        return 0
+
+    def attach(self, allocation: Allocation, hashes: list[bytes]) -> bool:
+        """Start an empty allocation on the longest cached prefix, unless no state slot is free."""
+        if self._recurrent and not self._recurrent.has_room:
+            return False
+        allocation.num_computed = self.look_up(hashes)
+        allocation.branch_points.add(self._blocks_with_kv(hashes))
+        cached = hashes[: allocation.num_computed // self.block_size]
+        allocation.tables = [cache.adopt(cached) for cache in self._paged]
+        if self._recurrent:
+            allocation.state = self._recurrent.adopt(cached[-1] if cached else None, allocation.num_computed)
+        return True
+
+    def allocate(self, allocation: Allocation, length: int, spare: int = 0) -> bool:
+        """Make room for `length` tokens if `spare` more would fit too, or change nothing and return False.
+
+        A window gets only the part that the next pass can reach.
+        """
+        reach = min(length, allocation.num_computed + self._step_tokens)
+        needs = list(
+            zip(self._paged, allocation.tables, [length] + [reach] * len(self._windows), strict=True)
+        )
+        if any(cache.capacity(table) < need + spare for cache, table, need in needs):
+            return False
+        for cache, table, need in needs:
+            cache.grow(table, need)
+        return True
+
+    def room_for_draft(self, allocation: Allocation, length: int) -> int:
+        """How many draft tokens could follow `length` known ones."""
+        room = min(map(PagedCache.capacity, self._paged, allocation.tables)) - length
+        return min(room, self._recurrent.max_draft) if self._recurrent else room
+
+    def share(self, allocation: Allocation, hashes: list[bytes]) -> None:
+        """Let others find these blocks. That may precede the pass that fills them: see `Runner.forward`."""
+        for cache, table in zip(self._paged, allocation.tables, strict=True):
+            cache.share(table, hashes)
+
+    def plan_state(
+        self, allocation: Allocation, hashes: list[bytes], stable: int, end: int
+    ) -> StatePlan | None:
+        """For a pass over the known tokens up to `end`. `hashes` are those of the settled blocks in it."""
+        if not self._recurrent or not allocation.state:
+            return None
+        checkpoints = {
+            count * self.block_size: hashes[count - 1]
+            for count in allocation.branch_points
+            if allocation.state.position // self.block_size < count <= len(hashes)
+        }
+        return self._recurrent.plan(allocation.state, stable, end, checkpoints)
+
+    def commit(self, allocation: Allocation, num_tokens: int) -> None:
+        """A pass has computed `num_tokens` more."""
+        allocation.num_computed += num_tokens
+        if self._recurrent and allocation.state:
+            self._recurrent.commit(allocation.state)
+
+    def roll_back(self, allocation: Allocation, position: int) -> int:
+        """Take back the computed tokens from `position` on, and return how many are left.
+
+        Where a window or a recurrent state has moved on too far, none are: the allocation is freed.
+        """
+        tables = zip(self._paged, allocation.tables, strict=True)
+        has_state = allocation.state is None or allocation.state.position <= position
+        if has_state and all(cache.can_roll_back(table, position) for cache, table in tables):
+            allocation.num_computed = position
+        else:
+            self.free(allocation)
+        return allocation.num_computed
+
+    def slide_windows(self, allocation: Allocation, stable: int) -> None:
+        """Free the blocks behind each window. No rollback is expected behind the position `stable`."""
+        position = min(max(stable, allocation.num_computed - WINDOW_ROLLBACK_TOKENS), allocation.num_computed)
+        for window, table in zip(self._windows, allocation.tables[1:], strict=True):
+            window.slide(table, position)
+
+    def free(self, allocation: Allocation) -> None:
+        for cache, table in zip(self._paged, allocation.tables, strict=False):
+            cache.free(table)
+        if self._recurrent and allocation.state:
+            self._recurrent.free(allocation.state)
+        allocation.num_computed, allocation.tables, allocation.state = 0, [], None
+
+    def reset_prefix_cache(self) -> None:
+        for cache in self._paged:
+            cache.pool.forget_hashes()
+
+    def check_integrity(self, allocations: Collection[Allocation]) -> None:
+        """Assert the pools' invariants, given every allocation that holds anything."""
+        for index, cache in enumerate(self._paged):
+            cache.pool.check_integrity(block for each in allocations for block in each.tables[index].held)
+        if self._recurrent:
+            states = [each.state for each in allocations if each.state]
+            self._recurrent.pool.check_integrity(slot for state in states for slot in state.held)
+
+    def _blocks_with_kv(self, hashes: list[bytes]) -> int:
+        return sum(1 for _ in takewhile(self._full.pool.__contains__, hashes))

@@ -1,0 +1,70 @@
+"""The cache of recurrent layers: each running sequence's state, and checkpoints that prompts start from."""
+
+from dataclasses import dataclass, field
+
+from formwork.engine.cache.blocks import BlockPool
+from formwork.engine.cache.specs import RecurrentSpec, StatePlan
+
+
+@dataclass
+class RecurrentState:
+    """One sequence's share."""
+
+    slot: int
+    ring: int
+    position: int
+    """How many tokens its state stands for. The ring has the inputs of the computed tokens after them."""
+    source: int | None
+    """Where that state is: in `slot`, or before the first pass in a checkpoint, or nowhere."""
+    checkpoints: list[tuple[int, bytes]] = field(default_factory=list)
+    """The slots that the pass in flight fills, each with its hash."""
+
+    @property
+    def held(self) -> list[int]:
+        borrowed = [] if self.source in (None, self.slot) else [self.source]
+        return [self.slot, *borrowed, *(slot for slot, _ in self.checkpoints)]
+
+
+class RecurrentCache:
+    """A checkpoint is a slot that is shared under the hash of the block at whose end it was taken."""
+
+    def __init__(self, spec: RecurrentSpec) -> None:
+        self.pool = BlockPool(spec.slot_count)
+        self.max_replay = spec.ring_tokens // 3
+        """How far a state may lag behind the known tokens. Each pass replays that far."""
+        self.max_draft = spec.ring_tokens - self.max_replay
+        self._rings = list(reversed(range(spec.ring_count)))
+
+    @property
+    def has_room(self) -> bool:
+        # Starting from an idle checkpoint takes a free slot too.
+        return bool(self._rings) and self.pool.num_free >= 2
+
+    def adopt(self, checkpoint: bytes | None, position: int) -> RecurrentState:
+        source = None if checkpoint is None else self.pool.acquire(checkpoint)
+        return RecurrentState(self.pool.allocate(), self._rings.pop(), position, source)
+
+    def plan(self, state: RecurrentState, stable: int, end: int, checkpoints: dict[int, bytes]) -> StatePlan:
+        """For a pass whose known tokens reach `end`, and that is not expected to go back behind `stable`."""
+        keep = max(state.position, min(stable, end), end - self.max_replay)
+        saves = [] if (state.source, state.position) == (state.slot, keep) else [(keep, state.slot)]
+        for position, block_hash in checkpoints.items():
+            if block_hash not in self.pool and self.pool.num_free:
+                state.checkpoints.append((self.pool.allocate(), block_hash))
+                saves.append((position, state.checkpoints[-1][0]))
+        plan = StatePlan(state.source, state.position, tuple(sorted(saves)), state.ring, keep)
+        state.position = keep
+        return plan
+
+    def commit(self, state: RecurrentState) -> None:
+        """The planned pass has run."""
+        for slot, block_hash in state.checkpoints:
+            self.pool.share(slot, block_hash)
+        for slot in state.held[1:]:
+            self.pool.free(slot)
+        state.source, state.checkpoints = state.slot, []
+
+    def free(self, state: RecurrentState) -> None:
+        for slot in state.held:
+            self.pool.free(slot)
+        self._rings.append(state.ring)

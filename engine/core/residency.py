@@ -1,0 +1,158 @@
+"""Which sequences hold a place in the caches: admitting them, preempting them and letting them go."""
+
+from bisect import bisect_left
+from collections import Counter, deque
+
+from formwork.engine.cache.manager import CacheManager
+from formwork.engine.core.policy import FairPolicy
+from formwork.engine.core.sequence import Sequence, SequenceStatus
+from formwork.engine.output.stream import Stream
+from formwork.engine.stats import Totals
+
+
+class Residency:
+    """Running sequences hold their part of the caches, and are kept oldest first. Waiting ones hold none."""
+
+    def __init__(self, cache: CacheManager, policy: FairPolicy, max_running: int, totals: Totals) -> None:
+        self.max_running = max_running
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._cache = cache
+        self._policy = policy
+        self._totals = totals
+        self._running_choices: Counter[Stream] = Counter()
+        self._blocked: Sequence | None = None
+        """The most urgent request that found no room. No later one is admitted before it."""
+
+    def enqueue(self, sequence: Sequence) -> None:
+        cached = self._cache.look_up(sequence.reusable_hashes())
+        self._policy.note_prefill(sequence, len(sequence.tokens) - cached)
+        self.waiting.append(sequence)
+
+    def secure(self) -> None:
+        """Before a step: make room for the running sequences' known tokens, then for a blocked request."""
+        unserved = deque(each for each in self.running if each.status is SequenceStatus.RUNNING)
+        while unserved:
+            if self._cache.allocate(unserved[0].allocation, len(unserved[0].tokens)):
+                unserved.popleft()
+            else:
+                self.preempt(unserved.pop())
+        blocked, self._blocked = self._blocked, None
+        if blocked and not self.admit(blocked) and self._blocked and (victim := self._spare_choice()):
+            self.preempt(victim)
+            self.admit(blocked)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Let a waiting sequence run if it is its turn and it fits. Its opening forced run may finish it."""
+        deadline = self._policy.deadline
+        if (
+            self._blocked not in (None, sequence)
+            and self._blocked
+            and deadline(self._blocked) <= deadline(sequence)
+        ):
+            return False
+        if len(self.running) >= self.max_running:
+            return self._block(sequence)
+        if sequence.status is SequenceStatus.NEW and not self._open(sequence):
+            return False
+        hashes = sequence.reusable_hashes()
+        if self._follows_another(sequence, hashes):
+            return False
+        # A spare block for each running sequence keeps a newcomer from being preempted at once.
+        allocation, spare = sequence.allocation, len(self.running) * self._cache.block_size
+        if not (
+            self._cache.attach(allocation, hashes)
+            and self._cache.allocate(allocation, len(sequence.tokens), spare)
+        ):
+            self._cache.free(allocation)
+            return self._block(sequence)
+        self._start(sequence)
+        return True
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a sequence's place. When its turn comes again, it recomputes what the caches have lost."""
+        self.requeue(sequence)
+        self._totals.preemptions += 1
+
+    def requeue(self, sequence: Sequence) -> None:
+        self._leave(sequence)
+        sequence.status = SequenceStatus.WAITING
+        self.enqueue(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Free all that a sequence holds, and report its error if it has one."""
+        if sequence.error:
+            sequence.output.fail(sequence.error)
+        self._leave(sequence)
+        sequence.status = SequenceStatus.FINISHED
+        sequence.state.release()
+        self._policy.forget(sequence)
+
+    def _open(self, sequence: Sequence) -> bool:
+        sequence.status = SequenceStatus.WAITING
+        self._totals.prompt_tokens += len(sequence.request.prompt)
+        with sequence.isolated():
+            sequence.open()
+        if sequence.error or sequence.output.finished:
+            self.remove(sequence)
+        return sequence.status is SequenceStatus.WAITING
+
+    def _start(self, sequence: Sequence) -> None:
+        self._leave_queue(sequence)
+        self.running.append(sequence)
+        self._running_choices[sequence.output.stream] += 1
+        sequence.status = SequenceStatus.RUNNING
+        self._policy.note_prefill(sequence, sequence.num_uncomputed)
+        usage = sequence.output.usage
+        if not usage.forward_passes:
+            usage.cached_tokens = min(sequence.allocation.num_computed, usage.prompt_tokens)
+            self._totals.prefix_cache_queries += usage.prompt_tokens
+            self._totals.prefix_cache_hits += usage.cached_tokens
+
+    def _leave(self, sequence: Sequence) -> None:
+        if sequence.status in (SequenceStatus.NEW, SequenceStatus.WAITING):
+            self._leave_queue(sequence)
+        else:
+            self.running.remove(sequence)
+            self._running_choices -= Counter([sequence.output.stream])
+            self._cache.free(sequence.allocation)
+
+    def _leave_queue(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        if self._blocked is sequence:
+            self._blocked = None
+
+    def _block(self, sequence: Sequence) -> bool:
+        """One more choice of a running request holds nobody up."""
+        if sequence.output.stream not in self._running_choices:
+            self._blocked = sequence
+        return False
+
+    def _spare_choice(self) -> Sequence | None:
+        """The youngest choice of the request that has the most running, if that has more than one."""
+        idle = [each for each in reversed(self.running) if each.status is SequenceStatus.RUNNING]
+        victim = max(idle, key=lambda each: self._running_choices[each.output.stream], default=None)
+        return victim if victim and self._running_choices[victim.output.stream] > 1 else None
+
+    def _follows_another(self, sequence: Sequence, hashes: list[bytes]) -> bool:
+        """Whether a running prompt is about to compute enough of this one to be worth waiting for."""
+        policy, size = self._policy, self._cache.block_size
+        leaders = [
+            each
+            for each in self.running
+            if policy.is_prefilling(each) and policy.is_heavy(each) <= policy.is_heavy(sequence)
+        ]
+        worthwhile = self._cache.look_up(hashes) + policy.heavy_tokens if leaders else 0
+        for leader in leaders:
+            common = _common_prefix(hashes, leader.settled_hashes(len(leader.tokens)))
+            if common * size > max(worthwhile, leader.allocation.num_computed):
+                leader.allocation.branch_points.add(common)
+                return True
+        return False
+
+
+def _common_prefix(ours: list[bytes], theirs: list[bytes]) -> int:
+    """Each hash covers those before it, so two lists never agree again once they differ."""
+    return bisect_left(
+        range(min(len(ours), len(theirs))), True, key=lambda index: ours[index] != theirs[index]
+    )

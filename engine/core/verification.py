@@ -1,0 +1,40 @@
+"""Verifying a draft: which of a pass's samples a sequence takes."""
+
+from formwork.engine.core.scheduled import ScheduledRequest
+from formwork.engine.core.sequence import check_logits
+from formwork.engine.protocols import Sample
+
+
+def take_samples(scheduled: ScheduledRequest, samples: list[Sample]) -> int:
+    """Take samples for as long as the reply follows the draft. Returns how many guesses were accepted.
+
+    Each is taken just as it would be without drafts, which is why drafts can't change the output.
+    """
+    sequence, draft = scheduled.sequence, scheduled.draft_token_ids
+    state, usage = sequence.state, sequence.output.usage
+    usage.forward_passes += 1
+    scored = len(scheduled.prompt_rows)
+    for sample in samples[:scored]:
+        check_logits(sample)
+        assert sample.logprobs
+        sequence.output.prompt_logprobs.append(sample.logprobs)
+    if not scheduled.rows:
+        return 0
+    sequence.next_mask = None
+    known, retries, accepted = scheduled.rows[0].position, sequence.retries, []
+    state.truncate(known)
+    for row, sample in zip(scheduled.rows, samples[scored:], strict=True):
+        offset = row.position - known
+        on_draft = state.tokens[known:] == draft[:offset] and sequence.retries == retries
+        if not on_draft or row.sample.fixed != next(iter(sequence.pending_forced), None):
+            break
+        drafted = row.position in scheduled.guesses and draft[offset] == sample.token
+        if drafted:
+            accepted.append(scheduled.guesses[row.position])
+        # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
+        if row.learn and sample.token >= 0 and not sequence.host_time.slow:
+            row.learn(sample.token)
+        sequence.take(sample, drafted)
+    usage.accepted_prediction_tokens += sum(accepted)
+    usage.rejected_prediction_tokens += sum(scheduled.guesses.values()) - sum(accepted)
+    return len(accepted)

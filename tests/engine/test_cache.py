@@ -1,0 +1,151 @@
+import asyncio
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from formwork.engine.cache.hashing import BlockHashes
+from formwork.engine.cache.manager import Allocation, CacheManager
+from formwork.engine.cache.sizing import CacheCosts, size_caches
+from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
+from formwork.engine.errors import ModelRefused
+from formwork.engine.options import EngineOptions
+from formwork.engine.protocols import RunnerInfo
+from formwork.engine.vision.embedded import ImageSpan
+from tests.engine.requests import ask, assert_nothing_held, record
+from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engine
+
+RECURRENT = RecurrentSpec(slot_count=12, ring_count=4, ring_tokens=12)
+
+
+def manager(block_count, **caches):
+    return CacheManager(RunnerInfo("", 10, 100, 2, block_count, 100, 10, **caches))
+
+
+def attached(cache, tokens, salt="", adapter=None, images=()):
+    allocation = Allocation(BlockHashes(2, salt, adapter, images), set())
+    hashes = allocation.hashes.up_to(tokens, len(tokens))
+    cache.attach(allocation, hashes)
+    return allocation, hashes
+
+
+def computed(cache, tokens, **keys):
+    allocation, hashes = attached(cache, tokens, **keys)
+    hit = allocation.num_computed
+    assert cache.allocate(allocation, len(tokens))
+    cache.share(allocation, hashes)
+    cache.commit(allocation, len(tokens) - hit)
+    return allocation, hit
+
+
+def test_a_prefix_is_found_in_whole_blocks_and_only_under_its_extra_keys():
+    cache = manager(32)
+    first, _ = computed(cache, [1, 2, 3, 4, 5])
+    second, hit = computed(cache, [1, 2, 3, 4, 5, 6])
+    assert hit == 4
+    assert second.tables[0].blocks[:2] == first.tables[0].blocks[:2]
+    assert computed(cache, [9, 9, 3, 4])[1] == 0
+    assert computed(cache, [1, 2, 3, 4], salt="other")[1] == 0
+    assert computed(cache, [1, 2, 3, 4], adapter=0)[1] == 0
+    hits = [
+        computed(cache, [1, 2, 3, 4, 5, 6], images=[ImageSpan(3, torch.zeros(1, 1), digest)])[1]
+        for digest in (b"cat", b"dog", b"cat")
+    ]
+    assert hits == [2, 2, 6]
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    cache = manager(3)
+    cache.free(computed(cache, [1, 2, 3, 4, 5, 6])[0])
+    assert cache.usage == 0
+    cache.free(computed(cache, [7])[0])
+    assert computed(cache, [1, 2, 3, 4, 5, 6])[1] == 4
+
+
+def test_a_rollback_behind_a_freed_window_says_that_nothing_is_left():
+    cache = manager(16, windows=(WindowSpec(3, 16),))
+    allocation, _ = computed(cache, list(range(12)))
+    cache.slide_windows(allocation, 10)
+    assert len(allocation.tables[1].held) == 2
+    assert cache.roll_back(allocation, 10) == 10
+    assert cache.roll_back(allocation, 7) == 0
+    cache.check_integrity([])
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=9) | st.integers(0, 5), max_size=40))
+def test_an_adopted_block_always_holds_the_prefix_it_was_found_by(actions):
+    cache, allocations, contents = manager(8, windows=(WindowSpec(3, 6),)), [], {}
+    for action in actions:
+        if isinstance(action, int):
+            if allocations:
+                cache.free(allocations.pop(action % len(allocations)))
+            continue
+        allocation, hashes = attached(cache, action)
+
+        def held(allocation=allocation, action=action):
+            return {
+                (kind, block): action[: 2 * index + 2]
+                for kind, table in enumerate(allocation.tables)
+                for index, block in enumerate(table.held, table.first_held)
+            }
+
+        assert held().items() <= contents.items()
+        if cache.allocate(allocation, len(action)):
+            contents |= held()
+            cache.share(allocation, hashes)
+            cache.commit(allocation, len(action) - allocation.num_computed)
+            cache.slide_windows(allocation, len(action))
+            allocations.append(allocation)
+        else:
+            cache.free(allocation)
+        cache.check_integrity(allocations)
+
+
+async def test_a_sliding_window_needs_blocks_for_the_window_and_not_for_the_context():
+    runner = ScriptedRunner(says("la " * 60), step_tokens=16, windows=(WindowSpec(8, 10),))
+    async with scripted_engine(runner) as engine:
+        assert (await generate(engine, ask("word " * 300))).text == "la " * 60
+        assert engine.totals.preemptions == 0
+        assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("together", [False, True])
+async def test_a_recurrent_model_computes_a_shared_system_prompt_once(together):
+    requests = [ask("word " * 100 + f"<|im_end|>{n} and more") for n in range(3)]
+    async with scripted_engine(ScriptedRunner(says("Hi"), recurrent=RECURRENT)) as engine:
+        replies = (generate(engine, request) for request in requests)
+        results = await asyncio.gather(*replies) if together else [await each for each in replies]
+        assert_nothing_held(engine)
+    assert [result.usage.cached_tokens for result in results] == [0, 100, 100]
+
+
+async def test_a_recurrent_model_checkpoints_where_it_sees_prompts_branch():
+    async with scripted_engine(ScriptedRunner(says("Hi"), recurrent=RECURRENT)) as engine:
+        results = [await generate(engine, ask("word " * 40 + f"{n} and some more")) for n in range(3)]
+        forks = await generate(engine, ask("other " * 60, choices=3))
+    assert [result.usage.cached_tokens for result in results] == [0, 0, 40]
+    assert [result.usage.cached_tokens >= 60 for result in forks] == [False, True, True]
+
+
+async def test_a_value_check_may_go_back_further_than_a_state_can():
+    constraint = record(code={"type": "string", "maxLength": 90, "not": {"pattern": "^(?=one)"}})
+    script = says('{"code": "one' + " two three" * 8 + '"}')
+    texts = []
+    for caches in ({}, {"recurrent": RECURRENT}):
+        async with scripted_engine(ScriptedRunner(script, **caches)) as engine:
+            texts.append((await generate(engine, ask(constraint=constraint))).text)
+            assert engine.totals.grammar_retries > 0
+            assert_nothing_held(engine)
+    assert texts[0] == texts[1]
+
+
+def test_caches_are_as_large_as_fits_and_is_of_use():
+    options, costs = EngineOptions(max_running=4), CacheCosts(10, {16: 90}, state=1000, ring_token=5)
+    roomy = size_caches(costs, options, 8, 256, 100_000, 10**9)
+    assert roomy.block_count * 8 == 4 * 100_000 > 40 * roomy.windows[0].block_count * 8
+    assert roomy.recurrent.ring_count == 4 < roomy.recurrent.slot_count
+    tight = size_caches(costs, options, 8, 256, 100_000, 100_000)
+    assert 100_000 - 800 < tight.total_bytes(costs, 8) <= 100_000
+    with pytest.raises(ModelRefused, match="no memory"):
+        size_caches(costs, options, 8, 256, 100_000, 5000)
