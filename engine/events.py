@@ -61,6 +61,8 @@ class Finish:
     prompt_logprobs: tuple[Logprobs, ...] = ()
     """One for each prompt token from `Request.score_from` on."""
     interventions: tuple[Intervention, ...] = ()
+    stop_string: str | None = None
+    """The request's stop string that ended the reply, if one did."""
 
 
 Event = Delta | Finish

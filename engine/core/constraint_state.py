@@ -50,14 +50,15 @@ class ConstraintState:
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:
-        return () if self._guide is None else tuple(self._guide.interventions)
+        return () if self._guide is None else self._guide.interventions
 
     @property
     def settled(self) -> int:
         """How many tokens no value check can take back."""
-        if self._guide is None or self.ended:
+        if self._guide is None:
             return len(self.tokens)
-        return self._guide_start + max(self._guide.settled, len(self._written))
+        final = self._guide.conforming if self.ended else self._guide.settled
+        return self._guide_start + max(final, len(self._written))
 
     @property
     def holds_back_stop(self) -> bool:
@@ -142,7 +143,8 @@ def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
 
 def start_guide(request: Request, grammar: Grammar, written: tuple[int, ...], room: int) -> Guide:
     """A guide at the end of `written`, for an answer of at most `room` more tokens."""
-    guide = grammar.guide(room + len(written) if request.close_on_length else None, source=request.source)
+    close_within = room + len(written) if request.close_on_length else None
+    guide = grammar.guide(close_within, request.source, request.leading_space)
     if not all(map(guide.accept, written)):
         guide.release()
         raise InvalidRequest("The message to continue is not the start of a valid reply.", "written")

@@ -126,14 +126,13 @@ class Sequence:
         if sample.token == NO_LEGAL_TOKEN:
             self._recover(None)
         elif self.pending_forced:
-            appended = self._append(self.pending_forced.popleft(), "forced", sample)
-            if appended and not (self.pending_forced or self.healing_text):
-                self._coalesce()
+            self._append(self.pending_forced.popleft(), "forced", sample)
         elif self.state.grammar and (forced := self.state.thinking.instead_of(sample.token)):
             self.pending_forced += forced
-            self._coalesce()
-        elif self._append(sample.token, "drafted" if drafted else "sampled", sample):
-            self._coalesce()
+        else:
+            self.healing_text = b""
+            self._append(sample.token, "drafted" if drafted else "sampled", sample)
+        self._coalesce()
 
     def settle(self) -> None:
         """Hand the output the tokens that can't be taken back. For any thread."""
@@ -172,24 +171,21 @@ class Sequence:
 
     def _coalesce(self) -> None:
         """Append whatever is forced from here."""
-        self.healing_text = b""
         while not self.state.ended:
             if not self.pending_forced and not self.healing_text:
                 tokens, self.healing_text = self.state.forced_run()
                 self.pending_forced += tokens
             if not self.pending_forced or self.scores_forced_tokens:
                 return
-            if not self._append(self.pending_forced.popleft(), "forced", None):
-                return
+            self._append(self.pending_forced.popleft(), "forced", None)
 
-    def _append(self, token: int, origin: Origin, sample: Sample | None) -> bool:
+    def _append(self, token: int, origin: Origin, sample: Sample | None) -> None:
         if not self.state.accept(token):
             self._recover(token)
-            return False
+            return
         self.tokens.append(token)
         logprobs = sample.logprobs if sample else None
         self._unsettled.append(Token(token, origin, self._vocabulary.pieces[token], logprobs))
-        return True
 
     def _recover(self, refused: int | None) -> None:
         """Penalties follow the cut, as they are derived from the tokens. So do the caches, after the step."""

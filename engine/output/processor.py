@@ -66,7 +66,8 @@ class OutputProcessor:
     def finish(self, reason: FinishReason, interventions: tuple[Intervention, ...]) -> None:
         self.flush(last=True)
         self._finished = True
-        self.stream.put(Finish(self.choice, reason, self.usage, tuple(self.prompt_logprobs), interventions))
+        scores, stop_string = tuple(self.prompt_logprobs), self._channels.stop_string
+        self.stream.put(Finish(self.choice, reason, self.usage, scores, interventions, stop_string))
 
     def fail(self, error: Exception) -> None:
         if not self._finished:

@@ -1,6 +1,6 @@
 """The likeliest next tokens of one reply.
 
-Sources propose text: the forced text that is left for token healing, the request's prediction, the place in the prompt
+Sources propose text: what token healing left, the request's prediction, the place in the prompt
 that a value comes from, an earlier occurrence of the last tokens. History then says how often each
 source, or a plain token, was right in contexts like this one.
 """

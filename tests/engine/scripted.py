@@ -98,9 +98,9 @@ class ScriptedRunner:
         time.sleep(self.seconds_a_pass)
         size = self.info.block_size
         for segment in segments:
-            for cache, blocks in zip(self._caches, (segment.blocks, *segment.window_blocks), strict=True):
+            for pool, blocks in zip(self._caches, (segment.blocks, *segment.window_blocks), strict=True):
                 for position, token in enumerate(segment.tokens, segment.start):
-                    cache[blocks[position // size], position % size] = token
+                    pool[blocks[position // size], position % size] = token
         contexts = [
             self._caches[0][segment.blocks].ravel()[: segment.start + len(segment.tokens)].tolist()
             for segment in segments
@@ -116,11 +116,11 @@ class ScriptedRunner:
         ]
 
     def _check_windows(self, segment, context):
-        for spec, cache, blocks in zip(
+        for spec, pool, blocks in zip(
             self.info.windows, self._caches[1:], segment.window_blocks, strict=True
         ):
             first = max(segment.start - spec.window + 1, 0)
-            assert cache[blocks].ravel()[first : len(context)].tolist() == context[first:]
+            assert pool[blocks].ravel()[first : len(context)].tolist() == context[first:]
 
     def _run_recurrence(self, segments, contexts):
         """A state is the list of the tokens that it stands for."""

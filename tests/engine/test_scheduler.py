@@ -77,11 +77,7 @@ async def test_a_running_stream_is_in_every_pass_of_a_long_prompt():
         await until(lambda: runner.passes)
         await generate(engine, ask("word " * 300, max_tokens=1))
         running.close()
-    chunked = [
-        segments
-        for segments in runner.passes
-        if any(each.start < 300 < 4 * len(each.blocks) for each in segments)
-    ]
+    chunked = [segments for segments in runner.passes if not all(each.logit_offsets for each in segments)]
     assert len(chunked) >= 9
     assert all(len(segments) == 2 and segments[0].logit_offsets for segments in chunked)
 
