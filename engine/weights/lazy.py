@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from formwork.engine.weights.files import Unreadable, refusing
-from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.quantized import Matrix, dense, dequantize
 from formwork.engine.weights.skeleton import build_skeleton
 
 Reader: TypeAlias = Callable[[], Matrix]
@@ -41,7 +41,7 @@ class LazyCheckpoint(ABC):
         return build_skeleton(self.config, trust_remote_code=self.trust_remote_code)
 
     @cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(weight.shape) for name, weight in self._skeleton.state_dict().items()}
 
     @cached_property
@@ -53,7 +53,7 @@ class LazyCheckpoint(ABC):
                 # Like transformers, believe two different matrices over a config that ties them.
                 if len(stored) == 1 or (stored and _start_alike(*stored)):
                     weights[copy] = weights[source] = stored[0]
-            if missing := sorted(self._shapes.keys() - weights.keys()):
+            if missing := sorted(self.shapes.keys() - weights.keys()):
                 raise Unreadable(
                     f"it lacks {len(missing)} of a language model's weights, such as {missing[0]}"
                 )
@@ -69,15 +69,15 @@ class LazyCheckpoint(ABC):
         weight = self._weights[name]
         with refusing(self.name):
             if isinstance(weight, Experts):
-                tensor = torch.stack([_dense(weight.read(expert)) for expert in range(weight.count)])
+                tensor = torch.stack([dense(weight.read(expert)) for expert in range(weight.count)])
                 tensor = tensor.mT if self._is_transposed(name) else tensor
             else:
-                tensor = _dense(weight())
-            _check_shape(name, tensor, self._shapes.get(name, tuple(tensor.shape)))
+                tensor = dense(weight())
+            _check_shape(name, tensor, self.shapes.get(name, tuple(tensor.shape)))
         return tensor
 
     def matrix(self, name: str, expert: int | None = None) -> Matrix:
-        weight, shape = self._weights[name], self._shapes[name]
+        weight, shape = self._weights[name], self.shapes[name]
         if (expert is None) != (len(shape) == 2):
             raise ValueError(f"{name} has the shape {shape}, so `expert` can't be {expert}.")
         if expert is not None and not isinstance(weight, Experts):
@@ -91,11 +91,7 @@ class LazyCheckpoint(ABC):
     def _is_transposed(self, name: str) -> bool:
         """Whether stacked experts are [experts, inputs, outputs] in transformers, as gpt-oss's are."""
         module = self._skeleton.get_submodule(name.rpartition(".")[0])
-        return len(self._shapes[name]) == 3 and getattr(module, "is_transposed", False)
-
-
-def _dense(matrix: Matrix) -> Tensor:
-    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+        return len(self.shapes[name]) == 3 and getattr(module, "is_transposed", False)
 
 
 def _start_alike(*weights: Reader | Experts) -> bool:

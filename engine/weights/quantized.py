@@ -29,6 +29,11 @@ class QuantizedMatrix(ABC):
 Matrix: TypeAlias = Tensor | QuantizedMatrix
 
 
+def dense(matrix: Matrix) -> Tensor:
+    """A tensor as it is, and a quantized matrix in fp32."""
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
 def dequantize(matrix: Matrix, rows: Rows = ALL_ROWS) -> Tensor:
     """Rows of any matrix, in fp32."""
     return matrix[rows].float() if isinstance(matrix, Tensor) else matrix.dequantize(rows)

@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
 
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.lazy import Experts, Reader
-from formwork.engine.weights.quantized import concatenate, dequantize
+from formwork.engine.weights.quantized import concatenate, dense
 from formwork.engine.weights.skeleton import decoder_prefix
 
 STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
@@ -85,10 +85,7 @@ def _converted(
         fresh = deepcopy(converter)
         for pattern, part in readers.items():
             for read in part:
-                weight = read()
-                fresh.add_tensor(
-                    name, name, pattern, weight if isinstance(weight, Tensor) else dequantize(weight)
-                )
+                fresh.add_tensor(name, name, pattern, dense(read()))
         result = fresh.convert(name, model=model, config=model.config)[target]
         return result[0] if isinstance(result, list) else result
 
@@ -98,8 +95,7 @@ def _converted(
 
 def _transposed(read: Reader, step: Transpose, expected: Tensor) -> Tensor:
     """A view, where transformers would copy all the experts to give one."""
-    weight = read()
-    tensor = weight if isinstance(weight, Tensor) else weight.dequantize()
+    tensor = dense(read())
     return (
         tensor
         if step.check_dims and tensor.shape == expected.shape
