@@ -8,6 +8,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
+from formwork.engine.weights.gguf.locating import is_gguf
 from formwork.engine.weights.pretrained import PretrainedCheckpoint
 from formwork.engine.weights.quantized import Matrix
 
@@ -38,6 +40,10 @@ class Checkpoint(Protocol):
     def fingerprint(self) -> str | None:
         """A hex digest that changes with the weights or the config. None for weights in no file."""
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of the language model's weights, by the config alone."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def tied(self, name: str, other: str) -> bool:
@@ -52,11 +58,16 @@ class Checkpoint(Protocol):
 
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
     name = options.model
-    path = Path(name)
+    path = Path(name).expanduser()
+    if not path.exists() and (name.startswith(("/", ".", "~")) or path.suffix == ".gguf"):
+        raise ModelRefused(f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {name}.")
+    if is_gguf(name):
+        return GgufCheckpoint(name)
     if path.is_file():
-        raise ModelRefused(f"{name} is a file. Give the folder that holds config.json and the safetensors.")
+        raise ModelRefused(f"{name} is a file, and not GGUF. Give the folder that holds config.json.")
     if path.is_dir() and not (path / "config.json").exists():
-        raise ModelRefused(f"The folder {name} has no config.json, so it holds no transformers model.")
-    if not path.exists() and name.startswith(("/", ".", "~")):
-        raise ModelRefused(f"There is no folder {name}.")
-    return PretrainedCheckpoint(name, options.trust_remote_code)
+        hint = (
+            f" For GGUF, name a file, such as {files[0]}." if (files := sorted(path.glob("*.gguf"))) else ""
+        )
+        raise ModelRefused(f"The folder {name} has no config.json, so it holds no transformers model.{hint}")
+    return PretrainedCheckpoint(str(path) if name.startswith("~") else name, options.trust_remote_code)

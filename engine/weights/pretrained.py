@@ -49,7 +49,7 @@ class PretrainedCheckpoint(LazyCheckpoint):
                 return [Path(whole)]
             if index := self._fetch(f"{file}.index.json"):
                 return [Path(shard) for shard in get_checkpoint_shard_files(self.name, index)[0]]
-        raise Unreadable(f"it has no {WEIGHT_FILES[0]}")
+        raise Unreadable(f"it has no {WEIGHT_FILES[0]} (for GGUF, name the file, or REPO:QUANT)")
 
     def _fetch(self, file: str) -> str | None:
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)

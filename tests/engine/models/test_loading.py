@@ -30,8 +30,8 @@ def test_loads_a_folder_without_rounding_its_weights(folder):
 
 
 def test_paths_that_hold_no_model(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    for path, reason in [("missing", "no folder"), ("model.gguf", "is a file"), ("", "no config.json")]:
+    (tmp_path / "model.pt").touch()
+    for path, reason in [("missing", "no folder"), ("model.pt", "is a file"), ("", "no config.json")]:
         with pytest.raises(ModelRefused, match=reason):
             load(tmp_path / path)
 

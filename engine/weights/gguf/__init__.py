@@ -1,0 +1,1 @@
+"""GGUF files, read as the transformers model that llama.cpp converted."""

@@ -1,0 +1,70 @@
+"""A checkpoint in GGUF files."""
+
+from functools import cached_property
+
+from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
+
+from formwork.engine.weights.files import Unreadable, fingerprint_files, refusing
+from formwork.engine.weights.gguf.families import FAMILIES
+from formwork.engine.weights.gguf.header import DENSE_TYPES, read_header
+from formwork.engine.weights.gguf.locating import locate
+from formwork.engine.weights.gguf.metadata import Metadata
+from formwork.engine.weights.gguf.tensors import find_weights
+from formwork.engine.weights.gguf.tokenizer import build_tokenizer, stop_tokens
+from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
+
+SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+class GgufCheckpoint(LazyCheckpoint):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with refusing(name):
+            paths = locate(name)
+            headers = [read_header(path) for path in paths]
+            tensors = {name: tensor for _, table in headers for name, tensor in table.items()}
+            self._metadata = metadata = Metadata(headers[0][0], tensors)
+            _check_kind(metadata, len(paths))
+            self._family = FAMILIES[metadata.architecture]
+            self.config = self.outer_config = AutoConfig.for_model(**self._family.config(metadata))
+            self.config.name_or_path = name
+            self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
+            self.fingerprint = fingerprint_files(paths, self.config.to_json_string())
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        with refusing(f"the tokenizer of {self.name}"):
+            return build_tokenizer(self._metadata)
+
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        sampling = self._metadata.renamed(SAMPLING_KEYS, "general.sampling.")
+        # The file has them in fp32, where 0.7 is 0.69999999.
+        sampling = {name: round(value, 6) for name, value in sampling.items()}
+        return GenerationConfig(
+            eos_token_id=stop_tokens(self._metadata), do_sample=bool(sampling), **sampling
+        )
+
+    def _find_weights(self) -> dict[str, Reader | Experts]:
+        return find_weights(self._metadata.tensors, self._family, self.config, self.shapes)
+
+
+def _check_kind(metadata: Metadata, parts: int) -> None:
+    if (count := metadata.get("split.count", 0)) > parts:
+        raise Unreadable(f"it is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf")
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise Unreadable(f"it holds no language model: its general.type is {kind}")
+    if metadata.architecture not in FAMILIES:
+        raise Unreadable(
+            f"its architecture is {metadata.architecture}, and GGUF is read only for {', '.join(FAMILIES)}"
+        )
+    if not metadata.get("attention.causal", True):
+        raise Unreadable("its attention is not causal")
+    if metadata.get("prism.hadamard.version"):
+        raise Unreadable("its weights are rotated by a Hadamard transform, which is not supported")

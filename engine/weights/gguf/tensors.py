@@ -1,0 +1,100 @@
+"""Finds each of transformers' parameters among a GGUF file's tensors."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+
+from transformers import PreTrainedConfig
+
+from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.gguf.family import NAMES, Family
+from formwork.engine.weights.gguf.header import GgufTensor
+from formwork.engine.weights.lazy import Experts, Reader
+from formwork.engine.weights.quantized import Matrix, concatenate, dense
+
+JOINED = [
+    ("attn_qkv", ("attn_q", "attn_k", "attn_v")),
+    ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
+    ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+    ("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps")),
+    ("ffn_gate_up_shexp", ("ffn_gate_shexp", "ffn_up_shexp")),
+    # A shared expert with no others beside it is stored as a plain feed-forward part.
+    ("ffn_gate_up_shexp", ("ffn_gate", "ffn_up")),
+    ("ffn_down_shexp", ("ffn_down",)),
+]
+"""Tensors whose rows are those of several others. A file may have either form, and a model wants one."""
+PARAMETER = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
+TENSOR = re.compile(r"(?:blk\.(\d+)\.)?([^.]*)(.*)")
+
+
+def find_weights(
+    tensors: dict[str, GgufTensor],
+    family: Family,
+    config: PreTrainedConfig,
+    shapes: dict[str, tuple[int, ...]],
+) -> dict[str, Reader | Experts]:
+    """Every tensor must be accounted for: one that is left over, such as a scale, would change the model."""
+    names = {name: _gguf_name(name, NAMES | family.names) for name in shapes}
+    rows = {names[name]: shape[0] for name, shape in shapes.items()}
+    unused = dict(tensors)
+    weights: dict[str, Reader | Experts] = {}
+    for name, shape in shapes.items():
+        if name == "lm_head.weight" and config.tie_word_embeddings:
+            continue
+        sources, part = _sources(names[name], tensors, rows)
+        for source in sources:
+            unused.pop(source, None)
+        stored = [tensors[source] for source in sources]
+        restore = partial(family.restore, config, name)
+        if "_exps.weight" in names[name]:
+            if any(tensor.data.shape[:-2] != shape[:1] for tensor in stored):
+                raise Unreadable(f"its tensor {sources[0]} doesn't hold {shape[0]} experts")
+            weights[name] = Experts(shape[0], partial(_read_expert, stored, restore))
+        else:
+            weights[name] = partial(_read, stored, part, shape, restore)
+    for name in unused:
+        layer, stem, _ = _split(TENSOR, name)
+        if stem not in family.spare and int(layer or 0) < config.num_hidden_layers:
+            raise Unreadable(f"its tensor {name} has no place in a {config.model_type} model")
+    return weights
+
+
+def _gguf_name(parameter: str, names: dict[str, str]) -> str:
+    layer, module, suffix = _split(PARAMETER, parameter)
+    return (f"blk.{layer}." if layer else "") + names[module] + (suffix or "")
+
+
+def _sources(name: str, tensors: dict[str, GgufTensor], rows: dict[str, int]) -> tuple[list[str], slice]:
+    """The stored tensors to concatenate, and the rows to take of that."""
+    if name in tensors:
+        return [name], slice(None)
+    stem = _split(TENSOR, name)[1]
+    for whole, stems in JOINED:
+        parts = [name.replace(stem, part) for part in stems]
+        if stem == whole and all(part in tensors for part in parts):
+            return parts, slice(None)
+        if stem in stems and (joined := name.replace(stem, whole)) in tensors:
+            start = sum(rows[part] for part in parts[: stems.index(stem)])
+            return [joined], slice(start, start + rows[name])
+    raise Unreadable(f"it lacks the tensor {name}")
+
+
+def _read(
+    stored: list[GgufTensor], part: slice, shape: tuple[int, ...], restore: Callable[[Matrix], Matrix]
+) -> Matrix:
+    weight = concatenate([read() for read in stored])[part]
+    # The converter drops and adds dimensions of size one, and folds some vectors.
+    if len(weight.shape) != len(shape) and math.prod(weight.shape) == math.prod(shape):
+        weight = dense(weight).reshape(shape)
+    return restore(weight)
+
+
+def _read_expert(stored: list[GgufTensor], restore: Callable[[Matrix], Matrix], expert: int) -> Matrix:
+    return restore(concatenate([tensor.expert(expert) for tensor in stored]))
+
+
+def _split(pattern: re.Pattern, name: str) -> tuple:
+    match = pattern.fullmatch(name)
+    assert match
+    return match.groups()
