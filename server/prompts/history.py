@@ -5,8 +5,8 @@ import contextlib
 from pydantic_core import from_json
 
 from formwork.grammar.tools.formats import ToolFormat
-from formwork.grammar.tools.prompt import text_with_calls
 from formwork.server.body import Json
+from formwork.server.prompts.plain import text_with_calls
 
 
 def native_tool_history(messages: list[Json]) -> list[Json]:

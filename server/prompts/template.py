@@ -10,7 +10,6 @@ from jinja2 import TemplateError
 
 from formwork.grammar.constraints import ToolCalls
 from formwork.grammar.tools.formats import PLAIN, choose_format
-from formwork.grammar.tools.prompt import plain_messages
 from formwork.server.body import Json
 from formwork.server.prompts.history import (
     native_tool_history,
@@ -18,6 +17,7 @@ from formwork.server.prompts.history import (
     with_one_system_turn,
     without_system_role,
 )
+from formwork.server.prompts.plain import plain_messages
 from formwork.server.prompts.thinking import thinking_style
 
 TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, LookupError)

@@ -20,5 +20,5 @@ def test_a_native_format_is_the_one_in_xgrammars_structural_tag(name):
 
 
 def test_tools_need_no_torch_to_import():
-    program = "import sys; from formwork.grammar.tools import calls, parser, prompt; print(*sys.modules)"
+    program = "import sys; from formwork.grammar.tools import calls, parser; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()

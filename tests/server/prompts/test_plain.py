@@ -1,5 +1,5 @@
 from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
-from formwork.grammar.tools.prompt import plain_messages
+from formwork.server.prompts.plain import plain_messages
 
 TOOLS = [{"name": "weather", "description": "Météo.", "parameters": {}}, {"name": "finish"}]
 OFFERED = tuple(Tool(tool["name"], "{}") for tool in TOOLS)
