@@ -69,7 +69,7 @@ class ToolGrammar(MatcherGrammar):
         except ConstraintRefused as error:
             raise ConstraintRefused(f"The tools are too large together. Offer fewer. {error}") from None
         lark = tool_lark(constraint, schemas, self._markers)
-        calls = backends.engine("llguidance").compile(Source("llguidance", "lark", lark))
+        calls = backends.backend("llguidance").compile(Source("llguidance", "lark", lark))
         if answer is None:
             return backends.pool(calls)
         if not FORMATS[constraint.format].trigger.startswith("{"):
@@ -77,7 +77,7 @@ class ToolGrammar(MatcherGrammar):
             self._call_starts = np.empty_like(telling_tokens(backends.vocabulary))
             calls().fill_mask(self._call_starts)
         source = answer.source(backends.only)
-        answers = backends.engine(source.engine).compile(source)
+        answers = backends.backend(source.backend).compile(source)
         return backends.pool(lambda: EitherMatcher(calls(), answers()))
 
 
