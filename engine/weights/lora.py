@@ -23,6 +23,8 @@ UNSUPPORTED = {
     "use_qalora": "QA-LoRA",
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
+    "use_bdlora": "block-diagonal LoRA",
+    "kasa_config": "KaSA",
     "modules_to_save": "whole trained modules",
     "trainable_token_indices": "trained token embeddings",
     "target_parameters": "updates of stacked experts",
@@ -30,7 +32,7 @@ UNSUPPORTED = {
     "lora_bias": "trained biases",
     "bias": "trained biases",
 }
-ALTERS_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+ALTERS_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 """Values of `init_lora_weights` whose adapters fit only the base weights as they rewrote them."""
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model|text_model)(\.model)?\.")
