@@ -73,7 +73,7 @@ class LazyCheckpoint(ABC):
                 tensor = tensor.mT if self._is_transposed(name) else tensor
             else:
                 tensor = dense(weight())
-            _check_shape(name, tensor, self.shapes.get(name, tuple(tensor.shape)))
+            _check(name, tensor, self.shapes.get(name, tuple(tensor.shape)))
         return tensor
 
     def matrix(self, name: str, expert: int | None = None) -> Matrix:
@@ -85,7 +85,7 @@ class LazyCheckpoint(ABC):
             return matrix.T if self._is_transposed(name) else matrix  # type: ignore[union-attr]
         with refusing(self.name):
             matrix = weight.read(expert or 0) if isinstance(weight, Experts) else weight()
-            _check_shape(name, matrix, shape[:0:-1] if self._is_transposed(name) else shape[-2:])
+            _check(name, matrix, shape[:0:-1] if self._is_transposed(name) else shape[-2:])
         return matrix
 
     def _is_transposed(self, name: str) -> bool:
@@ -98,7 +98,9 @@ def _start_alike(*weights: Reader | Experts) -> bool:
     return torch.equal(*(dequantize(read(), COMPARED_ROWS) for read in weights if callable(read)))
 
 
-def _check_shape(name: str, weight: Matrix, expected: tuple[int, ...]) -> None:
+def _check(name: str, weight: Matrix, expected: tuple[int, ...]) -> None:
+    if isinstance(weight, Tensor) and weight.ndim > 1 and weight.itemsize == 1 and weight.dtype != torch.bool:
+        raise Unreadable(f"the tensor {name} is {weight.dtype}, and no scales for it are known")
     if tuple(weight.shape) != expected:
         raise Unreadable(
             f"the tensor {name} has the shape {list(weight.shape)}, and its config asks for {list(expected)}"

@@ -2,12 +2,21 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from formwork.engine.weights.files import Unreadable, fingerprint_files, refusing
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
+from formwork.engine.weights.methods import choose_method
+from formwork.engine.weights.methods.method import gather_matrices
 from formwork.engine.weights.renaming import lift_language_model, rename_weights
 from formwork.engine.weights.safetensors import list_tensors
 from formwork.engine.weights.skeleton import build_skeleton, language_config
@@ -20,6 +29,8 @@ class PretrainedCheckpoint(LazyCheckpoint):
         self.name, self.trust_remote_code = name, trust_remote_code
         with refusing(name):
             self.outer_config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            self._quantization = _take_quantization(self.outer_config)
+            self._method = choose_method(self._quantization) if self._quantization else None
             self.config = language_config(self.outer_config)
 
     @cached_property
@@ -40,7 +51,7 @@ class PretrainedCheckpoint(LazyCheckpoint):
     @cached_property
     def fingerprint(self) -> str:
         with refusing(self.name):
-            return fingerprint_files(self._files, self.outer_config.to_json_string())
+            return fingerprint_files(self._files, f"{self.outer_config.to_json_string()}{self._quantization}")
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -55,8 +66,17 @@ class PretrainedCheckpoint(LazyCheckpoint):
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
-        stored = {name: read for path in self._files for name, read in list_tensors(path).items()}
+        tensors = {name: read for path in self._files for name, read in list_tensors(path).items()}
+        stored = gather_matrices(tensors, self._method) if self._method else tensors
         if self.config is self.outer_config:
             return rename_weights(stored, self._skeleton)
         outer = build_skeleton(self.outer_config, trust_remote_code=self.trust_remote_code, multimodal=True)
         return lift_language_model(rename_weights(stored, outer), outer, self._skeleton)
+
+
+def _take_quantization(config: PreTrainedConfig) -> dict[str, Any] | None:
+    """Left in the config, it would have transformers expect quantized modules."""
+    outer, inner = (
+        vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())
+    )
+    return outer or inner

@@ -72,6 +72,11 @@ class IntegerMatrix(QuantizedMatrix):
     group_size: int
     bits: int
 
+    def __post_init__(self) -> None:
+        groups = -(-self.shape[1] // self.group_size)
+        if not self.scales.shape == self.zeros.shape == (self.shape[0], groups):
+            raise ValueError(f"{list(self.scales.shape)} scales and {list(self.zeros.shape)} zero points")
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.values), self.values.shape[1]

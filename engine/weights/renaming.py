@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
 
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.lazy import Experts, Reader
-from formwork.engine.weights.quantized import concatenate, dense
+from formwork.engine.weights.quantized import Matrix, concatenate, dense
 from formwork.engine.weights.skeleton import decoder_prefix
 
 STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
@@ -44,8 +44,11 @@ def rename_weights(
             name, pattern = key, None
         if name not in expected:
             continue
-        if pattern is None or isinstance(reader := stored[key], Experts):
-            weights[name] = stored[key]
+        reader = stored[key]
+        if pattern is None:
+            weights[name] = reader
+        elif isinstance(reader, Experts):
+            weights[name] = Experts(reader.count, partial(_oriented, reader, expected[name]))
         else:
             sources[name][pattern].append(reader)
     for name, readers in sources.items():
@@ -101,3 +104,9 @@ def _transposed(read: Reader, step: Transpose, expected: Tensor) -> Tensor:
         if step.check_dims and tensor.shape == expected.shape
         else tensor.transpose(step.dim0, step.dim1)
     )
+
+
+def _oriented(experts: Experts, expected: Tensor, expert: int) -> Matrix:
+    """Quantized experts that are stored as [inputs, outputs] are widened, since their groups run across."""
+    matrix = experts.read(expert)
+    return matrix if matrix.shape == expected.shape[1:] else dense(matrix).T

@@ -52,7 +52,7 @@ def test_broken_weights(folder):
     ("changes", "reason"),
     [
         ({"num_hidden_layers": 3}, "lacks 9 of"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"model_type": "unheard_of"}, "unheard_of"),
     ],
 )

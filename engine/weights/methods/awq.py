@@ -1,0 +1,32 @@
+"""AWQ, in AutoAWQ's GEMM layout."""
+
+from typing import Any
+
+from torch import Tensor
+
+from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.methods.layout import span, unpack
+from formwork.engine.weights.quantized import IntegerMatrix
+
+BITS = 4
+
+
+class Awq:
+    def __init__(self, config: dict[str, Any]) -> None:
+        layout = str(config.get("version") or config.get("format") or "gemm").lower()
+        if (bits := config.get("bits", BITS)) != BITS or layout != "gemm":
+            raise Unreadable(f"it is {bits}-bit AWQ in the {layout} layout, and only 4-bit gemm is read")
+        self.parts = {".qweight": "values", ".scales": "scales", ".qzeros": "zeros"}
+        self._group_size = config.get("group_size", -1)
+
+    def decode(self, parts: dict[str, Tensor]) -> IntegerMatrix:
+        values, scales = _by_output(parts["values"]), parts["scales"].T.float().contiguous()
+        group_size = span(values.shape[1], scales.shape[1], [self._group_size])
+        return IntegerMatrix(values, scales, _by_output(parts["zeros"]).short(), group_size, BITS)
+
+
+def _by_output(words: Tensor) -> Tensor:
+    """A word holds eight outputs of one input: first the even ones, then the odd."""
+    return (
+        unpack(words, BITS).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).reshape(-1, len(words)).contiguous()
+    )

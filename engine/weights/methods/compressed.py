@@ -1,0 +1,75 @@
+"""compressed-tensors, which llm-compressor writes. A matrix's own tensors tell which format it has."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.methods.layout import by_row, float8_matrix, in_group_order, span, unpack
+from formwork.engine.weights.methods.mxfp4 import mxfp4_matrix
+from formwork.engine.weights.quantized import IntegerMatrix, Matrix
+
+FORMATS = {
+    *("dense", "mixed-precision", "naive-quantized", "int-quantized", "pack-quantized", "float-quantized"),
+    *("mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"),
+}
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class CompressedTensors:
+    def __init__(self, config: dict[str, Any]) -> None:
+        groups = list((config.get("config_groups") or {}).values())
+        for section in config, config.get("sparsity_config") or {}, *groups:
+            if (layout := section.get("format") or "dense") not in FORMATS:
+                raise Unreadable(f"it has compressed-tensors' {layout} format, which is not supported")
+        for transform in ((config.get("transform_config") or {}).get("config_groups") or {}).values():
+            if any(not use["location"].startswith("weight_") for use in transform["apply"]):
+                raise Unreadable("it rotates activations (transform_config), which is not supported")
+        self.parts = {
+            ".weight": "values",
+            ".weight_packed": "values",
+            ".weight_scale": "scales",
+            ".weight_zero_point": "zeros",
+            ".weight_g_idx": "groups",
+            ".weight_shape": "shape",
+            ".weight_global_scale": "divisor",
+        }
+        schemes = [group["weights"] for group in groups if group.get("weights")]
+        blocks = [scheme.get("block_structure") or [1, scheme.get("group_size") or -1] for scheme in schemes]
+        self._heights, self._widths = [block[0] for block in blocks], [block[1] for block in blocks]
+        self._bits = [scheme["num_bits"] for scheme in schemes]
+
+    def decode(self, parts: dict[str, Tensor]) -> Matrix:
+        values, scales = parts["values"], parts["scales"]
+        if values.dtype in (torch.int8, torch.int32):
+            return self._integers(parts)
+        if values.dtype == torch.uint8 and scales.dtype != torch.float8_e4m3fn:
+            return mxfp4_matrix(values, scales)
+        if values.dtype == torch.uint8:
+            # NVFP4. FP8 holds each of its values exactly.
+            levels = torch.tensor([sign * value for sign in (1, -1) for value in FP4_MAGNITUDES])
+            values = levels.to(torch.float8_e4m3fn)[unpack(values, 4).int()]
+            scales = scales.float() / parts["divisor"]
+        return float8_matrix(values, scales, self._heights, self._widths) if values.itemsize == 1 else values
+
+    def _integers(self, parts: dict[str, Tensor]) -> Matrix:
+        """Values and zero points are signed. Packed, they are stored with half of their range added."""
+        values = parts["values"]
+        if values.dtype == torch.int8:
+            bits, values = 8, values.view(torch.uint8) ^ 0x80
+        else:
+            inputs = int(parts["shape"][-1])
+            fitting = [bits for bits in self._bits if -(-inputs * bits // 32) == values.shape[1]]
+            if not fitting:
+                raise ValueError(f"{values.shape[1]} words for {inputs} weights")
+            bits, values = fitting[0], unpack(values, fitting[0])[:, :inputs].contiguous()
+        grid = parts["scales"].float()
+        zeros = parts.get("zeros", torch.zeros_like(grid))
+        if zeros.dtype == torch.int32:
+            zeros = unpack(zeros.T, bits).T[: len(grid)].short()
+        else:
+            zeros = zeros.short() + 2 ** (bits - 1)
+        scales, zeros = (by_row(each, len(values), self._heights) for each in (grid, zeros))
+        group_size = span(values.shape[1], scales.shape[1], self._widths)
+        return in_group_order(IntegerMatrix(values, scales, zeros, group_size, bits), parts.get("groups"))

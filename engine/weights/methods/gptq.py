@@ -1,0 +1,31 @@
+"""GPTQ, as AutoGPTQ and GPTQModel store it."""
+
+from typing import Any
+
+from torch import Tensor
+
+from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.methods.layout import in_group_order, span, unpack
+from formwork.engine.weights.quantized import IntegerMatrix, Matrix
+
+ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+"""The first format stores each zero point less one."""
+
+
+class Gptq:
+    def __init__(self, config: dict[str, Any]) -> None:
+        stated = config.get("checkpoint_format") or config.get("format") or "gptq"
+        layout = "marlin" if config.get("is_marlin_format") else stated
+        if layout not in ZERO_OFFSETS:
+            raise Unreadable(f"it is GPTQ in the {layout} layout, and only gptq and gptq_v2 are read")
+        self.parts = {".qweight": "values", ".scales": "scales", ".qzeros": "zeros", ".g_idx": "groups"}
+        self._zero_offset, self._group_size = ZERO_OFFSETS[layout], config.get("group_size", -1)
+
+    def decode(self, parts: dict[str, Tensor]) -> Matrix:
+        scales, zeros = parts["scales"].T.float().contiguous(), parts["zeros"]
+        # Modules may differ in their bits, so the shapes are believed and not the config.
+        bits = zeros.shape[1] * zeros.itemsize * 8 // len(scales)
+        values = unpack(parts["values"].T, bits)
+        zeros = (unpack(zeros, bits).T.short().contiguous() + self._zero_offset) % 2**bits
+        group_size = span(values.shape[1], scales.shape[1], [self._group_size])
+        return in_group_order(IntegerMatrix(values, scales, zeros, group_size, bits), parts.get("groups"))

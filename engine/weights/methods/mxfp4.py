@@ -1,0 +1,25 @@
+"""MXFP4, as gpt-oss's experts are released."""
+
+from typing import Any
+
+import torch
+from gguf import GGMLQuantizationType
+from torch import Tensor
+
+from formwork.engine.weights.methods.layout import unpack
+from formwork.engine.weights.quantized import GgmlMatrix
+
+
+class Mxfp4:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.parts = {"_blocks": "values", "_scales": "scales"}
+
+    def decode(self, parts: dict[str, Tensor]) -> GgmlMatrix:
+        return mxfp4_matrix(parts["values"], parts["scales"])
+
+
+def mxfp4_matrix(values: Tensor, scales: Tensor) -> GgmlMatrix:
+    """A stored byte holds two neighbours. In ggml's block, it holds one value of each half."""
+    low, high = unpack(values, 4).view(*scales.shape, 2, 16).unbind(-2)
+    blocks = torch.cat([scales.view(torch.uint8)[..., None], low | high << 4], -1)
+    return GgmlMatrix(blocks.flatten(1), GGMLQuantizationType.MXFP4)
