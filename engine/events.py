@@ -17,6 +17,11 @@ class Logprobs:
     chosen: float
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest legal tokens, best first."""
+    legal: float = 0.0
+    """The log of the model's probability that the mask left, where that was asked for.
+
+    Added to any of the others, it gives what the model thought without the mask.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +31,8 @@ class Token:
     piece: bytes
     """Its share of the reply. A channel's pieces join to that channel's text."""
     logprobs: Logprobs | None = None
+    belief: Logprobs | None = None
+    """For evidence, where the model scored the token: its logprobs with `legal`, and its close rivals."""
 
 
 @dataclass(frozen=True, slots=True)

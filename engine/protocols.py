@@ -84,6 +84,8 @@ class SampleRow(NamedTuple):
     banned: Sequence[int] = ()
     fixed: int | None = None
     """A forced token, which is returned with its logprobs in place of a choice."""
+    measures_mask: bool = False
+    """Give `Logprobs.legal`. The row asks for logprobs, and its blocked logits are real."""
 
 
 NO_LEGAL_TOKEN = -1

@@ -68,4 +68,4 @@ class Request:
     `sampling.logprobs` says how many alternatives. With it, `max_tokens` may be 0.
     """
     evidence: bool = False
-    """Give each token of the answer a `confidence`."""
+    """Give the tokens of the answer's values their `Token.belief`."""

@@ -6,7 +6,7 @@ from formwork.engine.errors import InvalidRequest
 from formwork.engine.request import Request
 from formwork.engine.thinking import ThinkingState
 from formwork.grammar.errors import ConstraintUnmet
-from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Guide, Intervention
+from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Guide, Intervention, Value
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import forbid
@@ -73,6 +73,10 @@ class ConstraintState:
                 self._request, self.grammar, self._written, self.limit - len(self.tokens)
             )
         return self._guide
+
+    def value(self) -> Value | None:
+        """The JSON value that the reply stands in, or just before."""
+        return self.guide.value() if self.constrained else None
 
     def accept(self, token: int) -> bool:
         if self.grammar and not self.thinking.claims(token) and not self.guide.accept(token):

@@ -3,7 +3,7 @@
 import time
 
 from formwork.engine.core.scheduled import ScheduledRequest
-from formwork.engine.protocols import Masks, Sampler
+from formwork.engine.protocols import Masks, Sampler, SampleRow
 
 
 def lay_out_masks(batch: list[ScheduledRequest], sampler: Sampler) -> Masks | None:
@@ -21,6 +21,15 @@ def lay_out_masks(batch: list[ScheduledRequest], sampler: Sampler) -> Masks | No
         if used > first:
             scheduled.masks = masks.bits[first:used]
     return masks
+
+
+def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
+    """A runner may skip blocked logits, so a row that measures its mask is shown to it as free."""
+    if masks is None:
+        return None
+    return Masks(
+        masks.bits, [-1 if row.measures_mask else index for row, index in zip(rows, masks.rows, strict=True)]
+    )
 
 
 def fill_masks(batch: list[ScheduledRequest]) -> float:

@@ -5,6 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from hashlib import blake2b
 from time import thread_time
@@ -13,13 +14,16 @@ from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.core.host_time import HostTime
 from formwork.engine.errors import EngineError
-from formwork.engine.events import Origin, Token
+from formwork.engine.events import Logprobs, Origin, Token
 from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Sample, SampleRow
-from formwork.engine.request import Request
+from formwork.engine.request import Request, SamplingParams
 from formwork.grammar.errors import GrammarError
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary import Vocabulary
+
+RIVALS = 24
+"""How many alternatives are kept for a token that chooses among listed values."""
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +95,11 @@ class Sequence:
         return range(self.request.score_from + len(self.output.prompt_logprobs), len(self.request.prompt))
 
     @property
-    def scores_forced_tokens(self) -> bool:
-        return self.request.sampling.logprobs is not None
+    def scores_next_token(self) -> bool:
+        """Whether a forced token would need a logit row here: for its logprobs, or as part of a value."""
+        if self.request.sampling.logprobs is not None:
+            return True
+        return self.request.evidence and bool((value := self.state.value()) and value.written)
 
     def settled_hashes(self, length: int) -> list[bytes]:
         """The hashes of the full blocks of settled tokens within `length`."""
@@ -105,13 +112,15 @@ class Sequence:
     def sample_row(self, fixed: int | None) -> SampleRow:
         """How to choose the token that follows the reply as it stands, drafts included."""
         sampling, state = self.request.sampling, self.state
+        measures_mask = self.request.evidence and state.constrained
         return SampleRow(
-            sampling,
+            self._with_rivals() if measures_mask else sampling,
             keyed_uniform(self._seed, self.output.choice, len(state.tokens), self.retries),
             prompt=self.request.prompt if sampling.penalized else (),
             output=list(state.tokens) if sampling.penalized else (),
             banned=self._vocabulary.stop_tokens if state.holds_back_stop and not state.constrained else (),
             fixed=fixed,
+            measures_mask=measures_mask,
         )
 
     def open(self) -> None:
@@ -169,13 +178,19 @@ class Sequence:
         finally:
             self.host_time.charge(thread_time() - started)
 
+    def _with_rivals(self) -> SamplingParams:
+        sampling, value = self.request.sampling, self.state.value()
+        return replace(
+            sampling, logprobs=max(sampling.logprobs or 0, RIVALS if value and value.listed else 0)
+        )
+
     def _coalesce(self) -> None:
         """Append whatever is forced from here."""
         while not self.state.ended:
             if not self.pending_forced and not self.healing_text:
                 tokens, self.healing_text = self.state.forced_run()
                 self.pending_forced += tokens
-            if not self.pending_forced or self.scores_forced_tokens:
+            if not self.pending_forced or self.scores_next_token:
                 return
             self._append(self.pending_forced.popleft(), "forced", None)
 
@@ -184,8 +199,10 @@ class Sequence:
             self._recover(token)
             return
         self.tokens.append(token)
-        logprobs = sample.logprobs if sample else None
-        self._unsettled.append(Token(token, origin, self._vocabulary.pieces[token], logprobs))
+        scores, wanted = sample.logprobs if sample else None, self.request.sampling.logprobs
+        logprobs = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
+        belief = scores if self.request.evidence else None
+        self._unsettled.append(Token(token, origin, self._vocabulary.pieces[token], logprobs, belief))
 
     def _recover(self, refused: int | None) -> None:
         """Penalties follow the cut, as they are derived from the tokens. So do the caches, after the step."""

@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 from formwork.engine.core.acceptor import Acceptor
-from formwork.engine.core.masks import fill_masks, lay_out_masks
+from formwork.engine.core.masks import fill_masks, lay_out_masks, masks_for_head
 from formwork.engine.core.scheduled import ScheduledRequest
 from formwork.engine.core.scheduler import Budget, Scheduler
 from formwork.engine.errors import EngineError
@@ -101,7 +101,9 @@ class Stepper:
             seconds = sum(filling.result() for filling in fillings)
             self._totals.mask_seconds += seconds
         rows = [row.sample for scheduled in batch for row in scheduled.logit_rows]
-        return sampler.sample(self._runner.logits(hidden, masks), rows, masks) if rows else list
+        if not rows:
+            return list
+        return sampler.sample(self._runner.logits(hidden, masks_for_head(masks, rows)), rows, masks)
 
     def _forward(self, batch: list[ScheduledRequest]) -> Tensor:
         started = time.perf_counter()

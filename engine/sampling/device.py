@@ -78,17 +78,19 @@ class DeviceSampler(ABC):
     def _logprobs(
         self, logits: Tensor, bits: Tensor | None, settings: Tensor, rows: Sequence[SampleRow], chosen: Tensor
     ) -> Tensor:
-        """For each row that asks: its token's logprob, the best logprobs and their ids, all as int32."""
+        """For each row that asks: its token's logprob, the legal share, the best logprobs and their ids."""
         asking = [
             (index, -1 if row.fixed is None else row.fixed)
             for index, row in enumerate(rows)
             if row.sampling.logprobs is not None
         ]
         indexes, fixed = upload(np.array(asking), self._device).unbind(1)
-        logprobs = masked(logits[indexes], bits, settings[indexes, 0]).log_softmax(1)
+        legal = masked(logits[indexes], bits, settings[indexes, 0])
+        logprobs = legal.log_softmax(1)
+        kept = legal.logsumexp(1, True) - logits[indexes].float().logsumexp(1, True)
         tokens = torch.where(fixed >= 0, fixed, chosen[indexes]).clamp(min=0)
         top = logprobs.topk(min(max(row.sampling.logprobs or 0 for row in rows), self._vocab_size))
-        values = torch.cat([logprobs.gather(1, tokens[:, None]), top.values], 1)
+        values = torch.cat([logprobs.gather(1, tokens[:, None]), kept, top.values], 1)
         return torch.cat([values.view(torch.int32), top.indices.int()], 1)
 
     def _unpack(self, result: NDArray, rows: Sequence[SampleRow], masks: Masks | None) -> list[Sample]:
@@ -97,7 +99,7 @@ class DeviceSampler(ABC):
         samples = []
         for index, (row, token) in enumerate(zip(rows, result[: len(rows)].tolist(), strict=True)):
             count = row.sampling.logprobs
-            logprobs = None if count is None else _read_logprobs(next(reports), count)
+            logprobs = None if count is None else _read_logprobs(next(reports), count, row.measures_mask)
             if token < 0:
                 samples.append(failure(row, mask_of(masks, index), self._vocab_size))
             else:
@@ -115,8 +117,9 @@ def masked(logits: Tensor, bits: Tensor | None, mask_rows: Tensor) -> Tensor:
     return logits.float().where(legal | (mask_rows < 0)[:, None], -torch.inf)
 
 
-def _read_logprobs(report: NDArray[np.int32], count: int) -> Logprobs:
-    width = len(report) // 2
-    chosen, *values = report[: width + 1].view(np.float32).tolist()
-    top = zip(report[width + 1 :].tolist(), values[:count], strict=False)
-    return Logprobs(chosen, tuple((token, value) for token, value in top if value > -math.inf))
+def _read_logprobs(report: NDArray[np.int32], count: int, measures_mask: bool) -> Logprobs:
+    floats = len(report) // 2 + 1
+    chosen, kept, *values = report[:floats].view(np.float32).tolist()
+    top = zip(report[floats:].tolist(), values[:count], strict=False)
+    legal = min(kept, 0.0) if measures_mask and math.isfinite(kept) else 0.0
+    return Logprobs(chosen, tuple((token, value) for token, value in top if value > -math.inf), legal)

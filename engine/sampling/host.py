@@ -47,6 +47,7 @@ class HostSampler:
         return lambda: samples
 
     def _sample(self, logits: Floats, row: SampleRow, mask: Bitmask | None) -> Sample:
+        log_unmasked = self._log_total(logits) if row.measures_mask and mask is not None else None
         ids, values = self._candidates(logits, mask)
         best = int(values.argmax()) if len(values) else None  # A NaN counts as the largest.
         if best is None or not math.isfinite(peak := values[best]):
@@ -66,7 +67,13 @@ class HostSampler:
             (place if ids is None else int(ids[place]), float(values[place] - peak) - log_total)
             for place in self._best_first(values, row.sampling.logprobs)
         )
-        return Sample(token, Logprobs(chosen, top))
+        kept = 0.0 if log_unmasked is None else min(float(peak) + log_total - log_unmasked, 0.0)
+        return Sample(token, Logprobs(chosen, top, kept))
+
+    def _log_total(self, logits: Floats) -> float | None:
+        """None where a blocked logit is not finite, which must not fail the row."""
+        peak = float(logits.max())
+        return peak + math.log(self._weights(logits, peak, 1).sum()) if math.isfinite(peak) else None
 
     def _candidates(self, logits: Floats, mask: Bitmask | None) -> tuple[NDArray[np.intp] | None, Floats]:
         """The ids and logits of a few legal tokens, or else no ids and the row with the rest at -inf."""

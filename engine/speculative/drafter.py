@@ -67,11 +67,10 @@ class Drafter:
             elif forecast and (guess := self._accept_best(state, forecast, chance, batch_size)):
                 chance *= guess.chance
                 forced, healing_text = state.forced_run()
-                if sequence.scores_forced_tokens:
-                    pending += forced
-                elif not all(not state.ended and state.accept(token) for token in forced):
-                    break
+                pending += forced
             else:
+                break
+            if not _accept_unscored(sequence, pending):
                 break
             # A draft ends with a row: tokens that no choice follows need not be computed.
             if state.ended or len(state.tokens) - known > max_tokens:
@@ -107,3 +106,11 @@ class Drafter:
         proposer = self._proposers[sequence]
         proposer.study(sequence.state)
         return proposer
+
+
+def _accept_unscored(sequence: Sequence, pending: deque[int]) -> bool:
+    """Advance over the forced tokens that need no logit row. Returns False if one is refused."""
+    while pending and not sequence.scores_next_token:
+        if sequence.state.ended or not sequence.state.accept(pending.popleft()):
+            return False
+    return True
