@@ -25,14 +25,27 @@ class Logprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class Belief:
+    """What the model thought of a token, with no mask."""
+
+    logprob: float
+    legal: float
+    """The log of the probability that the mask left."""
+    rivals: tuple[tuple[bytes, float], ...] = ()
+    """The text and logprob of the likeliest other legal tokens, where the schema lists values."""
+    options: tuple[bytes, ...] = ()
+    """The JSON texts of the values that are allowed here, where there are no others."""
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     origin: Origin
     piece: bytes
     """Its share of the reply. A channel's pieces join to that channel's text."""
     logprobs: Logprobs | None = None
-    belief: Logprobs | None = None
-    """For evidence, where the model scored the token: its logprobs with `legal`, and its close rivals."""
+    belief: Belief | None = None
+    """For evidence. None where the token was forced, and no part of a value."""
 
 
 @dataclass(frozen=True, slots=True)

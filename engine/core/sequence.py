@@ -14,7 +14,7 @@ from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.core.host_time import HostTime
 from formwork.engine.errors import EngineError
-from formwork.engine.events import Logprobs, Origin, Token
+from formwork.engine.events import Belief, Logprobs, Origin, Token
 from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Sample, SampleRow
 from formwork.engine.request import Request, SamplingParams
@@ -195,14 +195,20 @@ class Sequence:
             self._append(self.pending_forced.popleft(), "forced", None)
 
     def _append(self, token: int, origin: Origin, sample: Sample | None) -> None:
+        scores, wanted = sample.logprobs if sample else None, self.request.sampling.logprobs
+        belief = self._belief(token, scores) if scores and self.request.evidence else None
         if not self.state.accept(token):
             self._recover(token)
             return
         self.tokens.append(token)
-        scores, wanted = sample.logprobs if sample else None, self.request.sampling.logprobs
         logprobs = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
-        belief = scores if self.request.evidence else None
         self._unsettled.append(Token(token, origin, self._vocabulary.pieces[token], logprobs, belief))
+
+    def _belief(self, token: int, scores: Logprobs) -> Belief:
+        value, pieces = self.state.value(), self._vocabulary.pieces
+        rivals = tuple((pieces[other], each + scores.legal) for other, each in scores.top if other != token)
+        options = value.listed if value and value.is_closed else ()
+        return Belief(scores.chosen + scores.legal, scores.legal, rivals if options else (), options)
 
     def _recover(self, refused: int | None) -> None:
         """Penalties follow the cut, as they are derived from the tokens. So do the caches, after the step."""

@@ -1,0 +1,52 @@
+"""From the model's beliefs about a value's tokens to its confidence in the value."""
+
+import math
+from typing import NamedTuple
+
+from formwork.engine.events import Belief
+
+
+class ScoredToken(NamedTuple):
+    before: bytes
+    """The value's text before this token."""
+    lead: bytes
+    """What the token holds before the value starts, such as a space."""
+    belief: Belief
+
+
+def confidence(tokens: list[ScoredToken]) -> float:
+    """The probability of the whole value, had there been no mask. A value with no choice in it has 1."""
+    return math.exp(sum(token.belief.logprob for token in tokens))
+
+
+def probabilities(value: bytes, tokens: list[ScoredToken]) -> dict[bytes, float] | None:
+    """A distribution over the JSON texts of an enum or a boolean, and None for any other value.
+
+    Only the chosen value was followed to its end. Where a rival token begins several others, they get
+    equal shares of it.
+    """
+    options = next((token.belief.options for token in tokens if token.belief.options), None)
+    if options is None or value not in options:
+        return None
+    shares, remaining = dict.fromkeys(options, 0.0), 1.0
+    for before, lead, belief in tokens:
+        own, others = math.exp(belief.logprob), []
+        for piece, logprob in belief.rivals:
+            text = before + piece if before else piece.removeprefix(lead.rstrip()).lstrip()
+            begun = [option for option in options if text and _agree(option, text)]
+            if value in begun:
+                own += math.exp(logprob)
+            elif begun:
+                others.append((begun, math.exp(logprob)))
+        if total := own + sum(chance for _, chance in others):
+            for begun, chance in others:
+                for option in begun:
+                    shares[option] += remaining * chance / total / len(begun)
+            remaining *= own / total
+    shares[value] += remaining
+    return shares
+
+
+def _agree(option: bytes, text: bytes) -> bool:
+    """Whether `text` begins the option, or is all of it and then what follows a value."""
+    return option.startswith(text) or (text.startswith(option) and text[len(option)] in b",]} \n\t\r")
