@@ -26,6 +26,7 @@ class Channels:
         self._opening_left = len(thinking.opening_tokens(vocabulary)) if thinking else 0
         self._gap = thinking.gap.encode() if thinking else b""
         self._after_thinking = False
+        self._leading_space = request.leading_space
         ends = [f"\n{thinking.end}", thinking.end] if thinking else []
         self._reasoning = IncrementalDetokenizer(choice, "reasoning", ends, lambda _: True)
         self._content = IncrementalDetokenizer(choice, "content", request.stop, may_end)
@@ -69,4 +70,7 @@ class Channels:
             # Models leave blank lines after their thinking.
             token = replace(token, piece=token.piece.lstrip())
             self._after_thinking = not token.piece
+        elif self._leading_space:
+            token = replace(token, piece=token.piece.removeprefix(b" "))
+        self._leading_space = False
         self._content.add(token)

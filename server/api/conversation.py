@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
@@ -13,12 +13,20 @@ from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.prompts.descriptions import describe_schema
 from formwork.server.prompts.prompter import Conversation, Prompter
+from formwork.server.prompts.thinking import Effort, ThinkingWish
 
 
 class ConversationBody(GenerationBody, ToolFields):
     chat_template_kwargs: Json = Field({})
-    thinking_budget: Index | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: Index | None = Field(
+        None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
+    )
     """The most tokens that a thinking model may think for."""
+    continue_final_message: bool = False
+    """The last message is the assistant's, and the reply goes on from its end."""
+    add_generation_prompt: bool = True
     show_schema: bool | None = None
     """Show the model the whole schema, or none of it. By default, the descriptions that the prompt lacks."""
 
@@ -30,26 +38,57 @@ class ConversationBody(GenerationBody, ToolFields):
         logprobs: int | None = None,
     ) -> Request:
         offer = self.offered()
+        messages, prefill = self._split_prefill(messages)
         functions = [tool.definition() for tool in offer.tools]
-        calls = self._tool_calls(offer, answer, prompter) if functions else None
+        calls = self.tool_calls(offer, answer, prompter) if functions else None
+        if calls and prefill and prompter.tool_format.before_answer:
+            # In such a format, a message that has begun as an answer can't turn into a call.
+            if calls.required:
+                raise ApiError("This model can't call a tool in a message that it continues.", "tool_choice")
+            calls = None
         constraint = calls or (answer.constraint if answer else None)
         # The plain tool format's prompt shows the answer's schema itself.
         schema = calls.answer if calls and prompter.tool_format.native else constraint
         notes = self._schema_notes(schema, messages, bool(calls)) if isinstance(schema, JsonSchema) else ""
         conversation = Conversation(
-            messages, functions, calls, notes, self.chat_template_kwargs, self.thinking_budget
+            messages,
+            functions,
+            calls,
+            notes,
+            self.chat_template_kwargs,
+            self._thinking_wish(),
+            prefill,
+            add_generation_prompt=self.add_generation_prompt or self.continue_final_message,
         )
-        prompt, thinking = prompter.render(conversation, self.PROMPT_FIELD)
+        prompt = prompter.render(conversation, self.PROMPT_FIELD)
         return dataclasses.replace(
-            self.engine_request(prompt, constraint, logprobs),
-            thinking=thinking,
-            keep_special_tokens=calls is not None and prompter.tool_format.keeps_special_tokens,
+            self.engine_request(prompt.tokens, constraint, logprobs),
+            thinking=prompt.thinking,
+            written=prompt.written,
+            leading_space=prompter.leading_space and not prefill,
         )
 
     def spellings(self, constraint_field: str) -> dict[str, str]:
         return super().spellings("tools" if self.tools and self.tool_choice != "none" else constraint_field)
 
-    def _tool_calls(self, offer: Offer, answer: GivenConstraint | None, prompter: Prompter) -> ToolCalls:
+    def _split_prefill(self, messages: list[Json]) -> tuple[list[Json], str]:
+        if not self.continue_final_message:
+            return messages, ""
+        *earlier, last = messages
+        if last["role"] != "assistant" or last.get("tool_calls") or last.get("images") or not earlier:
+            message = "To be continued, the last message must be an assistant's text, and follow another."
+            raise ApiError(message, "continue_final_message")
+        return earlier, last["content"]
+
+    def _thinking_wish(self) -> ThinkingWish:
+        """The first switch that is given decides whether the model thinks. An effort implies it."""
+        options, effort = self.chat_template_kwargs, self.reasoning_effort
+        switches = self.enable_thinking, options.get("enable_thinking"), options.get("thinking")
+        implied = None if effort is None else effort != "none"
+        enabled = next((switch for switch in switches if isinstance(switch, bool)), implied)
+        return ThinkingWish(enabled, None if effort == "none" else effort, self.thinking_budget)
+
+    def tool_calls(self, offer: Offer, answer: GivenConstraint | None, prompter: Prompter) -> ToolCalls:
         schema = None
         if answer:
             if not isinstance(answer.constraint, JsonSchema):

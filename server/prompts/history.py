@@ -1,50 +1,149 @@
-"""Reshapes OpenAI's messages into what chat templates expect."""
+"""Reshapes OpenAI's messages into what chat templates expect. Every message's content is a string."""
 
-import contextlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import count, groupby
 
 from pydantic_core import from_json
 
 from formwork.grammar.tools.formats import ToolFormat
 from formwork.server.body import Json
-from formwork.server.prompts.plain import text_with_calls
+from formwork.server.errors import ApiError
+
+Reshape = Callable[[list[Json]], list[Json]]
+
+_BLANK = " "
+"""The text of a turn that only a template needs. Some refuse an empty one."""
 
 
-def native_tool_history(messages: list[Json]) -> list[Json]:
-    """Templates want arguments as objects and results by name, and some insist on ids of nine characters."""
-    calls: dict[str, Json] = {}
+def with_results_matched(messages: list[Json]) -> list[Json]:
+    """Each call gets an id of nine characters, which some templates insist on, and each result a name.
+
+    Where clients repeat an id or give none, a result answers the earliest such call that has no result.
+    """
+    known: dict[str, Json] = {}
+    unanswered: list[tuple[str, Json]] = []
+    numbers = count(1)
     shaped = []
-    count = 0
     for message in messages:
-        if message.get("tool_calls"):
-            made = []
-            for call in message["tool_calls"]:
-                count += 1
-                made.append({"id": f"{count:09}", "type": "function", "function": _parsed(call["function"])})
-                calls[call["id"]] = made[-1]
-            message = {**message, "tool_calls": made}
-        elif answered := calls.get(message.get("tool_call_id", "")):
-            message = {**message, "tool_call_id": answered["id"], "name": answered["function"]["name"]}
+        if calls := _calls(message):
+            made = [call | {"id": f"{next(numbers):09}", "type": "function"} for call in calls]
+            unanswered = [(call.get("id", ""), new) for call, new in zip(calls, made, strict=True)][::-1]
+            known |= unanswered
+            message = message | {"tool_calls": made}
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id", "")
+            places = (n for n in reversed(range(len(unanswered))) if given in ("", unanswered[n][0]))
+            place = next(places, None)
+            call = known.get(given) if place is None else unanswered.pop(place)[1]
+            if call is None:
+                raise ApiError(f"The tool result with the call id `{given[:100]}` matches no earlier call.")
+            message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
         shaped.append(message)
     return shaped
 
 
-def _parsed(function: Json) -> Json:
-    # A call that was cut off is not JSON, and stays text.
-    with contextlib.suppress(TypeError, ValueError):
-        return {**function, "arguments": from_json(function["arguments"] or "{}")}
-    return function
+def with_arguments_as_objects(messages: list[Json]) -> list[Json]:
+    return _with_arguments(messages, _arguments_object)
+
+
+def with_arguments_as_text(messages: list[Json]) -> list[Json]:
+    return _with_arguments(messages, _arguments_text)
 
 
 def with_calls_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
-    return [message | {"content": text_with_calls(message, tool_format)} for message in messages]
+    return [
+        _without(message, "tool_calls") | {"content": text_with_calls(message, tool_format)}
+        for message in messages
+    ]
+
+
+def text_with_calls(message: Json, tool_format: ToolFormat) -> str:
+    """A message's text, followed by its calls as the model would have written them."""
+    text = message.get("content") or ""
+    calls = [(call["function"]["name"], _arguments_text(call)) for call in _calls(message)]
+    return f"{text}\n{tool_format.write(calls)}".lstrip() if calls else text
+
+
+def with_one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """Each call but a turn's first moves to a turn of its own, just before its result."""
+    answered = {message.get("tool_call_id") for message in messages}
+    shaped: list[Json] = []
+    waiting: dict[str, Json] = {}
+    for message in messages:
+        if calls := _calls(message):
+            turns = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            turns[0] = message | {"tool_calls": calls[:1]}
+            for call, turn in zip(calls, turns, strict=True):
+                if call["id"] in answered:
+                    waiting[call["id"]] = turn
+                else:
+                    shaped.append(turn)
+            continue
+        if message.get("tool_call_id") in waiting:
+            shaped.append(waiting.pop(message["tool_call_id"]))
+        shaped.append(message)
+    return shaped
+
+
+def with_text_before_calls(messages: list[Json]) -> list[Json]:
+    """Text beside a call gets a turn of its own."""
+    shaped = []
+    for message in messages:
+        if _calls(message) and message["content"].strip():
+            shaped.append({"role": "assistant", "content": message["content"]})
+            message = message | {"content": ""}
+        shaped.append(message)
+    return shaped
+
+
+def with_runs_joined(messages: list[Json]) -> list[Json]:
+    """Turns in a row by the user, or by the assistant, become one."""
+
+    def joined(role: str, run: list[Json]) -> Iterator[Json]:
+        if role not in ("user", "assistant") or len(run) == 1:
+            yield from run
+            return
+        turn = {key: value for message in run for key, value in message.items()}
+        turn["content"] = "\n\n".join(message["content"] for message in run if message["content"])
+        calls = [call for message in run for call in _calls(message)]
+        yield turn | {"tool_calls": calls} if calls else turn
+
+    runs = groupby(messages, key=lambda message: message["role"])
+    return [turn for role, run in runs for turn in joined(role, list(run))]
+
+
+def with_user_first(messages: list[Json]) -> list[Json]:
+    lead = next((index for index, each in enumerate(messages) if each["role"] != "system"), len(messages))
+    if messages[lead:] and messages[lead]["role"] == "user":
+        return messages
+    return [*messages[:lead], {"role": "user", "content": _BLANK}, *messages[lead:]]
+
+
+def with_turns_alternating(messages: list[Json]) -> list[Json]:
+    """Blank turns make the user's and the assistant's texts alternate. Calls and results don't count."""
+    shaped = []
+    due = "user"
+    for message in messages:
+        if message["role"] in ("user", "assistant") and not _calls(message):
+            if message["role"] != due:
+                shaped.append({"role": due, "content": _BLANK})
+            due = "assistant" if message["role"] == "user" else "user"
+            message = message | {"content": message["content"] or _BLANK}
+        elif _calls(message) and due == "user":
+            shaped.append({"role": "user", "content": _BLANK})
+            due = "assistant"
+        shaped.append(message)
+    return shaped
 
 
 def with_system_note(messages: list[Json], note: str) -> list[Json]:
     """The note goes between the system prompt and the turns, so requests with one schema share a prefix."""
-    first, *rest = messages
-    if first["role"] != "system":
+    if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": note}, *messages]
-    return [{**first, "content": f"{first['content']}\n\n{note}"}, *rest]
+    first, *rest = messages
+    return [{**first, "content": f"{first['content']}\n\n{note}".strip("\n")}, *rest]
 
 
 def with_one_system_turn(messages: list[Json]) -> list[Json]:
@@ -63,3 +162,35 @@ def without_system_role(messages: list[Json]) -> list[Json]:
     if turns and turns[0]["role"] == "user":
         text += "\n\n" + turns.pop(0)["content"]
     return [{"role": "user", "content": text}, *turns]
+
+
+def _calls(message: Json) -> list[Json]:
+    return message.get("tool_calls") or []
+
+
+def _with_arguments(messages: list[Json], convert: Callable[[Json], object]) -> list[Json]:
+    def converted(message: Json) -> list[Json]:
+        return [
+            call | {"function": call["function"] | {"arguments": convert(call)}} for call in _calls(message)
+        ]
+
+    return [
+        message | {"tool_calls": converted(message)} if _calls(message) else message for message in messages
+    ]
+
+
+def _arguments_object(call: Json) -> Json:
+    arguments = call["function"].get("arguments") or {}
+    with suppress(TypeError, ValueError):
+        arguments = from_json(arguments)
+    # A call that was cut off is not JSON. Its text is kept as one argument.
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def _arguments_text(call: Json) -> str:
+    arguments = call["function"].get("arguments") or "{}"
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _without(message: Json, key: str) -> Json:
+    return {name: value for name, value in message.items() if name != key}

@@ -5,14 +5,14 @@ the same cue comes before both. So a short example leads the conversation.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from formwork.grammar.constraints import JsonSchema, ToolCalls
-from formwork.grammar.tools.formats import PLAIN, ToolFormat
-
-Message = Mapping[str, Any]
+from formwork.grammar.tools.formats import PLAIN
+from formwork.server.body import Json
+from formwork.server.prompts.history import text_with_calls
 
 
 class Turn(NamedTuple):
@@ -25,8 +25,8 @@ MAX_NAMED_IN_CUE = 8
 
 
 def plain_messages(
-    messages: Sequence[Message], tools: Sequence[Message], constraint: ToolCalls | None
-) -> list[dict[str, str]]:
+    messages: Sequence[Json], tools: Sequence[Json], constraint: ToolCalls | None
+) -> list[Json]:
     """OpenAI-shaped messages as system, user and assistant turns of text alone.
 
     Without tools to call, only earlier calls and results are rewritten.
@@ -44,7 +44,7 @@ def plain_messages(
     return [{"role": turn.role, "content": turn.text} for turn in turns]
 
 
-def _describe(tools: Sequence[Message], constraint: ToolCalls) -> str:
+def _describe(tools: Sequence[Json], constraint: ToolCalls) -> str:
     fields = ("name", "description", "parameters")
     lines = ["You can call these tools:"]
     lines += [_json({field: tool[field] for field in fields if tool.get(field)}) for tool in tools]
@@ -108,7 +108,7 @@ def _outline(answer: JsonSchema) -> str:
     return "the JSON schema."
 
 
-def _turns(messages: Sequence[Message]) -> list[Turn]:
+def _turns(messages: Sequence[Json]) -> list[Turn]:
     names: dict[str | None, str] = {}
     turns = []
     for message in messages:
@@ -120,18 +120,6 @@ def _turns(messages: Sequence[Message]) -> list[Turn]:
         called = tuple(call["function"]["name"] for call in calls)
         turns.append(Turn("system" if role == "developer" else role, text, called))
     return _joined(turns)
-
-
-def text_with_calls(message: Message, form: ToolFormat) -> str:
-    """A message's text, followed by its calls as the model would have written them."""
-    text = message.get("content") or ""
-    calls = [_name_and_arguments(call["function"]) for call in message.get("tool_calls") or ()]
-    return f"{text}\n{form.write(calls)}".lstrip() if calls else text
-
-
-def _name_and_arguments(function: Message) -> tuple[str, str]:
-    arguments = function.get("arguments") or "{}"
-    return function["name"], arguments if isinstance(arguments, str) else _json(arguments)
 
 
 def _result(name: str, text: str) -> str:

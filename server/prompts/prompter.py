@@ -1,12 +1,10 @@
 """Makes prompts with the model's own chat template and tokenizer. Safe to call from any thread."""
 
 import inspect
-import re
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -16,22 +14,34 @@ from formwork.grammar.constraints import ToolCalls
 from formwork.server import limits
 from formwork.server.body import Json
 from formwork.server.errors import ApiError, unsupported
+from formwork.server.prompts.escaping import Escaper
 from formwork.server.prompts.history import with_system_note
+from formwork.server.prompts.images import with_images_marked
 from formwork.server.prompts.template import TEMPLATE_FAILURES, Template
+from formwork.server.prompts.thinking import ThinkingWish
 
-_TAIL_TOKENS = 16
 _ROOM_FOR_A_CALL = 512
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Json]
-    """In Chat's shape, each with a string as its content."""
-    functions: list[Json]
-    calls: ToolCalls | None
-    schema_notes: str
-    template_options: Json
-    thinking_budget: int | None
+    """In Chat's shape, each with a string as its content, and with any `images` at offsets in it."""
+    functions: list[Json] = field(default_factory=list)
+    calls: ToolCalls | None = None
+    schema_notes: str = ""
+    template_options: Json = field(default_factory=dict)
+    thinking: ThinkingWish = field(default_factory=ThinkingWish)
+    prefill: str = ""
+    """The start of the reply, which the model is to continue."""
+    add_generation_prompt: bool = True
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    thinking: Thinking | None
+    written: str
+    """The part of the prefill that is the answer's start."""
 
 
 class Prompter:
@@ -41,72 +51,82 @@ class Prompter:
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._template = Template(tokenizer)
-        self.tool_format = self._template.tool_format
+        self.tool_format = self._template.shaping.tool_format
+        self.leading_space = bool(self._template.before_answer) or _adds_space(tokenizer)
+        """Whether a reply's first token may carry a space that is no part of its text."""
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._escaper = Escaper(tokenizer, self._template.source + "".join(self.tool_format.markers))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt, in which special tokens are the caller's to write."""
         self._check_size(len(text))
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def render(self, conversation: Conversation, field: str) -> tuple[list[int], Thinking | None]:
+    def render(self, conversation: Conversation, field: str) -> Prompt:
         if not self._tokenizer.chat_template:
             raise ApiError("This model has no chat template. Use /v1/completions.", field)
         if reserved := self._reserved.intersection(conversation.template_options):
             raise unsupported(f"chat_template_kwargs.{min(reserved)}")
-        tokens = self._fitting_tools(conversation, field)
-        if conversation.schema_notes and len(tokens) >= self._max_length:
+        try:
+            prompt = self._fitting_tools(conversation)
+        except ApiError as error:
+            error.param = field
+            raise
+        if conversation.schema_notes and len(prompt.tokens) >= self._max_length:
             raise PromptTooLong(
-                f"With what it is shown of the schema, the prompt has {len(tokens)} tokens, and the limit is "
-                f"{self._max_length}. Shorten it, or set `show_schema` to false.",
+                f"With what it is shown of the schema, the prompt has {len(prompt.tokens)} tokens, and the "
+                f"limit is {self._max_length}. Shorten it, or set `show_schema` to false.",
                 "prompt",
             )
-        return self._open_thinking(tokens, conversation.thinking_budget)
+        return prompt
 
-    def _fitting_tools(self, conversation: Conversation, field: str) -> list[int]:
+    def _fitting_tools(self, conversation: Conversation) -> Prompt:
         """Tools that leave no room for a reply are shown without parameters. The mask still has them."""
         if conversation.functions:
             with suppress(PromptTooLong):
-                tokens = self._tokens(conversation, field)
-                if len(tokens) + min(_ROOM_FOR_A_CALL, self._max_length // 8) <= self._max_length:
-                    return tokens
+                prompt = self._prompt(conversation)
+                if len(prompt.tokens) + min(_ROOM_FOR_A_CALL, self._max_length // 8) <= self._max_length:
+                    return prompt
             # Templates expect an object's schema to be there.
             blank = {"type": "object", "properties": {}} if self.tool_format.native else {}
             outlines = [function | {"parameters": blank} for function in conversation.functions]
             conversation = replace(conversation, functions=outlines)
-        return self._tokens(conversation, field)
+        return self._prompt(conversation)
 
-    def _tokens(self, conversation: Conversation, field: str) -> list[int]:
-        messages = conversation.messages
+    def _prompt(self, conversation: Conversation) -> Prompt:
+        style, wish, written = self._template.thinking, conversation.thinking, conversation.prefill
+        thought = end = ""
+        if style and written.lstrip().startswith(style.markers.start):
+            block = written.lstrip().removeprefix(style.markers.start)
+            thought, end, written = (part.lstrip() for part in block.partition(style.markers.end))
+            wish = replace(wish, enabled=True)
+        elif written:
+            wish = replace(wish, enabled=False)
+        text = self._text(conversation, style.options(wish) if style else {})
+        thinking = None
+        if style and conversation.add_generation_prompt:
+            text, thinking = style.begin(text, wish, with_tools=conversation.calls is not None)
+        if thinking and not thinking.start:
+            text += self._escaper.escape(thought) + (end and end + thinking.gap)
+        if written:
+            text += self._template.before_answer + self._escaper.escape(written)
+        return Prompt(self._escaper.encode(text), None if written or end else thinking, written)
+
+    def _text(self, conversation: Conversation, thinking_options: Json) -> str:
+        messages = with_images_marked(conversation.messages)
         if conversation.schema_notes:
             messages = with_system_note(messages, conversation.schema_notes)
-        messages, tools = self._template.shape(messages, conversation.functions, conversation.calls)
-        options = conversation.template_options
-        self._check_size(len(to_json([messages, tools, options])))
-        # Sanitizing encodes a special token's spelling as plain text, in values but not in keys.
-        if spelled := self._special.search("\n".join(set(_keys([messages, tools, options])))):
-            raise ApiError(f"An object key may not spell the special token `{spelled[0]}`.", field)
+        options = conversation.template_options | thinking_options
+        self._check_size(len(to_json([messages, conversation.functions, options, conversation.prefill])))
+        escape = self._escaper.escape
+        messages, tools = self._template.shaping.apply(
+            messages, conversation.functions, conversation.calls, escape
+        )
+        options = escape(options) | {"add_generation_prompt": conversation.add_generation_prompt}
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                add_generation_prompt=True,
-                return_dict=False,
-                sanitize_control_tokens=True,
-                **options,
-            )
+            return self._template.render(messages, tools, **options)
         except TEMPLATE_FAILURES as error:
-            raise ApiError(f"The model's chat template refused the conversation: {error}", field) from None
-
-    def _open_thinking(self, tokens: list[int], budget: int | None) -> tuple[list[int], Thinking | None]:
-        style = self._template.thinking
-        tail = self._tokenizer.backend_tokenizer.decode(tokens[-_TAIL_TOKENS:], skip_special_tokens=False)
-        if style is None or (opening := style.opening(tail)) is None:
-            return tokens, None
-        thinking = Thinking(style.end, budget, style.gap)
-        return tokens + self._tokenizer.encode(opening, add_special_tokens=False), thinking
+            raise ApiError(f"The model's chat template refused the conversation: {error}") from None
 
     def _check_size(self, characters: int) -> None:
         if characters > self._max_length * limits.CHARACTERS_PER_TOKEN:
@@ -114,12 +134,6 @@ class Prompter:
             raise PromptTooLong(message, "prompt")
 
 
-def _keys(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict):
-            yield from value
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
+def _adds_space(tokenizer: Any) -> bool:
+    """Whether the tokenizer puts a space before a text, as SentencePiece does."""
+    return tokenizer.backend_tokenizer.encode("Hi", add_special_tokens=False).tokens[0].startswith("\u2581")

@@ -4,83 +4,87 @@ Templates drop what they don't expect without a word, and their source is too va
 is tried on small conversations, and messages are reshaped to what it was seen to keep.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, get_args
 
 from jinja2 import TemplateError
 
-from formwork.grammar.constraints import ToolCalls
-from formwork.grammar.tools.formats import PLAIN, choose_format
+from formwork.grammar.tools.formats import choose_format
 from formwork.server.body import Json
-from formwork.server.prompts.history import (
-    native_tool_history,
-    with_calls_as_text,
-    with_one_system_turn,
-    without_system_role,
-)
-from formwork.server.prompts.plain import plain_messages
+from formwork.server.prompts import history, probes
+from formwork.server.prompts.history import Reshape
+from formwork.server.prompts.shaping import Shaping, ToolListing
 from formwork.server.prompts.thinking import thinking_style
 
-TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, LookupError)
+TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, LookupError, RecursionError)
 """A template is a program, and fails in any of these ways on input that it does not expect."""
 
-_USER = {"role": "user", "content": "Hello"}
-_ASSISTANT = {"role": "assistant", "content": "Hi"}
-_FIRST, _SECOND, _LATE = ({"role": "system", "content": f"Rule {number}"} for number in range(3))
-_TOOL = {
-    "name": "look_up",
-    "description": "A listed tool",
-    "parameters": {"type": "object", "properties": {"query": {"type": "string", "description": "Text"}}},
-}
-_CALL = {"id": "0", "function": {"name": "look_up", "arguments": '{"query": "An earlier call"}'}}
-_TOOL_LOOP: list[Json] = [
-    _USER,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "An earlier result", "tool_call_id": "0"},
-]
+_REPAIRS: tuple[tuple[Reshape, list[list[Json]]], ...] = (
+    (history.without_system_role, [probes.FIRST_SYSTEM, probes.SYSTEM_WITH_TOOL_LOOP]),
+    (history.with_one_system_turn, [probes.LATER_SYSTEMS]),
+    (history.with_runs_joined, [probes.REPEATED_ROLES]),
+    (history.with_user_first, [probes.ASSISTANT_FIRST, probes.ONLY_SYSTEM]),
+    (history.with_one_call_a_turn, [probes.TWO_CALLS]),
+    (history.with_text_before_calls, [probes.TEXT_BESIDE_CALL]),
+    (history.with_turns_alternating, [probes.TEXT_BESIDE_CALL, probes.USER_AFTER_RESULT]),
+)
+"""Each is applied, in this order, if a probe beside it isn't whole after the repairs before it."""
 
 
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        source = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else ""
-        self.thinking = thinking_style(source, lambda **options: self._try([_USER], **options))
-        self._keeps_first_system = self._keeps([_FIRST, _USER])
-        self._keeps_every_system = self._keeps([_FIRST, _SECOND, _USER, _ASSISTANT, _LATE, _USER])
-        loop = self._try(native_tool_history(_TOOL_LOOP), tools=_wrapped([_TOOL]))
-        knows_tools = "A listed tool" in loop and "An earlier result" in loop
-        self.tool_format = choose_format(loop) if knows_tools else PLAIN
-        self._writes_calls = "An earlier call" in loop
+        self.source: str = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else ""
+        self.shaping = self._find_shaping()
+        render = partial(self._probe, self.shaping)
+        self.thinking = thinking_style(
+            self.source, tokenizer.added_tokens_encoder, partial(render, probes.QUESTION)
+        )
+        spaced = f"{render(probes.QUESTION)} {probes.ANSWERED[1]['content']}"
+        self.before_answer = " " if render(probes.ANSWERED).startswith(spaced) else ""
+        """The space that an assistant's turn has after the generation prompt, if any."""
 
-    def shape(
-        self, messages: list[Json], functions: list[Json], calls: ToolCalls | None
-    ) -> tuple[list[Json], list[Json] | None]:
-        """The messages and the tools to give the template."""
-        tools = None
-        if self.tool_format.native:
-            messages, tools = native_tool_history(messages), _wrapped(functions) or None
-            if not self._writes_calls:
-                messages = with_calls_as_text(messages, self.tool_format)
-        elif calls or any(each["role"] == "tool" or "tool_calls" in each for each in messages):
-            messages = plain_messages(messages, functions, calls)
-        if not self._keeps_first_system:
-            messages = without_system_role(messages)
-        elif not self._keeps_every_system:
-            messages = with_one_system_turn(messages)
-        return messages, tools
+    def render(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
+        options = {"add_generation_prompt": True} | options
+        return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
 
-    def _keeps(self, messages: list[Json]) -> bool:
-        prompt = self._try(messages)
-        return all(message["content"] in prompt for message in messages)
+    def _find_shaping(self) -> Shaping:
+        basics = (Shaping(*needs) for needs in product((False, True), repeat=2))
+        shaping = next((each for each in basics if self._keeps(each, probes.QUESTION)), Shaping())
+        shaping = next(
+            (each for each in self._native(shaping) if self._keeps(each, probes.TOOL_LOOP)), shaping
+        )
+        for repair, conversations in _REPAIRS:
+            if not all(self._keeps(shaping, conversation) for conversation in conversations):
+                shaping = replace(shaping, repairs=(*shaping.repairs, repair))
+        return shaping
 
-    def _try(self, messages: list[Json], **options: Any) -> str:
-        """The prompt for a conversation, or "" if the template refuses it, or there is none."""
+    def _native(self, basic: Shaping) -> Iterator[Shaping]:
+        """The ways of giving the template tools and calls with which it shows a known format."""
+        loop = history.with_arguments_as_objects(history.with_results_matched(probes.TOOL_LOOP))
+        writers: tuple[Reshape, ...] = (list, history.with_arguments_as_text)
+        for listing, write_calls in product(get_args(ToolListing), writers):
+            shaping = replace(basic, listing=listing, write_calls=write_calls)
+            prompt = self._try(*shaping.arrange(write_calls(loop), [probes.TOOL]))
+            tool_format = choose_format(prompt)
+            if tool_format.native and probes.TOOL["description"] in prompt:
+                yield replace(shaping, tool_format=tool_format)
+                as_text = partial(history.with_calls_as_text, tool_format=tool_format)
+                yield replace(shaping, tool_format=tool_format, write_calls=as_text)
+
+    def _keeps(self, shaping: Shaping, conversation: list[Json]) -> bool:
+        return probes.is_whole(conversation, self._probe(shaping, conversation))
+
+    def _probe(self, shaping: Shaping, conversation: list[Json], **options: Any) -> str:
+        functions = [probes.TOOL] if any("tool_calls" in message for message in conversation) else []
+        return self._try(*shaping.apply(conversation, functions, None, lambda value: value), **options)
+
+    def _try(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
+        """The prompt, or "" if the template refuses the conversation, or there is none."""
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **options
-            )
+            return self.render(messages, tools, **options)
         except TEMPLATE_FAILURES:
             return ""
-
-
-def _wrapped(functions: list[Json]) -> list[Json]:
-    return [{"type": "function", "function": function} for function in functions]

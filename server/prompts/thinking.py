@@ -1,34 +1,120 @@
-"""Finds out from a chat template how its model thinks."""
+"""How a model marks its thinking, found out from its chat template, and how a request steers it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-_MARKERS = (("<think>", "</think>"), ("<seed:think>", "</seed:think>"))
+from formwork.engine.thinking import Thinking
+from formwork.server.body import Json
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+EFFORT_BUDGETS: dict[Effort, int] = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
+"""In tokens, for a template that takes no effort. Higher efforts have no budget."""
+_USUAL_EFFORTS: dict[Effort, Effort] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+"""The nearest of the three that every template with efforts knows."""
+
+
+@dataclass(frozen=True)
+class ThinkingWish:
+    """What a request asks for. None leaves it to the template and the model."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None
+
+
+class Markers(NamedTuple):
+    start: str
+    end: str
+    token: str
+    """The token with which a model begins `start`."""
+    gap: str = ""
+    """Markup that must follow `end`. Such a block is in every reply, if only an empty one."""
+    after_gap: str = ""
+    """More of it, which the tool format writes where there are tools."""
+
+
+_MARKERS = (
+    Markers("<think>", "</think>", "<think>"),
+    Markers("<seed:think>", "</seed:think>", "<seed:think>"),
+    Markers("[THINK]", "[/THINK]", "[THINK]"),
+    Markers("<|channel>thought\n", "<channel|>", "<|channel>"),
+    Markers(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "<|channel|>",
+        gap="<|start|>assistant<|channel|>",
+        after_gap="final<|message|>",
+    ),
+)
 
 
 @dataclass(frozen=True)
 class ThinkingStyle:
-    start: str
-    end: str
-    opens_itself: bool
-    """The template leaves the start marker to the model, and turns thinking off with an empty block."""
+    markers: Markers
+    source: str
+    """The template's."""
+    opening: str
+    """The start marker, with the whitespace that the template puts around it."""
     gap: str
-    """The whitespace that the template puts after an empty block."""
+    by_default: bool
+    """The model thinks unless told not to, and the template leaves the start marker to it."""
+    has_token: bool
 
-    def opening(self, prompt_tail: str) -> str | None:
-        """What to add so that the prompt ends inside a thinking block, or None where thinking is off."""
-        tail = prompt_tail.rstrip()
-        if tail.endswith(self.start):
-            return ""
-        return f"{self.start}\n" if self.opens_itself and not tail.endswith(self.end) else None
+    def options(self, wish: ThinkingWish) -> Json:
+        """The wish in the names that the template reads."""
+        options: Json = {}
+        if wish.enabled is not None:
+            options = {"enable_thinking": wish.enabled, "thinking": wish.enabled}
+        effort = "none" if wish.enabled is False else wish.effort
+        if effort and "reasoning_effort" in self.source:
+            is_known = f"'{effort}'" in self.source or f'"{effort}"' in self.source
+            options["reasoning_effort"] = effort if is_known else _USUAL_EFFORTS.get(effort, effort)
+        budget = 0 if wish.enabled is False else self._budget(wish)
+        if budget is not None and "thinking_budget" in self.source:
+            options["thinking_budget"] = budget
+        return options
+
+    def begin(self, prompt: str, wish: ThinkingWish, with_tools: bool) -> tuple[str, Thinking | None]:
+        """The prompt, made to end inside the block or after it where that is settled, and the block."""
+        markers, tail = self.markers, prompt.rstrip()
+        gap = self.gap + ("" if with_tools else markers.after_gap)
+        thinking = Thinking(markers.end, self._budget(wish), gap)
+        if tail.endswith(markers.end):
+            return prompt, None
+        if not tail.endswith(markers.start.rstrip()):
+            if not (markers.gap or (self.by_default if wish.enabled is None else wish.enabled)):
+                # The model may still open a block. If thinking is off, that is closed at once.
+                optional = replace(thinking, start=markers.start)
+                optional = replace(optional, budget=0) if wish.enabled is False else optional
+                return prompt, optional if self.has_token else None
+            prompt += self.opening
+        return (prompt + markers.end + gap, None) if wish.enabled is False else (prompt, thinking)
+
+    def _budget(self, wish: ThinkingWish) -> int | None:
+        if wish.budget is not None or wish.effort is None or "reasoning_effort" in self.source:
+            return wish.budget
+        return EFFORT_BUDGETS.get(wish.effort)
 
 
-def thinking_style(template: str, render: Callable[..., str]) -> ThinkingStyle | None:
+def thinking_style(source: str, tokens: Container[str], render: Callable[..., str]) -> ThinkingStyle | None:
     """`render` gives the text of a short conversation under the template options that it is passed."""
-    for start, end in _MARKERS:
-        if start in template or end in template:
-            off, on = (render(enable_thinking=enabled) for enabled in (False, True))
-            closed = off.rstrip().endswith(end)
-            opens_itself = closed and not on.rstrip().endswith((start, end))
-            return ThinkingStyle(start, end, opens_itself, gap=off.rpartition(end)[2] if closed else "")
+    for markers in _MARKERS:
+        start, end = markers.start.rstrip(), markers.end
+        if start not in source and (markers.gap or end not in source):
+            continue
+        off, on = (render(enable_thinking=enabled, thinking=enabled) for enabled in (False, True))
+        closes, has_token = off.rstrip().endswith(end), markers.token in tokens
+        if not (closes or has_token or on.rstrip().endswith(start)):
+            continue
+        opening, gap = markers.start, markers.gap
+        if closes:
+            block, _, gap = off.rpartition(end)
+            before, found, inside = block.rpartition(markers.start)
+            if found and not inside.strip():
+                lead = before[len(before.rstrip()) :] if on == on.rstrip() else ""
+                opening = lead + markers.start + inside[:1]
+        by_default = closes and not render().rstrip().endswith((start, end))
+        return ThinkingStyle(markers, source, opening, gap, by_default, has_token)
     return None

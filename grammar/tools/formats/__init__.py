@@ -23,6 +23,7 @@ class ToolFormat:
     """Between calls. None where a reply can hold just one."""
     opening: str = ""
     closing: str = ""
+    before_answer: str = ""
     markers: tuple[str, ...] = ()
     """Parts of the markup that a tokenizer may have as special tokens."""
     signs: tuple[str, ...] = ()
@@ -32,10 +33,6 @@ class ToolFormat:
     def native(self) -> bool:
         """Whether the chat template itself shows the model its tools."""
         return bool(self.signs)
-
-    @property
-    def keeps_special_tokens(self) -> bool:
-        return bool(self.markers)
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         """The text of calls, each a name and its arguments as JSON."""

@@ -15,7 +15,7 @@ CONTROL_TOKENS = encode("<|im_start|><|im_end|><|endoftext|>")
 
 def render(template, messages=HELLO, functions=(), notes="", **options):
     prompter = Prompter(tokenizer_with(template), 4096)
-    return prompter.render(Conversation(messages, list(functions), None, notes, options, None), "messages")
+    return prompter.render(Conversation(messages, list(functions), None, notes, options), "messages")[:2]
 
 
 def test_the_prompt_is_the_templates_own():
@@ -73,7 +73,9 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn():
     assert text_of(tokens) == b"[user] Be exact.\n\nA note.\n\nHello\n"
 
 
-@pytest.mark.parametrize(("template", "cause"), [(NO_SYSTEM, "A user must start"), (None, "/v1/completions")])
+@pytest.mark.parametrize(
+    ("template", "cause"), [("{{ raise_exception('Never') }}", "Never"), (None, "/v1/completions")]
+)
 def test_a_conversation_that_cant_be_rendered_is_a_400(template, cause):
     with pytest.raises(ApiError, match=cause) as raised:
         render(template, [{"role": "assistant", "content": "Hi"}])

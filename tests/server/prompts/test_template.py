@@ -30,10 +30,10 @@ TEMPLATES = {
     "deepseek v3.1": (LISTS_TOOLS + turns(form="deepseek_v3_1"), "deepseek_v3_1"),
     "drops calls": (LISTS_TOOLS_BY_ANOTHER_NAME + ASKS_FOR_CALLS + turns(), "qwen_3"),
     "drops results": (LISTS_TOOLS + turns("message.role != 'tool'", "qwen_3"), "plain"),
-    "lists no tools": (turns(form="qwen_3"), "plain"),
+    "lists no tools": (turns(form="qwen_3"), "qwen_3"),
     "wants arguments as text": (
         LISTS_TOOLS + turns("true", "qwen_3", "'' + call.function.arguments"),
-        "plain",
+        "qwen_3",
     ),
     "unknown markup": (LISTS_TOOLS + "<tool_call>\n<function=" + turns(), "plain"),
     "drops later system messages": (turns("loop.first or message.role != 'system'"), "plain"),
@@ -57,7 +57,7 @@ def assert_format_and_nothing_lost(template, name):
     prompter = Prompter(tokenizer_with(template), 4096)
     assert prompter.tool_format.name == name
     calls = ToolCalls((Tool("weather", "{}"),), name)
-    tokens, _ = prompter.render(Conversation(MESSAGES, [WEATHER], calls, "", {}, None), "messages")
+    tokens = prompter.render(Conversation(MESSAGES, [WEATHER], calls), "messages").tokens
     prompt = text_of(tokens).decode()
     texts = [*(message["content"] for message in MESSAGES), WEATHER["description"], "Tromsø"]
     assert {text: prompt.count(text) for text in texts} == dict.fromkeys(texts, 1)
