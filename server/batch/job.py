@@ -1,21 +1,17 @@
 """One run over an input file, holding only the requests that are in flight."""
 
 import asyncio
-import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from formwork.server.batch.concurrency import Answer, answer_patiently
 from formwork.server.batch.lines import BadLine, RequestLine, read_lines
-from formwork.server.batch.results import BatchError, Results
+from formwork.server.batch.results import BatchError, Results, is_cut_off
 from formwork.server.errors import ApiError
 
-Answer = Callable[[str, bytes], Awaitable[dict[str, Any]]]
-"""Gives the reply to a route and a body, or raises `ApiError`."""
-
 _FAILURES_KEPT = 5
-_RETRY_SECONDS = 0.25
 
 
 @dataclass
@@ -24,7 +20,9 @@ class Tally:
     answered_earlier: int = 0
     answered: int = 0
     cut_off: int = 0
-    """Of those answered, how many ended at their token limit."""
+    """Of those answered in any run, how many ended at their token limit."""
+    invalid: int = 0
+    """Of those cut off, how many had a constraint."""
     failed: int = 0
     tokens: int = 0
     first_failures: list[BadLine] = field(default_factory=list)
@@ -35,21 +33,29 @@ class Tally:
 
 
 class Job:
-    def __init__(self, source: Path, results: Results) -> None:
-        """Reads the input through once, so that a conflict with the output is found before any work."""
+    def __init__(self, source: Path, results: Results, retry_tokens: int | None = None) -> None:
+        """Reads the input through once, so that a conflict with the output is found before any work.
+
+        With `retry_tokens`, replies that were cut off are asked for again, and no limit is lower than that.
+        """
+        self._retry_tokens = retry_tokens
         self._source = source
         self._results = results
         self.tally = Tally()
         self.needs_model = False
         for line in read_lines(source):
             self.tally.lines += 1
-            if results.has_answer(line):
+            earlier = results.earlier_answer(line, retry_cut_off=retry_tokens is not None)
+            if isinstance(line, BadLine):
+                continue
+            if earlier:
                 self.tally.answered_earlier += 1
-            elif isinstance(line, RequestLine):
+                self._count_cut_off(line, earlier.cut_off)
+            else:
                 self.needs_model = True
 
     async def run(self, answer: Answer, concurrency: int, on_row: Callable[[], None] = lambda: None) -> None:
-        requests = self._requests()
+        requests = self._requests(on_row)
 
         async def work() -> None:
             for line in requests:
@@ -65,23 +71,25 @@ class Job:
 
     def run_without_model(self) -> None:
         """Where no line needs the model, only the bad lines' rows are left to write."""
-        for _ in self._requests():
+        for _ in self._requests(lambda: None):
             raise BatchError(f"{self._source} changed while it was being read")
 
-    def _requests(self) -> Iterator[RequestLine]:
+    def _requests(self, on_row: Callable[[], None]) -> Iterator[RequestLine]:
         """The lines still to answer. Bad lines get their rows on the way."""
-        self._results.keep_only_successes()
+        self._results.keep_only_answers()
         for line in read_lines(self._source):
-            if self._results.has_answer(line):
+            if self._results.earlier_answer(line):
                 continue
             if isinstance(line, BadLine):
                 self._fail(line)
+                on_row()
             else:
                 yield line
 
     async def _answer(self, line: RequestLine, answer: Answer) -> None:
         try:
-            reply = await _when_there_is_room(answer, line)
+            body = line.with_token_limit(self._retry_tokens) if self._retry_tokens else line.body
+            reply = await answer_patiently(answer, line.url, body)
         except ApiError as refusal:
             if refusal.status == 503:
                 raise BatchError(f"the engine has stopped: {refusal}") from None
@@ -91,22 +99,14 @@ class Job:
         self._results.write_answer(line, reply)
         self.tally.answered += 1
         self.tally.tokens += reply["usage"].get("completion_tokens") or reply["usage"].get("output_tokens", 0)
-        reasons = [choice["finish_reason"] for choice in reply.get("choices", [])]
-        self.tally.cut_off += "length" in reasons or reply.get("status") == "incomplete"
+        self._count_cut_off(line, is_cut_off(reply))
+
+    def _count_cut_off(self, line: RequestLine, cut_off: bool) -> None:
+        self.tally.cut_off += cut_off
+        self.tally.invalid += cut_off and line.must_finish
 
     def _fail(self, line: BadLine, response: tuple[int, dict[str, Any]] | None = None) -> None:
         self._results.write_failure(line, response)
         self.tally.failed += 1
         if len(self.tally.first_failures) < _FAILURES_KEPT:
             self.tally.first_failures.append(line)
-
-
-async def _when_there_is_room(answer: Answer, line: RequestLine) -> dict[str, Any]:
-    """Requests for several choices each can fill the engine's queue, which is no fault of theirs."""
-    while True:
-        try:
-            return await answer(line.url, json.dumps(line.body).encode())
-        except ApiError as refusal:
-            if refusal.status != 429:
-                raise
-        await asyncio.sleep(_RETRY_SECONDS)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from formwork.server.api.constraints import ConstrainedBody
 from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 CustomId = str | int
 
 _FIELDS = ("custom_id", "method", "url", "body")
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_CONSTRAINTS = {*ConstrainedBody.model_fields, "tools"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,23 @@ class RequestLine:
     custom_id: CustomId
     url: str
     body: dict[str, Any]
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether a reply that is cut off is invalid, as it is under a constraint."""
+        given = [value for name, value in self.body.items() if name in _CONSTRAINTS]
+        if isinstance(text := self.body.get("text"), dict):
+            given.append(text.get("format"))
+        closes = self.body.get("on_length") == "close"
+        return not closes and any(value and value != {"type": "text"} for value in given)
+
+    def without_token_limit(self) -> dict[str, Any]:
+        return {name: value for name, value in self.body.items() if name not in _TOKEN_LIMITS}
+
+    def with_token_limit(self, least: int) -> dict[str, Any]:
+        """The body with a limit of at least `least`. One that has no limit keeps none."""
+        limits = {name: self.body.get(name) for name in _TOKEN_LIMITS}
+        return self.body | {name: max(limit, least) for name, limit in limits.items() if type(limit) is int}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from formwork.server.batch.lines import BadLine, CustomId, RequestLine, is_custom_id
 from formwork.server.jsontext import NotJson, numbered_lines, parse_line
@@ -24,48 +25,84 @@ class BatchError(Exception):
     """The run can't start or go on. What the output holds is kept."""
 
 
+class Answered(NamedTuple):
+    """What is remembered of an earlier run's row."""
+
+    request_digest: str | None
+    digest_without_limit: str | None
+    cut_off: bool
+
+
 class Results:
     def __init__(self, path: Path, model: str) -> None:
         if path.exists() and not path.is_file():
             raise BatchError(f"{path} must be a regular file, so that a run can resume from it")
+        self.model = model
         self._path = path.resolve()
-        self._model = model
         self._file = _open_alone(self._path)
         try:
-            self._digests = {row["custom_id"]: row.get("request_digest") for row, _ in self._successes()}
+            self._answered = {row["custom_id"]: _remember(row) for row, _ in self._successes()}
         except BatchError:
             self.close()
             raise
 
     def close(self) -> None:
-        self._file.close()
+        # Each row is flushed, so this can only repeat an error that has been reported.
+        with suppress(OSError):
+            self._file.close()
 
-    def has_answer(self, line: RequestLine | BadLine) -> bool:
-        """Whether an earlier run answered this line. It is an error if that was for another request."""
-        if line.custom_id not in self._digests:
-            return False
-        if isinstance(line, BadLine) or self._digests[line.custom_id] not in (None, self._digest(line)):
-            raise BatchError(
-                f"{self._path} answers custom_id {json.dumps(line.custom_id)} (line {line.number}) "
-                "for another request or model: name another output, or delete that row to run it again"
-            )
-        return True
+    def began_with(self, model: str, lines: Iterable[RequestLine | BadLine]) -> bool:
+        """Whether that model answered any of these lines in an earlier run."""
+        return any(
+            isinstance(line, RequestLine)
+            and (earlier := self._answered.get(line.custom_id))
+            and not set(_digests(model, line).values()).isdisjoint(earlier)
+            for line in lines
+        )
 
-    def keep_only_successes(self) -> None:
+    def earlier_answer(self, line: RequestLine | BadLine, retry_cut_off: bool = False) -> Answered | None:
+        """The row that an earlier run wrote for this line, if it stands.
+
+        One that was cut off is dropped if it is to be retried or its line has a new token limit. It is an
+        error if the row is for another request.
+        """
+        if (earlier := self._answered.get(line.custom_id)) is None:
+            return None
+        if isinstance(line, RequestLine):
+            digests = _digests(self.model, line)
+            unchanged = earlier.request_digest in (None, digests["request_digest"])
+            only_limit_changed = earlier.digest_without_limit == digests["digest_without_limit"]
+            # A row of the first release doesn't tell what has changed.
+            may_be_limit = only_limit_changed or earlier.digest_without_limit is None
+            if earlier.cut_off and (retry_cut_off if unchanged else may_be_limit):
+                del self._answered[line.custom_id]
+                return None
+            if unchanged or only_limit_changed:
+                return earlier
+        raise BatchError(
+            f"{self._path} answers custom_id {json.dumps(line.custom_id)} (line {line.number}) "
+            "for another request or model: name another output, or delete that row to run it again. "
+            "To raise the token limit with the input as it was, use --retry-cut-off"
+        )
+
+    def keep_only_answers(self) -> None:
         """Call this before the first write. The file is replaced in one step, so a kill loses nothing."""
         scratch = self._path.with_name(f".{self._path.name}.resuming")
-        file = _open_alone(scratch)
-        file.truncate(0)
-        file.writelines(line + b"\n" for _, line in self._successes())
-        file.flush()
-        os.fsync(file.fileno())
-        shutil.copymode(self._path, scratch)
-        scratch.replace(self._path)
-        self._file.close()
-        self._file = file
+        with self._writing():
+            file = _open_alone(scratch)
+            previous, self._file = self._file, file
+            with previous:
+                file.truncate(0)
+                file.writelines(
+                    line + b"\n" for row, line in self._successes() if row["custom_id"] in self._answered
+                )
+                file.flush()
+                os.fsync(file.fileno())
+                shutil.copymode(self._path, scratch)
+                scratch.replace(self._path)
 
     def write_answer(self, line: RequestLine, body: dict[str, Any]) -> None:
-        self._write(line.custom_id, (200, body), error=None, request_digest=self._digest(line))
+        self._write(line.custom_id, (200, body), error=None, **_digests(self.model, line))
 
     def write_failure(self, line: BadLine, response: tuple[int, dict[str, Any]] | None = None) -> None:
         error = {"code": line.code, "message": f"Line {line.number}: {line.message}", "line": line.number}
@@ -75,11 +112,19 @@ class Results:
         key = uuid.uuid4().hex
         reply = response and {"status_code": response[0], "request_id": f"req_{key}", "body": response[1]}
         row = {"id": f"batch_req_{key}", "custom_id": custom_id, "response": reply, **rest}
-        self._file.write(json.dumps(row).encode() + b"\n")
-        self._file.flush()
+        with self._writing():
+            self._file.write(json.dumps(row).encode() + b"\n")
+            self._file.flush()
 
-    def _digest(self, line: RequestLine) -> str:
-        return hashlib.sha256(json.dumps([self._model, line.url, line.body]).encode()).hexdigest()[:16]
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BatchError(
+                f"can't write {self._path}: {error.strerror}. Its rows are kept: once that is mended, "
+                "run the same command again to go on"
+            ) from None
 
     def _successes(self) -> Iterator[tuple[dict[str, Any], bytes]]:
         for number, line in numbered_lines(self._path):
@@ -93,6 +138,27 @@ class Results:
                 raise BatchError(f"line {number} of {self._path} is not a batch result: name another output")
             if is_custom_id(row["custom_id"]) and (row["response"] or {}).get("status_code") == 200:
                 yield row, line
+
+
+def is_cut_off(reply: dict[str, Any]) -> bool:
+    """Whether a reply of any route ended at its token limit."""
+    reasons = [choice.get("finish_reason") for choice in reply.get("choices", [])]
+    return (
+        "length" in reasons or reply.get("status") == "incomplete" or reply.get("stop_reason") == "max_tokens"
+    )
+
+
+def _remember(row: dict[str, Any]) -> Answered:
+    cut_off = is_cut_off(row["response"].get("body") or {})
+    return Answered(row.get("request_digest"), row.get("digest_without_limit"), cut_off)
+
+
+def _digests(model: str, line: RequestLine) -> dict[str, str]:
+    bodies = {"request_digest": line.body, "digest_without_limit": line.without_token_limit()}
+    return {
+        name: hashlib.sha256(json.dumps([model, line.url, body]).encode()).hexdigest()[:16]
+        for name, body in bodies.items()
+    }
 
 
 def _is_last(path: Path, number: int) -> bool:

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from formwork.server.batch.job import Job, Tally
+from formwork.server.batch.lines import read_lines
 from formwork.server.batch.results import BatchError, Results
 from formwork.server.cli.flags import with_settings
-from formwork.server.cli.terminal import FOUND_FAULTS, INTERRUPTED, give_up, progress_bar, say
+from formwork.server.cli.terminal import FOUND_FAULTS, INTERRUPTED, RESUME, give_up, progress, say
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
     from formwork.engine.engine import Engine
+
+_FORMER_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @with_settings(EngineSettings)
@@ -38,12 +41,21 @@ def batch(
             help="One result a line.",
         ),
     ],
+    retry_cut_off: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="TOKENS",
+            envvar="FORMWORK_RETRY_CUT_OFF",
+            help="Ask again for the replies that were cut off, with this token limit.",
+        ),
+    ] = None,
 ) -> None:
     """Run a file in OpenAI's Batch format, with no server.
 
     After an interruption, run the same command again: it keeps the answers that OUT holds, and does the rest.
 
-    Exit status: 0 if every line has an answer, and not 0 otherwise.
+    Exit status: 0 if every line has a valid answer, and not 0 otherwise.
     """
     if not source.is_file():
         give_up(f"{source} must be a regular file, since it is read twice")
@@ -51,7 +63,9 @@ def batch(
         give_up("the output must not be the input")
     try:
         with closing(Results(output, settings.model)) as results:
-            job = Job(source, results)
+            if "model" not in settings.model_fields_set:
+                settings = _with_model_it_began_with(settings, source, results)
+            job = Job(source, results, retry_cut_off)
             if not job.tally.lines:
                 give_up(f"{source} holds no requests")
             seconds = _run(job, settings)
@@ -61,8 +75,18 @@ def batch(
     _summarize(job.tally, seconds, output)
     if job.tally.done < job.tally.lines:
         raise typer.Exit(INTERRUPTED)
-    if job.tally.failed:
+    if job.tally.failed or job.tally.invalid:
         raise typer.Exit(FOUND_FAULTS)
+
+
+def _with_model_it_began_with(settings: EngineSettings, source: Path, results: Results) -> EngineSettings:
+    if settings.model == _FORMER_DEFAULT_MODEL or not results.began_with(
+        _FORMER_DEFAULT_MODEL, read_lines(source)
+    ):
+        return settings
+    say(f"Going on with {_FORMER_DEFAULT_MODEL}, the default model when this batch began.", err=True)
+    results.model = _FORMER_DEFAULT_MODEL
+    return settings.model_copy(update={"model": _FORMER_DEFAULT_MODEL})
 
 
 def _run(job: Job, settings: EngineSettings) -> float:
@@ -82,14 +106,12 @@ def _run(job: Job, settings: EngineSettings) -> float:
 async def _run_on(engine: "Engine", job: Job, settings: EngineSettings) -> None:
     from formwork.server.service import Service
 
-    async with engine:
-        with progress_bar() as bar:
-            task = bar.add_task("", total=job.tally.lines, completed=job.tally.done)
-            await job.run(
-                Service(engine, settings.name).answer,
-                concurrency=settings.max_running,
-                on_row=lambda: bar.update(task, completed=job.tally.done),
-            )
+    with (
+        closing(Service(engine, settings.name)) as service,
+        progress(job.tally.lines, job.tally.done) as advance,
+    ):
+        async with engine:
+            await job.run(service.answer, settings.max_running, on_row=advance)
 
 
 def _summarize(tally: Tally, seconds: float, output: Path) -> None:
@@ -100,7 +122,9 @@ def _summarize(tally: Tally, seconds: float, output: Path) -> None:
         rates = f"{tally.answered / seconds:.2f} requests and {tally.tokens / seconds:.0f} tokens a second"
         say(f"  {tally.answered} answered in {seconds:.1f} s: {rates}")
     if tally.cut_off:
-        say(f"  {tally.cut_off} of those cut off by a token limit")
+        invalid = f", which leaves {tally.invalid} invalid" if tally.invalid else ""
+        say(f"  {tally.cut_off} of those cut off by a token limit{invalid}")
+        say("    To ask again for just those, add --retry-cut-off TOKENS.")
     if tally.failed:
         say(
             f"  {tally.failed} failed"
@@ -109,4 +133,4 @@ def _summarize(tally: Tally, seconds: float, output: Path) -> None:
     for line in sorted(tally.first_failures, key=lambda line: line.number):
         say(f"    Line {line.number}: {line.message[:300]}")
     if tally.done < tally.lines:
-        say("Interrupted. Run the same command again to go on.")
+        say(f"Interrupted. {RESUME}")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from formwork.server.cli.terminal import give_up, progress_bar, say
-from formwork.server.jsontext import NotJson, parse
+from formwork.server.cli.flags import json_object
+from formwork.server.cli.terminal import give_up, progress, say
 
 if TYPE_CHECKING:
     from formwork.server.bench.report import Report
@@ -51,21 +51,14 @@ def bench(
     from formwork.server.bench.client import BenchOptions, measure
     from formwork.server.bench.workload import BenchError, load_workload
 
-    try:
-        extra_fields = parse(extra)
-    except NotJson as error:
-        give_up(f"--extra is {error}")
-    if not isinstance(extra_fields, dict):
-        give_up("--extra must be a JSON object")
-    options = BenchOptions(concurrency, model, api_key, temperature, stream, extra_fields)
+    options = BenchOptions(concurrency, model, api_key, temperature, stream, json_object(extra, "--extra"))
 
     try:
         cases = load_workload(workload) if workload else builtin_workload(skip + (count or _BUILTIN_COUNT))
         if not (chosen := cases[skip:][:count]):
             give_up(f"--skip {skip} leaves none of the {len(cases)} requests")
-        with progress_bar() as bar:
-            task = bar.add_task("", total=len(chosen))
-            report = asyncio.run(measure(url, chosen, options, on_reply=lambda: bar.advance(task)))
+        with progress(len(chosen)) as advance:
+            report = asyncio.run(measure(url, chosen, options, on_reply=advance))
     except (BenchError, OSError) as error:
         give_up(error)
 

@@ -10,6 +10,8 @@ from pydantic import SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings
 
+from formwork.server.cli.terminal import give_up
+from formwork.server.jsontext import NotJson, parse
 from formwork.server.settings import ENV_PREFIX
 
 Command = Callable[..., None]
@@ -37,13 +39,25 @@ def with_settings(cls: type[BaseSettings], argument: str | None = None) -> Calla
     return decorate
 
 
+def json_object(text: str, flag: str) -> dict[str, Any]:
+    try:
+        value = parse(text)
+    except NotJson as error:
+        give_up(f"{flag} is {error}")
+    if not isinstance(value, dict):
+        give_up(f"{flag} must be a JSON object")
+    return value
+
+
 def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:
     # Every flag defaults to None, so that pydantic-settings can tell which were given.
     kind: Any = str if field.annotation == SecretStr | None else field.annotation
     default = {True: "on", False: "off"}[field.default] if kind is bool else field.default
     explanation = field.description if default in (None, []) else f"{field.description} [default: {default}]"
     declare = typer.Argument if positional else typer.Option
-    annotation = Annotated[kind | None, declare(help=explanation, show_default=False)]
+    # pydantic-settings reads the variables, also in a command whose own flags Typer reads them for.
+    options: dict[str, Any] = {} if positional else {"allow_from_autoenv": False}
+    annotation = Annotated[kind | None, declare(help=explanation, show_default=False, **options)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

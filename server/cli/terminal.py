@@ -1,5 +1,8 @@
 """What the commands that work on files have in common at the terminal."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import typer
@@ -9,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 FOUND_FAULTS = 1
 COULD_NOT_RUN = 2
 INTERRUPTED = 130
+RESUME = "Run the same command again to go on."
+_LOG_SECONDS = 30
 
 
 def say(line: str, *, err: bool = False) -> None:
@@ -21,17 +26,23 @@ def give_up(error: Exception | str) -> NoReturn:
     raise typer.Exit(COULD_NOT_RUN)
 
 
-def progress_bar() -> Progress:
-    """On stderr, and only where that is a terminal."""
+@contextmanager
+def progress(total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Gives the function to call for each item. On stderr: a bar in a terminal, else a line now and then."""
     console = Console(stderr=True)
-    return Progress(
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        "left",
-        TimeRemainingColumn(),
-        console=console,
-        refresh_per_second=2,
-        transient=True,
-        disable=not console.is_terminal,
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
+    bar = Progress(
+        *columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal
     )
+    task = bar.add_task("", total=total, completed=done)
+    logged = time.monotonic()
+
+    def advance() -> None:
+        nonlocal logged
+        bar.advance(task)
+        if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
+            logged = time.monotonic()
+            say(f"{bar.tasks[0].completed:.0f} of {total} done", err=True)
+
+    with bar:
+        yield advance

@@ -109,6 +109,6 @@ def test_a_busy_port_fails_before_the_model_loads(monkeypatch):
 
 
 def test_the_command_line_and_the_app_load_no_heavy_library():
-    code = "import sys, formwork.server.cli.main, formwork.server.app\n"
+    code = "import sys, formwork.server.cli.main, formwork.server.http.app\n"
     code += "print({'torch', 'transformers', 'ray'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

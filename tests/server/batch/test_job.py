@@ -159,7 +159,7 @@ def test_a_file_that_is_not_an_output_is_left_alone(folder, content):
 def test_two_runs_cannot_share_an_output(folder):
     folder.write(request("a"))
     with closing(Results(folder.output, "m")) as first:
-        for step in (lambda: None, first.keep_only_successes):
+        for step in (lambda: None, first.keep_only_answers):
             step()
             with pytest.raises(BatchError, match="another run is writing"):
                 folder.run()

@@ -10,23 +10,13 @@ from typer.testing import CliRunner
 from formwork.server.cli.main import app
 from tests.engine.scripted import ScriptedRunner, says, scripted_engine
 from tests.model import MODEL
+from tests.server.cli.conftest import files_limited_to
 from tests.server.harness import wait_until
 
 SCHEMA = {"type": "object", "properties": {"cold": {"type": "boolean"}}, "required": ["cold"]}
+pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
+
 MESSAGES = [{"role": "user", "content": "Is snow cold?"}]
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def interruptible():
-    """A shell starts its background jobs with SIGINT ignored, and the tests may be one."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
 
 
 def write_requests(*requests):
@@ -92,6 +82,54 @@ def test_an_interrupted_run_says_so_and_a_finished_one_loads_no_model(monkeypatc
     finished = batch()
     assert (finished.exit_code, "8 answered by an earlier run" in finished.stdout) == (0, True)
     assert read_rows() == rows
+
+
+def contents():
+    return [
+        row["response"]["body"]["choices"][0]["message"]["content"] for _, row in sorted(read_rows().items())
+    ]
+
+
+@pytest.mark.parametrize("raised", ["by the flag", "on that line", "on every line"])
+def test_only_the_replies_that_were_cut_off_are_retried(monkeypatch, raised):
+    def write(first, second):
+        body = {"messages": MESSAGES, "temperature": 0, "structured_outputs": {"json": SCHEMA}}
+        write_requests({"body": body | {"max_tokens": first}}, {"body": body | {"max_tokens": second}})
+
+    load_scripted(monkeypatch, says('{"cold": true}'))
+    write(30, 2)
+    for run in (batch(), batch()):
+        assert run.exit_code == 1
+        assert "leaves 1 invalid" in run.stdout and "--retry-cut-off" in run.stdout
+    before = read_rows()
+
+    load_scripted(monkeypatch, says('{"cold": false}'))
+    if raised != "by the flag":
+        write(30 if raised == "on that line" else 50, 50)
+    assert batch(*["--retry-cut-off=50"] * (raised == "by the flag")).exit_code == 0
+    assert contents() == ['{"cold": true}', '{"cold": false}']
+    assert read_rows()["r0"] == before["r0"]
+    assert "2 answered by an earlier run" in batch().stdout
+
+
+def test_free_text_that_was_cut_off_is_an_answer(monkeypatch):
+    load_scripted(monkeypatch, says("Yes, it is."))
+    write_requests({"body": {"messages": MESSAGES, "max_tokens": 1, "response_format": {"type": "text"}}})
+    assert batch().exit_code == 0
+
+
+def test_a_failed_write_names_the_file_and_the_run_resumes(monkeypatch):
+    load_scripted(monkeypatch, says("Yes."))
+    write_requests(*[{"body": {"messages": MESSAGES, "temperature": 0}}] * 6)
+    with files_limited_to(2000):
+        failed = batch()
+    assert failed.exit_code == 2
+    assert f"can't write {Path('out.jsonl').resolve()}: File too large" in failed.stderr
+    assert "run the same command again" in failed.stderr
+
+    resumed = batch()
+    assert "answered by an earlier run" in resumed.stdout
+    assert contents() == ["Yes."] * 6
 
 
 def test_the_input_is_never_overwritten():
