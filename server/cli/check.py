@@ -11,12 +11,11 @@ from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.errors import GrammarError
 from formwork.server.cli.terminal import FOUND_FAULTS, give_up, say
 from formwork.server.errors import placed
+from formwork.server.extraction.schema import unwrap_schema
 from formwork.server.jsontext import NotJson, decode, parse
 
 if TYPE_CHECKING:
     from formwork.grammar.schema import SchemaGrammar
-
-_NAMED_SCHEMA_FIELDS = {"type", "name", "description", "strict", "schema"}
 
 
 def check(
@@ -58,13 +57,9 @@ def check(
 
 def _read_schema(path: Path, strict: bool) -> JsonSchema:
     text = decode(path.read_bytes())
-    named = parse(text)
-    # Read as a schema, a `response_format` or its inner object would admit every document.
-    if isinstance(named, dict) and named.get("type") == "json_schema":
-        named = named.get("json_schema", named)
-    if isinstance(named, dict) and {"name", "schema"} <= named.keys() <= _NAMED_SCHEMA_FIELDS:
-        return JsonSchema(json.dumps(named["schema"]), strict or named.get("strict") is True)
-    return JsonSchema(text, strict)
+    given = parse(text)
+    schema, is_strict = unwrap_schema(given)
+    return JsonSchema(text if schema is given else json.dumps(schema), strict or is_strict)
 
 
 def _check_document(path: Path, grammar: "SchemaGrammar") -> bool:

@@ -8,6 +8,7 @@ from formwork.server.cli.batch import batch
 from formwork.server.cli.bench import bench
 from formwork.server.cli.check import check
 from formwork.server.cli.cluster import cluster
+from formwork.server.cli.extract import extract
 from formwork.server.cli.serve import serve
 from formwork.version import VERSION
 
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(cluster)
 app.command()(batch)
+app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(extract)
 app.command()(check)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(bench)
 

@@ -1,0 +1,51 @@
+"""The report of `formwork extract --labels`."""
+
+from formwork.server.cli.terminal import say
+from formwork.server.extraction.examples import Examples
+from formwork.server.extraction.scoring import Counts, Scorer
+
+_MISSES_SHOWN = 10
+_VALUE_CHARACTERS = 80
+
+
+def print_scores(scorer: Scorer, precision: float, examples: Examples | None) -> None:
+    say("")
+    say(f"Scored {scorer.documents} documents against their labels.")
+    if unused := scorer.unused_labels:
+        say(f"{len(unused)} labels match no document's id, file name or text, such as {unused[0].place}.")
+    if examples and (leaked := scorer.texts & {example.text for example in examples.all}):
+        say(f"{len(leaked)} of the documents are also examples, which flatters these figures.")
+    if not scorer.fields:
+        return
+    rows = [*scorer.fields.items(), ("All", scorer.total)]
+    width = max(len("Field"), *(len(name) for name, _ in rows))
+    say("")
+    say(_line("Field", width, ["Precision", "Recall", "F1", "Right", "Wrong", "Invented", "Missed"]))
+    for name, counts in rows:
+        say(_line(name, width, _figures(counts)))
+
+    say("")
+    if threshold := scorer.threshold(precision):
+        share = f"{threshold.passing} of {scorer.total.given} ({threshold.passing / scorer.total.given:.0%})"
+        say(f"At a confidence of {threshold.confidence} or more, precision is {threshold.precision:.2f}.")
+        say(f"Values that pass: {share}.")
+    else:
+        say(f"No confidence gives a precision of {precision}.")
+
+    if scorer.misses:
+        say("")
+        say("The most confident misses:")
+    for miss in sorted(scorer.misses, key=lambda miss: -miss.confidence)[:_MISSES_SHOWN]:
+        given, expected = ((value or "nothing")[:_VALUE_CHARACTERS] for value in (miss.given, miss.expected))
+        say(f"  {miss.confidence:.2f}  {miss.id}  {miss.field}: {given}, but the label has {expected}")
+
+
+def _figures(counts: Counts) -> list[str]:
+    ratios = [
+        "-" if ratio is None else f"{ratio:.2f}" for ratio in (counts.precision, counts.recall, counts.f1)
+    ]
+    return [*ratios, *map(str, (counts.right, counts.wrong, counts.invented, counts.missed))]
+
+
+def _line(name: str, width: int, cells: list[str]) -> str:
+    return name.ljust(width) + "".join(cell.rjust(11) for cell in cells)

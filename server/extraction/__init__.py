@@ -1,0 +1,1 @@
+"""From documents to checked records: what `formwork extract` and `LLM.extract` share."""

@@ -1,0 +1,91 @@
+"""The two ways to a model: an engine in this process, and a server."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import httpx
+
+from formwork.server.batch.concurrency import Answer
+from formwork.server.errors import ApiError
+from formwork.server.extraction.records import ExtractionError
+
+if TYPE_CHECKING:
+    from formwork.engine.engine import Engine
+
+_RETRY_SECONDS = (0.5, 2, 5, 10, 20)
+"""The waits for a server that has answered before and now does not, as while it restarts."""
+_TIMEOUT = httpx.Timeout(3600, connect=10)
+
+
+@dataclass(frozen=True)
+class Client:
+    answer: Answer
+    context: int
+    """The most tokens of a prompt and its reply."""
+
+
+@asynccontextmanager
+async def local_client(engine: "Engine", name: str) -> AsyncIterator[Client]:
+    from formwork.server.service import Service
+
+    with closing(Service(engine, name)) as service:
+        async with engine:
+            yield Client(service.answer, engine.max_length)
+
+
+class Server:
+    """A Formwork server. Building one asks it which model it has."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        root = url.strip().rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        self._url = root if "://" in root else f"http://{root}"
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        try:
+            response = httpx.get(f"{self._url}/v1/models", headers=self._headers, trust_env=False)
+            card = _reply_of(response)["data"][0]
+            self.model: str = card["id"]
+            self._context: int = card["max_model_len"]
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, ApiError) as error:
+            raise ExtractionError(f"can't use {self._url}: {str(error) or type(error).__name__}") from None
+        except (LookupError, TypeError):
+            raise ExtractionError(f"{self._url} is not a Formwork server") from None
+
+    @asynccontextmanager
+    async def client(self) -> AsyncIterator[Client]:
+        async with httpx.AsyncClient(
+            base_url=self._url,
+            headers=self._headers | {"Content-Type": "application/json"},
+            timeout=_TIMEOUT,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            trust_env=False,
+        ) as http:
+
+            async def answer(route: str, body: bytes) -> dict[str, Any]:
+                for seconds in (0, *_RETRY_SECONDS):
+                    await asyncio.sleep(seconds)
+                    try:
+                        response = await http.post(route, content=body)
+                    except httpx.HTTPError as error:
+                        reason = str(error) or type(error).__name__
+                        continue
+                    if response.status_code not in (502, 503, 504):
+                        return _reply_of(response)
+                    reason = f"HTTP {response.status_code}"
+                raise ExtractionError(f"{self._url} has stopped answering: {reason}")
+
+            yield Client(answer, self._context)
+
+
+def _reply_of(response: httpx.Response) -> dict[str, Any]:
+    """Raises the `ApiError` that the server raised."""
+    status = response.status_code
+    try:
+        if response.is_success:
+            return response.json()
+        error = response.json()["error"]
+        raise ApiError(error["message"], error["param"], status=status, code=error["code"])
+    except (ValueError, LookupError, TypeError):
+        raise ApiError(f"HTTP {status}, and not in the API's format.", status=status) from None

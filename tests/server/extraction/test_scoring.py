@@ -1,0 +1,45 @@
+import pytest
+
+from formwork.server.extraction.documents import Document
+from formwork.server.extraction.labelled import Labelled
+from formwork.server.extraction.records import ExtractionError, Record
+from formwork.server.extraction.scoring import Counts, Miss, Scorer, Threshold
+
+
+def scored(*rows):
+    """Each row is a record's value, its confidences by pointer, and its label."""
+    scorer = Scorer(Labelled("line", number, None, row[2]) for number, row in enumerate(rows))
+    for number, (value, confidences, _) in enumerate(rows):
+        evidence = [{"pointer": pointer, "confidence": each} for pointer, each in confidences.items()]
+        scorer.add(Document(str(number)), Record(id=number, value=value, evidence=evidence))
+    return scorer
+
+
+def test_values_are_right_wrong_invented_or_missed():
+    scorer = scored(
+        ({"a": 1.0, "b": ["x", "x", "y"], "unlabelled": 1}, {}, {"a": 1, "b": ["y", "x"]}),
+        ({"a": 2, "b": []}, {"/a": 0.7}, {"a": 3, "b": ["z"]}),
+        ({"a": 4, "b": ["two  words"]}, {}, {"a": None, "b": ["two words"]}),
+        (None, {}, {"a": 5}),
+    )
+    assert scorer.fields == {"a": Counts(1, 1, 1, 1), "b": Counts(3, 0, 1, 1)}
+    assert (scorer.total.precision, scorer.total.recall, scorer.total.f1) == (4 / 7, 4 / 7, 4 / 7)
+    assert max(scorer.misses, key=lambda miss: miss.confidence) == Miss(1, "a", "2", "3", 0.7)
+
+
+def test_the_threshold_is_the_lowest_that_holds_and_never_splits_a_tie():
+    outcomes = [(0.9, 1), (0.8, 0), (0.7, 1), (0.6, 1), (0.5, 1), (0.5, 0), (0.5, 0)]
+    scorer = scored(*[({"a": 1}, {"/a": confidence}, {"a": label}) for confidence, label in outcomes])
+    assert scorer.threshold(0.75) == Threshold(0.6, 0.75, 4)
+    assert scorer.threshold(1) == Threshold(0.9, 1, 1)
+    assert scored(({"a": 1}, {"/a": 1}, {"a": 2})).threshold(0.5) is None
+
+
+def test_a_label_is_found_by_id_file_name_or_text():
+    labels = [Labelled("1", "a.txt", None, 1), Labelled("2", None, "Tea", 1), Labelled("3", "gone", None, 1)]
+    scorer = Scorer(labels)
+    for document in (Document("in/a.txt"), Document(5, "Tea"), Document("other")):
+        scorer.add(document, Record(id=document.id, value=1))
+    assert (scorer.documents, scorer.total.right, scorer.unused_labels) == (2, 2, labels[2:])
+    with pytest.raises(ExtractionError, match="label one document differently"):
+        Scorer([Labelled("1", 1, None, "x"), Labelled("2", "1", None, "y")])
