@@ -1,1 +1,54 @@
-"""Structured output from open models."""
+"""Structured output from open models. The names in `__all__` are public, and the subpackages are not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from formwork.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from formwork.engine.errors import ModelRefused
+    from formwork.server.errors import ApiError
+    from formwork.server.extraction.records import ExtractionError, Record
+    from formwork.server.library.async_llm import AsyncLLM
+    from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, ParseError
+    from formwork.server.library.llm import LLM
+    from formwork.server.library.quote import Quote
+
+__all__ = [
+    "LLM",
+    "ApiError",
+    "AsyncLLM",
+    "ChatCompletion",
+    "ChatCompletionChunk",
+    "ExtractionError",
+    "ModelRefused",
+    "ParseError",
+    "Quote",
+    "Record",
+    "__version__",
+]
+
+# Each is imported on first use, since every subpackage and compile worker imports this file.
+_MODULES = {
+    "LLM": "server.library.llm",
+    "ApiError": "server.errors",
+    "AsyncLLM": "server.library.async_llm",
+    "ChatCompletion": "server.library.completions",
+    "ChatCompletionChunk": "server.library.completions",
+    "ExtractionError": "server.extraction.records",
+    "ModelRefused": "engine.errors",
+    "ParseError": "server.library.completions",
+    "Quote": "server.library.quote",
+    "Record": "server.extraction.records",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,125 @@
+"""The awaited API."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import closing, suppress
+from typing import Any, Literal, Self, overload
+
+from formwork.server.body import Json
+from formwork.server.extraction.records import Record
+from formwork.server.library.base import BaseLLM, Messages, extraction_task
+from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, Parsed
+from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs
+
+
+class AsyncLLM(BaseLLM):
+    """`LLM` with its methods awaited. The model loads on `async with` or the first call, off the loop."""
+
+    async def __aenter__(self) -> Self:
+        await self._load()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Frees the model's memory, threads and processes."""
+        await asyncio.to_thread(self._session.close)
+
+    async def chat(
+        self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
+    ) -> ChatCompletion[Parsed]:
+        """As `LLM.chat`. Cancelling it ends the request."""
+        await self._load()
+        return await asyncio.wrap_future(self._start_chat(messages, response_format, fields))
+
+    @overload
+    async def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: type[Parsed] | Json | None = None,
+        return_exceptions: Literal[False] = False,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[ChatCompletion[Parsed]]: ...
+
+    @overload
+    async def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: type[Parsed] | Json | None = None,
+        return_exceptions: bool,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[ChatCompletion[Parsed] | BaseException]: ...
+
+    async def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: Any = None,
+        return_exceptions: bool = False,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[Any]:
+        """As `LLM.chat_batch`."""
+        await self._load()
+        replies: list[Any] = []
+        with closing(self._start_batch(conversations, response_format, fields, progress)) as futures:
+            for future in futures:
+                try:
+                    replies.append(await asyncio.wrap_future(future))
+                except Exception as error:
+                    if not return_exceptions:
+                        raise
+                    replies.append(error)
+        return replies
+
+    async def stream(
+        self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
+    ) -> AsyncGenerator[ChatCompletionChunk, None]:
+        """As `LLM.stream`, for `async for`."""
+        await self._load()
+        loop = asyncio.get_running_loop()
+        chunks: asyncio.Queue[ChatCompletionChunk | None] = asyncio.Queue()
+
+        def put(chunk: ChatCompletionChunk | None) -> None:
+            # The caller's loop may have ended in mid-reply.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+
+        future = self._start_stream(messages, response_format, fields, put)
+        try:
+            while chunk := await chunks.get():
+                yield chunk
+            future.result()
+        finally:
+            future.cancel()
+
+    async def extract(
+        self,
+        inputs: Inputs,
+        schema: type[Parsed] | Json | AnyPath,
+        instructions: str | None = None,
+        examples: ExampleRows | None = None,
+        quote: bool = False,
+        *,
+        shots: int | None = None,
+        column: str = "text",
+        progress: bool = True,
+        **fields: Any,
+    ) -> AsyncGenerator[Record[Parsed], None]:
+        """As `LLM.extract`, for `async for`."""
+        task = await asyncio.to_thread(
+            extraction_task, schema, instructions, examples, shots, quote, column, fields
+        )
+        await self._load()
+        with closing(self._start_extraction(inputs, task, column, progress)) as futures:
+            for future in futures:
+                yield await asyncio.wrap_future(future)
+
+    async def _load(self) -> None:
+        if not self._session.started:
+            await asyncio.to_thread(self._session.start)

@@ -1,0 +1,144 @@
+"""What `LLM` and `AsyncLLM` share: starting each kind of work. They differ only in how they wait for it."""
+
+import asyncio
+import json
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+from tqdm import tqdm
+
+from formwork.server.batch.concurrency import answer_patiently, in_order
+from formwork.server.body import Json
+from formwork.server.extraction.clients import Client
+from formwork.server.extraction.documents import Document
+from formwork.server.extraction.examples import Examples
+from formwork.server.extraction.extractor import READ_AHEAD, Extractor, Task
+from formwork.server.extraction.records import Record
+from formwork.server.extraction.schema import RecordSchema, SchemaSource
+from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, read_completion
+from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, documents_of, examples_of
+from formwork.server.library.session import Session
+from formwork.server.settings import EngineSettings
+
+Messages = str | Sequence[Mapping[str, Any] | BaseModel]
+"""A conversation in Chat's shape, or the text of one user message."""
+
+_CHAT = "/v1/chat/completions"
+_QUIET_SECONDS = 2
+"""Work that is quicker than this shows no progress."""
+
+
+class BaseLLM:
+    def __init__(self, model: AnyPath | None = None, **flags: Any) -> None:
+        if unknown := flags.keys() - EngineSettings.model_fields.keys():
+            known = ", ".join(sorted(EngineSettings.model_fields))
+            raise TypeError(f"{min(unknown)!r} is not an option. The options are {known}.")
+        self._session = Session(EngineSettings(**flags if model is None else flags | {"model": model}))
+        # Not `close`, since the garbage collector may run on a thread that it would wait for.
+        weakref.finalize(self, self._session.stop)
+
+    def _start_chat(self, messages: Messages, response_format: Any, fields: Json) -> Future[ChatCompletion]:
+        return self._session.submit(self._chat(_body(messages, response_format, fields), response_format))
+
+    def _start_batch(
+        self, conversations: Iterable[Messages], response_format: Any, fields: Json, progress: bool
+    ) -> Generator[Future[ChatCompletion], None, None]:
+        if isinstance(conversations, str):
+            raise TypeError("chat_batch takes a list of conversations. For one, use chat.")
+        running = asyncio.Semaphore(self._session.settings.max_running)
+        shared = _body([], response_format, fields)
+
+        async def chat(index: int, messages: Messages) -> ChatCompletion:
+            async with running:
+                try:
+                    return await self._chat(shared | {"messages": _plain(messages)}, response_format)
+                except Exception as error:
+                    error.add_note(f"This was the conversation at index {index}.")
+                    raise
+
+        futures = (self._session.submit(chat(*each)) for each in enumerate(conversations))
+        return self._in_order(futures, conversations, progress)
+
+    def _start_stream(
+        self, messages: Messages, response_format: Any, fields: Json, put: Callable[[Any], object]
+    ) -> Future[None]:
+        """`put` gets each chunk, on the engine's thread, and then None."""
+        body = json.dumps(_body(messages, response_format, fields) | {"stream": True}).encode()
+        stream = self._session.stream(_CHAT, body, lambda event: put(ChatCompletionChunk(**event)))
+        future = self._session.submit(stream)
+        future.add_done_callback(lambda _: put(None))
+        return future
+
+    def _start_extraction(
+        self, inputs: Inputs, task: Task, column: str, progress: bool
+    ) -> Generator[Future[Record], None, None]:
+        session = self._session
+        extractor = Extractor(task, Client(session.answer, session.context), session.settings.max_running)
+
+        async def record(document: Document) -> Record:
+            found = await extractor.record(document)
+            if found.value is not None:
+                found.value = task.schema.instance(found.value)
+            return found
+
+        futures = (session.submit(record(document)) for document in documents_of(inputs, column))
+        return self._in_order(futures, inputs, progress)
+
+    async def _chat(self, body: Json, response_format: Any) -> ChatCompletion:
+        return read_completion(await answer_patiently(self._session.answer, _CHAT, body), response_format)
+
+    def _in_order(
+        self, futures: Iterator[Future], source: Any, progress: bool
+    ) -> Generator[Future, None, None]:
+        total = len(source) if isinstance(source, Sized) and not isinstance(source, str) else None
+        with (
+            tqdm(total=total, delay=_QUIET_SECONDS, disable=not progress, mininterval=1) as bar,
+            closing(in_order(futures, READ_AHEAD * self._session.settings.max_running)) as ordered,
+        ):
+            for future in ordered:
+                yield future
+                bar.update()
+
+
+def extraction_task(
+    schema: SchemaSource,
+    instructions: str | None,
+    examples: ExampleRows | None,
+    shots: int | None,
+    quote: bool,
+    column: str,
+    fields: Json,
+) -> Task:
+    record_schema = RecordSchema(schema)
+    shown = (
+        None
+        if examples is None
+        else Examples(examples_of(examples, record_schema, column), record_schema, shots)
+    )
+    return Task(record_schema, instructions, shown, quote, fields)
+
+
+def _body(messages: Messages, response_format: Any, fields: Json) -> Json:
+    if fields.get("stream"):
+        raise TypeError("For chunks, call stream() in place of passing stream=True.")
+    if isinstance(response_format, type):
+        if not issubclass(response_format, BaseModel):
+            raise TypeError(f"response_format must be a dict or a Pydantic class, not {response_format}.")
+        named = {
+            "name": response_format.__name__,
+            "schema": response_format.model_json_schema(),
+            "strict": True,
+        }
+        response_format = {"type": "json_schema", "json_schema": named}
+    return to_jsonable_python(fields) | {"messages": _plain(messages), "response_format": response_format}
+
+
+def _plain(messages: Messages) -> Any:
+    return (
+        [{"role": "user", "content": messages}] if isinstance(messages, str) else to_jsonable_python(messages)
+    )

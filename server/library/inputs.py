@@ -1,0 +1,59 @@
+"""From the Python values that `extract` takes to documents and examples."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from formwork.server.extraction.documents import Document, find_documents, row_document
+from formwork.server.extraction.formats import READERS
+from formwork.server.extraction.labelled import Labelled, read_labelled
+from formwork.server.extraction.schema import RecordSchema
+from formwork.server.extraction.tables import TABLE_READERS, Row, column_key
+
+AnyPath = str | os.PathLike[str]
+Inputs = AnyPath | Iterable[AnyPath | Mapping[str, Any]]
+ExampleRows = AnyPath | Iterable[Mapping[str, Any]]
+
+
+def documents_of(inputs: Inputs, column: str) -> Iterator[Document]:
+    """`inputs` alone is a path or a glob. Inside an iterable, a string is always a text."""
+    if isinstance(inputs, str | os.PathLike):
+        yield from find_documents([os.fspath(inputs)], column)
+        return
+    for index, item in enumerate([inputs] if isinstance(inputs, Mapping) else inputs):
+        if isinstance(item, os.PathLike):
+            yield from find_documents([os.fspath(item)], column, whole_input=False)
+        elif isinstance(item, Mapping):
+            cells = {column_key(str(key)): cell for key, cell in item.items()}
+            yield row_document(Row(f"index {index}", cells), index, column)
+        elif not isinstance(item, str):
+            yield Document(
+                index, error=f"An input must be a str, a Path or a mapping, not {type(item).__name__}."
+            )
+        elif _names_a_file(item):
+            # A text from a stranger must never make us read a file.
+            yield Document(
+                index, error=f'It names a file. Give Path({item!r}) to read that, or {{"text": ...}}.'
+            )
+        else:
+            yield Document(index, item)
+
+
+def examples_of(rows: ExampleRows, schema: RecordSchema, column: str) -> Iterator[Labelled]:
+    if isinstance(rows, str | os.PathLike):
+        yield from read_labelled(Path(rows), schema, column)
+        return
+    for index, row in enumerate(rows):
+        if not (isinstance(row, Mapping) and isinstance(row.get("text"), str) and "expected" in row):
+            raise TypeError(f'examples[{index}] must be a mapping with a string "text" and "expected".')
+        yield Labelled(
+            f"examples[{index}]", None, row["text"], to_jsonable_python(row["expected"], by_alias=True)
+        )
+
+
+def _names_a_file(text: str) -> bool:
+    # Path.is_file raises for a name that is too long.
+    return text.lower().endswith((*READERS, *TABLE_READERS)) and os.path.isfile(text)  # noqa: PTH113

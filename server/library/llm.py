@@ -1,0 +1,118 @@
+"""The blocking API."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any, Literal, Self, overload
+
+from formwork.server.body import Json
+from formwork.server.extraction.records import Record
+from formwork.server.library.base import BaseLLM, Messages, extraction_task
+from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, Parsed
+from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs
+
+
+class LLM(BaseLLM):
+    """A model in this process. Any thread may call it, also one in which an event loop is running."""
+
+    def __init__(self, model: AnyPath | None = None, **flags: Any) -> None:
+        """Loads the model, or raises `ModelRefused`. `flags` are those of `formwork serve` for a model."""
+        super().__init__(model, **flags)
+        self._session.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the model's memory, threads and processes."""
+        self._session.close()
+
+    def chat(
+        self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
+    ) -> ChatCompletion[Parsed]:
+        """The reply of /v1/chat/completions to these fields. Raises `ApiError` where that gives an error.
+
+        If `response_format` is a Pydantic class, `message.parsed` is an instance, or `ParseError` is raised.
+        """
+        future = self._start_chat(messages, response_format, fields)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    @overload
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: type[Parsed] | Json | None = None,
+        return_exceptions: Literal[False] = False,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[ChatCompletion[Parsed]]: ...
+
+    @overload
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: type[Parsed] | Json | None = None,
+        return_exceptions: bool,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[ChatCompletion[Parsed] | BaseException]: ...
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: Any = None,
+        return_exceptions: bool = False,
+        progress: bool = True,
+        **fields: Any,
+    ) -> list[Any]:
+        """`chat` for each conversation, batched by the engine, in order.
+
+        The first failure is raised and ends the rest. With `return_exceptions`, it takes its reply's place.
+        """
+        with closing(self._start_batch(conversations, response_format, fields, progress)) as futures:
+            return [(return_exceptions and future.exception()) or future.result() for future in futures]
+
+    def stream(
+        self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
+    ) -> Generator[ChatCompletionChunk, None, None]:
+        """The chunks of `chat`'s reply. Closing or dropping the generator ends the request."""
+        chunks: SimpleQueue[ChatCompletionChunk | None] = SimpleQueue()
+        future = self._start_stream(messages, response_format, fields, chunks.put)
+        try:
+            while chunk := chunks.get():
+                yield chunk
+            future.result()
+        finally:
+            future.cancel()
+
+    def extract(
+        self,
+        inputs: Inputs,
+        schema: type[Parsed] | Json | AnyPath,
+        instructions: str | None = None,
+        examples: ExampleRows | None = None,
+        quote: bool = False,
+        *,
+        shots: int | None = None,
+        column: str = "text",
+        progress: bool = True,
+        **fields: Any,
+    ) -> Generator[Record[Parsed], None, None]:
+        """A record for each document, lazily and in order. One that fails has `error`, and the rest go on.
+
+        `inputs` is a file, a folder or a glob, or an iterable of texts, `Path`s and `{"id", "text"}` rows.
+        `examples` is a file, or `{"text", "expected"}` rows. `fields` go into each chat request.
+        """
+        task = extraction_task(schema, instructions, examples, shots, quote, column, fields)
+        with closing(self._start_extraction(inputs, task, column, progress)) as futures:
+            for future in futures:
+                yield future.result()

@@ -1,0 +1,126 @@
+"""An engine on a thread and an event loop of its own, so that it needs nothing of the caller's."""
+
+import asyncio
+import gc
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from formwork.server.body import Json
+from formwork.server.errors import ApiError
+from formwork.server.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from formwork.engine.engine import Engine
+    from formwork.server.service import Service
+
+Result = TypeVar("Result")
+
+_CLOSED = "The model has been closed."
+
+
+class Session:
+    """The coroutines are for `submit`. The other methods are for any thread but the engine's."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.context = 0
+        """The most tokens of a prompt and its reply, once started."""
+        self._lock = threading.RLock()
+        self._closed = False
+        self._service: Service | None = None
+        self._thread: threading.Thread | None = None
+        self._stop = asyncio.Event()
+
+    @property
+    def started(self) -> bool:
+        return self._service is not None
+
+    def start(self) -> None:
+        """Loads the model, unless that is done."""
+        from formwork.engine.loading import load_engine
+
+        with self._lock:
+            if self._closed:
+                raise RuntimeError(_CLOSED)
+            if self.started:
+                return
+            engine = load_engine(self.settings.engine_options())
+            self.context = engine.max_length
+            ready: Future[None] = Future()
+            self._thread = threading.Thread(
+                target=asyncio.run, args=(self._serve(engine, ready),), name="formwork-engine", daemon=True
+            )
+            self._thread.start()
+            ready.result()
+
+    def submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise RuntimeError(_CLOSED)
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def stop(self) -> None:
+        """Fails the requests that are running, and ends the engine's threads and processes in a moment."""
+        with self._lock:
+            if self.started and not self._closed:
+                self._loop.call_soon_threadsafe(self._stop.set)
+            self._closed = True
+
+    def close(self) -> None:
+        """Stops, and waits until everything is freed."""
+        self.stop()
+        if self._thread is None:
+            return
+        self._thread.join()
+        import torch
+
+        # The engine's parts refer to each other.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    async def answer(self, route: str, body: bytes) -> Json:
+        try:
+            return await self._running().answer(route, body)
+        except ApiError as error:
+            # A client of the server is sent to the log for the cause. This caller can have it.
+            if error.code == "internal_error":
+                raise error from error.__context__
+            raise
+
+    async def stream(self, route: str, body: bytes, emit: Callable[[Json], object]) -> None:
+        async with (
+            self._running().generation(route, body) as generation,
+            aclosing(generation.streamed()) as batches,
+        ):
+            async for events in batches:
+                for event in events:
+                    if error := event.get("error"):
+                        status = 500 if error["type"] == "server_error" else 422
+                        raise ApiError(error["message"], error["param"], status=status, code=error["code"])
+                    emit(event)
+
+    def _running(self) -> "Service":
+        if self._service is None:
+            raise RuntimeError(_CLOSED)
+        return self._service
+
+    async def _serve(self, engine: "Engine", ready: Future[None]) -> None:
+        from formwork.server.service import Service
+
+        self._loop = asyncio.get_running_loop()
+        try:
+            with closing(Service(engine, self.settings.name)) as service:
+                async with engine:
+                    self._service = service
+                    ready.set_result(None)
+                    await self._stop.wait()
+        except Exception as error:
+            if ready.done():
+                raise
+            ready.set_exception(error)
+        finally:
+            self._service = None
