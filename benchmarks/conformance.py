@@ -1,6 +1,6 @@
 """How exactly, and how quickly, labelled schemas are enforced.
 
-    python -m benchmarks.conformance FILE [--backends] [--every N]
+    python -m benchmarks.conformance FILE [--key-order ORDER] [--backends] [--every N]
 
 FILE has one JSON object a line: `name`, `schema`, the instances `valid` and `invalid`, and optionally
 raw texts `invalid_text` and `"expect": "refuse"`. Each text goes through the masks token by token.
@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -25,7 +25,7 @@ from tokenizers import Tokenizer
 
 from formwork.grammar.backends import Backends, Source
 from formwork.grammar.backends.source import BackendName
-from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.constraints import JsonSchema, KeyOrder
 from formwork.grammar.errors import ConstraintRefused, GrammarError, InvalidDocument
 from formwork.grammar.guides.grammar import MatcherGrammar, check_text
 from formwork.grammar.json.grammar import SchemaGrammar
@@ -60,8 +60,8 @@ def read_cases(path: Path) -> Iterator[Case]:
         yield from (json.loads(line) for line in lines if line.strip())
 
 
-def formwork(schema: str, backends: Backends) -> MatcherGrammar:
-    return SchemaGrammar(JsonSchema(schema), backends)
+def formwork(schema: str, backends: Backends, key_order: KeyOrder = "auto") -> MatcherGrammar:
+    return SchemaGrammar(JsonSchema(schema, key_order=key_order), backends)
 
 
 def backend_alone(name: BackendName, schema: str, backends: Backends) -> MatcherGrammar:
@@ -82,13 +82,13 @@ def judge(case: Case, build: Callable[[str], MatcherGrammar], tally: Tally) -> t
     if isinstance(grammar, SchemaGrammar):
         tally.notes[f"on {grammar.plan.backend}"] += 1
         tally.notes["need value checks"] += bool(grammar.checked_on_close)
-    spell = partial(json.dumps, ensure_ascii=False)
-    for text in [*map(spell, case["invalid"]), *case.get("invalid_text", ())]:
+    write = partial(json.dumps, ensure_ascii=False)
+    for text in [*map(write, case["invalid"]), *case.get("invalid_text", ())]:
         offset, by_last_validation = run_text(grammar, text, tally)
         tally.notes["invalid texts stopped only by the last validation"] += by_last_validation
         if offset is None:
             return "admits invalid", text
-    for text in map(spell, case["valid"]):
+    for text in map(write, case["valid"]):
         if (offset := run_text(grammar, text, tally)[0]) is not None:
             return "rejects valid", f"{text[max(0, offset - 60) : offset]} ✗ {text[offset : offset + 30]}"
     return "exact", ""
@@ -96,7 +96,7 @@ def judge(case: Case, build: Callable[[str], MatcherGrammar], tally: Tally) -> t
 
 def run_text(grammar: MatcherGrammar, text: str, tally: Tally) -> tuple[int | None, bool]:
     """Where the text is rejected, if it is, and whether only the last validation did that."""
-    guide = grammar.guide()
+    guide = grammar.plain_guide(None)
     try:
         timed: Any = TimedGuide(guide, tally)
         offset = check_text(timed, grammar.backends, text).offset
@@ -138,6 +138,7 @@ def main() -> int:
     )
     parser.add_argument("--stop-token", default="<|im_end|>")
     parser.add_argument("--backends", "--engines", action="store_true", help="also run each backend alone")
+    parser.add_argument("--key-order", choices=get_args(KeyOrder), default="auto")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth case")
     parser.add_argument("--first", type=int, default=0, metavar="N", help="start at case N")
     parser.add_argument("--verbose", action="store_true", help="show each case that is not exact")
@@ -147,7 +148,7 @@ def main() -> int:
     if (stop_token := tokenizer.token_to_id(options.stop_token)) is None:
         parser.error(f"the tokenizer has no token {options.stop_token}")
     backends = Backends(Vocabulary(tokenizer, tokenizer.get_vocab_size(), [stop_token]))
-    builders = {"formwork": partial(formwork, backends=backends)}
+    builders = {"formwork": partial(formwork, backends=backends, key_order=options.key_order)}
     for name in ("xgrammar", "llguidance") if options.backends else ():
         builders[f"{name} alone"] = partial(backend_alone, name, backends=backends)
     # The backends' tables and the worker are made once for a server, and are no part of a compile.

@@ -68,7 +68,7 @@ class Backends:
 def try_source(source: Source) -> None:
     """Compile a source and take its first step, over a vocabulary of bytes."""
     vocabulary = byte_vocabulary()
-    matcher = _over_bytes(source.backend).compile(source)()
+    matcher = byte_backends().backend(source.backend).compile(source)()
     try:
         matcher.forced_bytes()
         matcher.fill_mask(np.zeros(vocabulary.mask_words, np.int32))
@@ -77,8 +77,9 @@ def try_source(source: Source) -> None:
 
 
 @cache
-def _over_bytes(name: BackendName) -> Backend:
-    return _build(name, byte_vocabulary())
+def byte_backends() -> Backends:
+    """Over a vocabulary of single bytes."""
+    return Backends(byte_vocabulary())
 
 
 def _build(name: BackendName, vocabulary: Vocabulary) -> Backend:

@@ -14,7 +14,7 @@ class MatcherPool:
     """A matcher has one owner at a time and never serves another grammar. Reuse keeps its caches warm."""
 
     def __init__(self, make: Callable[[], Matcher], stats: CompilerStats) -> None:
-        self._make = make
+        self.make = make
         self._stats = stats
         self._idle: list[Matcher] = []
 
@@ -22,7 +22,7 @@ class MatcherPool:
         try:
             matcher = self._idle.pop()
         except IndexError:
-            matcher = self._make()
+            matcher = self.make()
         with _counting:
             self._stats.matchers_checked_out += 1
         return matcher

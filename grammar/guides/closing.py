@@ -5,10 +5,11 @@ writes freely, so a reply that ends in time is never changed. One that reaches t
 to the last position with an ending that fits, and from there the masks allow that ending alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.guides.layout import VALUE_STARTS
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.search import search_ending  # noqa: F401
 from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
@@ -22,6 +23,7 @@ It works harder while its best is longer than the given number of tokens.
 
 MIN_STRIDE = 16
 ANY_LENGTH = 1 << 30
+_STARTS_VALUE = {bytes([byte]) for byte in VALUE_STARTS}
 
 
 class Checkpoint(NamedTuple):
@@ -37,6 +39,7 @@ class ClosingGuide:
         self._find_ending = find_ending
         self._stop_tokens = guide.backends.vocabulary.stop_tokens
         self._closing: Checkpoint | None = None
+        self._closed: tuple[Intervention, ...] = ()
         try:
             self._checkpoints = [self._first_checkpoint()]
         except BaseException:
@@ -60,7 +63,7 @@ class ClosingGuide:
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:
-        return (Intervention("", "closed"),) if self._closing else ()
+        return self._closed
 
     def value(self) -> Value | None:
         return None if self._closing else self._guide.value()
@@ -88,6 +91,7 @@ class ClosingGuide:
             raise ConstraintUnmet("The reply could not be ended within its token limit.")
         if self._at_limit:
             self._closing = self._last_chance()
+            self._closed = tuple(dict.fromkeys(self._values_in(self._closing)))
             position = self._closing.position
         else:
             position = self._guide.recover(refused)
@@ -166,6 +170,26 @@ class ClosingGuide:
                 too_late = self._position
         self._move_to(best.position, written)
         return best
+
+    def _values_in(self, closing: Checkpoint) -> Iterator[Intervention]:
+        """What an ending cuts off, and each value that it makes up. It moves the guide."""
+        guide, backends = self._guide, self._guide.backends
+        cursor = guide.cursor()
+        yield (
+            Intervention(cursor.pointer, "closed", call=cursor.call) if cursor else Intervention("", "closed")
+        )
+        for token in closing.ending:
+            is_special = token in backends.vocabulary.special_tokens
+            # Byte by byte, since one token can hold a whole value.
+            piece = backends.vocabulary.pieces[token]
+            for step in (
+                [token] if is_special else [backends.tokens.of_byte.get(byte, token) for byte in piece]
+            ):
+                value = guide.value()
+                if value and backends.vocabulary.pieces[step] in _STARTS_VALUE:
+                    yield Intervention(value.pointer, "closed", call=value.call)
+                if not guide.accept(step):
+                    return
 
     def _move_to(self, position: int, written: list[int]) -> None:
         self._guide.truncate(position)

@@ -5,6 +5,7 @@ import numpy as np
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.closing import ClosingGuide
 from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.search import search_ending
 from formwork.grammar.protocols import Guide, Verdict
 from formwork.grammar.vocabulary.tokens import is_legal
@@ -18,17 +19,20 @@ class MatcherGrammar:
         self.backends = backends
 
     def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
-        guide = self.plain_guide()
+        guide = self._plain(Passages(source))
         return guide if close_within is None else ClosingGuide(guide, close_within, self.find_ending)
 
-    def plain_guide(self) -> MatcherGuide:
+    def _plain(self, passages: Passages | None) -> MatcherGuide:
+        return self.plain_guide(passages) if self.plain_guide.__code__.co_argcount > 1 else self.plain_guide()
+
+    def plain_guide(self, passages: Passages | None) -> MatcherGuide:
         return MatcherGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
         return search_ending(guide, enough)
 
     def check(self, text: str, source: str | None = None) -> Verdict:
-        guide = self.guide()
+        guide = self._plain(None if source is None else Passages(source))
         try:
             return check_text(guide, self.backends, text)
         finally:

@@ -12,7 +12,7 @@ from formwork.grammar.guides.probe import Probe
 
 MAX_SETTLED_BYTES = 256
 
-_VALUE_STARTS = b'"0123456789-tfn[{'
+VALUE_STARTS = b'"0123456789-tfn[{'
 _SCALAR_BYTES = b"0123456789.eE+-"
 _CLOSERS = {b"{": b"}", b"[": b"]"}
 STRING_BODY = re.compile(rb'(?:[^"\\]+|\\.)*+', re.DOTALL)
@@ -119,9 +119,9 @@ def _layout_step(probe: Probe, place: Place) -> bytes:
     if place.in_string or container is None:
         return b""
     closer = _CLOSERS[container.opener]
-    starts = b'"' if container.opener == b"{" else _VALUE_STARTS
+    starts = b'"' if container.opener == b"{" else VALUE_STARTS
     if place.last == b":":
-        gap, following = place.after_colon, _only_byte(probe, _VALUE_STARTS)
+        gap, following = place.after_colon, _only_byte(probe, VALUE_STARTS)
     elif place.last == b",":
         gap = container.padding if _breaks_line(container.padding) else place.after_comma
         following = _only_byte(probe, starts)

@@ -1,11 +1,14 @@
 """A guide over any matcher."""
 
+from collections.abc import Iterable
+from itertools import takewhile
 from time import thread_time
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, TokenRejected
 from formwork.grammar.guides.forced import Coalescer
-from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
+from formwork.grammar.guides.watcher import Cursor
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
 
 SLOW_MASK_SECONDS = 0.02
 MAX_OVERRUN_SECONDS = 2.0
@@ -34,11 +37,16 @@ class MatcherGuide:
     def conforming(self) -> int:
         return len(self.tokens)
 
-    def value(self) -> Value | None:
+    def cursor(self) -> Cursor | None:
         return None
 
+    def value(self) -> Value | None:
+        cursor = self.cursor()
+        return cursor.value() if cursor else None
+
     def draft(self) -> bytes:
-        return b""
+        cursor = self.cursor()
+        return cursor.continuation()[0] if cursor else b""
 
     def fill_mask(self, mask: Bitmask) -> None:
         started = thread_time()
@@ -70,6 +78,13 @@ class MatcherGuide:
         if self._pool is not None:
             self._pool.checkin(self.matcher)
             self._pool = None
+
+
+def accepted_run(guide: Guide, position: int, tokens: Iterable[int]) -> list[int]:
+    """As many of the tokens as a guide at this position accepts. It is left where it was."""
+    run = list(takewhile(guide.accept, tokens))
+    guide.truncate(position)
+    return run
 
 
 def rejected(token: int) -> TokenRejected:

@@ -44,12 +44,14 @@ _ANY = bytes(dict.fromkeys(_PREFERRED + bytes(range(256))))
 _CLASSES = bytes.maketrans((string.digits + string.ascii_letters).encode(), b"0" * 10 + b"a" * 26 + b"A" * 26)
 
 
-def search_ending(guide: MatcherGuide, enough: int, markers: Sequence[int] = ()) -> list[int] | None:
-    """`markers` are the special tokens that the grammar uses."""
+def search_ending(
+    guide: MatcherGuide, enough: int, markers: Sequence[int] = (), example: bytes = b""
+) -> list[int] | None:
+    """`markers` are the special tokens that the grammar uses, and `example` is a text that may end it."""
     start = len(guide.tokens)
     try:
         for tries, closers in product((FEW_TRIES, MAX_TRIES), (_CLOSERS, [])):
-            search = _Search(guide, closers, markers, tries)
+            search = _Search(guide, closers, markers, example, tries)
             if path := search.complete([]):
                 return search.shorten(path, enough)
         return None
@@ -58,7 +60,9 @@ def search_ending(guide: MatcherGuide, enough: int, markers: Sequence[int] = ())
 
 
 class _Search:
-    def __init__(self, guide: MatcherGuide, closers: list[bytes], markers: Sequence[int], tries: int) -> None:
+    def __init__(
+        self, guide: MatcherGuide, closers: list[bytes], markers: Sequence[int], example: bytes, tries: int
+    ) -> None:
         self._guide = guide
         self._closers = closers
         """Taken whenever they are legal. That suits nested text, and loops on some patterns."""
@@ -66,6 +70,7 @@ class _Search:
         self._retokenizer = guide.backends.retokenizer
         self._stop = (self._vocabulary.stop_tokens[0],)
         self._markers = [(marker,) for marker in markers]
+        self._example = example
         self._start = len(guide.tokens)
         self._start_stage(tries)
 
@@ -125,6 +130,10 @@ class _Search:
             return
         yield self._stop
         yield from self._markers
+        if cursor := self._guide.cursor():
+            yield from map(split, list(cursor.examples()))
+        if self._example and self._allows(split(self._example) + self._stop):
+            yield split(self._example)
         recent = self._since_closer(path)
         if self._allows(split(_ONLY_IN_FREE_TEXT)):
             yield from self._ways_out_of_text(thorough=not recent)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Generic
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, GrammarError
 from formwork.grammar.guides.layout import Layout, Place
-from formwork.grammar.guides.matching import MatcherGuide, rejected
+from formwork.grammar.guides.matching import MatcherGuide, accepted_run, rejected
+from formwork.grammar.guides.passages import Passages, no_passage
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.guides.recovery import STOP, DeadPrefixes
-from formwork.grammar.guides.watcher import State, Violation, Watcher
+from formwork.grammar.guides.watcher import Cursor, State, Violation, Watcher
 from formwork.grammar.protocols import Bitmask, ForcedRun
 from formwork.grammar.vocabulary.tokens import is_legal
 
@@ -23,14 +24,20 @@ MAX_RETRIES = 64
 
 class WatchedGuide(MatcherGuide, Generic[State]):
     def __init__(
-        self, pool: MatcherPool, backends: Backends, watcher: Watcher[State], layout: Layout | None = None
+        self,
+        pool: MatcherPool,
+        backends: Backends,
+        watcher: Watcher[State],
+        layout: Layout | None = None,
+        passages: Passages | None = None,
     ) -> None:
         super().__init__(pool, backends)
         self.watcher = watcher
         self.text = bytearray()
-        self.states = [watcher.begin(0)]
+        self.states = [watcher.begin(0, passages) if passages else watcher.begin(0)]
         """The watcher's state at each position."""
-        self._offsets = [0]
+        self.offsets = [0]
+        """The length of the text at each position."""
         self._layout = layout
         self._pieces = backends.vocabulary.pieces
         self._stop_tokens = backends.vocabulary.stop_tokens
@@ -44,8 +51,11 @@ class WatchedGuide(MatcherGuide, Generic[State]):
     def settled(self) -> int:
         if self.tokens and self.tokens[-1] in self._stop_tokens:
             return len(self.tokens)
-        held = self._position_of(self.watcher.held(self.states[-1]))
+        held = self.position_of(self.watcher.held(self.states[-1]))
         return max(held, min(self._floor, len(self.tokens)))
+
+    def cursor(self) -> Cursor | None:
+        return self.watcher.cursor(self.states[-1], self.text) if hasattr(self.watcher, "cursor") else None
 
     def place(self) -> Place | None:
         """Where the text stands in its layout, if forced runs are to continue that."""
@@ -61,22 +71,24 @@ class WatchedGuide(MatcherGuide, Generic[State]):
             return False
         state = self._read(self.states[-1], token)
         if isinstance(state, Violation):
-            del self.text[self._offsets[-1] :]
+            del self.text[self.offsets[-1] :]
             self.matcher.rollback(1)
             return False
         self.tokens.append(token)
         self.states.append(state)
-        self._offsets.append(len(self.text))
+        self.offsets.append(len(self.text))
         return True
 
     def truncate(self, position: int) -> None:
         if position < len(self.tokens):
             super().truncate(position)
-            del self.states[position + 1 :], self._offsets[position + 1 :]
-            del self.text[self._offsets[-1] :]
+            del self.states[position + 1 :], self.offsets[position + 1 :]
+            del self.text[self.offsets[-1] :]
 
     def forced_run(self) -> ForcedRun:
-        """The matcher's run, as far as the watcher agrees with it."""
+        """The matcher's run, as far as the watcher agrees with it. In a quote, the rest of the word."""
+        if rest := self._rest_of_word():
+            return ForcedRun(rest)
         run = self.coalescer.run(self.matcher, self.tokens, self.place())
         state = self.states[-1]
         for count, token in enumerate(run.tokens):
@@ -85,7 +97,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
                 run = ForcedRun(run.tokens[:count])
                 break
             state = following
-        del self.text[self._offsets[-1] :]
+        del self.text[self.offsets[-1] :]
         return run
 
     def recover(self, refused: int | None) -> int:
@@ -100,9 +112,23 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         dead = self._rule_out(violation, text) if self._retries <= MAX_RETRIES else None
         if dead is None:
             raise violation.error
-        self._dead.add(dead, self._offsets[self._floor])
-        self.truncate(min(self._position_of(len(prefix) - 1) for prefix in dead if text.startswith(prefix)))
+        self._dead.add(dead, self.offsets[self._floor])
+        self.truncate(min(self.position_of(len(prefix) - 1) for prefix in dead if text.startswith(prefix)))
         return len(self.tokens)
+
+    def _rest_of_word(self) -> list[int]:
+        cursor = self.cursor()
+        text, needed = cursor.continuation() if cursor else (b"", 0)
+        if not needed:
+            return []
+        tokens = self.backends.retokenizer.encode(self.tokens, text)
+        # Where the passages part, a longer token may span the end of what they share.
+        ends = accumulate(len(self._pieces[token]) for token in tokens)
+        return accepted_run(
+            self,
+            len(self.tokens),
+            tokens[: sum(end <= needed and (end == needed or end < len(text)) for end in ends)],
+        )
 
     def _read(self, state: State, token: int) -> State | Violation:
         """Append a token's text, and give the watcher's state after it."""
@@ -123,24 +149,26 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         with Probe(self.matcher, self.backends.retokenizer) as probe:
             outcome = self._read(self.states[-1], refused) if probe.allows(refused) else None
         text = bytes(self.text) + (STOP if refused in self._stop_tokens else b"")
-        del self.text[self._offsets[-1] :]
+        del self.text[self.offsets[-1] :]
         if not isinstance(outcome, Violation):
             raise rejected(refused)
         return outcome, text
 
     def _dead_end(self, end: int) -> Violation:
         blamed = self._last_error if self.settled <= self._floor else None
+        if blamed is None and (value := self.value()) and value.is_quote:
+            blamed = no_passage(value.pointer)
         return Violation(blamed or ConstraintUnmet("No token can continue the reply validly."), end)
 
     def _rule_out(self, violation: Violation, text: bytes) -> set[bytes] | None:
         """The failed text is dead for certain. An earlier choice goes too, if the violation suggests one."""
-        floor = self._offsets[self._floor]
+        floor = self.offsets[self._floor]
         cuts: list[int] = []
         if violation.retreats:
             value = violation.error.pointer, min(violation.retreats)
             count = self._failures[value] = self._failures.get(value, -1) + 1
             retreat = max(floor, violation.retreats[count % len(violation.retreats)])
-            cuts = [retreat, *(end for end in self._offsets if retreat < end < violation.end)]
+            cuts = [retreat, *(end for end in self.offsets if retreat < end < violation.end)]
         tokens = self.tokens[:]
         dead = self._trace(text[: violation.end], floor)
         # The first token from the retreat on that was a real choice.
@@ -161,21 +189,27 @@ class WatchedGuide(MatcherGuide, Generic[State]):
                 return
 
     def _next_bytes(self, stem: bytes) -> Iterator[bytes]:
-        self.truncate(self._position_of(len(stem)))
+        self.truncate(self.position_of(len(stem)))
         mask = np.zeros(self.backends.vocabulary.mask_words, np.int32)
         with Probe(self.matcher, self.backends.retokenizer) as probe:
             if probe.take_text(stem[len(self.text) :]):
                 super().fill_mask(mask)
+                state = self._state_after(stem)
+                if not isinstance(state, Violation):
+                    self.watcher.narrow(state, bytearray(stem), mask)
         if is_legal(mask, self._stop_tokens[0]):
             yield STOP
         yield from (
             bytes([byte]) for byte, token in self.backends.tokens.of_byte.items() if is_legal(mask, token)
         )
 
+    def _state_after(self, stem: bytes) -> State | Violation:
+        return self.watcher.advance(self.states[self.position_of(len(stem))], bytearray(stem), len(stem))
+
     def _between_values(self, stem: bytes) -> bool:
-        state = self.watcher.advance(self.states[self._position_of(len(stem))], bytearray(stem), len(stem))
+        state = self._state_after(stem)
         return not isinstance(state, Violation) and self.watcher.between_values(state)
 
-    def _position_of(self, offset: int) -> int:
+    def position_of(self, offset: int) -> int:
         """The position of the token that holds this byte."""
-        return bisect_right(self._offsets, offset) - 1
+        return bisect_right(self.offsets, offset) - 1

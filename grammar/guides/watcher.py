@@ -1,9 +1,11 @@
 """What a guide asks of the checks that go beyond its matcher."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from formwork.grammar.errors import GrammarError
-from formwork.grammar.protocols import Bitmask
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.protocols import Bitmask, Value
 
 State = TypeVar("State")
 
@@ -17,13 +19,33 @@ class Violation(NamedTuple):
     """Offsets from which to choose again, for the first failure, the second, and so on round."""
 
 
+class Cursor(Protocol):
+    """A place in a JSON document. It is valid until the text changes."""
+
+    @property
+    def pointer(self) -> str:
+        """Of the value that is being read or comes next, or else of the container that is open."""
+
+    @property
+    def call(self) -> int | None: ...
+
+    def value(self) -> Value | None: ...
+
+    def continuation(self) -> tuple[bytes, int]:
+        """The rest of a quoted passage, and how many bytes must come before the quote can end."""
+
+    def examples(self) -> Iterator[bytes]:
+        """Texts worth trying here on the way to an ending, which trying single bytes would not find."""
+
+
 class Watcher(Protocol[State]):
     """Reads a reply's bytes. Its states are immutable, so rewinding is keeping an old one.
 
     Offsets count from the start of the reply. It is given only text that the matcher has accepted.
     """
 
-    def begin(self, offset: int) -> State: ...
+    def begin(self, offset: int, passages: Passages | None) -> State:
+        """Without `passages`, a quote is an ordinary string."""
 
     def advance(self, state: State, text: bytearray, end: int) -> State | Violation:
         """Read on from the state's offset to `end`."""
@@ -36,6 +58,9 @@ class Watcher(Protocol[State]):
 
     def held(self, state: State) -> int:
         """The offset from which a later violation may take text back."""
+
+    def cursor(self, state: State, text: bytearray) -> Cursor | None:
+        """None where the text is not JSON."""
 
     def between_values(self, state: State) -> bool:
         """Whether this is JSON outside a string, where whitespace means nothing."""

@@ -5,6 +5,7 @@ from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.layout import Layout
 from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.json.watcher import JsonWatcher
 from formwork.grammar.schema.plan import plan_schema
@@ -17,5 +18,5 @@ class SchemaGrammar(MatcherGrammar):
         self.checked_on_close = self.plan.checked_on_close
         self.watcher = JsonWatcher(self.plan, backends)
 
-    def plain_guide(self) -> MatcherGuide:
-        return WatchedGuide(self.pool, self.backends, self.watcher, Layout())
+    def plain_guide(self, passages: Passages | None) -> MatcherGuide:
+        return WatchedGuide(self.pool, self.backends, self.watcher, Layout(), passages)

@@ -5,53 +5,27 @@ The text has passed the mask, so it is JSON. States are immutable, and share all
 
 import json
 import re
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 from formwork.grammar.errors import ConstraintUnmet
 from formwork.grammar.guides.layout import STRING_BODY
+from formwork.grammar.guides.passages import Passages, no_passage
 from formwork.grammar.guides.watcher import Violation
+from formwork.grammar.json.frames import NOTHING_HELD, Frame, Member, Scan
+from formwork.grammar.json.quotes import Quotes, is_restricted
 from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
 from formwork.grammar.schema.plan import Plan
 from formwork.grammar.schema.reading.document import Blame
 from formwork.grammar.schema.reading.validator import Nodes, Validator
 from formwork.grammar.schema.reading.values import identity, json_string
 
-NOTHING_HELD = 1 << 62
+MAX_UNIONS = 1024
 
 _SCALAR_BODY = re.compile(rb"[-+.\w]*")
 _TYPE_OF_FIRST_BYTE = dict(
     zip(b'{["tfn', ("object", "array", "string", "boolean", "boolean", "null"), strict=True)
 )
-
-
-class Frame(NamedTuple):
-    """An open container. The document itself is an array of one item."""
-
-    parent: "Frame | None"
-    slot: Slot
-    forms: tuple[Form, ...]
-    """Those of the slot's forms that the text may still be following."""
-    start: int
-    held_outside: int
-    member: int | None
-    """The slot of the value to come. None while a key is awaited."""
-    separator: int
-    """Where the present member's comma is, or the byte after the opener."""
-    deferred: bool = False
-    """The forms disagreed on a member, so the container is validated whole."""
-    members: int = 0
-    seen: frozenset[Hashable] = frozenset()
-    key: str = ""
-    in_member: bool = True
-
-
-class Scan(NamedTuple):
-    frame: Frame
-    offset: int
-    """Reading goes on from here."""
-    scalar: int | None = None
-    """Where the string, number or literal that is being read starts."""
 
 
 class Failed(Exception):
@@ -60,18 +34,23 @@ class Failed(Exception):
 
 
 class Scanner:
-    def __init__(self, plan: Plan, validator: Validator) -> None:
+    def __init__(self, plan: Plan, validator: Validator, quotes: Quotes) -> None:
         self._graph = plan.graph
         self._slots = plan.slots
-        self._root = plan.root
+        self._anything = plan.slots[ANYTHING]
+        self._root = plan.slots[plan.root]
         self._validator = validator
+        self._quotes = quotes
+        self._union = lru_cache(MAX_UNIONS)(self._merge_slots)
 
-    def begin(self, offset: int) -> Scan:
-        return Scan(Frame(None, self._slots[ANYTHING], (), offset, NOTHING_HELD, self._root, offset), offset)
+    def begin(self, offset: int, passages: Passages | None) -> Scan:
+        return Scan(
+            Frame(None, self._anything, (), offset, NOTHING_HELD, self._root, offset), offset, passages
+        )
 
     def read(self, scan: Scan, text: bytearray, end: int) -> Scan:
         """Raises `Failed`."""
-        frame, index, scalar = scan
+        frame, index, passages, scalar = scan
         while index < end:
             if scalar is not None:
                 is_string = text[scalar] == 34
@@ -80,6 +59,8 @@ class Scanner:
                 if index == end or text[index] == 92:
                     break
                 index += is_string
+                if is_string:
+                    self._check_quote(Scan(frame, index, passages, scalar), text, index, is_closed=True)
                 frame, scalar = self._close_scalar(frame, text, scalar, index), None
                 continue
             byte = text[index]
@@ -92,7 +73,10 @@ class Scanner:
             elif byte not in b": \t\r\n":
                 scalar = index
             index += 1
-        return Scan(frame, index, scalar)
+        scan = Scan(frame, index, passages, scalar)
+        if scalar is not None and text[scalar] == 34:
+            self._check_quote(scan, text, end, is_closed=False)
+        return scan
 
     def finish(self, scan: Scan, text: bytearray, end: int) -> None:
         """A number or literal at the root has nothing after it to close it."""
@@ -100,27 +84,28 @@ class Scanner:
             self._close_scalar(scan.frame, text, scan.scalar, end)
 
     def held(self, scan: Scan) -> int:
-        frame, _, scalar = scan
-        if scalar is not None and self._may_fail(frame):
-            return min(scalar, _held_by(frame))
-        return _held_by(frame)
+        frame, slot = scan.frame, scan.frame.member
+        if scan.scalar is None or slot is None:
+            return frame.held
+        may_fail = any(form.is_validated for form in slot.forms if type(form) is Form) or is_restricted(slot)
+        return min(scan.scalar, frame.held) if may_fail else frame.held
 
-    def _may_fail(self, frame: Frame) -> bool:
-        """Whether the scalar that is being read has a check."""
-        if frame.member is None:
-            return False
-        return any(form.is_validated for form in self._slots[frame.member].forms if type(form) is Form)
+    def _check_quote(self, scan: Scan, text: bytearray, end: int, is_closed: bool) -> None:
+        quoted = scan.quoted
+        if quoted and not self._quotes.admits(*quoted, bytes(text[scan.scalar : end]), is_closed):
+            raise Failed(Violation(no_passage(scan.frame.member_pointer()), end))
 
     def _open(self, parent: Frame, byte: int, index: int) -> Frame:
-        slot = self._slots[parent.member or ANYTHING]
+        slot = parent.member or self._anything
         name = _TYPE_OF_FIRST_BYTE[byte]
         forms = tuple(form for form in slot.forms if form.type == name)
+        in_listed = parent.in_listed or not forms
         # The text may be following a listed value, of which the forms know nothing.
         is_listed = any(isinstance(value, dict | list) for value in slot.values)
-        if is_listed:
-            forms = tuple(form for form in self._slots[ANYTHING].forms if form.type == name)
+        if is_listed or not forms:
+            forms = tuple(form for form in self._anything.forms if form.type == name)
         frame = Frame(
-            parent, slot, forms, index, _held_by(parent), None, index + 1, is_listed and slot.has_checks
+            parent, slot, forms, index, parent.held, None, index + 1, is_listed and slot.has_checks, in_listed
         )
         if name == "object":
             return frame
@@ -150,16 +135,23 @@ class Scanner:
     def _enter(self, frame: Frame, members: list[int | None]) -> Frame:
         """Go on with the forms that have this member, into its slot if they agree on one."""
         forms = tuple(form for form, member in zip(frame.forms, members, strict=True) if member is not None)
-        slots = set(members) - {None}
+        slots = frozenset(member for member in members if member is not None)
         if len(slots) == 1:
-            return frame._replace(forms=forms, member=slots.pop())
-        deferred = frame.deferred or any(self._slots[slot].has_checks for slot in slots if slot)
-        return frame._replace(forms=forms or frame.forms, member=ANYTHING, deferred=deferred)
+            return frame._replace(forms=forms, member=self._slots[min(slots)])
+        deferred = frame.deferred or any(self._slots[slot].has_checks for slot in slots)
+        member = self._union(slots) if slots else self._anything
+        return frame._replace(forms=forms or frame.forms, member=member, deferred=deferred)
+
+    def _merge_slots(self, numbers: frozenset[int]) -> Slot:
+        """A slot with the values and forms of all. It has no checks: the container is validated whole."""
+        slots = [self._slots[number] for number in sorted(numbers)]
+        values = [value for slot in slots for value in slot.values]
+        return Slot((), values, [form for slot in slots for form in slot.forms])
 
     def _close_scalar(self, frame: Frame, text: bytearray, start: int, end: int) -> Frame:
         if frame.member is None:
             return self._close_key(frame, text, start, end)
-        slot = self._slots[frame.member]
+        slot = frame.member
         if slot.has_checks:
             name = _TYPE_OF_FIRST_BYTE.get(text[start], "number")
             if any(form.is_validated for form in slot.forms if form.type == name):
@@ -194,7 +186,7 @@ class Scanner:
         )
 
     def _close_container(self, frame: Frame, text: bytearray, end: int) -> Frame:
-        if _is_validated(frame):
+        if frame.is_validated:
             retreats = (end, end, frame.separator, end, frame.start, (frame.start + end) // 2)
             self._validate(frame.slot.nodes, _parse(text, frame.start, end), end, retreats)
         assert frame.parent is not None
@@ -204,7 +196,7 @@ class Scanner:
         forms, seen = frame.forms, frame.seen
         if len(forms) > 1 and isinstance(forms[0], ObjectForm) and text[start] not in b"{[":
             forms = self._discriminate(frame, _parse(text, start, end))
-        elif unique := unique_items(frame):
+        elif unique := frame.unique:
             item = identity(_parse(text, start, end))
             if item in seen:
                 known = end + (text[start] not in b'"{[tfn')
@@ -212,7 +204,8 @@ class Scanner:
                     unique, "allows no item twice", known, (start, frame.separator, (start + end) // 2)
                 )
             seen |= {item}
-        return frame._replace(forms=forms, seen=seen, members=frame.members + 1, in_member=False)
+        last = Member(frame.separator, start, end, frame.member or self._anything, frame.last)
+        return frame._replace(forms=forms, seen=seen, members=frame.members + 1, in_member=False, last=last)
 
     def _discriminate(self, frame: Frame, value: Any) -> tuple[Form, ...]:
         """Drop the forms that list other values for this key. The mask has dropped them too."""
@@ -228,29 +221,6 @@ class Scanner:
     def _validate(self, nodes: Nodes, value: Any, end: int, retreats: tuple[int, ...]) -> None:
         if blame := self._validator.objection(nodes, value):
             raise _failure(blame, "was broken by every value that the model tried", end, retreats)
-
-
-def unique_items(frame: Frame) -> Blame | None:
-    """The keyword, if each item of this container is checked against the earlier ones."""
-    form = frame.forms[0] if len(frame.forms) == 1 and not frame.deferred else None
-    return form.unique if isinstance(form, ArrayForm) else None
-
-
-def _is_validated(frame: Frame) -> bool:
-    return frame.deferred or any(form.is_validated for form in frame.forms)
-
-
-def _held_by(frame: Frame) -> int:
-    """Where text may be taken back from, on account of this container or one around it."""
-    if frame.held_outside < NOTHING_HELD or not frame.forms:
-        return frame.held_outside
-    if frame.slot.has_checks and (len(frame.forms) > 1 or _is_validated(frame)):
-        return frame.start
-    if frame.in_member:
-        is_open = any(isinstance(form, ObjectForm) and form.is_open for form in frame.forms)
-        if is_open or (frame.members and unique_items(frame)):
-            return frame.separator
-    return NOTHING_HELD
 
 
 def _parse(text: bytearray, start: int, end: int) -> Any:

@@ -2,14 +2,17 @@
 
 import json
 from bisect import bisect_left
-from functools import cache
 from typing import NamedTuple
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.errors import ConstraintUnmet, InvalidDocument
+from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watcher import Violation
+from formwork.grammar.json.cursor import JsonCursor
+from formwork.grammar.json.frames import Frame, Scan
 from formwork.grammar.json.lexer import LexerState, Mode, lexer_for
-from formwork.grammar.json.scanner import Failed, Scan, Scanner, unique_items
+from formwork.grammar.json.quotes import Quotes
+from formwork.grammar.json.scanner import Failed, Scanner
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.plan import Plan
 from formwork.grammar.schema.reading.values import json_string
@@ -22,7 +25,7 @@ class Progress(NamedTuple):
     loose: int
     """Digits and whitespace can lead to a dead end. The run of them that the text ends in starts here."""
     lexed: LexerState
-    scan: Scan | None
+    scan: Scan
 
 
 class JsonWatcher:
@@ -33,14 +36,11 @@ class JsonWatcher:
         self._tokens = backends.tokens
         self._lexer = lexer_for(backends, plan.whitespace, plan.max_digits)
         self._validator = plan.validator()
-        self._scanner = Scanner(plan, self._validator)
-        self._needs_scanner = plan.needs_scanner
-        self._listed_strings = cache(self._sort_strings)
+        self._quotes = Quotes(backends, self._validator)
+        self._scanner = Scanner(plan, self._validator, self._quotes)
 
-    def begin(self, offset: int) -> Progress:
-        return Progress(
-            offset, offset, offset, LexerState(), self._scanner.begin(offset) if self._needs_scanner else None
-        )
+    def begin(self, offset: int, passages: Passages | None = None) -> Progress:
+        return Progress(offset, offset, offset, LexerState(), self._scanner.begin(offset, passages))
 
     def advance(self, state: Progress, text: bytearray, end: int) -> Progress | Violation:
         start, offset, loose, before, scan = state
@@ -52,19 +52,17 @@ class JsonWatcher:
         if lexed.mode is Mode.DONE:
             ends = range(offset, end + 1)
             end = next(n for n in ends if self._lexer.after(before, bytes(text[offset:n])) == lexed)
-        if scan is not None:
-            try:
-                scan = self._scanner.read(scan, text, end)
-            except Failed as failure:
-                return failure.violation
+        try:
+            scan = self._scanner.read(scan, text, end)
+        except Failed as failure:
+            return failure.violation
         if not _is_loose(lexed):
             loose = end
         return Progress(start, end, loose, lexed, scan)
 
     def finish(self, state: Progress, text: bytearray) -> Violation | None:
         try:
-            if state.scan is not None:
-                self._scanner.finish(state.scan, text, state.offset)
+            self._scanner.finish(state.scan, text, state.offset)
         except Failed as failure:
             return failure.violation
         blame = self._validator.objection((0,), json.loads(text[state.start : state.offset].decode()))
@@ -75,29 +73,32 @@ class JsonWatcher:
 
     def narrow(self, state: Progress, text: bytearray, mask: Bitmask) -> None:
         self._lexer.narrow(state.lexed, mask)
-        if state.scan is not None and state.scan.scalar is not None and state.scan.frame.seen:
-            self._forbid_repeats(state.scan, bytes(text[state.scan.scalar :]), mask)
+        scan = state.scan
+        written = b"" if scan.scalar is None else bytes(text[scan.scalar :])
+        if written[:1] in b'"' and (quoted := scan.quoted):
+            mask &= self._quotes.mask(*quoted, written)
+        if written and scan.frame.seen:
+            self._forbid_repeats(scan.frame, written, mask)
 
     def held(self, state: Progress) -> int:
-        return state.loose if state.scan is None else min(state.loose, self._scanner.held(state.scan))
+        return min(state.loose, self._scanner.held(state.scan))
+
+    def cursor(self, state: Progress, text: bytearray, call: int | None = None) -> JsonCursor:
+        return JsonCursor(state.scan, text, call, self._slots, self._quotes, self._validator)
 
     def between_values(self, state: Progress) -> bool:
         return state.lexed.mode not in (Mode.STRING, Mode.DONE)
 
-    def _forbid_repeats(self, scan: Scan, typed: bytes, mask: Bitmask) -> None:
+    def _forbid_repeats(self, frame: Frame, typed: bytes, mask: Bitmask) -> None:
         """In a set of listed strings, mask each one that is taken from where it parts from all the others."""
-        frame = scan.frame
-        if frame.member is None or not unique_items(frame) or not self._slots[frame.member].is_listed:
+        if frame.member is None or not frame.unique or not frame.member.is_listed:
             return
         taken = {json_string(item) for item in frame.seen if isinstance(item, str)}
-        free = [string for string in self._listed_strings(frame.member) if string not in taken]
+        free = sorted(text for text in frame.member.listed if text.startswith(b'"') and text not in taken)
         for string in (string for string in taken if string.startswith(typed)):
             index = bisect_left(free, string)
             shared = [_shared_length(string, other) for other in free[max(index - 1, 0) : index + 1]]
             forbid(mask, self._tokens.starting_with(string[len(typed) : max(shared, default=0) + 1]))
-
-    def _sort_strings(self, slot: int) -> list[bytes]:
-        return sorted(json_string(value) for value in self._slots[slot].values if isinstance(value, str))
 
 
 def _is_loose(lexed: LexerState) -> bool:

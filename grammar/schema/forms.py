@@ -1,10 +1,12 @@
 """A schema with its combinators resolved: for each place in a document, the forms a value may take."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from formwork.grammar.schema.reading.document import Blame
 from formwork.grammar.schema.reading.validator import Nodes
+from formwork.grammar.schema.reading.values import json_string
 
 MAX_DEPTH = 100
 """Levels of nesting in a document."""
@@ -18,11 +20,15 @@ class Form:
 
     type: str
     keywords: dict[str, Any] = field(default_factory=dict)
-    """What the mask enforces, as llguidance spells it."""
+    """What the mask enforces, in the keywords that llguidance reads."""
     unmasked: list[Blame] = field(default_factory=list)
     """What it doesn't. The value is validated as it closes."""
     rounds: bool = False
     """A number that the mask admits may be out of range once a client has read it as a double."""
+    is_quote: bool = False
+    """A string that must be a passage of the source."""
+    quoted_by: Nodes = ()
+    """The subschemas whose `x-quote` says so."""
 
     @property
     def is_validated(self) -> bool:
@@ -48,6 +54,10 @@ class ArrayForm(Form):
     fewest: int = 0
     most: int | None = None
     unique: Blame | None = None
+    contains: int | None = None
+    """The slot of an item that meets `contains`, where the mask counts those."""
+    fewest_matches: int = 0
+    contained_by: Blame | None = None
 
     @property
     def has_check(self) -> bool:
@@ -60,7 +70,7 @@ class ArrayForm(Form):
         return self.prefix if self.rest is None else [*self.prefix, self.rest]
 
     def needed(self) -> list[int]:
-        return self.members()[: self.fewest]
+        return self.members()[: self.fewest] + ([] if self.contains is None else [self.contains])
 
 
 class KeyPattern(NamedTuple):
@@ -82,6 +92,8 @@ class ObjectForm(Form):
     fewest: int = 0
     most: int | None = None
     counted_by: Blame | None = None
+    keys_can_repeat: bool = False
+    """Whether the mask admits some key twice, which leaves that to a value check."""
 
     @property
     def has_check(self) -> bool:
@@ -114,6 +126,22 @@ class Slot:
     @property
     def is_listed(self) -> bool:
         return not self.forms
+
+    @property
+    def is_possible(self) -> bool:
+        return bool(self.values or self.forms)
+
+    @cached_property
+    def quotes(self) -> list[Form]:
+        """If there are any, a string here must be a passage of the source, or a listed value."""
+        return [form for form in self.forms if form.is_quote]
+
+    @cached_property
+    def listed(self) -> tuple[bytes, ...]:
+        """The JSON texts of the listed values, with `null`, `true` and `false` where they may stand."""
+        literals: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
+        values = self.values + [value for form in self.forms for value in literals.get(form.type, ())]
+        return tuple(dict.fromkeys(map(json_string, values)))
 
 
 class Impossible(Exception):

@@ -7,6 +7,7 @@ from typing import Any
 from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot
 from formwork.grammar.schema.reading.values import kind_of
 
+JSON_OPTIONS = {"x-guidance": {"json_allow_general_unicode_escapes": True}}
 _PLAIN_TEXT = re.compile(r"[ !#-\[\]-~]{0,200}")
 XGRAMMAR_MAX_SLOTS = 300
 XGRAMMAR_MAX_VALUES = 100
@@ -39,17 +40,17 @@ def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
     defined = {number for number in uses if number != ANYTHING and is_defined(number)}
 
     def refer(number: int | None) -> Any:
-        if number is None or not (slots[number].values or slots[number].forms):
+        if number is None or not slots[number].is_possible:
             return False
         if number in defined:
             return {"$ref": f"#/$defs/s{number}"}
-        return {} if number == ANYTHING else spell(slots[number])
+        return {} if number == ANYTHING else slot_schema(slots[number])
 
-    def spell(slot: Slot) -> dict[str, Any]:
-        options = [{"enum": slot.values}] * bool(slot.values) + [spell_form(form) for form in slot.forms]
+    def slot_schema(slot: Slot) -> dict[str, Any]:
+        options = [{"enum": slot.values}] * bool(slot.values) + [form_schema(form) for form in slot.forms]
         return options[0] if len(options) == 1 else {"anyOf": options}
 
-    def spell_form(form: Form) -> dict[str, Any]:
+    def form_schema(form: Form) -> dict[str, Any]:
         schema = {"type": form.type} | form.keywords
         if isinstance(form, ArrayForm):
             schema |= {"prefixItems": list(map(refer, form.prefix))} if form.prefix else {}
@@ -62,8 +63,8 @@ def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
                 schema["patternProperties"] = {pattern.mask: refer(pattern.slot) for pattern in form.patterns}
         return schema
 
-    definitions = {f"s{number}": spell(slots[number]) for number in sorted(defined)}
-    return refer(root) | ({"$defs": definitions} if definitions else {})
+    definitions = {f"s{number}": slot_schema(slots[number]) for number in sorted(defined)}
+    return refer(root) | ({"$defs": definitions} if definitions else {}) | JSON_OPTIONS
 
 
 def suits_xgrammar(slots: list[Slot], root: int) -> bool:

@@ -8,9 +8,11 @@ from typing import Any
 
 from formwork.grammar.backends import Backends, Source, try_source
 from formwork.grammar.backends.source import BackendName
-from formwork.grammar.constraints import JsonSchema, Whitespace
+from formwork.grammar.constraints import JsonSchema, KeyOrder, Whitespace
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
 from formwork.grammar.schema.forms import ArrayForm, Form, ObjectForm, Slot
+from formwork.grammar.schema.key_order import KeyTracker, is_reordered
+from formwork.grammar.schema.lark import LarkWriter
 from formwork.grammar.schema.mask import mask_schema, suits_xgrammar, used_slots
 from formwork.grammar.schema.reading.document import Blame
 from formwork.grammar.schema.reading.graph import Graph, read_graph
@@ -39,23 +41,31 @@ class Plan:
     slots: list[Slot]
     root: int
     mask: dict[str, Any]
-    """A schema for either backend. Its whitespace is free under every layout, which the watcher enforces.
+    """A schema for either backend, with keys in their declared order.
 
-    Without whitespace, a small schema could force a text so long that a backend never finishes finding it.
+    Its whitespace is free under every layout, which the watcher enforces. Without whitespace, a small
+    schema could force a text so long that a backend never finishes finding it.
     """
+    rules: str | None
+    """A Lark grammar that takes the place of `mask`, where keys can move or an array has `contains`."""
     backend: BackendName
     whitespace: Whitespace
+    key_order: KeyOrder
     max_digits: int
     checked_on_close: tuple[str, ...]
-    needs_scanner: bool
-    """Whether there is a value to check, or an object in which a key could repeat."""
 
     def source(self, backend: BackendName | None = None) -> Source:
+        if self.rules:
+            return Source("llguidance", "lark", self.rules)
         return Source(backend or self.backend, "json_schema", json.dumps(self.mask))
+
+    def lark(self) -> str:
+        """The document as the body of a rule in a larger Lark grammar."""
+        return f"%lark {{\n{self.rules}\n}}" if self.rules else f"%json {json.dumps(self.mask)}"
 
     def validator(self) -> Validator:
         forms = [form for slot in self.slots for form in slot.forms if isinstance(form, ObjectForm)]
-        roots = {0, *(node for slot in self.slots if slot.has_checks or slot.values for node in slot.nodes)}
+        roots = {0, *(node for slot in self.slots if _is_validated(slot) for node in slot.nodes)}
         roots.update(node for form in forms for node in (*form.names, *(each.node for each in form.patterns)))
         return Validator(self.graph, roots)
 
@@ -101,7 +111,7 @@ class _Budget:
 
 def _resolve(constraint: JsonSchema, in_worker: bool) -> tuple[Graph, list[Slot], int]:
     """A schema that multiplies out to far more than its own size is done again, with more value checks."""
-    graph = read_graph(constraint.text, _Budget(MAX_STEPS if in_worker else HARMLESS_STEPS))
+    graph = read_graph(constraint.text, constraint.quote, _Budget(MAX_STEPS if in_worker else HARMLESS_STEPS))
     if not in_worker and _is_risky(graph):
         raise _OverBudget
     steps = HARMLESS_STEPS + (THOROUGH_STEPS_A_NODE * len(graph.nodes) + HARMLESS_STEPS) * in_worker
@@ -124,17 +134,48 @@ def _plan(constraint: JsonSchema, in_worker: bool) -> Plan:
     _mark_checks(slots)
     used = [slots[number] for number in used_slots(slots, root)]
     forms = [form for slot in used for form in slot.forms]
+    _refuse_idle_quotes(graph, forms)
+    for form in forms:
+        if isinstance(form, ObjectForm):
+            tracker = KeyTracker(form, constraint.key_order, list(form.properties))
+            form.keys_can_repeat = form.is_open or bool(tracker.unflagged)
+    rules = None
+    if any(_needs_lark(form, constraint.key_order) for form in forms):
+        start, lines = LarkWriter(slots, constraint.key_order).rules(root)
+        rules = "\n".join([f"start: {start}", *lines])
     return Plan(
         graph,
         slots,
         root,
-        mask_schema(slots, root) | {"x-guidance": {"json_allow_general_unicode_escapes": True}},
-        "xgrammar" if suits_xgrammar(slots, root) else "llguidance",
+        mask_schema(slots, root),
+        rules,
+        "xgrammar" if not rules and suits_xgrammar(slots, root) else "llguidance",
         constraint.whitespace,
+        constraint.key_order,
         _digits_needed(graph),
         tuple(sorted({blame.pointer for form in forms for blame in _checked(graph, form)})),
-        slots[root].has_checks or any(isinstance(form, ObjectForm) and form.is_open for form in forms),
     )
+
+
+def _needs_lark(form: Form, key_order: KeyOrder) -> bool:
+    if isinstance(form, ObjectForm):
+        return is_reordered(form, key_order)
+    return isinstance(form, ArrayForm) and form.contains is not None
+
+
+def _is_validated(slot: Slot) -> bool:
+    """Whether the validator may be asked about a value here: to check it, or to try a passage or a date."""
+    return slot.has_checks or any(form.type == "string" and len(form.keywords) > 1 for form in slot.forms)
+
+
+def _refuse_idle_quotes(graph: Graph, forms: list[Form]) -> None:
+    enforced = {node for form in forms for node in form.quoted_by}
+    for number, node in enumerate(graph.nodes):
+        if node.get("x-quote") and number not in enforced:
+            raise graph.blame(number, "x-quote").refusal(
+                "applies to no string that the model writes freely. Put it on a string without `enum` or "
+                "`const`, outside `not`, `contains`, `propertyNames` and unions that need a value check."
+            )
 
 
 def _is_risky(graph: Graph) -> bool:
@@ -158,17 +199,24 @@ def _checked(graph: Graph, form: Form) -> Iterator[Blame]:
 
 def _mark_checks(slots: list[Slot]) -> None:
     holders: dict[int, list[int]] = {}
+    counting: list[tuple[ArrayForm, int, Blame]] = []
     pending = []
     for number, slot in enumerate(slots):
         for form in slot.forms:
             if form.has_check:
                 pending.append(number)
-            for member in form.members():
+            for member in {*form.members(), *form.needed()}:
                 holders.setdefault(member, []).append(number)
+            if isinstance(form, ArrayForm) and form.contains is not None and form.contained_by:
+                counting.append((form, form.contains, form.contained_by))
     while pending:
         number = pending.pop()
         slots[number].has_checks = True
         pending += holders.pop(number, [])
+    for form, match, blame in counting:
+        # The mask counts an item as a match without running the match's own checks.
+        if slots[match].has_checks:
+            form.unmasked.append(blame)
 
 
 def _digits_needed(graph: Graph) -> int:

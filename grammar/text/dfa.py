@@ -8,6 +8,7 @@ from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Dfa
 from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.passages import Passages
 from formwork.grammar.protocols import Bitmask, ForcedRun, Verdict
 from formwork.grammar.text.automaton import STOPPED, Automaton, State
 
@@ -19,14 +20,14 @@ class DfaGrammar(MatcherGrammar):
         automaton = self._automaton = Automaton(dfa, backends.vocabulary)
         super().__init__(backends.pool(lambda: _DfaMatcher(automaton)), backends)
 
-    def plain_guide(self) -> MatcherGuide:
+    def plain_guide(self, passages: Passages | None) -> MatcherGuide:
         return _DfaGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int]:
         return self._automaton.shortest_ending(cast(_DfaMatcher, guide.matcher).state)
 
     def check(self, text: str, source: str | None = None) -> Verdict:
-        """A text has many spellings in tokens, and is accepted if any of them is."""
+        """A text has many tokenizations, and is accepted if any of them is."""
         encoded = text.encode(errors="surrogatepass")
         exits, pieces = self._automaton.exits, self.backends.vocabulary.pieces
 

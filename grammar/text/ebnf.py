@@ -1,11 +1,10 @@
 """A grammar in EBNF or GBNF, matched by xgrammar."""
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
-from formwork.grammar.backends import Backends, Source
+from formwork.grammar.backends import Backends, Source, byte_backends
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.constraints import Ebnf
 from formwork.grammar.guides.grammar import MatcherGrammar
@@ -32,13 +31,8 @@ def _vet(source: Source) -> None:
     _forced_bytes(_compile_over_bytes(source)())
 
 
-@cache
-def _byte_backends() -> Backends:
-    return Backends(byte_vocabulary())
-
-
 def _compile_over_bytes(source: Source) -> Callable[[], Matcher]:
-    return _byte_backends().backend("xgrammar").compile(source)
+    return byte_backends().backend("xgrammar").compile(source)
 
 
 def _forced_bytes(over_bytes: Matcher) -> bytes:
@@ -85,7 +79,7 @@ class _TwinMatcher:
         del self._tokens[position:], self._bytes_taken[position:]
 
     def forced_bytes(self) -> bytes:
-        of_byte = _byte_backends().tokens.of_byte
+        of_byte = byte_backends().tokens.of_byte
         for token in self._tokens[len(self._bytes_taken) :]:
             self._bytes_taken.append(sum(self._over_bytes.accept(of_byte[b]) for b in self._pieces[token]))
         return _forced_bytes(self._over_bytes)

@@ -4,10 +4,13 @@ import re
 
 from llguidance import regex_to_lark
 
-from formwork.grammar.backends import Backends, Source
+from formwork.grammar.backends import Backends, MatcherPool, Source
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.guides.grammar import MatcherGrammar
+from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.guides.search import search_ending
+from formwork.grammar.schema.reading.patterns import shortest_match
 from formwork.grammar.text.text import check_satisfiable, check_text_limits
 
 _PART = re.compile(
@@ -27,7 +30,16 @@ def compile_regex(constraint: Regex, backends: Backends) -> MatcherGrammar:
     pattern = backends.workers.call(_translate, constraint.pattern)
     pool = backends.compile(Source("llguidance", "lark", f"start: /{pattern}/"))
     check_satisfiable(pool, backends, "regex")
-    return MatcherGrammar(pool, backends)
+    return _RegexGrammar(pool, backends, constraint.pattern)
+
+
+class _RegexGrammar(MatcherGrammar):
+    def __init__(self, pool: MatcherPool, backends: Backends, pattern: str) -> None:
+        super().__init__(pool, backends)
+        self._pattern = pattern
+
+    def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
+        return search_ending(guide, enough, example=shortest_match(self._pattern).encode())
 
 
 def _translate(pattern: str) -> str:

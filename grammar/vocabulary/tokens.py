@@ -1,7 +1,9 @@
 """Finding tokens by their text, and reading and writing bitmasks."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +42,36 @@ class TokenIndex:
         self._array = np.array(self._tokens, np.int32)
         self.longest = max(map(len, self._pieces))
         self.of_byte = {pieces[token][0]: token for token in self._tokens if len(pieces[token]) == 1}
+
+    @cached_property
+    def with_quote(self) -> list[tuple[int, bytes]]:
+        """The tokens that hold a `"`, with their bytes."""
+        return [pair for pair in zip(self._tokens, self._pieces, strict=True) if b'"' in pair[1]]
+
+    @cached_property
+    def before_quote(self) -> dict[bytes, list[int]]:
+        """The same tokens, by their text before each `"`."""
+        found: dict[bytes, list[int]] = {}
+        for token, piece in self.with_quote:
+            for quote in re.finditer(b'"', piece):
+                found.setdefault(piece[: quote.start()], []).append(token)
+        return found
+
+    def has_prefix(self, prefix: bytes) -> bool:
+        index = bisect_left(self._pieces, prefix)
+        return index < len(self._pieces) and self._pieces[index].startswith(prefix)
+
+    def equal_to(self, text: bytes) -> list[int]:
+        return self._tokens[bisect_left(self._pieces, text) : bisect_right(self._pieces, text)]
+
+    def within(self, text: bytes) -> list[int]:
+        """The tokens that `text` starts with."""
+        lengths = range(1, min(len(text), self.longest) + 1)
+        return [token for length in lengths for token in self.equal_to(text[:length])]
+
+    def along(self, text: bytes) -> list[int]:
+        """The tokens that agree with `text` for as long as both go on."""
+        return self.within(text) + self.starting_with(text)
 
     def starting_with(self, prefix: bytes) -> list[int]:
         return self._tokens[bisect_left(self._pieces, prefix) : self._end_of(prefix)]

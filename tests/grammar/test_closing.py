@@ -6,8 +6,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Lark, Regex
 from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.protocols import Intervention
 from tests.grammar.walks import decode, encode, generate, record, wandering, writing
 
 TEXT = {"type": "string"}
@@ -30,9 +31,21 @@ SCHEMAS = {
         tags={"type": "array", "minItems": 3, "uniqueItems": True, "items": TEXT},
         ids={"type": "array", "minItems": 3, "uniqueItems": True, "items": {"type": "integer"}},
     ),
+    "contains": {"type": "array", "items": TEXT, "contains": {"const": "admin"}},
+    "contains object": {"type": "array", "contains": record(role={"const": "admin"}), "minContains": 2},
+    "unique numbers": {"type": "array", "minItems": 3, "uniqueItems": True, "items": {"type": "number"}},
+    "word": record(text={"type": "string", "pattern": "open sesame"}),
     "map": {"type": "object", "minProperties": 2, "additionalProperties": {"type": "integer"}},
 }
-PATTERNS = [r"[a-z]+@[a-z]+\.(com|org)", r"(\d+,)+end", r"([^\n]+\n){3}[^;]*;", r"(?s).*", r"(日本)+語"]
+PATTERNS = [
+    r"[a-z]+@[a-z]+\.(com|org)",
+    r"(\d+,)+end",
+    r"([^\n]+\n){3}[^;]*;",
+    r"(?s).*",
+    r"(日本)+語",
+    r".*sesame.*",
+    r".*\d{3}.*(cat|horse).*",
+]
 LISTS = Ebnf('root ::= "(" item (" " item)* ")"\nitem ::= root | [a-z]+ | "\\"" [^"]* "\\""')
 
 
@@ -105,6 +118,13 @@ def test_only_a_reply_that_would_not_fit_is_changed(compiler, vocabulary, coales
     assert json.loads(shortened)["body"].startswith("It rained on the hills for days. " * 2)
 
 
+def test_closing_reports_the_value_that_it_cut_and_those_that_it_made_up(compiler, vocabulary):
+    text = json.dumps({"title": "Rain", "body": "It rained on the hills for days. " * 4, "stars": 5})
+    guide = compiler.compile_now(JsonSchema(json.dumps(STORY), strict=True)).guide(30)
+    reply = generate(guide, vocabulary, writing(vocabulary, text), 30)
+    assert reply.interventions == (Intervention("/body", "closed"), Intervention("/stars", "closed"))
+
+
 def test_the_shortest_alternative_is_found_before_refusing(compiler, vocabulary):
     schema = record(mood={"enum": ["a very long winded way to say that all is well", "ok"]})
     grammar = compiler.compile_now(JsonSchema(json.dumps(schema), strict=True))
@@ -115,7 +135,7 @@ def test_the_shortest_alternative_is_found_before_refusing(compiler, vocabulary)
 
 
 def test_a_constraint_with_no_ending_in_reach_is_refused(compiler):
-    grammar = compiler.compile_now(Regex("(?s).*open sesame.*"))
+    grammar = compiler.compile_now(Lark("start: /(?s:.*)open sesame/"))
     held = compiler.stats.matchers_checked_out
     with pytest.raises(ConstraintRefused, match="can't be guaranteed"):
         grammar.guide(close_within=100)

@@ -43,7 +43,13 @@ def generate(guide, vocabulary, choose, limit, coalesce=True):
             assert tokens[: len(streamed)] == streamed, "settled tokens were taken back"
             streamed = tokens[: max(guide.settled, len(streamed))]
         stopped = tokens[-1] in vocabulary.stop_tokens
-        return SimpleNamespace(tokens=tokens, sampled=sampled, stopped=stopped, cut_short=guide.cut_short)
+        return SimpleNamespace(
+            tokens=tokens,
+            sampled=sampled,
+            stopped=stopped,
+            cut_short=guide.cut_short,
+            interventions=guide.interventions,
+        )
     finally:
         guide.release()
 

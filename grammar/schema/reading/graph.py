@@ -43,14 +43,14 @@ class Graph:
         return self._origins[node].keyword is not None
 
     def blame(self, node: int, keyword: str | None = None) -> Blame:
-        """The keyword as the author spelled it."""
+        """The keyword as the author wrote it, under the name that its draft uses."""
         origin = self._origins[node]
         if origin.keyword or keyword is None:
             return origin
         return Blame(origin.schema, self._aliases.get((node, keyword), keyword) or None)
 
-    def set_alias(self, node: int, keyword: str, spelling: str) -> None:
-        self._aliases[node, keyword] = spelling
+    def set_alias(self, node: int, keyword: str, alias: str) -> None:
+        self._aliases[node, keyword] = alias
 
     def children(self, node: int, among: frozenset[str] | None = None) -> Iterator[int]:
         for keyword, value in self.nodes[node].items():
@@ -90,17 +90,18 @@ def map_children(keyword: str, value: Any, convert: Callable[[Any, str | int | N
     return value
 
 
-def read_graph(text: str, spend: Callable[[], None]) -> Graph:
-    """Node 0 is the root. `spend` is called for each node."""
-    graph = _Reader(Document(text), spend).read()
+def read_graph(text: str, quote: bool, spend: Callable[[], None]) -> Graph:
+    """Node 0 is the root. `spend` is called for each node. `quote` is `JsonSchema.quote`."""
+    graph = _Reader(Document(text), quote, spend).read()
     _refuse_endless(graph)
     return graph
 
 
 class _Reader:
-    def __init__(self, document: Document, spend: Callable[[], None]) -> None:
+    def __init__(self, document: Document, quote: bool, spend: Callable[[], None]) -> None:
         self._document = document
         self._draft = document.draft or LATEST_DRAFT
+        self._quote = quote
         self._spend = spend
         self._graph = Graph()
         self._numbers: dict[str, int] = {}
@@ -137,7 +138,7 @@ class _Reader:
         if not isinstance(schema, dict):
             raise Blame(pointer).refusal("must be an object or a boolean.")
         if "$ref" in schema and self._draft <= 7:
-            schema = {"$ref": schema["$ref"]}
+            schema = {name: schema[name] for name in ("$ref", "x-quote") if name in schema}
         kept = {}
         for name, value in schema.items():
             keyword = kw.KEYWORDS.get(name)
@@ -146,6 +147,9 @@ class _Reader:
                     raise Blame(pointer, name).refusal(f"must be {keyword.shape.wording}.")
                 if name != "format" or value in FORMATS:
                     kept[name] = value
+        if self._quote and "format" in schema:
+            # A format that is not asserted leaves no other trace.
+            kept.setdefault("x-quote", False)
         if kept and schema.get("nullable") is True and not self._document.declares_draft:
             kept["nullable"] = True
         return kept
@@ -161,12 +165,12 @@ class _Reader:
             graph.nodes[number]["anyOf"] = [inner, graph.add({"type": ["null"]}, Blame(pointer, "nullable"))]
             graph.set_alias(number, "anyOf", "nullable")
             number = inner
-        for spelling, value in schema.items():
-            keyword = _modern_name(spelling, schema)
+        for alias, value in schema.items():
+            keyword = _modern_name(alias, schema)
             if keyword:
-                graph.nodes[number][keyword] = self._value(keyword, value, Blame(pointer, spelling))
-                if keyword != spelling:
-                    graph.set_alias(number, keyword, spelling)
+                graph.nodes[number][keyword] = self._value(keyword, value, Blame(pointer, alias))
+                if keyword != alias:
+                    graph.set_alias(number, keyword, alias)
 
     def _value(self, keyword: str, value: Any, source: Blame) -> Any:
         if keyword in kw.REFERENCES:

@@ -37,6 +37,7 @@ SCHEMA_MAP = Shape(lambda value: isinstance(value, dict), "an object whose value
 _NUMBER = Shape(_is_number, "a number")
 _BOUND = Shape(lambda value: isinstance(value, int | float), "a number")
 _COUNT = Shape(lambda value: _is_number(value) and value >= 0 and value % 1 == 0, "a whole number, 0 or more")
+_BOOLEAN = Shape(lambda value: isinstance(value, bool), "true or false")
 _STRING = Shape(lambda value: isinstance(value, str), "a string")
 
 
@@ -58,13 +59,14 @@ KEYWORDS = {
     "maxLength": Keyword(_COUNT),
     "pattern": Keyword(_STRING),
     "format": Keyword(_STRING),
+    "x-quote": Keyword(_BOOLEAN),
     "items": Keyword(Shape(lambda value: isinstance(value, dict | bool | list), SCHEMA.wording)),
     "additionalItems": Keyword(SCHEMA),
     "prefixItems": Keyword(Shape(lambda value: isinstance(value, list), "an array of schemas"), 2020),
     "unevaluatedItems": Keyword(SCHEMA, 2019),
     "minItems": Keyword(_COUNT),
     "maxItems": Keyword(_COUNT),
-    "uniqueItems": Keyword(Shape(lambda value: isinstance(value, bool), "true or false")),
+    "uniqueItems": Keyword(_BOOLEAN),
     "contains": Keyword(SCHEMA, 6),
     "minContains": Keyword(_COUNT, 2019),
     "maxContains": Keyword(_COUNT, 2019),

@@ -1,12 +1,17 @@
-"""ECMAScript patterns, in a spelling on which the validator and the masks agree."""
+"""ECMAScript patterns, in a syntax on which the validator and the masks agree."""
 
 import re
+import string
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+import regex
+
 ANY = r"[\s\S]"
 MAX_NESTING = 50
+MAX_EXAMPLE_CHARACTERS = 4096
 
 Ranges = list[tuple[int, int]]
 _SPACES = [(9, 13), (32, 32), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A), (0x2028, 0x2029)]
@@ -52,7 +57,7 @@ def translate(pattern: str) -> Translation:
     parser = _Parser(pattern)
     branches = parser.parse()
     if parser.has_flags:
-        return Translation(_spell(branches), (), False)
+        return Translation(_write(branches), (), False)
     relaxer = _Relaxer()
     searches = [branches]
     if len(branches) == 1 and branches[0][:1] == [_Term("^")]:
@@ -63,15 +68,15 @@ def translate(pattern: str) -> Translation:
             searches.append([[start, _Term("(?:", rest.pop(0).branches)]])
         searches.insert(0, [[start, *rest]])
     masks = tuple(f"^(?:{relaxer.branches(search, True, True)})$" for search in searches)
-    return Translation(_spell(branches), masks, relaxer.exact)
+    return Translation(_write(branches), masks, relaxer.exact)
 
 
 def any_string_but(strings: list[str]) -> str:
     """An anchored pattern for all other strings."""
     prefixes: dict[str, set[str]] = {}
-    for string in strings:
-        for length in range(len(string) + 1):
-            prefixes.setdefault(string[:length], set()).update(string[length : length + 1])
+    for text in strings:
+        for length in range(len(text) + 1):
+            prefixes.setdefault(text[:length], set()).update(text[length : length + 1])
     options = []
     for prefix, following in prefixes.items():
         other = f"[^{_literal(sorted(following))}]" if following else ANY
@@ -79,16 +84,49 @@ def any_string_but(strings: list[str]) -> str:
     return f"^(?:{'|'.join(options)})$"
 
 
-def _spell(branches: list[list[_Term]]) -> str:
+@lru_cache(maxsize=256)
+def shortest_match(pattern: str) -> str:
+    """A short text that is likely to match. It ignores assertions, and is empty for a broken pattern."""
+    try:
+        return _shortest(_Parser(pattern[:MAX_EXAMPLE_CHARACTERS]).parse())
+    except PatternError:
+        return ""
+
+
+def _shortest(branches: list[list[_Term]]) -> str:
+    def of_term(term: _Term) -> str:
+        count = (
+            int(re.findall(r"\d{1,9}", term.quantifier)[0])
+            if "{" in term.quantifier
+            else term.quantifier in "+"
+        )
+        if not count or term.text in _LOOKAROUNDS:
+            return ""
+        once = _character_in(term.text) if term.branches is None else _shortest(term.branches)
+        return once * min(count, MAX_EXAMPLE_CHARACTERS // (len(once) or 1))
+
+    return min(("".join(map(of_term, terms)) for terms in branches), key=len)
+
+
+def _character_in(characters: str) -> str:
+    """A member of a class, or nothing for an assertion."""
+    named = re.sub(r"\\u(....)", lambda code: chr(int(code[1], 16)), characters)
+    with suppress(regex.error):
+        candidates = regex.findall(characters, string.printable + named)
+        return "" if _ASSERTION.fullmatch(characters) else "".join(candidates[:1])
+    return ""
+
+
+def _write(branches: list[list[_Term]]) -> str:
     def term(term: _Term) -> str:
-        body = "" if term.branches is None else f"{_spell(term.branches)})"
+        body = "" if term.branches is None else f"{_write(term.branches)})"
         return f"{term.text}{body}{term.quantifier}"
 
     return "|".join("".join(map(term, terms)) for terms in branches)
 
 
 class _Relaxer:
-    """Spells a search as a full match, leaving out what is not regular."""
+    """Writes a search as a full match, leaving out what is not regular."""
 
     def __init__(self) -> None:
         self.exact = True

@@ -29,6 +29,6 @@ def identity(value: Any) -> Hashable:
     return (bool, value) if isinstance(value, bool) else value
 
 
-def json_string(string: str) -> bytes:
-    """A string as the masks write it: with no needless escape."""
-    return json.dumps(string, ensure_ascii=False).replace("\x7f", "\\u007f").encode()
+def json_string(value: Any) -> bytes:
+    """A value as the masks write it: with no needless escape."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f").encode()

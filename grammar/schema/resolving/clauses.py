@@ -13,7 +13,7 @@ from formwork.grammar.schema.reading.values import ALL_KINDS, Kinds, identity, k
 
 LOOKAHEAD_DEPTH = 3
 """How far into required properties a contradiction is looked for."""
-LISTING = frozenset({"type", "enum", "const"})
+LISTING = frozenset({"type", "enum", "const", "x-quote"})
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,8 @@ class Containers:
     def array_form(self, merge: Merge) -> ArrayForm:
         form = ArrayForm("array", unmasked=merge.unmasked({"array"}))
         form.fewest, form.most = merge.limits("Items")
+        length = max(map(len, merge.values("prefixItems")), default=0)
+        *form.prefix, form.rest = (self._slot_of(self._item(merge, index)) for index in range(length + 1))
         for atom, child in merge.each("contains"):
             node = self._graph.nodes[atom]
             fewest: int = node.get("minContains", 1)
@@ -36,9 +38,13 @@ class Containers:
             if fewest and not self._logic.possible(self._logic.clauses([child])):
                 raise Impossible(self._graph.blame(atom, "contains"), "matches no value")
             form.fewest = max(form.fewest, fewest)
-            form.unmasked.append(self._graph.blame(atom, "contains"))
-        length = max(map(len, merge.values("prefixItems")), default=0)
-        *form.prefix, form.rest = (self._slot_of(self._item(merge, index)) for index in range(length + 1))
+            blame = self._graph.blame(atom, "contains")
+            is_masked = fewest and not form.prefix and form.contains is None
+            if is_masked:
+                form.contains = self._slot_of([*self._item(merge, 0), child])
+                form.fewest_matches, form.contained_by = fewest, blame
+            if not is_masked or "maxContains" in node:
+                form.unmasked.append(blame)
         form.unique = next(iter(merge.blames("uniqueItems")), None)
         return form
 

@@ -100,4 +100,6 @@ def _explain(graph: Graph, slots: list[Slot], depths: list[float], number: int) 
 
 
 def _demand(graph: Graph, slot: Slot, form: Form) -> Blame:
+    if isinstance(form, ArrayForm) and form.contained_by:
+        return form.contained_by
     return graph.blame(slot.nodes[0], "required" if isinstance(form, ObjectForm) else "minItems")

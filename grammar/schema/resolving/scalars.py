@@ -78,7 +78,7 @@ def _mask_multiples(form: Form, step: Fraction, blames: list[Blame]) -> None:
     units = [Fraction(1, 10**places) for places in range(MAX_STEP_DECIMALS + 1)]
     unit = next((unit for unit in units if step % unit == 0), None)
     if unit and step / unit <= MAX_STEP_UNITS:
-        # llguidance wants all of a step's decimals, 7.50 for 0.25, so coarser steps give the short spellings.
+        # llguidance wants all of a step's decimals, 7.50 for 0.25, so coarser steps give the short forms.
         coarser = sorted(filter(None, {_common_multiple([step, each]) for each in units}))
         stepped = form.keywords | {"anyOf": [{"multipleOf": _plain(each)} for each in coarser]}
         if backend_verdict(json.dumps(stepped)) == "fits":
@@ -103,13 +103,15 @@ def _plain(number: Fraction) -> float:
     return int(number) if number.denominator == 1 else float(number)
 
 
-def string_form(merge: Merge) -> Form:
+def string_form(merge: Merge, quote: bool) -> Form:
     shortest, longest = merge.limits("Length")
     if shortest > MAX_MIN_LENGTH:
         raise merge.blames("minLength")[0].refusal(f"is more than {MAX_MIN_LENGTH:,}. Lower it.")
     lengths = {"minLength": shortest or None, "maxLength": longest}
     form = Form("string", {"type": "string"} | {name: n for name, n in lengths.items() if n is not None})
     form.unmasked = merge.unmasked({"string"})
+    form.quoted_by = tuple(atom for atom, is_quote in merge.each("x-quote") if is_quote)
+    form.is_quote = bool(form.quoted_by) or (quote and not merge.blames("x-quote", "format", "pattern"))
     for blame, masks, exact in _string_patterns(merge):
         narrowed = form.keywords | {"allOf": form.keywords.get("allOf", []) + [{"pattern": m} for m in masks]}
         # A format by itself is known to fit.

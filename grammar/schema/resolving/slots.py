@@ -23,6 +23,7 @@ class SlotBuilder:
         self._graph = logic.graph
         self._alternatives = Alternatives(logic, thorough)
         self._containers = Containers(logic, self._number, constraint)
+        self._quote = constraint.quote
         self._numbers: dict[Nodes, int] = {}
         self._slots: list[Slot] = []
 
@@ -74,7 +75,7 @@ class SlotBuilder:
             )
             raise blame.refusal(
                 f"lists an integer beyond 2^53, or a string over {MAX_LISTED_CHARACTERS:,} characters. "
-                "The masks can't spell it: use a shorter value."
+                "The masks can't hold it: use a shorter value."
             )
 
     def _form(self, name: str, merge: Merge, kinds: Kinds) -> Form:
@@ -83,7 +84,7 @@ class SlotBuilder:
         if name == "array":
             return self._containers.array_form(merge)
         if name == "string":
-            return string_form(merge)
+            return string_form(merge, self._quote)
         if name == "number":
             return number_form(merge, kinds)
         return Form(name, {"type": name}, merge.unmasked(kinds))

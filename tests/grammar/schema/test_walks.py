@@ -108,10 +108,11 @@ def test_every_finished_walk_is_valid(byte_compiler):
         st.recursive(LEAVES, compounds, max_leaves=6),
         st.sampled_from(["auto", "compact", "indent"]),
         st.booleans(),
+        st.sampled_from(["auto", "declared", "any"]),
     )
-    def check(schema, whitespace, strict):
+    def check(schema, whitespace, strict, key_order):
         try:
-            grammar = byte_compiler.compile_now(JsonSchema(json.dumps(schema), strict, whitespace))
+            grammar = byte_compiler.compile_now(JsonSchema(json.dumps(schema), strict, whitespace, key_order))
         except ConstraintRefused:
             return
         for seed in range(4):

@@ -1,0 +1,119 @@
+"""The passages of a request's source, which are the values that a quote may have."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from itertools import accumulate, pairwise
+from os.path import commonprefix
+from typing import Any, TypeVar
+
+import regex
+
+from formwork.grammar.errors import ConstraintUnmet
+
+Result = TypeVar("Result")
+
+SORTED_BYTES = 64
+"""Suffixes are sorted by this many bytes. Past them, the few that are left are compared one by one."""
+
+_UNSPACED = "".join(
+    rf"\p{{scx={script}}}"
+    for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
+)
+_UNIT = regex.compile(rf"(?V1)(?:[[\p{{L}}\p{{N}}]--[{_UNSPACED}]][\p{{M}}\u200c\u200d]*)+| |\X")
+"""What a passage can't split: a word, or else one character with its marks."""
+_ESCAPES = {code: f"\\u{code:04x}" for code in [*range(32), 127]} | {8: r"\b", 34: r"\"", 92: r"\\"}
+
+
+class Passages:
+    """A suffix array over the places where a word starts. Each part is built on first use.
+
+    All texts are as a JSON string holds them: UTF-8, with only the escapes that are needed.
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._memos: dict[Hashable, Any] = {}
+
+    def memo(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Keep something that was derived from this source, for as long as the source is in use."""
+        if key not in self._memos:
+            self._memos[key] = compute()
+        return self._memos[key]
+
+    @cached_property
+    def text(self) -> bytes:
+        """The source, with each run of whitespace as one space."""
+        return _escape(" ".join(self.source.split()))
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Sorted by the text that follows."""
+        text = self.text
+        return sorted(
+            (start for start, _ in self._units), key=lambda start: text[start : start + SORTED_BYTES]
+        )
+
+    @cached_property
+    def ends(self) -> list[int]:
+        return [end for _, end in self._units]
+
+    def starting_where(self, keep: Callable[[int], bool]) -> "Passages":
+        """Only the passages whose start is kept."""
+        kept = Passages(self.source)
+        kept.text, kept.ends, kept.starts = self.text, self.ends, list(filter(keep, self.starts))
+        return kept
+
+    def after(self, prefix: bytes) -> list[int]:
+        """For each passage that starts with `prefix`, the offset at which that prefix ends."""
+        return [start + len(prefix) for start in self._starting_with(prefix)]
+
+    def has_prefix(self, prefix: bytes) -> bool:
+        return bool(self._starting_with(prefix))
+
+    def has(self, passage: bytes) -> bool:
+        return bool(passage) and any(
+            self.is_end(start + len(passage)) for start in self._starting_with(passage)
+        )
+
+    def is_end(self, offset: int) -> bool:
+        return self.next_end(offset) == offset
+
+    def next_end(self, offset: int) -> int:
+        """The first offset from this one on at which a passage can end."""
+        return self.ends[bisect_left(self.ends, offset)]
+
+    def common_text(self, offsets: list[int], limit: int) -> bytes:
+        """The text that follows all of these offsets."""
+        return commonprefix([self.text[offset : offset + limit] for offset in offsets]) or b""  # noqa: RUF071
+
+    def count(self, passage: bytes) -> int:
+        """How often the source has these whole words, in any case."""
+        return len(re.findall(rb"(?<!\w)%s(?!\w)" % re.escape(passage), self.text, re.IGNORECASE))
+
+    @cached_property
+    def _units(self) -> list[tuple[int, int]]:
+        units = _UNIT.findall(" ".join(self.source.split()))
+        spans = pairwise(accumulate((len(_escape(unit)) for unit in units), initial=0))
+        return [span for span, unit in zip(spans, units, strict=True) if unit != " "]
+
+    def _starting_with(self, prefix: bytes) -> list[int]:
+        text, head = self.text, prefix[:SORTED_BYTES]
+
+        def key(start: int) -> bytes:
+            return text[start : start + len(head)]
+
+        found = self.starts[
+            bisect_left(self.starts, head, key=key) : bisect_right(self.starts, head, key=key)
+        ]
+        return found if head == prefix else [start for start in found if text.startswith(prefix, start)]
+
+
+def no_passage(pointer: str) -> ConstraintUnmet:
+    message = f'No passage of the source fits the quote at "{pointer}". Let it be null, or loosen it.'
+    return ConstraintUnmet(message, pointer, "x-quote")
+
+
+def _escape(text: str) -> bytes:
+    return text.translate(_ESCAPES).encode(errors="replace")

@@ -1,0 +1,69 @@
+"""A place in a JSON document, and what the schema and the source say of the value there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.json.frames import Frame, Scan
+from formwork.grammar.json.quotes import Quotes
+from formwork.grammar.protocols import Value
+from formwork.grammar.schema.examples import example_of, string_examples
+from formwork.grammar.schema.forms import ArrayForm, Slot
+from formwork.grammar.schema.reading.validator import Validator
+
+MAX_EXAMPLES = 16
+
+
+@dataclass(slots=True)
+class JsonCursor:
+    """It is valid until the text changes."""
+
+    scan: Scan
+    text: bytearray
+    call: int | None
+    slots: list[Slot]
+    quotes: Quotes
+    validator: Validator
+
+    @property
+    def written(self) -> bytes:
+        """The string, number or literal that is being read."""
+        return b"" if self.scan.scalar is None else bytes(self.text[self.scan.scalar :])
+
+    @property
+    def pointer(self) -> str:
+        frame = self.scan.frame
+        return frame.member_pointer() if self.scan.slot else frame.pointer
+
+    def value(self) -> Value | None:
+        if (slot := self.scan.slot) is None:
+            return None
+        is_closed = all(form.type in ("null", "boolean") for form in slot.forms)
+        return Value(self.pointer, self.written, slot.listed, is_closed, bool(self.scan.quoted), self.call)
+
+    def continuation(self) -> tuple[bytes, int]:
+        quoted = self._open_quote()
+        return self.quotes.continuation(*quoted, self.written) if quoted else (b"", 0)
+
+    def examples(self) -> Iterator[bytes]:
+        frame, slot, written = self.scan.frame, self.scan.slot, self.written
+        if quoted := self._open_quote():
+            yield from sorted(islice(self.quotes.endings(*quoted, written), MAX_EXAMPLES), key=len)
+        elif slot and written.startswith(b'"'):
+            if patterned := [text for form in slot.forms for text in string_examples(form) if text]:
+                yield from (b'"', *(text + b'"' for text in patterned))
+        elif slot and frame.is_array:
+            yield from self._items(frame, slot, written)
+
+    def _items(self, frame: Frame, slot: Slot, written: bytes) -> Iterator[bytes]:
+        for form in frame.forms:
+            if isinstance(form, ArrayForm) and form.contains is not None and not written:
+                yield example_of(self.slots, form.contains)
+        if frame.unique and any(form.type == "number" for form in slot.forms):
+            numbers = range(len(frame.seen) + 1)
+            yield from (b"]", *(b"%d%c" % (number, end) for end in b"]," for number in numbers))
+
+    def _open_quote(self) -> tuple[Passages, Slot] | None:
+        scalar = self.scan.scalar
+        return self.scan.quoted if scalar is not None and self.text[scalar] == 34 else None

@@ -1,0 +1,118 @@
+"""The scanner's state: the containers that are open, and the members that they have so far."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.schema.forms import ArrayForm, Form, ObjectForm, Slot
+from formwork.grammar.schema.reading.document import Blame, child_pointer
+
+NOTHING_HELD = 1 << 62
+
+
+class Member(NamedTuple):
+    """A finished value in a container, by its offsets."""
+
+    separator: int
+    start: int
+    end: int
+    slot: Slot
+    previous: "Member | None"
+
+
+class Frame(NamedTuple):
+    """An open container. The document itself is a frame with one member and no forms."""
+
+    parent: "Frame | None"
+    slot: Slot
+    forms: tuple[Form, ...]
+    """Those of the slot's forms that the text may still be following."""
+    start: int
+    held_outside: int
+    member: Slot | None
+    """The slot of the present value. None while a key is awaited."""
+    separator: int
+    """Where the present member's comma is, or the byte after the opener."""
+    deferred: bool = False
+    """The forms disagreed on a member, so the container is validated whole."""
+    in_listed: bool = False
+    """The container is, or is inside, a value that the schema lists."""
+    members: int = 0
+    seen: frozenset[Hashable] = frozenset()
+    key: str = ""
+    in_member: bool = True
+    last: Member | None = None
+
+    @property
+    def is_array(self) -> bool:
+        return bool(self.forms) and isinstance(self.forms[0], ArrayForm)
+
+    @property
+    def has_value(self) -> bool:
+        """Whether the present member's value has ended."""
+        return self.last is not None and self.last.separator == self.separator
+
+    @property
+    def is_validated(self) -> bool:
+        return self.deferred or any(form.is_validated for form in self.forms)
+
+    @property
+    def unique(self) -> Blame | None:
+        """The keyword, if each item is checked against the earlier ones."""
+        form = self.forms[0] if len(self.forms) == 1 and not self.deferred else None
+        return form.unique if isinstance(form, ArrayForm) else None
+
+    @property
+    def held(self) -> int:
+        """Where text may be taken back from, on account of this container or one around it."""
+        if self.held_outside < NOTHING_HELD or not self.forms:
+            return self.held_outside
+        if self.slot.has_checks and (len(self.forms) > 1 or self.is_validated):
+            return self.start
+        if self.in_member:
+            can_repeat = any(isinstance(form, ObjectForm) and form.keys_can_repeat for form in self.forms)
+            if can_repeat or (self.members and self.unique):
+                return self.separator
+        return NOTHING_HELD
+
+    @property
+    def pointer(self) -> str:
+        """Of the container itself."""
+        return self.parent.member_pointer() if self.parent else ""
+
+    def member_pointer(self, index: int | None = None) -> str:
+        """Of the present member, or in an array of the item at `index`."""
+        if self.parent is None:
+            return ""
+        return child_pointer(
+            self.pointer, (self.members if index is None else index) if self.is_array else self.key
+        )
+
+    def outwards(self) -> Iterator["Frame"]:
+        frame: Frame | None = self
+        while frame:
+            yield frame
+            frame = frame.parent
+
+
+class Scan(NamedTuple):
+    frame: Frame
+    offset: int
+    """Reading goes on from here."""
+    passages: Passages | None
+    """None where quotes are not enforced."""
+    scalar: int | None = None
+    """Where the string, number or literal that is being read starts."""
+
+    @property
+    def slot(self) -> Slot | None:
+        """Of the value that is being read, or that comes next."""
+        return None if self.frame.has_value else self.frame.member
+
+    @property
+    def quoted(self) -> tuple[Passages, Slot] | None:
+        """The source and the slot, if a string here must be a quote."""
+        slot = self.frame.member
+        if self.passages and slot and slot.quotes and not self.frame.in_listed and not self.frame.has_value:
+            return self.passages, slot
+        return None
