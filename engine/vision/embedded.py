@@ -31,3 +31,5 @@ class PromptImages:
     """The layers in which a span's tokens all see each other. If any, no pass may end inside a span."""
     rope_positions: "Tensor | None" = None
     """For M-RoPE, shape (3, prompt tokens). A later token is one past the highest before it, on all axes."""
+    rope_axes: tuple[int, ...] = ()
+    """For M-RoPE, the axis that each of RoPE's frequencies turns with."""

@@ -1,0 +1,78 @@
+"""An image that a request holds in a data URL. Nothing is ever fetched."""
+
+import binascii
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import unquote
+
+from PIL import Image, ImageOps
+
+from formwork.server.errors import ApiError
+from formwork.server.media import limits
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_PAPER = (255, 255, 255, 255)
+
+
+class InlineImage:
+    """Making one reads only the file's header, which is enough to refuse most bad images."""
+
+    def __init__(self, url: str, number: int, field: str) -> None:
+        """`number` counts the request's images from 1, and `field` is where the request holds them."""
+        self._number, self._field = number, field
+        self._data = self._decode(url)
+        self.digest = hashlib.sha256(self._data).digest()
+        with self._open() as image:
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise self._too_many_pixels()
+            # A phone's JPEG may hold further pictures, such as a depth map, which Pillow calls MPO.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise self._refusal("has several frames or pages. Send each as an image of its own")
+
+    def pixels(self) -> Image.Image:
+        """Upright, in RGB, and on white where it is transparent."""
+        with self._open() as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):  # `convert` would clip it, which leaves a scan all white.
+                image = image.convert("I").point(lambda value: value / 257)
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, _PAPER), image.convert("RGBA"))
+            return image.convert("RGB")
+
+    def _decode(self, url: str) -> bytes:
+        header, _, text = url.strip().partition(",")
+        if not header.lower().startswith("data:") or not header.lower().endswith(";base64"):
+            raise self._refusal(
+                "must be a base64 data URL, such as data:image/png;base64,… No URL is fetched"
+            )
+        try:
+            # Encoders differ in their line breaks, alphabet, escaping and padding.
+            digits = unquote(text).encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
+            data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+        except ValueError:
+            raise self._refusal("is not valid base64") from None
+        if len(data) > limits.IMAGE_BYTES:
+            raise self._refusal(f"has {len(data):,} bytes, and the limit is {limits.IMAGE_BYTES:,}")
+        return data
+
+    @contextmanager
+    def _open(self) -> Iterator[Image.Image]:
+        try:
+            with Image.open(io.BytesIO(self._data), formats=limits.FORMATS) as image:
+                yield image
+        except ApiError:
+            raise
+        except Image.UnidentifiedImageError:
+            raise self._refusal(f"is not in one of the formats {', '.join(limits.FORMATS)}") from None
+        except Image.DecompressionBombError:
+            raise self._too_many_pixels() from None
+        except Exception as error:  # Pillow's decoders raise many types.
+            raise self._refusal(f"is damaged: {error}") from None
+
+    def _too_many_pixels(self) -> ApiError:
+        return self._refusal(f"has more pixels than the limit of {limits.IMAGE_PIXELS:,}")
+
+    def _refusal(self, fault: str) -> ApiError:
+        return ApiError(f"Image {self._number} {fault}.", self._field)

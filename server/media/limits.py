@@ -1,0 +1,8 @@
+"""The stated limits on images. docs/images.md lists them."""
+
+IMAGES = 64
+"""In one request."""
+IMAGE_BYTES = 24 * 2**20
+IMAGE_PIXELS = 80_000_000
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+"""By Pillow's names. No other decoder sees a request's bytes."""
