@@ -15,6 +15,7 @@ from benchmarks.gpu.sampling import measure_sampling
 from benchmarks.gpu.serving import measure_serving
 from benchmarks.gpu.workload import FULL, TINY, Plan, invented_tokenizer, random_model
 from formwork.engine.engine import Engine
+from formwork.engine.gpu.build import build_cuda_runner
 from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.decoder import PagedDecoder
@@ -31,7 +32,7 @@ async def measure_model(
     baseline = baseline_documents_a_second(model, tokenizer, plan, plan.batches[1])
     reference = Reference(model)
     options = EngineOptions(max_running=plan.batches[-1])
-    runner = TritonRunner(PagedDecoder(model), options)
+    runner = (build_cuda_runner if device.type == "cuda" else TritonRunner)(PagedDecoder(model), options)
     print(f"\n{architecture}: {runner.info.description}")
     yield Figure(
         "logits' error against transformers'", reference.error(runner), "", at_most=reference.tolerance

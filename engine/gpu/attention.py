@@ -8,12 +8,12 @@ from torch import Tensor
 
 from formwork.engine.gpu import kernels
 from formwork.engine.gpu.layout import PassBuffers, max_splits
-from formwork.engine.models.decoder import AttentionLayer
+from formwork.engine.models.layers import AttentionLayer, StatefulLayers
 
 BLOCK_SIZE = 16
 _TILE_ROWS = 64
 """The least that Hopper's matrix unit takes. Reading the cache bounds a step even where most are empty."""
-_MAX_DIM = 256
+_MAX_DIM = 512
 _MERGED_HEADS = 4
 
 
@@ -35,20 +35,14 @@ def tile_tokens(layers: Sequence[AttentionLayer]) -> int:
     return min(_TILE_ROWS // (layer.heads // layer.kv_heads) for layer in layers)
 
 
-class PagedAttention:
-    """The KV cache, and an `Attend` over it for whichever pass `buffers` holds when the kernels run."""
+class TritonAttention:
+    """An `Attend` for whichever pass `buffers` holds when the kernels run."""
 
-    def __init__(
-        self, layers: Sequence[AttentionLayer], buffers: PassBuffers, block_count: int, dtype: torch.dtype
-    ) -> None:
-        self._buffers = buffers
-        self.caches = [
-            buffers.slots.new_empty((block_count * BLOCK_SIZE, 2, layer.kv_heads, layer.key_dim), dtype=dtype)
-            for layer in layers
-        ]
+    def __init__(self, layers: StatefulLayers, caches: Sequence[Tensor], buffers: PassBuffers) -> None:
+        self._layers, self._caches, self._buffers = layers, caches, buffers
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        buffers, cache = self._buffers, self.caches[layer.index]
+        buffers, cache, pool = self._buffers, self._caches[layer.cache], self._layers.pool(layer.window)
         tokens, heads, dim = query.shape
         padded_dim = max(16, triton.next_power_of_2(dim))
         splits = max_splits(tokens)
@@ -56,16 +50,17 @@ class PagedAttention:
         partial = cache.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
         log_weights = partial.new_empty((tokens, heads, splits))
 
-        kernels.store_kv[tokens,](
-            *_with_strides(key, cache.dtype),
-            *_with_strides(value, cache.dtype),
-            buffers.slots,
-            cache,
-            KV_HEADS=layer.kv_heads,
-            DIM=dim,
-            PADDED_HEADS=triton.next_power_of_2(layer.kv_heads),
-            PADDED_DIM=padded_dim,
-        )
+        if layer.stores_kv:
+            kernels.store_kv[tokens,](
+                *_with_strides(key, cache.dtype),
+                *_with_strides(value, cache.dtype),
+                buffers.slots[pool],
+                cache,
+                KV_HEADS=layer.kv_heads,
+                DIM=dim,
+                PADDED_HEADS=triton.next_power_of_2(layer.kv_heads),
+                PADDED_DIM=padded_dim,
+            )
         kernels.attend_tiles[min(tokens * splits, 2 * buffers.full_load), layer.kv_heads](
             *_with_strides(query, cache.dtype),
             cache,
@@ -79,6 +74,8 @@ class PagedAttention:
             KV_HEADS=layer.kv_heads,
             DIM=dim,
             BLOCK_SIZE=BLOCK_SIZE,
+            POOL=pool,
+            POOLS=len(buffers.slots),
             WINDOW=layer.window,
             SOFTCAP=layer.softcap,
             ROWS=_TILE_ROWS,
@@ -88,7 +85,7 @@ class PagedAttention:
         kernels.merge_splits[tokens, triton.cdiv(heads, _MERGED_HEADS)](
             buffers.header,
             buffers.positions,
-            buffers.slots,
+            buffers.slots[0],
             output,
             partial,
             log_weights,
@@ -110,6 +107,8 @@ def _with_strides(states: Tensor, dtype: torch.dtype) -> tuple[Tensor, int, int]
 def _tuning(dim: int, dtype: torch.dtype) -> dict[str, int]:
     """As many keys a round as fit the registers, and the 99 KiB of shared memory of the smaller cards."""
     if dtype == torch.float32:
+        return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
+    if dim > 256:
         return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
     if dim <= 64 or dim == 128:  # Between them, masking a head's padding takes more registers.
         return {"KEYS": 64, "num_warps": 4, "num_stages": 3}

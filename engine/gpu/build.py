@@ -1,34 +1,30 @@
 """Chooses the runner for a model on a GPU."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
-import torch
-
+from formwork.engine.cache.sizing import CacheCosts, CacheSizes, size_caches
 from formwork.engine.errors import ModelRefused
 from formwork.engine.gpu.memory import spare_device_bytes
-from formwork.engine.gpu.support import running_on, triton_obstacle
-from formwork.engine.models import runner as generic
-from formwork.engine.models.attention import PagedCache
+from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.decoder import PagedDecoder
-from formwork.engine.models.memory import block_count
+from formwork.engine.models.device import running_on
+from formwork.engine.models.parity import lone_segment
+from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
-from formwork.engine.protocols import Runner, Segment
+from formwork.engine.protocols import Runner
 
 logger = logging.getLogger(__name__)
 
 
 def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions) -> Runner:
+    """Its caches are sized from what the device has left after the largest pass."""
     try:
-        if not (obstacle := triton_obstacle(decoder.device)):
-            from formwork.engine.gpu.attention import attention_obstacle
-            from formwork.engine.gpu.runner import TritonRunner
-
-            if not (obstacle := attention_obstacle(decoder.layers)):
-                return TritonRunner(decoder, options)
-        logger.warning("Steps will be much slower: the Triton attention can't run, as %s", obstacle)
-        # The generic runner writes its cache outside inference mode, so it must be made outside it.
-        with running_on(decoder.device), torch.inference_mode(False):
-            return _build_generic(decoder, options)
+        with running_on(decoder.device):
+            build, build_trial = _choose_runner(decoder)
+            spare = _spare_bytes(build_trial(decoder, options, size_caches=_one_pass), decoder, options)
+            return build(decoder, options, size_caches=partial(size_caches, spare_bytes=spare))
     except MemoryError as error:
         raise ModelRefused(
             f"The model and its KV cache don't fit on {decoder.device}. "
@@ -36,16 +32,28 @@ def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions) -> Runner:
         ) from error
 
 
-def _build_generic(decoder: PagedDecoder, options: EngineOptions) -> Runner:
-    """The generic runner, with its cache sized for the device and not for the host."""
-    tokens = min(options.step_tokens or generic.STEP_TOKENS, decoder.max_context)
-    trial = generic.GenericRunner(decoder, options.model_copy(update={"kv_cache_tokens": tokens}))
+def _choose_runner(decoder: PagedDecoder) -> tuple[Callable[..., Runner], Callable[..., Runner]]:
+    """The runner, and one like it that is quick to build."""
+    if not (obstacle := triton_obstacle(decoder.device)):
+        from formwork.engine.gpu.attention import attention_obstacle
+        from formwork.engine.gpu.runner import TritonRunner
+
+        if not (obstacle := attention_obstacle(decoder.layers.attention)):
+            return TritonRunner, partial(TritonRunner, capture=False)
+    logger.warning("Steps will be much slower: the Triton attention can't run, as %s", obstacle)
+    return GenericRunner, GenericRunner
+
+
+def _one_pass(
+    costs: CacheCosts, options: EngineOptions, block_size: int, step_tokens: int, max_context: int
+) -> CacheSizes:
+    """Caches that hold one sequence's largest pass."""
+    least = options.model_copy(update={"kv_cache_tokens": step_tokens, "max_running": 1})
+    return size_caches(costs, least, block_size, step_tokens, max_context, spare_bytes=0)
+
+
+def _spare_bytes(trial: Runner, decoder: PagedDecoder, options: EngineOptions) -> int:
     info = trial.info
-    segment = Segment([0] * tokens, 0, list(range(info.block_count)), [])
+    segment = lone_segment(info, [0] * min(info.step_tokens, info.max_context))
     logits = info.max_logit_rows * info.vocab_size
-    spare = spare_device_bytes(decoder.device, logits, lambda: trial.forward([segment]))
-    token_bytes = PagedCache.token_bytes(decoder.layers, decoder.dtype)
-    blocks = block_count(options, info.block_size, token_bytes, spare, decoder.max_context)
-    return generic.GenericRunner(
-        decoder, options.model_copy(update={"kv_cache_tokens": blocks * info.block_size})
-    )
+    return spare_device_bytes(decoder.device, options, logits, lambda: trial.forward([segment]))

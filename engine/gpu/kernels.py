@@ -65,6 +65,8 @@ def attend_tiles(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    POOL: tl.constexpr,
+    POOLS: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -85,7 +87,7 @@ def attend_tiles(
     for index in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), disable_licm=True):
         tile = tiles + index * _COLUMNS
         count, position, split = tl.load(tile + _TOKENS), tl.load(tile + _POSITION), tl.load(tile + _SPLIT)
-        table = tables + tl.load(tile + _TABLE)
+        table = tables + tl.load(tile + _TABLE) + POOL
         tokens = tl.load(tile + _FIRST_TOKEN) + offsets
         positions = position + offsets
         real = offsets < count
@@ -101,7 +103,7 @@ def attend_tiles(
         result = tl.zeros((ROWS, PADDED_DIM), tl.float32)
         for first in range(start, end, KEYS):
             keys = first + tl.arange(0, KEYS)
-            blocks = tl.load(table + keys // BLOCK_SIZE, mask=keys < end, other=0)
+            blocks = tl.load(table + keys // BLOCK_SIZE * POOLS, mask=keys < end, other=0)
             slots = blocks.to(tl.int64) * BLOCK_SIZE + keys % BLOCK_SIZE
             entries = cache + (slots[:, None] * 2 * KV_HEADS + kv_head) * DIM + dims
             # Slots past the end may hold anything, and even a weight of zero would keep a NaN.

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from formwork.engine.gpu.transfer import staged
-from formwork.engine.models.batch import Batch
+from formwork.engine.models.batch import Batch, Indexes
+from formwork.engine.models.layers import StatefulLayers
 
 _SPLIT_STEP = 128
 """Splits are a multiple of this many keys, so that each is worth its merge."""
@@ -26,43 +27,57 @@ class Tile(NamedTuple):
     split: int
 
 
+class Tiling(NamedTuple):
+    tokens: int
+    """The most in a tile."""
+    full_load: int
+    """The number of tiles that keeps the whole device busy."""
+
+
 def max_splits(padded_tokens: int) -> int:
     return max(1, min(_MOST_SPLITS, _PARTIAL_RESULTS // padded_tokens))
 
 
 class PassBuffers:
-    """`header` holds the number of tiles, the keys in a split, and `max_splits`."""
+    """`header` holds the number of tiles, the keys in a split, and `max_splits`. The rest follow `Batch`."""
 
     def __init__(
-        self, device: torch.device, max_tokens: int, max_table_entries: int, tile_tokens: int, full_load: int
+        self, layers: StatefulLayers, device: torch.device, max_tokens: int, max_blocks: int, tiling: Tiling
     ) -> None:
-        """`full_load` is the number of tiles that keeps the whole device busy."""
-        self.full_load = full_load
-        self._tile_tokens = tile_tokens
-        max_tiles = max_tokens + full_load
-        sizes = [3, *[max_tokens] * 4, max_tiles * len(Tile._fields), max_table_entries]
+        """`max_blocks` bounds a pass's sequences times the longest block table."""
+        self._tile_tokens, self.full_load = tiling
+        self._layers = layers
+        pools, window = 1 + len(layers.windows), layers.convolution_window
+        tile_entries = (max_tokens + self.full_load) * len(Tile._fields)
+        sizes = [3, *[max_tokens] * 5, tile_entries, max_tokens * window, *[max_tokens] * pools]
         # Triton compiles a kernel anew for a pointer that is not aligned.
-        self._starts = list(accumulate((-(-size // 4) * 4 for size in sizes), initial=0))
-        self._buffer = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
-        self.header, self.tokens, self.positions, self.slots, self.logit_rows, self.tiles, self.tables = (
-            self._buffer[start:end] for start, end in pairwise(self._starts)
+        self._starts = list(
+            accumulate((-(-size // 4) * 4 for size in [*sizes, max_blocks * pools]), initial=0)
         )
+        self._buffer = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
+        sections = [self._buffer[start:end] for start, end in pairwise(self._starts)]
+        self.header, self.tokens, self.positions, self.rope_positions, self.adapters = sections[:5]
+        self.logit_rows, self.tiles, window_slots, *self.slots, self.tables = sections[5:]
+        self.window_slots = window_slots[: max_tokens * window].view(max_tokens, window)
 
     def clear(self, padded_tokens: int) -> None:
         """Make the pass all padding, which touches no cache."""
-        self._upload([(0, _SPLIT_STEP, max_splits(padded_tokens)), (), (), (), (), (), ()])
+        self._upload([(0, _SPLIT_STEP, max_splits(padded_tokens))], ())
 
     def load(self, batch: Batch, padded_tokens: int) -> None:
-        if batch.block_tables.size > len(self.tables):
+        if batch.tables.size > len(self.tables):
             raise MemoryError("The pass holds more sequences than its block tables have room for")
-        splits = max_splits(padded_tokens)
+        splits, window = max_splits(padded_tokens), self._layers.convolution_window
         tiles, split_keys = self._cut(batch, splits)
-        rows = (batch.tokens, batch.positions, batch.slots, batch.logit_rows)
-        self._upload([(len(tiles), split_keys, splits), *rows, np.ravel(tiles), batch.block_tables.ravel()])
+        rows = (batch.tokens, batch.positions, batch.rope_positions[0], batch.adapters, batch.logit_rows)
+        window_slots = batch.window_slots(self._layers.pool(window), window)
+        slots = map(batch.row_slots, range(len(self.slots)))
+        sections = [(len(tiles), split_keys, splits), *rows, np.ravel(tiles), window_slots.ravel(), *slots]
+        self._upload(sections, batch.tables.ravel())
 
     def _cut(self, batch: Batch, splits: int) -> tuple[list[Tile], int]:
         """Cut sequences into runs of tokens, and their contexts into enough splits for a full load."""
-        positions, width = batch.positions.tolist(), batch.block_tables.shape[1]
+        positions, width = batch.positions.tolist(), batch.tables[0].size
         runs = [
             (first, min(self._tile_tokens, end - first), positions[first], segment * width)
             for segment, (start, end) in enumerate(pairwise(batch.row_starts.tolist()))
@@ -78,10 +93,12 @@ class PassBuffers:
         ]
         return tiles, split_keys
 
-    def _upload(self, sections: list) -> None:
+    def _upload(self, sections: list, tables: Indexes | tuple[()]) -> None:
         """One copy, which ends where the block tables do."""
-        host = np.zeros(self._starts[-2] + len(sections[-1]), np.int32)
-        host[self._starts[3] : self._starts[4]] = -1  # The slot of padding.
+        first_slot, first_table = self._starts[-3 - len(self.slots)], self._starts[-2]
+        host = np.zeros(first_table + len(tables), np.int32)
+        host[first_slot:first_table] = -1  # The slot of padding.
+        host[first_table:] = tables
         for start, section in zip(self._starts, sections, strict=False):
             host[start : start + len(section)] = section
         self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)

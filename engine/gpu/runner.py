@@ -3,20 +3,23 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from formwork.engine.gpu.attention import BLOCK_SIZE, PagedAttention, tile_tokens
+from formwork.engine.gpu.attention import BLOCK_SIZE, TritonAttention, tile_tokens
 from formwork.engine.gpu.graphs import Pass, Recorder, token_buckets
-from formwork.engine.gpu.layout import PassBuffers
-from formwork.engine.gpu.memory import spare_device_bytes
-from formwork.engine.gpu.support import running_on
-from formwork.engine.models.attention import PagedCache
+from formwork.engine.gpu.layout import PassBuffers, Tiling
+from formwork.engine.models.attention import TorchAttention, looks_ahead
 from formwork.engine.models.batch import pack
+from formwork.engine.models.caches import Caches, cache_costs
+from formwork.engine.models.context import ForwardContext
 from formwork.engine.models.decoder import PagedDecoder
-from formwork.engine.models.memory import block_count, spare_host_bytes
+from formwork.engine.models.device import running_on
+from formwork.engine.models.images import image_rows
+from formwork.engine.models.memory import SizeCaches, host_cache_sizes
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
 
@@ -27,83 +30,99 @@ LOGIT_ROWS = 512
 
 
 class TritonRunner:
-    """Under Triton's interpreter it also runs on the CPU, with the same buckets and buffers."""
+    """Under Triton's interpreter it also runs on the CPU, with the same buckets and buffers.
 
-    def __init__(self, decoder: PagedDecoder, options: EngineOptions) -> None:
+    A pass runs without a graph where it holds an image's tokens, or the model has recurrent layers.
+    """
+
+    def __init__(
+        self,
+        decoder: PagedDecoder,
+        options: EngineOptions,
+        size_caches: SizeCaches = host_cache_sizes,
+        capture: bool = True,
+    ) -> None:
         self._decoder = decoder
-        step_tokens = options.step_tokens or STEP_TOKENS
-        logit_rows = min(step_tokens, max(LOGIT_ROWS, options.max_running))
+        self._has_adapters = bool(options.lora)
+        layers, step_tokens = decoder.layers, options.step_tokens or STEP_TOKENS
         with running_on(decoder.device):
             self._buffers = _allocate_buffers(decoder, step_tokens, options.max_running)
-            blocks = self._count_blocks(options, step_tokens, logit_rows)
-            self._attention = PagedAttention(decoder.layers, self._buffers, blocks, decoder.dtype)
-            self._graphs = self._capture(token_buckets(step_tokens))
-        self._buckets = sorted(self._graphs)
-        launch = f"{len(self._graphs)} graphs" if self._graphs else "no graphs"
+            costs = cache_costs(layers, decoder.dtype)
+            sizes = size_caches(costs, options, BLOCK_SIZE, step_tokens, decoder.max_context)
+            self._caches = Caches(layers, sizes, BLOCK_SIZE, decoder.dtype, decoder.device)
+            self._attention = TritonAttention(layers, self._caches.kv, self._buffers)
+            self._buckets = token_buckets(step_tokens)
+            self._graphs = self._capture() if capture and not layers.recurrent else {}
+        launch = (
+            f"with {len(self._graphs) or 'no'} graphs" if decoder.device.type == "cuda" else "interpreted"
+        )
         precision = str(decoder.dtype).removeprefix("torch.")
         self.info = RunnerInfo(
-            description=f"Triton attention on {decoder.device} with {launch}, {precision} weights",
+            description=f"Triton attention on {decoder.device} {launch}, {precision} weights",
             vocab_size=decoder.vocab_size,
             max_context=decoder.max_context,
             block_size=BLOCK_SIZE,
-            block_count=blocks,
             step_tokens=step_tokens,
-            max_logit_rows=logit_rows,
+            max_logit_rows=min(step_tokens, max(LOGIT_ROWS, options.max_running)),
             batches_in_flight=2,
+            **sizes._asdict(),
         )
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
-        batch = pack(segments, BLOCK_SIZE)
+        batch, decoder = pack(segments, BLOCK_SIZE), self._decoder
         tokens = len(batch.tokens)
-        if self._graphs:
-            tokens = self._buckets[bisect_left(self._buckets, tokens)]
-        with running_on(self._decoder.device):
+        bucket = self._buckets[bisect_left(self._buckets, tokens)]
+        with running_on(decoder.device):
+            images = image_rows(batch, decoder.device, decoder.dtype)
+            graph = None if images else self._graphs.get(bucket)
             # All of this is queued on one stream, so the next pass's inputs can't overtake this one.
-            self._buffers.load(batch, tokens)
-            hidden = self._graphs[tokens]() if self._graphs else self._run(tokens, self._attention)
+            self._buffers.load(batch, bucket if graph else tokens)
+            if graph:
+                hidden = graph()
+            else:
+                context = self._buffered_context(tokens)
+                context = replace(context, recurrence=self._caches.recurrence(batch), images=images)
+                if any(map(looks_ahead, segments)):  # The kernels are strictly causal.
+                    context = replace(context, attend=TorchAttention(decoder.layers, self._caches.kv, batch))
+                hidden = _run(decoder, self._buffers, tokens, context)
             return hidden.index_select(0, self._buffers.logit_rows[: len(batch.logit_rows)])
 
     def logits(self, hidden: Tensor, masks: Masks | None) -> Tensor:
         with running_on(self._decoder.device):
             return self._decoder.logits(hidden) if len(hidden) else hidden.new_empty(0, self.info.vocab_size)
 
-    def _run(self, tokens: int, attention: PagedAttention) -> Tensor:
-        """Nothing here may depend on the pass but through the buffers: a graph would freeze it."""
-        buffers = self._buffers
-        return self._decoder.hidden(
-            buffers.tokens[:tokens].long(), buffers.positions[:tokens].long(), attention
+    def _buffered_context(self, tokens: int) -> ForwardContext:
+        """Nothing in it may depend on the pass but through the buffers: a graph would freeze it."""
+        return ForwardContext(
+            attend=self._attention,
+            convolve=partial(self._caches.convolve, self._buffers.window_slots[:tokens]),
+            adapters=self._buffers.adapters[:tokens] if self._has_adapters else None,
         )
 
-    def _count_blocks(self, options: EngineOptions, step_tokens: int, logit_rows: int) -> int:
-        decoder = self._decoder
-        if decoder.device.type == "cuda":
-            self._buffers.clear(step_tokens)
-            uncached = PagedAttention(decoder.layers, self._buffers, 1, decoder.dtype)
-            largest_pass = partial(self._run, step_tokens, uncached)
-            spare = spare_device_bytes(decoder.device, logit_rows * decoder.vocab_size, largest_pass)
-        else:
-            spare = spare_host_bytes()
-        token_bytes = PagedCache.token_bytes(decoder.layers, decoder.dtype)
-        return block_count(options, BLOCK_SIZE, token_bytes, spare, decoder.max_context)
-
-    def _capture(self, buckets: list[int]) -> dict[int, Pass]:
+    def _capture(self) -> dict[int, Pass]:
         recorder = Recorder(self._decoder.device)
-        graphs = {}
-        try:
-            for tokens in reversed(buckets):  # The smaller ones then fit in the memory of the largest.
-                self._buffers.clear(tokens)
-                graphs[tokens] = recorder.capture(partial(self._run, tokens, self._attention))
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            logger.warning("Steps will be slower: the model can't be captured in a CUDA graph (%s)", reason)
-            return {}
+        graphs, reason = {}, None
+        for tokens in reversed(self._buckets):  # The smaller ones then fit in the memory of the largest.
+            self._buffers.clear(tokens)
+            run = partial(_run, self._decoder, self._buffers, tokens, self._buffered_context(tokens))
+            try:
+                graphs[tokens] = recorder.capture(run)
+            except RuntimeError as error:
+                reason = str(error).partition("\n")[0]
+        if reason:
+            missing = f"{len(self._buckets) - len(graphs)} of {len(self._buckets)} sizes of pass"
+            logger.warning("Steps will be slower: %s can't be captured in a CUDA graph (%s)", missing, reason)
         return graphs
 
 
+def _run(decoder: PagedDecoder, buffers: PassBuffers, tokens: int, context: ForwardContext) -> Tensor:
+    return decoder.hidden(buffers.tokens[:tokens].long(), buffers.rope_positions[:tokens].long(), context)
+
+
 def _allocate_buffers(decoder: PagedDecoder, step_tokens: int, max_running: int) -> PassBuffers:
-    device = decoder.device
+    device, attention = decoder.device, decoder.layers.attention
     cores = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
     # Each tile is a program for every KV head, and a core needs several programs to hide their reads.
-    full_load = -(-4 * cores // min(layer.kv_heads for layer in decoder.layers))
-    table_entries = (max_running + 1) * (decoder.max_context // BLOCK_SIZE + 2)
-    return PassBuffers(device, step_tokens, table_entries, tile_tokens(decoder.layers), full_load)
+    tiling = Tiling(tile_tokens(attention), -(-4 * cores // min(layer.kv_heads for layer in attention)))
+    max_blocks = (max_running + 1) * (decoder.max_context // BLOCK_SIZE + 2)
+    return PassBuffers(decoder.layers, device, step_tokens, max_blocks, tiling)

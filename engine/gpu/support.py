@@ -2,11 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
+
+from formwork.engine.models.device import running_on
+
+__all__ = ["running_on", "triton_obstacle"]
 
 
 def triton_obstacle(device: torch.device) -> str | None:
@@ -23,14 +27,6 @@ def triton_obstacle(device: torch.device) -> str | None:
         return "it needs a GPU of compute capability 8.0 or later"
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         return "it needs a C compiler, and neither gcc nor clang is installed"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "it needs Python's C headers, such as the python3-dev package"
     return None
-
-
-@contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
-    """Make the device this thread's own, as Triton needs, and report its exhaustion as `MemoryError`."""
-    try:
-        with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(f"{device} is out of memory") from error

@@ -1,1 +1,1 @@
-"""Loads a model, and runs any standard decoder through transformers' own code."""
+"""Runs a decoder through transformers' own layers, around Formwork's caches."""

@@ -1,92 +1,79 @@
 """Paged attention in plain torch, for any device."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from formwork.engine.models.batch import Batch
-from formwork.engine.models.decoder import Attend, AttentionLayer
+from formwork.engine.models.device import on_device
+from formwork.engine.models.layers import AttentionLayer, StatefulLayers
+from formwork.engine.protocols import Segment
 
 
-class _Span(NamedTuple):
-    """One segment's rows, and the slots of every position up to its last."""
+class _View(NamedTuple):
+    """What one segment sees in the layers of one window."""
 
     rows: slice
     slots: Tensor
-    distances: Tensor
-    """How far each position lies behind each row."""
+    visible: Tensor
+    """Shape (rows, slots)."""
 
 
-class PagedCache:
-    """Each layer's keys and values have the shape (blocks, block_size, kv_heads, dim)."""
+class TorchAttention:
+    """An `Attend` for one pass. A cache has a row for each slot, with its keys and then its values."""
 
-    def __init__(
-        self,
-        layers: Sequence[AttentionLayer],
-        block_count: int,
-        block_size: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        def allocate(heads: int, dim: int) -> Tensor:
-            # Left uninitialized, so that the system commits its pages only as they are written.
-            return torch.empty(block_count, block_size, heads, dim, dtype=dtype, device=device)
+    def __init__(self, layers: StatefulLayers, caches: Sequence[Tensor], batch: Batch) -> None:
+        self._caches = caches
+        self._new_slots, self._views = {}, {}
+        for layer in layers.attention:
+            if layer.window not in self._views:
+                pool, device = layers.pool(layer.window), caches[layer.cache].device
+                self._new_slots[layer.window] = on_device(batch.row_slots(pool), device)
+                view = partial(_view, batch, pool, layer.window, device)
+                self._views[layer.window] = [view(index) for index in range(len(batch.segments))]
 
-        self.keys = [allocate(layer.kv_heads, layer.key_dim) for layer in layers]
-        self.values = [allocate(layer.kv_heads, layer.value_dim) for layer in layers]
-        self._block_size = block_size
-        self._device = device
-
-    @staticmethod
-    def token_bytes(layers: Sequence[AttentionLayer], dtype: torch.dtype) -> int:
-        return dtype.itemsize * sum(layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in layers)
-
-    def attention(self, batch: Batch) -> Attend:
-        new_slots = torch.from_numpy(batch.slots).to(self._device, torch.long)
-        spans = self._spans(batch)
-        masks = {}
-
-        def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys = self.keys[layer.index].flatten(0, 1).index_copy_(0, new_slots, key)
-            values = self.values[layer.index].flatten(0, 1).index_copy_(0, new_slots, value)
-            if layer.window not in masks:
-                masks[layer.window] = [_visible(span, layer.window) for span in spans]
-            parts = [
-                _attend(
-                    layer, query[span.rows], keys.index_select(0, slots), values.index_select(0, slots), mask
-                )
-                for span, (slots, mask) in zip(spans, masks[layer.window], strict=True)
-            ]
-            return torch.cat(parts)
-
-        return attend
-
-    def _spans(self, batch: Batch) -> list[_Span]:
-        tables = torch.from_numpy(batch.block_tables).to(self._device, torch.long)
-        size = self._block_size
-        spans = []
-        for table, (first, end) in zip(tables, pairwise(batch.row_starts.tolist()), strict=True):
-            positions = torch.arange(int(batch.positions[end - 1]) + 1, device=self._device)
-            slots = table[positions // size] * size + positions % size
-            spans.append(_Span(slice(first, end), slots, positions[first - end :, None] - positions))
-        return spans
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache = self._caches[layer.cache]
+        if layer.stores_kv:
+            entries = torch.cat([key.flatten(1), value.flatten(1)], 1)
+            cache.index_copy_(0, self._new_slots[layer.window], entries.to(cache.dtype))
+        parts = []
+        for rows, slots, visible in self._views[layer.window]:
+            keys, values = cache.index_select(0, slots).tensor_split([layer.kv_heads * layer.key_dim], 1)
+            heads = (states.unflatten(1, (layer.kv_heads, -1)) for states in (keys, values))
+            parts.append(_attend(layer, visible, query[rows].to(cache.dtype), *heads))
+        return torch.cat(parts)
 
 
-def _visible(span: _Span, window: int | None) -> tuple[Tensor, Tensor]:
-    """The slots that any row sees, and which row sees which."""
-    rows, length = span.distances.shape
-    window = window or length
-    first = max(0, length - rows + 1 - window)
-    distances = span.distances[:, first:]
-    return span.slots[first:], (distances >= 0) & (distances < window)
+def looks_ahead(segment: Segment) -> bool:
+    """Whether it holds tokens of an image that see later ones, in some layer."""
+    images, end = segment.images, segment.start + len(segment.tokens)
+    if images is None or not images.bidirectional:
+        return False
+    return any(span.start < end and segment.start < span.end for span in images.spans)
 
 
-def _attend(layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    query, keys, values = (states.transpose(0, 1) for states in (query, keys, values))
+def _view(batch: Batch, pool: int, window: int | None, device: torch.device, index: int) -> _View:
+    segment = batch.segments[index]
+    start, end = segment.start, segment.start + len(segment.tokens)
+    queries = np.arange(start, end)
+    keys = np.arange(max(0, start + 1 - (window or end)), end, dtype=np.int32)
+    last_seen = queries.copy()
+    if (images := segment.images) and images.bidirectional and (window or images.bidirectional != "sliding"):
+        for span in images.spans:
+            last_seen[(queries >= span.start) & (queries < span.end)] = span.end - 1
+    visible = (keys <= last_seen[:, None]) & (keys > queries[:, None] - (window or end))
+    slots = on_device(batch.slots(pool, index, keys), device)
+    return _View(slice(*batch.row_starts[index : index + 2]), slots, torch.from_numpy(visible).to(device))
+
+
+def _attend(layer: AttentionLayer, mask: Tensor, *states: Tensor) -> Tensor:
+    query, keys, values = (each.transpose(0, 1) for each in states)
     if layer.softcap is None and layer.sinks is None:
         output = scaled_dot_product_attention(
             query[None], keys[None], values[None], mask, scale=layer.scale, enable_gqa=True

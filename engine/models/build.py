@@ -1,5 +1,13 @@
-"""The former place of `build_runner`."""
+"""The former place of `build_runner`, for a model in memory."""
 
-from formwork.engine.loading import build_runner
+from typing import Any
 
-__all__ = ["build_runner"]
+from transformers import PreTrainedModel
+
+from formwork.engine import loading
+from formwork.engine.protocols import Runner
+from formwork.engine.weights.memory import MemoryCheckpoint
+
+
+def build_runner(model: PreTrainedModel, *arguments: Any) -> Runner:
+    return loading.build_runner(MemoryCheckpoint(model), *arguments)

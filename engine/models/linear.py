@@ -1,50 +1,118 @@
-"""Packed weights for the generic runner on the CPU, where `F.linear` is slow at a few rows."""
+"""Packs a streamed model's matrices for the CPU, where `F.linear` is slow at a few rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.streaming import StreamedWeight
 
-class _HalfLinear(nn.Module):
+PART_WEIGHTS = 1 << 25
+"""A larger matrix is packed in parts, since each is first widened to fp32."""
+TYPICAL_ROWS = 16
+
+Product = Callable[[Tensor], Tensor]
+Pack = Callable[[Tensor], Product]
+
+
+def _pack_half(weight: Tensor) -> Product:
     """FBGEMM: fp16 weights, fp32 activations."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self._packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.quantized.linear_dynamic_fp16(states, self._packed)
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    return lambda states: torch.ops.quantized.linear_dynamic_fp16(states, packed)
 
 
-class _FloatLinear(nn.Module):
+def _pack_float(weight: Tensor) -> Product:
     """oneDNN: fp32 throughout."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+    return lambda states: torch.ops.mkldnn._linear_pointwise(states, packed, None, "none", [], "")
 
-    TYPICAL_ROWS = 16
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+def _copy_float(weight: Tensor) -> Product:
+    copy = weight.clone()
+    return lambda states: functional.linear(states, copy)
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, matrix: Matrix, bias: Tensor | None, pack: Pack) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, self.TYPICAL_ROWS)
-        self._bias = bias
+        outputs, inputs = matrix.shape
+        step = PART_WEIGHTS // inputs
+        parts = (dequantize(matrix, slice(start, start + step)) for start in range(0, outputs, step))
+        self._parts = [pack(part.contiguous()) for part in parts]
+        self.bias = bias
 
     def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self._packed, self._bias, "none", [], "")
+        outputs = [part(states) for part in self._parts]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+        return output if self.bias is None else output + self.bias
+
+
+class _PackedExperts(nn.Module):
+    """Stands in for any module that transformers' `use_experts_implementation` has marked."""
+
+    def __init__(self, stock: Any, pack: Pack) -> None:
+        super().__init__()
+
+        def packed(name: str) -> list[_PackedLinear]:
+            weight = getattr(stock, name)
+            biases = getattr(stock, f"{name}_bias") if stock.has_bias else [None] * len(weight)
+            return [_PackedLinear(weight.matrix(expert), bias, pack) for expert, bias in enumerate(biases)]
+
+        self._ups, self._downs = packed("gate_up_proj" if stock.has_gate else "up_proj"), packed("down_proj")
+        self._activate = stock._apply_gate if stock.has_gate else stock.act_fn
+
+    def forward(self, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        chosen, order = experts.flatten().sort(stable=True)
+        used, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
+        rows = order // experts.shape[1]
+
+        def apply(matrices: list[_PackedLinear], inputs: Tensor) -> Tensor:
+            parts = zip(used, inputs.split(counts), strict=True)
+            return torch.cat([matrices[expert].forward(part) for expert, part in parts])
+
+        outputs = apply(self._downs, self._activate(apply(self._ups, states[rows])))
+        return torch.zeros_like(states).index_add_(0, rows, outputs * weights.flatten()[order, None])
+
+
+class _MappedTable(StreamedWeight):
+    """Embeddings that stay mapped from their file, so that only the rows in use are resident."""
+
+    mapped: Matrix
+
+    def matrix(self, expert: int | None = None) -> Matrix:
+        return self.mapped
 
 
 @torch.no_grad()
-def pack_linear_maps(model: nn.Module, half: bool) -> str:
-    """Make the model compute in fp32, on packed weights where torch has them. Returns their precision."""
+def pack_matrices(model: nn.Module, half: bool) -> str:
+    """Takes a `streamed_model`, which goes on computing in fp32. Returns the precision of its matrices."""
     half = half and "fbgemm" in torch.backends.quantized.supported_engines
-    if half or torch.backends.mkldnn.is_available():
-        packed_type = _HalfLinear if half else _FloatLinear
-        for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-            module: Any = model.get_submodule(name)
-            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            bias = None if module.bias is None else module.bias.float()
-            packed = packed_type(weight.float().contiguous(), bias)
+    pack = _pack_half if half else _pack_float if torch.backends.mkldnn.is_available() else _copy_float
+    module: Any
+    for name, module in list(model.named_modules()):
+        if type(module) in (nn.Linear, Conv1D):
+            matrix = module.weight.T if isinstance(module, Conv1D) else module.weight.matrix()
+            packed = _PackedLinear(matrix, module.bias, pack)
             # Some models read their maps' dtype or shape. This stand-in has both, and no storage.
             packed.weight = torch.full((), torch.nan).expand(module.weight.shape)
             model.set_submodule(name, packed)
-    model.float()
+        elif hasattr(module, "is_transposed") and not module.has_post_expert_norm:
+            model.set_submodule(name, _PackedExperts(module, pack))
+        else:
+            _load_own_weights(module)
     return "float16" if half else "float32"
+
+
+def _load_own_weights(module: nn.Module) -> None:
+    for name, weight in list(module.named_parameters(recurse=False)):
+        if not isinstance(weight, StreamedWeight):
+            continue
+        if isinstance(module, nn.Embedding):
+            module.weight = table = _MappedTable(weight.checkpoint, weight.key, weight.shape, False)
+            table.mapped = weight.matrix()
+        else:
+            setattr(module, name, nn.Parameter(weight.clone(), requires_grad=False))

@@ -1,5 +1,6 @@
 """How large the caches are in the host's memory."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,9 @@ from formwork.engine.options import EngineOptions
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 HOST_SHARE = 0.25
 """The host's memory is shared with other programs, other replicas among them."""
+
+SizeCaches = Callable[[CacheCosts, EngineOptions, int, int, int], CacheSizes]
+"""Like `host_cache_sizes`."""
 
 
 def free_host_bytes() -> int:

@@ -1,5 +1,9 @@
 """The start-up check that a runner computes what the model's stock forward pass does."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,11 +21,11 @@ class Reference:
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
-        # The lower half, since the placeholders of images and sound lie at the end of a vocabulary.
-        vocab_size = model.config.get_text_config().vocab_size // 2
+        vocab_size = model.get_input_embeddings().num_embeddings
         tokens = torch.randint(vocab_size, (PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
         self._tokens = tokens.tolist()
-        logits = model(input_ids=tokens[None].to(model.device), use_cache=False).logits[0]
+        with _without_kernel_advice():
+            logits = model(input_ids=tokens[None].to(model.device), use_cache=False).logits[0]
         self._logits = logits.float().cpu()
         self.tolerance = TOLERANCES[logits.dtype if model.device.type == "cpu" else model.dtype]
 
@@ -53,8 +57,29 @@ class Reference:
         return float(_spread(torch.cat(parts) - expected) / _spread(expected))
 
 
+def lone_segment(info: RunnerInfo, tokens: list[int]) -> Segment:
+    """A whole sequence in the first blocks, with no logit rows. It changes no recurrent state."""
+    blocks = list(range(-(-len(tokens) // info.block_size)))
+    return _segment(info, tokens, 0, blocks, StatePlan(None, 0, saves=(), ring=0, keep_from=len(tokens)))
+
+
 def _segment(info: RunnerInfo, tokens: list[int], start: int, blocks: list[int], plan: StatePlan) -> Segment:
     return Segment(tokens, start, blocks, [], (blocks,) * len(info.windows), plan if info.recurrent else None)
+
+
+@contextmanager
+def _without_kernel_advice() -> Iterator[None]:
+    """The stock recurrences warn once that they are slow without a package, which no runner would use."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "is falling back to its reference" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def _spread(logits: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from formwork.engine.gpu.attention import BLOCK_SIZE, PagedAttention, tile_tokens
-from formwork.engine.gpu.layout import PassBuffers
+from formwork.engine.gpu.attention import BLOCK_SIZE, TritonAttention, tile_tokens
+from formwork.engine.gpu.layout import PassBuffers, Tiling
 from formwork.engine.models.batch import pack
-from formwork.engine.models.decoder import AttentionLayer
+from formwork.engine.models.layers import AttentionLayer, StatefulLayers
 from formwork.engine.protocols import Segment
 from tests.engine.devices import KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 
@@ -48,7 +48,15 @@ def check(layer, spans, dtype=torch.float32, padding=0, full_load=4):
         slots = [blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in range(cached + new)]
         after[slots] = both = torch.randn(len(slots), *before.shape[1:]).to(dtype)
         before[slots[:cached]] = both[:cached]
-        segments.append(Segment([0] * new, cached, blocks, []))
+        segments.append(
+            Segment(
+                [0] * new,
+                cached,
+                blocks[::-1] if layer.window else blocks,
+                [],
+                (blocks,) * bool(layer.window),
+            )
+        )
         queries.append(torch.randn(new, layer.heads, layer.key_dim).to(dtype))
         states.append(both[cached:])
         expected.append(dense(layer, queries[-1], *both.unbind(1)))
@@ -57,15 +65,16 @@ def check(layer, spans, dtype=torch.float32, padding=0, full_load=4):
         for parts, fill in [(queries, torch.nan), (states, 7), (expected, 0)]
     )
 
-    buffers = PassBuffers(KERNEL_DEVICE, len(query), len(spans) * max(needs), tile_tokens([layer]), full_load)
+    layers, tiling = StatefulLayers([layer]), Tiling(tile_tokens([layer]), full_load)
+    buffers = PassBuffers(layers, KERNEL_DEVICE, len(query), len(spans) * max(needs), tiling)
     buffers.load(pack(segments, BLOCK_SIZE), len(query))
-    attention = PagedAttention([layer], buffers, sum(needs), dtype)
-    attention.caches[0].copy_(before)
+    cache = before.to(KERNEL_DEVICE)
+    attention = TritonAttention(layers, [cache], buffers)
     # Heads outermost, as transformers' layers can leave them.
     query = query.transpose(0, 1).contiguous().to(KERNEL_DEVICE).transpose(0, 1)
     output = attention(layer, query, *new_states.to(KERNEL_DEVICE).unbind(1))
 
-    torch.testing.assert_close(attention.caches[0].cpu(), after, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(cache.cpu(), after, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(output.cpu().double(), expected, rtol=0, atol=TOLERANCES[dtype])
     return int(buffers.header[0])
 
@@ -80,7 +89,8 @@ def test_page_boundaries():
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim"), [(3, 3, 8), (9, 3, 64), (7, 1, 80), (8, 2, 128), (2, 1, 256), (64, 1, 16)]
+    ("heads", "kv_heads", "dim"),
+    [(3, 3, 8), (9, 3, 64), (7, 1, 80), (8, 2, 128), (2, 1, 256), (8, 1, 512), (64, 1, 16)],
 )
 def test_head_shapes(heads, kv_heads, dim):
     layer = replace(LAYER, heads=heads, kv_heads=kv_heads, key_dim=dim, value_dim=dim, scale=dim**-0.5)

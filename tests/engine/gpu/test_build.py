@@ -6,27 +6,32 @@ import torch
 from formwork.engine.errors import ModelRefused
 from formwork.engine.gpu import build
 from formwork.engine.gpu.memory import spare_device_bytes
+from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
+from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
 from tests.engine.gpu.models import tiny_model
 
 GIB = 2**30
 
 
-def test_the_cache_leaves_room_for_the_largest_pass_and_for_sampling(monkeypatch):
+@pytest.mark.parametrize(("sampler", "gibibytes"), [("torch", 45), ("auto", 47)])
+def test_the_cache_leaves_room_for_the_largest_pass_and_for_sampling(monkeypatch, sampler, gibibytes):
     passes = []
     for name in ("reset_peak_memory_stats", "synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 16 * GIB)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: (16 + 3 * len(passes)) * GIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 * GIB, 80 * GIB))
-    spare = spare_device_bytes(torch.device("cuda"), 512 * 128256, lambda: passes.append(1))
-    assert 45 * GIB < spare < 46 * GIB
+    monkeypatch.setattr("formwork.engine.gpu.memory.triton_obstacle", lambda _: None)
+    options = EngineOptions(sampler=sampler)
+    spare = spare_device_bytes(torch.device("cuda"), options, 512 * 128256, lambda: passes.append(1))
+    assert spare // GIB == gibibytes
 
 
 def test_without_the_kernels_the_generic_runner_serves_with_a_cache_sized_for_the_device(monkeypatch, caplog):
-    def spare(device, logits, largest_pass):
+    def spare(device, options, logits, largest_pass):
         largest_pass()
         return 400 * 512  # A token of this model takes 512 bytes.
 
@@ -47,3 +52,23 @@ def test_a_model_that_does_not_fit_is_refused_with_the_flag_to_lower(monkeypatch
     monkeypatch.setattr(build, "spare_device_bytes", exhaust)
     with pytest.raises(ModelRefused, match="--kv-cache-tokens"):
         build.build_cuda_runner(PagedDecoder(tiny_model(device="cpu")), EngineOptions())
+
+
+def test_the_generic_runner_goes_on_after_running_out_of_memory():
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    model = tiny_model(device="cpu")
+    reference = Reference(model)
+    runner = GenericRunner(PagedDecoder(model), EngineOptions(kv_cache_tokens=64))
+    with model.model.layers[1].register_forward_hook(exhaust), pytest.raises(MemoryError):
+        reference.error(runner)
+    assert reference.error(runner) < reference.tolerance
+
+
+def test_triton_needs_pythons_headers(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr("sysconfig.get_path", lambda _: tmp_path)
+    assert "python3-dev" in triton_obstacle(torch.device("cuda"))
+    (tmp_path / "Python.h").touch()
+    assert triton_obstacle(torch.device("cuda")) is None

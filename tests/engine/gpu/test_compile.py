@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from formwork.engine.gpu.attention import PagedAttention
-from formwork.engine.gpu.layout import PassBuffers
-from formwork.engine.models.decoder import AttentionLayer
+from formwork.engine.gpu.attention import TritonAttention
+from formwork.engine.gpu.layout import PassBuffers, Tiling
+from formwork.engine.models.layers import AttentionLayer, StatefulLayers
 from formwork.engine.sampling.device import Settings
 from formwork.engine.sampling.fused import choose_tokens
 from tests.engine.devices import INTERPRETED
@@ -73,11 +73,14 @@ def test_the_sampler(compiled, tmp_path, vocab_size, dtype, constrained, truncat
         (LLAMA, torch.bfloat16),
         (replace(LLAMA, heads=9, kv_heads=3, key_dim=64), torch.float16),
         (replace(LLAMA, heads=8, kv_heads=4, key_dim=256, window=4096, softcap=50.0), torch.bfloat16),
+        (replace(LLAMA, heads=8, kv_heads=1, key_dim=512), torch.bfloat16),
     ],
-    ids=["llama", "smollm", "gemma"],
+    ids=["llama", "smollm", "gemma", "gemma4"],
 )
 def test_the_attention(compiled, tmp_path, layer, dtype):
-    attention = PagedAttention([layer], PassBuffers(torch.device("cpu"), 8, 8, 1, 1), 1, dtype)
+    layers = StatefulLayers([layer])
+    buffers = PassBuffers(layers, torch.device("cpu"), 8, 8, Tiling(1, 1))
+    attention = TritonAttention(layers, [torch.empty(16, dtype=dtype)], buffers)
     key = torch.empty(8, layer.kv_heads, layer.key_dim, dtype=dtype)
     attention(layer, torch.empty(8, layer.heads, layer.key_dim, dtype=dtype), key, key)
     assert len(compiled) == 3

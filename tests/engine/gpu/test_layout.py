@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from formwork.engine.gpu.graphs import token_buckets
-from formwork.engine.gpu.layout import PassBuffers, Tile
+from formwork.engine.gpu.layout import PassBuffers, Tile, Tiling
 from formwork.engine.models.batch import pack
+from formwork.engine.models.layers import StatefulLayers
 from formwork.engine.protocols import Segment
 
 CPU = torch.device("cpu")
@@ -30,7 +31,7 @@ def test_buckets_reach_the_budget_with_little_padding(most):
 def test_tiles_cover_each_token_once_in_each_of_its_splits(spans, tile_tokens, full_load, padding):
     batch = pack([Segment([1] * new, cached, [0] * 600, []) for cached, new in spans], 16)
     padded = len(batch.tokens) + padding
-    buffers = PassBuffers(CPU, padded, 600 * len(spans), tile_tokens, full_load)
+    buffers = PassBuffers(StatefulLayers(), CPU, padded, 600 * len(spans), Tiling(tile_tokens, full_load))
     buffers.load(batch, padded)
 
     count, split_keys, max_splits = buffers.header[:3].tolist()
@@ -45,15 +46,17 @@ def test_tiles_cover_each_token_once_in_each_of_its_splits(spans, tile_tokens, f
         for token, position in enumerate(batch.positions.tolist())
         for split in range(position // split_keys + 1)
     }
-    assert buffers.slots[len(batch.tokens) : padded].tolist() == [-1] * padding
+    assert buffers.slots[0][len(batch.tokens) : padded].tolist() == [-1] * padding
 
 
 def test_one_long_sequence_is_split_to_fill_the_device():
-    buffers = PassBuffers(CPU, 1, 512, 16, full_load=66)
+    buffers = PassBuffers(StatefulLayers(), CPU, 1, 512, Tiling(16, full_load=66))
     buffers.load(pack([Segment([1], 8191, [0] * 512, [0])], 16), 1)
     assert buffers.header[0] == 32
 
 
 def test_a_pass_too_large_for_the_tables_asks_for_a_smaller_one():
     with pytest.raises(MemoryError):
-        PassBuffers(CPU, 8, 4, 16, 4).load(pack([Segment([1], 0, [0, 1, 2], [])] * 2, 16), 2)
+        PassBuffers(StatefulLayers(), CPU, 8, 4, Tiling(16, 4)).load(
+            pack([Segment([1], 0, [0, 1, 2], [])] * 2, 16), 2
+        )

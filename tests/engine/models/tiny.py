@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Segment
+from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.models.caches import Caches
 
 VOCAB_SIZE = 203
@@ -72,8 +73,8 @@ DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
     "head_dim": 64,
     "rope_parameters": {
         "rope_type": "default",
@@ -213,7 +214,11 @@ def tiny_model(name, **settings):
 
 
 def runner_for(model, progress=lambda _: None, **options):
-    return build_runner(model, EngineOptions(**{"kv_cache_tokens": 1024} | options), progress)
+    return build_runner(
+        MemoryCheckpoint(model),
+        EngineOptions(**{"device": "cpu", "kv_cache_tokens": 1024} | options),
+        progress,
+    )
 
 
 def random_tokens(count, seed=0):

@@ -1,0 +1,89 @@
+"""The kinds of layer that keep something between passes. Plain data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    cache: int
+    """Which KV cache it reads."""
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    scale: float
+    window: int | None
+    """How many positions a query sees, its own included."""
+    softcap: float | None
+    sinks: Tensor | None
+    """For each head, a score that joins the softmax and has no value."""
+    stores_kv: bool = True
+    """False where it shares an earlier layer's keys and values."""
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A causal convolution with one short filter for each channel."""
+
+    weight: Tensor
+    """Shape (window, channels), the earliest position first."""
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, stock: nn.Conv1d) -> Self:
+        return cls(stock.weight[:, 0].T.float().contiguous(), stock.bias)
+
+    @property
+    def window(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[1]
+
+    def __call__(self, windows: Tensor) -> Tensor:
+        """From (tokens, window, channels) to (tokens, channels), in fp32."""
+        output = (windows.float() * self.weight).sum(1)
+        return output if self.bias is None else output + self.bias
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentLayer:
+    """A convolution, then a linear recurrence whose state is a (key_dim, value_dim) matrix for each head."""
+
+    convolution: Convolution
+    gates: int
+    """How many more inputs each token has, which bypass the convolution."""
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass
+class StatefulLayers:
+    attention: list[AttentionLayer] = field(default_factory=list)
+    convolutions: list[Convolution] = field(default_factory=list)
+    """Those that are not part of a recurrent layer. Their inputs are paged like KV."""
+    recurrent: list[RecurrentLayer] = field(default_factory=list)
+
+    @property
+    def windows(self) -> list[int]:
+        """The length of window that each pool after the main one serves."""
+        sliding = {layer.window for layer in self.attention if layer.window}
+        return sorted(sliding | {convolution.window for convolution in self.convolutions})
+
+    @property
+    def convolution_window(self) -> int:
+        """A model's convolutions all have the same. It is 0 where there are none."""
+        return self.convolutions[0].window if self.convolutions else 0
+
+    def pool(self, window: int | None) -> int:
+        return self.windows.index(window) + 1 if window else 0
+
+
+Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
+"""Stores a layer's keys and values, and attends. Every tensor is (tokens, heads, dim)."""

@@ -1,0 +1,62 @@
+"""Refuses a model that can't be served, from its config alone and so before its weights are downloaded."""
+
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from formwork.engine.models.architecture import refuse
+from formwork.engine.models.mixers import MIXERS
+from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.files import refusing
+from formwork.engine.weights.skeleton import build_skeleton
+
+PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "mlp", "moe"}
+MIXER_LAYER_TYPES = {"linear_attention", "conv"}
+OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+def check_supported(checkpoint: Checkpoint) -> PreTrainedModel:
+    """Returns the model without its weights."""
+    config = checkpoint.config
+    _check_kind(config, checkpoint.outer_config.architectures or [])
+    with refusing(checkpoint.name):
+        skeleton = build_skeleton(config, trust_remote_code=checkpoint.trust_remote_code)
+    _check_layers(skeleton)
+    return skeleton
+
+
+def check_fits(skeleton: PreTrainedModel, weight_bytes: float, free_bytes: int, place: str) -> None:
+    """`weight_bytes` is the least that one weight takes. Embeddings don't count, as they may stay on disk."""
+    weights = skeleton.num_parameters(exclude_embeddings=True)
+    if weights * weight_bytes > free_bytes:
+        refuse(
+            skeleton.config,
+            f"its {weights / 1e9:.1f} billion weights need at least {weights * weight_bytes / 1e9:.1f} GB, "
+            f"and {place} has {free_bytes / 1e9:.1f} GB free",
+        )
+
+
+def _check_kind(config: PreTrainedConfig, architectures: list[str]) -> None:
+    if config.is_encoder_decoder:
+        refuse(config, "it is an encoder-decoder model, and only decoders are supported")
+    if architectures and all(name.endswith(OTHER_HEADS) for name in architectures):
+        refuse(config, f"it is a {architectures[0]}, which does not generate text")
+    has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_own_code:
+        refuse(config, "transformers has no text-generating decoder for it")
+
+
+def _check_layers(skeleton: PreTrainedModel) -> None:
+    config, modules = skeleton.config, list(skeleton.modules())
+    layer_types = getattr(config, "layer_types", None) or ()
+    mixers = [module for module in modules if type(module).__name__ in MIXERS]
+    known = PLAIN_LAYER_TYPES | (MIXER_LAYER_TYPES if mixers else set())
+    if others := sorted(set(layer_types) - known):
+        refuse(config, f"its {' and '.join(others)} layers are of a kind that is not supported")
+    for module in modules:
+        if module not in mixers and any(isinstance(child, nn.Conv1d) for child in module.children()):
+            refuse(config, f"its {type(module).__name__} layers keep a kind of state that is not supported")
+    causal = [module.is_causal for module in modules if isinstance(getattr(module, "is_causal", None), bool)]
+    if causal and not any(causal):
+        refuse(config, "it is an encoder, whose tokens see later ones, and only decoders are supported")
+    if not skeleton._can_set_attn_implementation():
+        refuse(config, "its layers don't use transformers' attention interface")

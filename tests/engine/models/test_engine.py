@@ -1,0 +1,163 @@
+"""Tiny models of each kind, loaded from their folders and served by the real engine."""
+
+import asyncio
+import gc
+import json
+import logging
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from formwork.engine import loading
+from formwork.engine.errors import ModelRefused
+from formwork.engine.options import EngineOptions
+from formwork.engine.request import Request, SamplingParams
+from formwork.grammar.constraints import JsonSchema, Regex
+from tests.engine.models.saved import save_tiny_model
+from tests.engine.models.tiny import stock_logits
+from tests.engine.scripted import generate
+
+KINDS = [
+    "qwen3_5_moe",
+    "gemma4",
+    "gemma4_moe",
+    "lfm2",
+    "granite4_h",
+    "nemotron_h",
+    "qwen3_5_vl",
+    "ministral3",
+]
+SHARED = "Copy the sample as it is, and keep its order: "
+WORDS = Regex("[a-f]{9} and then [g-m]{9}")
+CHECKED = JsonSchema(json.dumps({"type": "string", "pattern": "^[ab]{3}$", "not": {"pattern": "ab|ba|aaa"}}))
+
+
+class RecordedRunner:
+    """Notes each row's logits under the tokens that its block table leads to."""
+
+    def __init__(self, runner):
+        self.info, self._runner = runner.info, runner
+        self.rows = []
+        self._tokens = np.zeros((self.info.block_count, self.info.block_size), int)
+
+    def forward(self, segments):
+        for segment in segments:
+            blocks, places = np.divmod(segment.start + np.arange(len(segment.tokens)), self.info.block_size)
+            self._tokens[np.array(segment.blocks)[blocks], places] = segment.tokens
+        contexts = [
+            tuple(self._tokens[segment.blocks].ravel()[: segment.start + offset + 1].tolist())
+            for segment in segments
+            for offset in segment.logit_offsets
+        ]
+        hidden = self._runner.forward(segments)
+        self.rows += zip(contexts, self._runner.logits(hidden, None).clone(), strict=True)
+        return hidden
+
+    def logits(self, hidden, masks):
+        return self._runner.logits(hidden, masks)
+
+    def assert_follows(self, model):
+        context, expected = (), None
+        # In this order a context follows one that it is a prefix of, if there is any.
+        for tokens, logits in sorted(self.rows, key=lambda row: row[0], reverse=True):
+            if context[: len(tokens)] != tokens:
+                context, expected = tokens, stock_logits(model, tokens)
+            torch.testing.assert_close(logits, expected[len(tokens) - 1], atol=1e-3, rtol=0)
+
+
+def load(folder, **options):
+    return loading.load_engine(EngineOptions(model=str(folder), device="cpu", **options))
+
+
+@pytest.mark.parametrize("path", ["generic", "fused"])
+@pytest.mark.parametrize("name", KINDS)
+async def test_no_technique_changes_a_reply_and_every_row_has_the_stock_logits(
+    name, path, tmp_path, monkeypatch
+):
+    model, tokenizer = save_tiny_model(name, tmp_path)
+    choose, runners = loading._choose_runner, []
+
+    def record(*arguments):
+        runners.append(RecordedRunner(choose(*arguments)))
+        if not runners[0].info.description.startswith(path):
+            pytest.skip("the family has no fused layers")
+        return runners[0]
+
+    def ask(text, constraint=WORDS, **fields):
+        return Request(tokenizer.encode(SHARED + text), SamplingParams(seed=1), constraint, **fields)
+
+    monkeypatch.setattr(loading, "_choose_runner", record)
+    limits = {"step_tokens": 24, "kv_cache_tokens": 112, "max_running": 4}
+    async with load(tmp_path, dtype="float32", fused=path == "fused", **limits) as engine:
+        requests = [ask(text) for text in ("one", "the second of them", "and the third and last")]
+        alone = [
+            (await generate(engine, replace(each, speculate=False, cache_salt=str(index)))).text
+            for index, each in enumerate(requests)
+        ]
+        assert engine.totals.prefix_cache_hits == engine.totals.preemptions == 0
+
+        nearly = [
+            replace(each, prediction=text[:-4] + "gggg") for each, text in zip(requests, alone, strict=True)
+        ]
+        drafted = [await generate(engine, each) for each in (*nearly[:2], nearly[1])]
+        assert [result.text for result in drafted] == [*alone[:2], alone[1]]
+        assert drafted[-1].usage.cached_tokens > 0
+        assert 0 < engine.totals.accepted_draft_tokens < engine.totals.draft_tokens
+
+        crowd = [*nearly[1:], replace(requests[0], choices=2)]
+        *neighbours, choices = await asyncio.gather(*(generate(engine, each) for each in crowd))
+        assert [result.text for result in (choices[0], *neighbours)] == alone
+        assert choices[1].text != choices[0].text
+        assert engine.totals.preemptions > 0
+
+        checked = await generate(engine, ask("checked", CHECKED, choices=2))
+        assert [result.text for result in checked] == ['"bbb"'] * 2
+        assert engine.totals.grammar_retries > 0
+    runners[0].assert_follows(model)
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["generic", "fused"])
+async def test_loading_leaves_the_process_alone_and_closing_frees_the_runner(tmp_path, monkeypatch, fused):
+    def settings():
+        loggers = [logging.getLogger(name) for name in ("", "transformers")]
+        return (
+            gc.get_freeze_count(),
+            torch.is_grad_enabled(),
+            [(each.level, [*each.handlers]) for each in loggers],
+        )
+
+    def watch(*arguments):
+        runner = choose(*arguments)
+        parts.extend(
+            weakref.ref(part) for part in (runner, *vars(runner).values()) if hasattr(part, "__weakref__")
+        )
+        parts.remove(weakref.ref(runner.info))
+        return runner
+
+    save_tiny_model("qwen3_5", tmp_path)
+    choose, parts, before = loading._choose_runner, [], settings()
+    monkeypatch.setattr(loading, "_choose_runner", watch)
+    async with load(tmp_path, fused=fused, kv_cache_tokens=64) as engine:
+        await generate(engine, Request([5, 6], max_tokens=2))
+        assert settings() == before
+    gc.collect()
+    assert [part() for part in parts if part() is not None] == []
+
+
+async def test_the_chat_template_and_sampling_defaults_come_from_where_the_options_say(tmp_path):
+    save_tiny_model("llama", tmp_path)
+    defaults = {"temperature": 0.6, "top_k": 20}
+    (tmp_path / "generation_config.json").write_text(json.dumps(defaults | {"do_sample": True}))
+    template = tmp_path / "own.jinja"
+    template.write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
+    options = {"fused": False, "kv_cache_tokens": 64}
+    async with load(tmp_path, **options) as engine:
+        assert engine.generation_config == {}
+    async with load(tmp_path, chat_template=str(template), generation_config="auto", **options) as engine:
+        assert engine.generation_config == defaults
+        assert engine.tokenizer.chat_template == "Q:\n{{ messages[0].content }}"
+    with pytest.raises(ModelRefused, match=r"chat template .*absent"):
+        load(tmp_path, chat_template=str(tmp_path / "absent"))
