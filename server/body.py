@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from formwork.server import limits
 from formwork.server.errors import ApiError, unsupported
-from formwork.server.jsontext import NotJson, decode, parse
+from formwork.server.jsonpieces import parse_in_pieces
+from formwork.server.jsontext import NotJson, decode
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -40,14 +41,17 @@ Body = TypeVar("Body", bound=Wire)
 
 def parse_json(text: bytes, param: str | None = None) -> Any:
     try:
-        return parse(decode(text))
+        return parse_in_pieces(decode(text))
     except NotJson as error:
         subject = f"`{param}`" if param else "The request body"
         raise ApiError(f"{subject} is {error}.", param, code="invalid_json") from None
 
 
 def read_body(model: type[Body], body: bytes) -> Body:
-    data = parse_json(body)
+    return validate_body(model, parse_json(body))
+
+
+def validate_body(model: type[Body], data: Any) -> Body:
     if not isinstance(data, dict):
         raise ApiError("The request body must be a JSON object.")
     try:
@@ -66,7 +70,7 @@ def read_body(model: type[Body], body: bytes) -> Body:
 
 
 def _path(data: Any, location: tuple[int | str, ...], missing: bool) -> str:
-    """Spell a location as `messages[0].role`, without the names that pydantic gives to union branches."""
+    """Write a location as `messages[0].role`, without the names that pydantic gives to union branches."""
     path = ""
     for step in location[:-1] if missing else location:
         if isinstance(data, list) and isinstance(step, int) and step < len(data):
