@@ -57,11 +57,13 @@ def unsupported(param: str, advice: str = "") -> ApiError:
     return ApiError(f"`{param}` is not supported. {advice}".strip(), param, code="unsupported_parameter")
 
 
-def as_api_error(error: Exception, spellings: Mapping[str, str] | None = None) -> ApiError:
-    """`spellings` gives the request's own name for each field of the engine's `Request` that differs."""
+def as_api_error(
+    error: Exception, field_names: Mapping[str, str] | None = None, max_length: int | None = None
+) -> ApiError:
+    """`field_names` gives the body's own name for each field of the engine's `Request` that differs."""
     if isinstance(error, ApiError):
         return error
-    spellings = spellings or {}
+    field_names = field_names or {}
     known = next(((status, code) for kind, status, code in _FAILURES if isinstance(error, kind)), None)
     status, code = known or (500, "internal_error")
     if status == 500:
@@ -69,9 +71,15 @@ def as_api_error(error: Exception, spellings: Mapping[str, str] | None = None) -
         logger.error("request failed", exc_info=error, extra={"fields": {"request_id": request_id}})
     if isinstance(error, GrammarError):
         details = {"pointer": error.pointer, "keyword": error.keyword}
-        return ApiError(placed(error), spellings.get("constraint"), status=status, code=code, details=details)
-    param = spellings.get(error.field, error.field) if isinstance(error, InvalidRequest) else None
+        return ApiError(
+            placed(error), field_names.get("constraint"), status=status, code=code, details=details
+        )
+    param = field_names.get(error.field, error.field) if isinstance(error, InvalidRequest) else None
     message = str(error) if known else "The server failed on this request. Its log has the cause."
+    if isinstance(error, PromptTooLong) and max_length:
+        # Agents compact their history on these phrases, which are Anthropic's and OpenAI's.
+        limit = f"This model's maximum context length is {max_length} tokens."
+        message = f"The prompt is too long. {limit} {message}"
     return ApiError(message, param, status=status, code=code)
 
 

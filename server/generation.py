@@ -9,11 +9,12 @@ from formwork.engine.request import Request
 from formwork.server.api.translator import Translator
 from formwork.server.body import Json
 from formwork.server.errors import as_api_error
+from formwork.server.evidence.recorder import EvidenceRecorder
 from formwork.server.observability.logs import note
 from formwork.server.observability.metrics import Metrics
 from formwork.server.updates import ChoiceReader, Update
 
-_MANY_PIECES = 256
+_MANY_TOKENS = 256
 """Writing the logprobs of more tokens than this would stall the event loop."""
 
 
@@ -21,7 +22,7 @@ class Generation:
     def __init__(
         self,
         translator: Translator,
-        request: Request,
+        requests: list[Request],
         events: AsyncIterable[Event],
         metrics: Metrics,
         arrived: float,
@@ -30,10 +31,16 @@ class Generation:
         self._events = events
         self._metrics = metrics
         self._arrived = arrived
-        with_pieces = translator.body.token_origins or request.sampling.logprobs is not None
-        self._readers = [ChoiceReader(request, with_pieces) for _ in range(request.choices)]
+        with_pieces = translator.body.token_origins or requests[0].sampling.logprobs is not None
+        by_choice = [request for request in requests for _ in range(request.choices)]
+        self._readers = [ChoiceReader(request, with_pieces) for request in by_choice]
+        self._recorders: list[EvidenceRecorder] = []
+        if translator.body.evidence:
+            source_message = translator.source_message()
+            self._recorders = [EvidenceRecorder(request, source_message) for request in by_choice]
         self._last_token_times: dict[int, float] = {}
         self._usages: list[Usage] = []
+        """In the order of the choices, once all have ended."""
 
     async def streamed(self) -> AsyncGenerator[list[Json], None]:
         """The reply's events, in batches that can be sent together. A failure is an event too."""
@@ -43,7 +50,9 @@ class Generation:
                 yield self.translator.update(update)
             yield self.translator.end(self._usages)
         except Exception as error:
-            failure = as_api_error(error, self.translator.spellings())
+            failure = as_api_error(
+                error, self.translator.field_names(), self.translator.context.engine.max_length
+            )
             self._metrics.count_failure(failure.code)
             yield self.translator.fail(failure)
 
@@ -51,28 +60,34 @@ class Generation:
         choices = [Update(index) for index in range(len(self._readers))]
         async for update in self._updates():
             choices[update.choice].extend(update)
-        if sum(len(choice.pieces) for choice in choices) > _MANY_PIECES:
+        if sum(map(_listed_tokens, choices)) > _MANY_TOKENS:
             return await asyncio.to_thread(self.translator.whole, choices, self._usages)
         return self.translator.whole(choices, self._usages)
 
     async def _updates(self) -> AsyncIterator[Update]:
-        reasons = []
+        finishes = []
         async for event in self._events:
             update = self._readers[event.choice].read(event)
+            if self._recorders:
+                await self._record(event, update)
             if isinstance(event, Delta):
                 self._time_tokens(event)
             else:
-                self._usages.append(event.usage)
-                reasons.append(event.reason)
+                finishes.append(event)
             yield update
-        reason = "length" if "length" in reasons else "stop"
-        self._metrics.successes[reason].inc()
-        self._metrics.latency.observe(time.perf_counter() - self._arrived)
+        self._usages = [each.usage for each in sorted(finishes, key=lambda each: each.choice)]
+        reason = "length" if any(each.reason == "length" for each in finishes) else "stop"
+        self._metrics.count_success(reason, time.perf_counter() - self._arrived)
         note(
-            finish_reason=reason,
-            prompt_tokens=self._usages[0].prompt_tokens,
+            prompt_tokens=sum(usage.prompt_tokens for usage in self._usages[:: self.translator.body.n]),
             completion_tokens=sum(usage.completion_tokens for usage in self._usages),
         )
+
+    async def _record(self, event: Event, update: Update) -> None:
+        recorder = self._recorders[event.choice]
+        recorder.add(event, update.parts)
+        if update.finish:
+            self.translator.evidence[event.choice] = await asyncio.to_thread(recorder.items)
 
     def _time_tokens(self, delta: Delta) -> None:
         now = time.perf_counter()
@@ -81,3 +96,7 @@ class Generation:
         elif delta.tokens and (last := self._last_token_times.get(delta.choice)):
             self._metrics.between_tokens.observe((now - last) / len(delta.tokens))
         self._last_token_times[delta.choice] = now
+
+
+def _listed_tokens(choice: Update) -> int:
+    return len(choice.pieces) + (len(choice.finished.prompt_logprobs) if choice.finished else 0)

@@ -1,9 +1,17 @@
 """The stated limits on a request. docs/api.md lists them."""
 
 BODY_BYTES = 8 * 2**20
+IMAGE_BODY_BYTES = 48 * 2**20
+"""The body limit of a model that takes images."""
 MESSAGES = 10_000
 TOOLS = 512
 CHOICES = 128
+PROMPTS = 1_024
+"""In one request to /v1/completions, each counted `n` times."""
+QUESTIONS = 128
+OPTIONS = 2_048
+"""Of all the questions of one request to /v1/systemone."""
+STOP_TOKENS = 1_024
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1_000
 TOP_LOGPROBS = 20

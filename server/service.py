@@ -2,11 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from formwork.engine.events import Finish
+from formwork.engine.request import Request
+from formwork.server.api.anthropic.translator import MessagesTranslator
+from formwork.server.api.decisions.body import DecisionBody
+from formwork.server.api.decisions.scoring import Decision
 from formwork.server.api.openai.chat import ChatTranslator
 from formwork.server.api.openai.completions import CompletionTranslator
 from formwork.server.api.openai.responses.translator import ResponseTranslator
@@ -14,19 +19,25 @@ from formwork.server.api.store import Store
 from formwork.server.api.translator import Context, Translator
 from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
 from formwork.server.body import Json, read_body
-from formwork.server.errors import FAILURE_CODES, ApiError, as_api_error
+from formwork.server.errors import FAILURE_CODES, ApiError, as_api_error, unsupported
 from formwork.server.generation import Generation
+from formwork.server.media import attach_images
 from formwork.server.observability.metrics import Metrics
 from formwork.server.offload import WorkerThread
 from formwork.server.prompts.prompter import Prompter
+from formwork.server.submission import Submission
 
 if TYPE_CHECKING:
     from formwork.engine.engine import Engine
 
+Result = TypeVar("Result")
+
+CHAT = "/v1/chat/completions"
 TRANSLATORS: dict[str, type[Translator]] = {
-    "/v1/chat/completions": ChatTranslator,
+    CHAT: ChatTranslator,
     "/v1/completions": CompletionTranslator,
     "/v1/responses": ResponseTranslator,
+    "/v1/messages": MessagesTranslator,
 }
 
 
@@ -37,7 +48,7 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)
-        self._context = Context(name, prompter, engine.vocabulary, Store(instance))
+        self.context = Context(name, engine, prompter, Store(instance))
         self._large = WorkerThread("large requests")
         self._checks = WorkerThread("grammar checks")
         self._started = int(time.time())
@@ -56,23 +67,46 @@ class Service:
     async def generation(self, path: str, body: bytes) -> AsyncIterator[Generation]:
         """Admit a request. Leaving the block, or being cancelled at any stage, drops it from the engine."""
         arrived = time.perf_counter()
-        size = len(body)
-        with self._failures() as spellings:
-            translator = await self._large.run_if_large(size, partial(self._translator, path, body))
-            spellings.update(translator.spellings())
-            request = await self._large.run_if_large(size + translator.recalled_bytes, translator.request)
-            with closing(await self.engine.submit(request)) as events:
-                yield Generation(translator, request, events, self.metrics, arrived)
+        with self._failures() as field_names:
+            translator, requests = await self._translate(path, body, field_names)
+            with closing(Submission(self.engine, requests)) as submission:
+                await submission.start()
+                translator.submitted = requests
+                yield Generation(translator, requests, submission, self.metrics, arrived)
+
+    async def prompt_tokens(self, path: str, body: bytes) -> list[int]:
+        """The prompt that a generating route would run, whether or not it fits."""
+        with self._failures() as field_names:
+            _, requests = await self._translate(path, body, field_names)
+            return requests[0].prompt
+
+    async def decide(self, raw: bytes) -> Json:
+        arrived = time.perf_counter()
+        with self._failures() as field_names:
+            field_names["prompt"] = "state"
+            if raw.startswith(b"--"):
+                raise unsupported("assets", "The body is multipart, and decisions take only JSON with text.")
+            body = await self._read(raw, partial(read_body, DecisionBody))
+            with self._large.admit():
+                decision = await self._large.run(partial(Decision, body, self.context))
+            with closing(Submission(self.engine, decision.requests(), first_alone=True)) as submission:
+                await submission.start()
+                reply = decision.reply([event async for event in submission if isinstance(event, Finish)])
+        self.metrics.count_success("stop", time.perf_counter() - arrived)
+        return reply
 
     async def check(self, raw: bytes) -> Json:
-        with self._failures() as spellings, self._checks.admit():
-            body = await self._large.run_if_large(len(raw), partial(read_body, CheckBody, raw))
-            spellings["constraint"], constraint = await self._large.run_if_large(len(raw), body.subject)
+        with self._failures() as field_names, self._checks.admit():
+            body = await self._read(raw, partial(read_body, CheckBody))
+            subject = partial(body.subject, self.context.prompter)
+            field_names["constraint"], constraint = await self._large.run_if_large(len(raw), subject)
             started = time.perf_counter()
             grammar = await self.engine.compiler.compile(constraint)
             compile_ms = round((time.perf_counter() - started) * 1000, 2)
             # One text at a time, so that requests take turns, and one whose client left ends early.
-            verdicts = [await self._checks.run(partial(grammar.check, text)) for text in body.texts]
+            verdicts = [
+                await self._checks.run(partial(grammar.check, text, body.source)) for text in body.texts
+            ]
         return {
             "results": [{"accepted": verdict.accepted, "offset": verdict.offset} for verdict in verdicts],
             "checked_on_close": list(grammar.checked_on_close),
@@ -80,45 +114,59 @@ class Service:
         }
 
     async def tokenize(self, raw: bytes) -> Json:
-        with self._failures():
-            engine = self.engine
-            return await self._large.run_if_large(
-                len(raw), lambda: read_body(TokenizeBody, raw).reply(engine)
-            )
+        with self._failures() as field_names:
+            body = await self._read(raw, partial(read_body, TokenizeBody))
+            if body.messages is None:
+                tokens = await self._large.run_if_large(len(raw), partial(body.encode, self.engine))
+            else:
+                tokens = (await self._translate(CHAT, raw, field_names))[1][0].prompt
+            return await self._large.run_if_large(len(tokens), partial(body.reply, tokens, self.engine))
 
     async def detokenize(self, raw: bytes) -> Json:
         with self._failures():
-            engine = self.engine
-            return await self._large.run_if_large(
-                len(raw), lambda: read_body(DetokenizeBody, raw).reply(engine)
-            )
+            return await self._read(raw, lambda raw: read_body(DetokenizeBody, raw).reply(self.engine))
 
-    def model_card(self) -> Json:
-        return {
-            "id": self._context.model_name,
+    def model_card(self, model: str = "") -> Json:
+        """Of what serves a request for `model`."""
+        card = {
+            "id": self.context.served_as(model),
             "object": "model",
             "created": self._started,
             "owned_by": "formwork",
             "max_model_len": self.engine.max_length,
         }
+        return card if self.context.adapter(model) is None else card | {"parent": self.context.model_name}
 
-    def _translator(self, path: str, body: bytes) -> Translator:
-        if path not in TRANSLATORS:
+    def model_cards(self) -> list[Json]:
+        return [self.model_card(name) for name in ("", *self.engine.options.adapters)]
+
+    async def _read(self, raw: bytes, read: Callable[[bytes], Result]) -> Result:
+        return await self._large.run_if_large(len(raw), partial(read, raw))
+
+    async def _translate(
+        self, path: str, raw: bytes, field_names: dict[str, str]
+    ) -> tuple[Translator, list[Request]]:
+        if (kind := TRANSLATORS.get(path)) is None:
             raise ApiError(
                 f"The route must be one of {', '.join(TRANSLATORS)}.", status=404, code="not_found"
             )
-        return TRANSLATORS[path](read_body(TRANSLATORS[path].BODY, body), self._context)
+        translator = await self._read(raw, lambda raw: kind(read_body(kind.BODY, raw), self.context))
+        field_names.update(translator.field_names())
+        requests = await self._large.run_if_large(len(raw) + translator.recalled_bytes, translator.requests)
+        if urls := translator.image_urls:
+            requests = [await attach_images(self.engine.vision, requests[0], urls, field_names["prompt"])]
+        return translator, requests
 
     @contextmanager
     def _failures(self) -> Iterator[dict[str, str]]:
-        """Count and translate what goes wrong, under the spellings that the block has found so far."""
-        spellings: dict[str, str] = {}
+        """Count and translate what goes wrong, under the field names that the block has found so far."""
+        field_names: dict[str, str] = {}
         try:
-            yield spellings
+            yield field_names
         except asyncio.CancelledError:
             self.metrics.count_failure("client_left")
             raise
         except Exception as error:
-            failure = as_api_error(error, spellings)
+            failure = as_api_error(error, field_names, self.engine.max_length)
             self.metrics.count_failure(failure.code)
             raise failure from None

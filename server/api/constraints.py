@@ -42,9 +42,6 @@ class GivenConstraint(NamedTuple):
     constraint: AnswerConstraint
 
 
-Spelled = GivenConstraint
-
-
 def schema_text(schema: Schema, field: str) -> str:
     parsed = parse_json(schema.encode(), field) if isinstance(schema, str) else schema
     try:

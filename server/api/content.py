@@ -1,4 +1,4 @@
-"""A message's content: a string, or parts that are all text."""
+"""A message's content: a string, or parts of text and images."""
 
 from typing import Annotated, Any
 
@@ -13,24 +13,65 @@ _TEXT_KEYS = {
     "reasoning_text": "text",
     "refusal": "refusal",
 }
+_IMAGE_TYPES = ("image_url", "input_image")
 
 
-def _join_parts(content: Any) -> Any:
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": url}
+
+
+def message_members(content: str | list[Json]) -> Json:
+    """`content` as one text and, if it has any, `images`, each with its offset in that text."""
+    if isinstance(content, str):
+        return {"content": content}
+    texts: list[str] = []
+    images = []
+    length = 0
+    for part in content:
+        if part["type"] == "text":
+            texts.append(f"\n{part['text']}" if texts else part["text"])
+            length += len(texts[-1])
+        else:
+            images.append({"url": part["image_url"], "offset": length})
+    return {"content": "".join(texts)} | ({"images": images} if images else {})
+
+
+def _normalize(content: Any) -> Any:
+    """Parts become one string, unless there is an image among them."""
     if not isinstance(content, list):
         return content
-    return "\n".join(_text_of(part, index) for index, part in enumerate(content))
+    parts = [_part(part, index) for index, part in enumerate(content)]
+    return parts if any(part["type"] != "text" for part in parts) else message_members(parts)["content"]
 
 
-def _text_of(part: Any, index: int) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(kind, str):
-        raise ValueError(f"part {index} must be an object with a `type`")
-    if kind not in _TEXT_KEYS:
-        raise ValueError(f"part {index} has the type `{kind[:50]}`, but only text is supported")
-    text = part.get(_TEXT_KEYS[kind])
-    if not isinstance(text, str):
-        raise ValueError(f"part {index} needs a string as its `{_TEXT_KEYS[kind]}`")
+def _text_only(content: Any) -> Any:
+    text = _normalize(content)
+    if isinstance(text, list):
+        raise ValueError("it can hold only text")
     return text
 
 
-Text = Annotated[str, BeforeValidator(_join_parts, json_schema_input_type=str | list[Json])]
+def _part(part: Any, index: int) -> Json:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(kind, str):
+        raise ValueError(f"part {index} must be an object with a `type`")
+    if kind in _IMAGE_TYPES:
+        image = part.get("image_url")
+        url = image.get("url") if isinstance(image, dict) else image
+        if not isinstance(url, str):
+            raise ValueError(f"part {index} needs a data: URL as its `image_url`. There are no stored files")
+        return image_part(url)
+    if kind not in _TEXT_KEYS:
+        raise ValueError(f"part {index} has the type `{kind[:50]}`, but only text and images are supported")
+    text = part.get(_TEXT_KEYS[kind])
+    if not isinstance(text, str):
+        raise ValueError(f"part {index} needs a string as its `{_TEXT_KEYS[kind]}`")
+    return text_part(text)
+
+
+Text = Annotated[str, BeforeValidator(_text_only, json_schema_input_type=str | list[Json])]
+TextAndImages = Annotated[str | list[Json], BeforeValidator(_normalize)]

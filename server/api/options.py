@@ -5,14 +5,21 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from formwork.engine.request import Request, SamplingParams
-from formwork.grammar.constraints import Constraint
+from formwork.grammar.constraints import Constraint, JsonSchema, ToolCalls
 from formwork.server import limits
 from formwork.server.api.constraints import ConstrainedBody, Index
 from formwork.server.api.content import Text
 from formwork.server.body import Items, Wire
-from formwork.server.errors import unsupported
+from formwork.server.errors import ApiError, unsupported
 
-TokenLimit = Annotated[int, Field(ge=1, lt=2**63)]
+
+def _none_if_unlimited(limit: Any) -> Any:
+    """llama.cpp's clients send -1 for no limit."""
+    return None if limit == -1 else limit
+
+
+Unlimited = BeforeValidator(_none_if_unlimited)
+TokenLimit = Annotated[Annotated[int, Field(ge=1, lt=2**63)] | None, Unlimited]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 StopList = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
@@ -20,9 +27,9 @@ StopList = Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)]
 _NOT_SUPPORTED_UNLESS_EMPTY = """
     audio background background_options context_management conversation echo functions image moderation
     storage_routing suffix
-    allowed_token_ids bad_words chat_template continue_final_message documents ignore_eos
+    allowed_token_ids bad_words chat_template continue_final_message documents
     include_stop_str_in_output logits_processors prompt_embeds prompt_logprobs return_token_ids
-    stop_token_ids truncate_prompt_tokens use_beam_search
+    use_beam_search
     custom_logit_processor lora_path max_new_tokens min_new_tokens no_stop_trim sampling_params
     dry_multiplier dynatemp_range lora mirostat n_probs samplers top_a xtc_probability
     logprobs top_logprobs prompt messages input instructions text previous_response_id
@@ -33,6 +40,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_NOT_SUPPORTED_UNLESS_EMPTY.split(), (False, "", [], {})),
     **dict.fromkeys(["best_of", "length_penalty", "repeat_penalty", "tfs_z", "typical_p"], (1,)),
     "add_generation_prompt": (True,),
+    "add_special_tokens": (False,),
     "skip_special_tokens": (True,),
     "function_call": ("none",),
     "modalities": (["text"], []),
@@ -60,15 +68,19 @@ class GenerationBody(ConstrainedBody):
     PROMPT_FIELD: ClassVar[str]
 
     model: str = ""
-    """Any name is served by the loaded model."""
+    """An adapter's name picks it. Any other name is served by the base model."""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    max_completion_tokens: TokenLimit | None = None
-    max_output_tokens: TokenLimit | None = None
-    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit = None
+    max_output_tokens: TokenLimit = None
+    max_tokens: TokenLimit = None
     min_tokens: Index = 0
     stop: Annotated[StopList, BeforeValidator(_as_list, str | StopList)] = Field([])
+    stop_token_ids: Items[Index] = Field([], max_length=limits.STOP_TOKENS)
+    ignore_eos: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    """Keep only so many of the prompt's last tokens. -1 keeps what fits beside the reply."""
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
@@ -87,35 +99,50 @@ class GenerationBody(ConstrainedBody):
     """With `close`, a constrained reply is steered to a valid ending within the token limit."""
     token_origins: bool = False
     """Report whether each token was sampled, forced or drafted."""
+    evidence: bool = False
+    """Give each value of a JSON answer or a call a confidence, and its place in the source."""
     coalesce: bool = True
     speculate: bool = True
 
     def check_unknown_field(self, name: str, value: Any) -> None:
-        if name not in _NEUTRAL:
+        if name == "reasoning_format":
+            if value not in ("auto", "deepseek", "parsed"):
+                raise unsupported(name, "Only `auto` is: thinking always comes back apart from the answer.")
+        elif name not in _NEUTRAL:
             super().check_unknown_field(name, value)
         elif value not in _NEUTRAL[name]:
             raise unsupported(name, "It would change the answer, so it can't be ignored.")
 
     @property
     def limit_field(self) -> str:
-        """The spelling of the token limit that counts."""
+        """The name of the token limit that counts."""
         if self.max_completion_tokens:
             return "max_completion_tokens"
         return "max_output_tokens" if self.max_output_tokens else "max_tokens"
 
-    def spellings(self, constraint_field: str) -> dict[str, str]:
+    @property
+    def token_limit(self) -> int | None:
+        return getattr(self, self.limit_field)
+
+    def field_names(self) -> dict[str, str]:
         """This body's names for the fields of the engine's request."""
         return {
             "prompt": self.PROMPT_FIELD,
-            "constraint": constraint_field,
+            "written": self.PROMPT_FIELD,
+            "images": self.PROMPT_FIELD,
+            "adapter": "model",
             "choices": "n",
             "max_tokens": self.limit_field,
+            "stop_tokens": "stop_token_ids",
+            "score_from": "echo",
             "close_on_length": "on_length",
         }
 
     def engine_request(
         self, prompt: list[int], constraint: Constraint | None, logprobs: int | None
     ) -> Request:
+        if self.evidence and not isinstance(constraint, JsonSchema | ToolCalls):
+            raise ApiError("`evidence` needs a JSON schema, json_object or tools beside it.", "evidence")
         sampling = SamplingParams(
             temperature=self.temperature,
             top_p=self.top_p,
@@ -133,12 +160,15 @@ class GenerationBody(ConstrainedBody):
             sampling=sampling,
             constraint=constraint,
             choices=self.n,
-            max_tokens=getattr(self, self.limit_field),
+            max_tokens=self.token_limit,
             min_tokens=self.min_tokens,
             stop=tuple(filter(None, self.stop)),
+            stop_tokens=frozenset(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
             close_on_length=self.on_length == "close" and constraint is not None,
             prediction=self.prediction.content if self.prediction else "",
             cache_salt=self.cache_salt,
             coalesce=self.coalesce,
             speculate=self.speculate,
+            evidence=self.evidence,
         )

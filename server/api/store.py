@@ -1,47 +1,50 @@
-"""A bounded memory of recent responses, for `previous_response_id` and `item_reference`."""
+"""A bounded memory of recent responses and their items."""
 
 import secrets
 import threading
-from collections import OrderedDict
+from typing import NamedTuple
 
-from pydantic_core import to_json
+from cachetools import LRUCache
 
 from formwork.server import limits
-from formwork.server.body import Json
-from formwork.server.errors import ApiError
 
-_ENTRY_OVERHEAD = 300
+_ENTRY_OVERHEAD = 400
+
+
+class Stored(NamedTuple):
+    """Kept as JSON, so that its size is exact."""
+
+    items: bytes
+    """What a reference to it stands for: one item, or a response's whole conversation."""
+    response: bytes = b""
+
+    @property
+    def size(self) -> int:
+        return len(self.items) + len(self.response) + _ENTRY_OVERHEAD
 
 
 class Store:
-    """Lists of items by id, the oldest dropped first. They are kept as JSON, so their size is exact."""
+    """Any thread may use it. What was least recently used is dropped first."""
 
     def __init__(self, instance: str = "", capacity: int = limits.STORED_BYTES) -> None:
         self._instance = instance
-        self._capacity = capacity
-        self._entries: OrderedDict[str, bytes] = OrderedDict()
-        self._size = 0
-        self._writing = threading.Lock()
+        self._entries: LRUCache[str, Stored] = LRUCache(capacity, getsizeof=lambda entry: entry.size)
+        self._lock = threading.Lock()
 
     def new_id(self, prefix: str) -> str:
         """It can't be guessed, and it names this instance, so that a router can find its way back."""
         return "_".join(filter(None, (prefix, self._instance, secrets.token_hex(16))))
 
-    def put(self, key: str, items: list[Json]) -> None:
-        entry = to_json(items)
-        with self._writing:
-            self._entries[key] = entry
-            self._size += len(entry) + _ENTRY_OVERHEAD
-            while self._size > self._capacity:
-                self._size -= len(self._entries.popitem(last=False)[1]) + _ENTRY_OVERHEAD
+    def put(self, key: str, entry: Stored) -> None:
+        """An entry that is larger than the whole store is not kept."""
+        if entry.size <= self._entries.maxsize:
+            with self._lock:
+                self._entries[key] = entry
 
-    def get(self, key: str, field: str) -> bytes:
-        entry = self._entries.get(key)
-        if entry is None:
-            raise ApiError(
-                f"`{field}`: `{key[:100]}` is not known. Only recent responses are kept, in memory. "
-                "Send the whole conversation instead; in the AI SDK, set `store: false`.",
-                field,
-                code="not_stored",
-            )
-        return entry
+    def get(self, key: str) -> Stored | None:
+        with self._lock:
+            return self._entries.get(key)
+
+    def delete(self, key: str) -> None:
+        with self._lock:
+            self._entries.pop(key, None)

@@ -1,32 +1,49 @@
-"""What a generating route implements: its body to the engine's request, and updates to its reply."""
+"""What a generating route implements: its body to the engine's requests, and updates to its reply."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
-from formwork.grammar.vocabulary import Vocabulary
+from formwork.server import limits
+from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.store import Store
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
+from formwork.server.media import require_vision
 from formwork.server.prompts.prompter import Prompter
-from formwork.server.updates import Piece, Update
+from formwork.server.updates import Update
+
+if TYPE_CHECKING:
+    from formwork.engine.engine import Engine
 
 Body = TypeVar("Body", bound=GenerationBody)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What all requests share."""
+    """What all requests share. Translators run on any thread, so they read only the engine's constants."""
 
     model_name: str
+    engine: "Engine"
     prompter: Prompter
-    vocabulary: Vocabulary
     store: Store
+
+    @property
+    def body_limit(self) -> int:
+        return limits.BODY_BYTES if self.engine.vision is None else limits.IMAGE_BODY_BYTES
+
+    def adapter(self, model: str) -> int | None:
+        names = list(self.engine.options.adapters)
+        return names.index(model) if model in names else None
+
+    def served_as(self, model: str) -> str:
+        """The name of what serves a request for `model`."""
+        return self.model_name if self.adapter(model) is None else model
 
 
 class Translator(ABC, Generic[Body]):
@@ -39,16 +56,70 @@ class Translator(ABC, Generic[Body]):
     def __init__(self, body: Body, context: Context) -> None:
         self.body = body
         self.context = context
+        self.model_name = context.served_as(body.model)
         self.answer = body.answer_constraint()
         self.created = int(time.time())
         self.recalled_bytes = 0
         """How much of the prompt comes from the store, and not from the body."""
+        self.image_urls: list[str] = []
+        """Those of the conversation that was last rendered, in order."""
+        self.submitted: list[Request] = []
+        """The requests as the engine got them. They are set before the reply starts."""
+        self.evidence: dict[int, list[Json]] = {}
+        """Each choice's, set before its last update."""
 
-    def spellings(self) -> dict[str, str]:
-        return self.body.spellings(self.answer.field if self.answer else "response_format")
+    def source_message(self) -> int | None:
+        """The index, in the body's own list, of the message that is the request's source."""
+        return None
+
+    def field_names(self) -> dict[str, str]:
+        body = self.body
+        answer_field = self.answer.field if self.answer else "response_format"
+        may_call = isinstance(body, ConversationBody) and body.tools and body.tool_choice != "none"
+        return body.field_names() | {"constraint": "tools" if may_call else answer_field}
+
+    def requests(self) -> list[Request]:
+        """One for each prompt."""
+        defaults = self.context.engine.generation_config
+        unset = {name: value for name, value in defaults.items() if name not in self.body.model_fields_set}
+        return [
+            replace(
+                request,
+                prompt=self._truncated(request.prompt),
+                sampling=replace(request.sampling, **unset),
+                adapter=self.context.adapter(self.body.model),
+            )
+            for request in self.translate()
+        ]
+
+    def render(self, messages: list[Json], logprobs: int | None = None) -> Request:
+        """The request for a conversation in Chat's shape."""
+        body = self.body
+        assert isinstance(body, ConversationBody)
+        self.image_urls = [image["url"] for message in messages for image in message.get("images", ())]
+        if self.image_urls:
+            require_vision(self.context.engine.vision, body.PROMPT_FIELD)
+        request = body.conversation_request(messages, self.answer, self.context.prompter, logprobs)
+        source = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
+        return replace(request, source=source)
+
+    def annotations(self, update: Update) -> Json:
+        """What a reply says of a choice, or of a chunk of one, beyond its wire format's own members."""
+        members: Json = {}
+        if self.body.token_origins:
+            members["token_origins"] = [
+                {"text": text, "origin": token.origin, "channel": channel}
+                for token, channel, text in update.pieces
+            ]
+        if update.finished and update.finished.interventions:
+            members["interventions"] = [asdict(each) for each in update.finished.interventions]
+        if update.finished and update.choice in self.evidence:
+            members["evidence"] = self.evidence[update.choice]
+        return members
 
     @abstractmethod
-    def request(self) -> Request: ...
+    def translate(self) -> list[Request]:
+        """The requests, as far as they depend on the wire format."""
 
     @abstractmethod
     def start(self) -> list[Json]: ...
@@ -66,55 +137,24 @@ class Translator(ABC, Generic[Body]):
     def whole(self, choices: list[Update], usages: list[Usage]) -> Json:
         """The unstreamed reply, from each choice's updates folded into one."""
 
+    def _truncated(self, prompt: list[int]) -> list[int]:
+        kept = self.body.truncate_prompt_tokens
+        if kept is None:
+            return prompt
+        if self.image_urls:
+            raise ApiError(
+                "`truncate_prompt_tokens` can't be combined with images.", "truncate_prompt_tokens"
+            )
+        return prompt[-(self.prompt_room() if kept == -1 else kept) :]
 
-class ChoicesTranslator(Translator[Body]):
-    """The envelope that Chat and Completions share: a list of choices, whole or in chunks."""
-
-    ID_PREFIX: ClassVar[str]
-    WHOLE_OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
-
-    def __init__(self, body: Body, context: Context) -> None:
-        super().__init__(body, context)
-        self._id = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
-
-    @abstractmethod
-    def choice(self, update: Update, streamed: bool) -> Json:
-        """The members of a choice that are the route's own."""
-
-    def start(self) -> list[Json]:
-        return []
-
-    def update(self, update: Update) -> list[Json]:
-        if not (update.parts or update.pieces or update.finish):
-            return []
-        return [self.envelope(self.CHUNK_OBJECT, [self._full_choice(update, streamed=True)])]
-
-    def end(self, usages: list[Usage]) -> list[Json]:
-        if not self.body.stream_options.include_usage:
-            return []
-        return [self.envelope(self.CHUNK_OBJECT, []) | {"usage": _usage(usages)}]
-
-    def fail(self, error: ApiError) -> list[Json]:
-        return [error.body()]
-
-    def whole(self, choices: list[Update], usages: list[Usage]) -> Json:
-        written = [self._full_choice(choice, streamed=False) for choice in choices]
-        return self.envelope(self.WHOLE_OBJECT, written) | {"usage": _usage(usages)}
-
-    def envelope(self, kind: str, choices: list[Json]) -> Json:
-        model = self.context.model_name
-        return {"id": self._id, "object": kind, "created": self.created, "model": model, "choices": choices}
-
-    def _full_choice(self, update: Update, streamed: bool) -> Json:
-        choice = {"index": update.choice, **self.choice(update, streamed), "finish_reason": update.finish}
-        if self.body.token_origins:
-            choice["token_origins"] = token_origins(update.pieces)
-        return choice
+    def prompt_room(self) -> int:
+        """The length to which a prompt is cut on request. The reply is left up to half of the context."""
+        length, limit = self.context.engine.max_length, self.body.token_limit
+        return length - max(1, min(length // 8 if limit is None else limit, length // 2))
 
 
-def token_origins(pieces: list[Piece]) -> list[Json]:
-    return [{"text": each.text, "origin": each.token.origin, "channel": each.channel} for each in pieces]
+def last_index(flags: Iterable[bool]) -> int | None:
+    return max((index for index, flag in enumerate(flags) if flag), default=None)
 
 
 def output_details(usages: list[Usage]) -> Json:
@@ -127,15 +167,3 @@ def output_details(usages: list[Usage]) -> Json:
         "forward_passes",
     )
     return {count: sum(getattr(usage, count) for usage in usages) for count in counts}
-
-
-def _usage(usages: list[Usage]) -> Json:
-    """The prompt counts once, however many choices share it."""
-    prompt, completion = usages[0].prompt_tokens, sum(usage.completion_tokens for usage in usages)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": min(usage.cached_tokens for usage in usages)},
-        "completion_tokens_details": output_details(usages),
-    }

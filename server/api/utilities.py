@@ -1,20 +1,27 @@
-"""The bodies of the routes that generate nothing: /v1/grammar/check, /tokenize and /detokenize."""
+"""The routes that generate nothing: /v1/grammar/check and the tokenizer's."""
 
 from typing import TYPE_CHECKING
 
 from pydantic import Field, field_validator
 
+from formwork.grammar.constraints import Constraint
 from formwork.server import limits
-from formwork.server.api.constraints import ConstrainedBody, GivenConstraint, Index
+from formwork.server.api.constraints import ConstrainedBody, Index
+from formwork.server.api.openai.chat import ChatBody, Message
+from formwork.server.api.tools import ToolFields
 from formwork.server.body import Items, Json, Wire
 from formwork.server.errors import ApiError
+from formwork.server.prompts.prompter import Prompter
 
 if TYPE_CHECKING:
     from formwork.engine.engine import Engine
 
 
-class CheckBody(ConstrainedBody):
+class CheckBody(ConstrainedBody, ToolFields):
     texts: Items[str] = Field([], max_length=limits.CHECKED_TEXTS)
+    """With `tools`, a call is written as the model would write it."""
+    source: str | None = Field(None, max_length=limits.CHECKED_CHARACTERS)
+    """What quotes must be passages of. Without it, a quote is judged as any other string."""
 
     @field_validator("texts")
     @classmethod
@@ -23,20 +30,36 @@ class CheckBody(ConstrainedBody):
             raise ValueError(f"together they may have {limits.CHECKED_CHARACTERS} characters at most")
         return texts
 
-    def subject(self) -> GivenConstraint:
-        if spelled := self.answer_constraint():
-            return spelled
-        raise ApiError("Give a constraint as `response_format` or `structured_outputs`.", "response_format")
+    def subject(self, prompter: Prompter) -> tuple[str, Constraint]:
+        """The constraint that generation would use, and the field that holds it."""
+        answer = self.answer_constraint()
+        if (offer := self.offered()).tools:
+            chat = ChatBody.model_construct(structured_outputs=self.structured_outputs)
+            return "tools", chat.tool_calls(offer, answer, prompter)
+        if answer is None:
+            message = "Give a constraint as `response_format`, `structured_outputs` or `tools`."
+            raise ApiError(message, "response_format")
+        return answer
 
 
 class TokenizeBody(Wire):
-    prompt: str = Field(max_length=limits.TOKENIZED_CHARACTERS)
+    prompt: str | None = Field(None, max_length=limits.TOKENIZED_CHARACTERS)
+    messages: Items[Message] | None = None
+    """In place of `prompt`. The body is then read as a request to Chat, tools and all."""
     add_special_tokens: bool = True
-    """Add what the tokenizer puts around a prompt, such as a start token."""
+    """Add what the tokenizer puts around a `prompt`, such as a start token."""
+    return_token_strs: bool = False
 
-    def reply(self, engine: "Engine") -> Json:
-        tokens = engine.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.max_length}
+    def encode(self, engine: "Engine") -> list[int]:
+        if self.prompt is None:
+            raise ApiError("Give `prompt` or `messages`.", "prompt")
+        return engine.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
+
+    def reply(self, tokens: list[int], engine: "Engine") -> Json:
+        reply = {"tokens": tokens, "count": len(tokens), "max_model_len": engine.max_length}
+        if self.return_token_strs:
+            reply["token_strs"] = engine.tokenizer.convert_ids_to_tokens(tokens)
+        return reply
 
 
 class DetokenizeBody(Wire):
@@ -49,3 +72,9 @@ class DetokenizeBody(Wire):
                 f"`tokens` holds {highest}, but the vocabulary has {vocabulary.size} ids.", "tokens"
             )
         return {"prompt": vocabulary.tokenizer.decode_batch([self.tokens], skip_special_tokens=False)[0]}
+
+
+def tokenizer_info(engine: "Engine") -> Json:
+    """lm-evaluation-harness reads this, and then needs no copy of the tokenizer."""
+    names = ("bos_token", "eos_token", "pad_token", "chat_template")
+    return {name: getattr(engine.tokenizer, name) for name in names}

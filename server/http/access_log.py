@@ -13,6 +13,12 @@ from formwork.server.observability.logs import logger, request_fields
 from formwork.server.observability.metrics import Metrics
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_ID_HEADERS = (
+    ("", b"x-request-id"),
+    ("/v1/messages", b"request-id"),
+    ("/v1/systemone", b"x-typesafe-request-id"),
+)
+"""Where each route's SDK looks for the id."""
 _POLLED_ROUTES = ("/health", "/metrics")
 _CLIENT_LEFT = 499
 """nginx's status for a request that got no reply."""
@@ -35,7 +41,8 @@ class AccessLog:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 line["status"] = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                names = [name for prefix, name in _ID_HEADERS if scope["path"].startswith(prefix)]
+                message["headers"] = [*message["headers"], *((name, request_id.encode()) for name in names)]
             await send(message)
 
         try:

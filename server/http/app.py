@@ -20,6 +20,15 @@ from formwork.version import VERSION
 if TYPE_CHECKING:
     from formwork.engine.engine import Engine
 
+_NOT_SERVED = {
+    "/v1/embeddings": "Embeddings are not served: this server only generates text. Use an embedding server.",
+    "/v1/files": "Files are not stored. Send images inline, and run batch files with `formwork batch`.",
+    "/v1/batches": "The Batch API is not served. `formwork batch` runs the same file.",
+    "/v1/messages/batches": "Message batches are not served. `formwork batch` runs a file of requests.",
+    "/v1/conversations": "Conversations are not served. Use `previous_response_id`.",
+    "/v1/responses/compact": 'Compaction is not served. Summarize, or set `truncation` to "auto".',
+}
+
 
 def create_app(engine: "Engine", settings: Settings, instance: str = "") -> FastAPI:
     """The caller holds `async with engine` on the loop that serves it. `instance` goes into stored ids."""
@@ -36,16 +45,21 @@ def create_app(engine: "Engine", settings: Settings, instance: str = "") -> Fast
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     app.add_middleware(AccessLog, metrics=service.metrics)
     return app
 
 
 async def _not_routed(request: Request, error: HTTPException) -> Response:
-    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. The API is under /v1."
-    reply = error_reply(ApiError(message, status=error.status_code, code="not_found"))
+    path = request.scope["path"]
+    advice = next((text for prefix, text in _NOT_SERVED.items() if path.startswith(prefix)), None)
+    if advice:
+        return error_reply(request, ApiError(advice, status=404, code="not_found"))
+    hint = "/openapi.json lists the routes." if path.startswith("/v1/") else "The API is under /v1."
+    message = f"{error.detail}: {request.method} {path[:200]}. {hint}"
+    reply = error_reply(request, ApiError(message, status=error.status_code, code="not_found"))
     reply.headers.update(error.headers or {})
     return reply

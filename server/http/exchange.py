@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
+import zstandard
 from fastapi.sse import EventSourceResponse, format_sse_event
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
@@ -12,13 +13,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from formwork.server import limits
+from formwork.server.api.anthropic.shapes import error_body
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.generation import Generation
 from formwork.server.observability.logs import note
 
-Reply = Callable[[ASGIApp], Awaitable[None]]
-Handler = Callable[[bytes, Reply], Awaitable[None]]
+Respond = Callable[[ASGIApp], Awaitable[None]]
+Handler = Callable[[bytes, Respond], Awaitable[None]]
 
 
 class JsonReply(JSONResponse):
@@ -26,15 +28,20 @@ class JsonReply(JSONResponse):
         return to_json(content, inf_nan_mode="null")
 
 
-def error_reply(error: ApiError) -> Response:
+def speaks_anthropic(request: Request) -> bool:
+    return request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+
+
+def error_reply(request: Request, error: ApiError) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
-    return JsonReply(error.body(), error.status, headers.get(error.status))
+    body = error_body(error) if speaks_anthropic(request) else error.body()
+    return JsonReply(body, error.status, headers.get(error.status))
 
 
 async def refused(request: Request, error: ApiError) -> Response:
     # Not the message, which can quote the request.
     note(error=error.code)
-    return error_reply(error)
+    return error_reply(request, error)
 
 
 class EventStream(EventSourceResponse):
@@ -66,14 +73,21 @@ def _frame(event: Json, named: bool) -> bytes:
 class Exchange(Response):
     """A response that is not known yet. Its handler is cancelled as soon as the client leaves or stalls."""
 
-    def __init__(self, handler: Handler, log_body: bool) -> None:
+    def __init__(
+        self, handler: Handler, log_body: bool, limit: int = limits.BODY_BYTES, encoding: str = ""
+    ) -> None:
+        """`encoding` is the Content-Encoding to undo before the handler gets the body."""
         super().__init__()
+        self._limit = limit
+        self._encoding = encoding
         self._handler = handler
         self._log_body = log_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await read_limited(Request(scope, receive))
+            body = _decoded(
+                await read_limited(Request(scope, receive), self._limit), self._encoding, self._limit
+            )
         except ClientDisconnect:
             return
         if self._log_body:
@@ -105,13 +119,31 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-async def read_limited(request: Request) -> bytes:
+async def read_limited(request: Request, limit: int) -> bytes:
     # Starlette's own limit answers in plain text, which the SDKs can't read as an error.
     chunks, size = [], 0
     async for chunk in request.stream():
         chunks.append(chunk)
         size += len(chunk)
-        if size > limits.BODY_BYTES:
-            message = f"The request body is larger than the limit of {limits.BODY_BYTES} bytes."
-            raise ApiError(message, status=413, code="body_too_large")
+        _check_size(size, limit)
     return b"".join(chunks)
+
+
+def _decoded(body: bytes, encoding: str, limit: int) -> bytes:
+    if encoding in ("", "identity"):
+        return body
+    if encoding != "zstd":
+        message = f"The Content-Encoding `{encoding[:50]}` is not supported, only `zstd`."
+        raise ApiError(message, status=415, code="unsupported_encoding")
+    try:
+        body = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(limit + 1)
+    except zstandard.ZstdError as error:
+        raise ApiError(f"The request body is not valid zstd: {error}.", code="invalid_json") from None
+    _check_size(len(body), limit)
+    return body
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The request body is larger than the limit of {limit} bytes."
+        raise ApiError(message, status=413, code="body_too_large")

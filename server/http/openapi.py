@@ -4,6 +4,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
+from formwork.server.api.decisions.body import DecisionBody
 from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
 from formwork.server.body import Json, Wire
 from formwork.server.service import TRANSLATORS
@@ -11,6 +12,7 @@ from formwork.server.service import TRANSLATORS
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES: list[type[Wire]] = [
     *(translator.BODY for translator in TRANSLATORS.values()),
+    DecisionBody,
     CheckBody,
     TokenizeBody,
     DetokenizeBody,
@@ -21,7 +23,7 @@ def takes(body: type[Wire]) -> Json:
     schema = {"$ref": _REFERENCE.format(model=body.__name__)}
     return {
         "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}},
-        "responses": {"default": {"description": "An error, in OpenAI's shape"}},
+        "responses": {"default": {"description": "An error"}},
     }
 
 

@@ -6,13 +6,18 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody
+from formwork.server.api.anthropic import shapes as anthropic
+from formwork.server.api.anthropic.body import MessagesBody
+from formwork.server.api.decisions import body as decisions
+from formwork.server.api.openai.responses import stored
+from formwork.server.api.openai.responses.body import ResponseBody
+from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody, tokenizer_info
 from formwork.server.body import Json, Wire
-from formwork.server.errors import ApiError
-from formwork.server.http.exchange import EventStream, Exchange, Handler, JsonReply, Reply
+from formwork.server.errors import ApiError, unsupported
+from formwork.server.http.exchange import EventStream, Exchange, Handler, JsonReply, Respond, speaks_anthropic
 from formwork.server.http.openapi import takes
 from formwork.server.service import TRANSLATORS, Service
 from formwork.server.settings import Settings
@@ -40,25 +45,51 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
     router = APIRouter(dependencies=[Depends(key_check(key.get_secret_value()))] if key else [])
 
     def post(path: str, body: type[Wire], handler: Handler) -> None:
-        async def endpoint() -> Response:
-            return Exchange(handler, settings.log_prompts)
+        async def endpoint(request: Request) -> Response:
+            encoding = request.headers.get("content-encoding", "").lower()
+            return Exchange(handler, settings.log_prompts, service.context.body_limit, encoding)
 
         router.post(path, name=path, openapi_extra=takes(body))(endpoint)
 
     for path, translator in TRANSLATORS.items():
         post(path, translator.BODY, partial(_generate, service, path))
+    post("/v1/messages/count_tokens", MessagesBody, partial(_count, service, "/v1/messages", {}))
+    counted = {"object": "response.input_tokens"}
+    post("/v1/responses/input_tokens", ResponseBody, partial(_count, service, "/v1/responses", counted))
+    post("/v1/systemone", decisions.DecisionBody, partial(_answer, service.decide))
     post("/v1/grammar/check", CheckBody, partial(_answer, service.check))
     post("/tokenize", TokenizeBody, partial(_answer, service.tokenize))
     post("/detokenize", DetokenizeBody, partial(_answer, service.detokenize))
 
+    @router.get("/v1/responses/{response_id}")
+    async def retrieve_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise unsupported("stream", "A stored response comes back whole.")
+        return JsonReply(stored.retrieve(service.context.store, response_id))
+
+    @router.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        return JsonReply(stored.delete(service.context.store, response_id))
+
     @router.get("/v1/models")
-    async def models() -> Response:
-        return JsonReply({"object": "list", "data": [service.model_card()]})
+    async def models(request: Request) -> Response:
+        """The base model and its adapters, in the shape of the SDK that asks."""
+        cards = service.model_cards()
+        if "x-typesafe-sdk" in request.headers:
+            return JsonReply(decisions.model_list(cards))
+        return JsonReply(
+            anthropic.model_list(cards) if speaks_anthropic(request) else {"object": "list", "data": cards}
+        )
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        """Any name is served by the loaded model."""
-        return JsonReply(service.model_card())
+    async def model(name: str, request: Request) -> Response:
+        """Any name but an adapter's is served by the base model."""
+        card = service.model_card(name)
+        return JsonReply(anthropic.model_info(card) if speaks_anthropic(request) else card)
+
+    @router.get("/tokenizer_info")
+    async def tokenizer() -> Response:
+        return JsonReply(tokenizer_info(service.engine))
 
     @router.get("/openapi.json", include_in_schema=False)
     async def openapi(request: Request) -> Response:
@@ -67,23 +98,29 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
     return router
 
 
-async def _generate(service: Service, path: str, body: bytes, reply: Reply) -> None:
+async def _generate(service: Service, path: str, body: bytes, respond: Respond) -> None:
     async with service.generation(path, body) as generation:
         streamed = generation.translator.body.stream
-        await reply(EventStream(generation) if streamed else JsonReply(await generation.whole()))
+        await respond(EventStream(generation) if streamed else JsonReply(await generation.whole()))
 
 
-async def _answer(compute: Callable[[bytes], Awaitable[Json]], body: bytes, reply: Reply) -> None:
-    await reply(JsonReply(await compute(body)))
+async def _count(service: Service, path: str, members: Json, body: bytes, respond: Respond) -> None:
+    await respond(JsonReply(members | {"input_tokens": len(await service.prompt_tokens(path, body))}))
+
+
+async def _answer(compute: Callable[[bytes], Awaitable[Json]], body: bytes, respond: Respond) -> None:
+    await respond(JsonReply(await compute(body)))
 
 
 def key_check(key: str) -> Callable[..., Awaitable[None]]:
-    bearer = HTTPBearer(auto_error=False)
-
-    async def check(given: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)]) -> None:
+    async def check(
+        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
+        header: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
+    ) -> None:
+        offered = (bearer.credentials if bearer else "", header or "")
         # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
-        if not (given and secrets.compare_digest(given.credentials.encode("latin-1"), key.encode())):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        if not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
+            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(message, status=401, code="invalid_api_key")
 
     return check

@@ -26,16 +26,21 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.http_requests = self._counter("http_requests", "HTTP requests.", "route", "status")
         successes = self._counter("request_success", "Requests that got a whole reply.", "finished_reason")
-        self.successes = {reason: successes.labels(reason) for reason in ("stop", "length")}
+        self._successes = {reason: successes.labels(reason) for reason in ("stop", "length")}
         self._failures = self._counter("request_failure", "Requests refused, failed or left.", "code")
         # An alert can only see the first increase of a series that already exists.
         for code in failure_codes:
             self._failures.labels(code)
         self.first_token = self._histogram("time_to_first_token", "Arrival to first token.", _REQUEST_SECONDS)
-        self.latency = self._histogram("e2e_request_latency", "Arrival to last token.", _REQUEST_SECONDS)
+        self._latency = self._histogram("e2e_request_latency", "Arrival to last token.", _REQUEST_SECONDS)
         self.between_tokens = self._histogram(
             "inter_token_latency", "Time between a choice's outputs, for each token in them.", _TOKEN_SECONDS
         )
+
+    def count_success(self, reason: str, seconds: float) -> None:
+        self._successes[reason].inc()
+        self._latency.observe(seconds)
+        note(finish_reason=reason)
 
     def count_failure(self, code: str) -> None:
         self._failures.labels(code).inc()

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 
@@ -19,3 +20,16 @@ async def test_a_body_is_answered_without_http():
             with pytest.raises(ApiError) as raised:
                 await service.answer(path, body)
             assert raised.value.status == status
+
+
+async def test_closing_ends_the_services_threads():
+    body = json.dumps({"messages": HELLO, "max_tokens": 1, "user": "x" * 100_000}).encode()
+    async with scripted_engine(says("Hello there.")) as engine:
+        service = Service(engine, "name")
+        before = set(threading.enumerate())
+        await service.answer(CHAT, body)
+        (worker,) = [each for each in set(threading.enumerate()) - before if each.name.startswith("large")]
+        service.close()
+        assert not worker.is_alive()
+        with pytest.raises(ApiError, match="shut down"):
+            await service.answer(CHAT, body)

@@ -8,12 +8,14 @@ from pydantic import AliasChoices, Field, field_validator
 from formwork.engine.request import Request
 from formwork.grammar.tools.parser import Arguments, CallStart, Content
 from formwork.server import limits
-from formwork.server.api.content import Text
+from formwork.server.api.content import TextAndImages, message_members
 from formwork.server.api.conversation import ConversationBody
+from formwork.server.api.openai.choices import ChoicesTranslator
 from formwork.server.api.openai.logprobs import token_logprobs
-from formwork.server.api.translator import ChoicesTranslator
+from formwork.server.api.tools import FunctionTool
+from formwork.server.api.translator import last_index
 from formwork.server.body import Items, Json, Wire
-from formwork.server.errors import ApiError
+from formwork.server.errors import ApiError, unsupported
 from formwork.server.updates import Part, Reasoning, Update
 
 
@@ -30,9 +32,9 @@ class ToolCall(Wire):
 
 class Message(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = Field("", validation_alias=AliasChoices("content", "refusal"))
+    content: TextAndImages = Field("", validation_alias=AliasChoices("content", "refusal"))
     name: str = ""
-    reasoning_content: str = ""
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[ToolCall] = Field(default=[])
     tool_call_id: str = ""
     function_call: Any = None
@@ -45,7 +47,10 @@ class Message(Wire):
 
     def plain(self) -> Json:
         """As a chat template takes it."""
-        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            **message_members(self.content),
+        }
         for key in ("name", "reasoning_content", "tool_call_id"):
             if value := getattr(self, key):
                 message[key] = value
@@ -68,17 +73,24 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def request(self) -> Request:
+    def translate(self) -> list[Request]:
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        for index, tool in enumerate(body.tools):
+            if not isinstance(tool, FunctionTool):
+                advice = f"Chat takes only functions. Send a `{tool.type}` tool to /v1/responses."
+                raise unsupported(f"tools[{index}]", advice)
         for index, message in enumerate(body.messages):
             if message.role != "assistant" and "content" not in message.model_fields_set:
                 field = f"messages[{index}].content"
                 raise ApiError(f"`{field}` is required in a {message.role} message.", field)
         messages = [message.plain() for message in body.messages]
         logprobs = body.top_logprobs if body.logprobs else None
-        return body.conversation_request(messages, self.answer, self.context.prompter, logprobs)
+        return [self.render(messages, logprobs)]
+
+    def source_message(self) -> int | None:
+        return last_index(message.role == "user" for message in self.body.messages)
 
     def start(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -89,7 +101,10 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
     def choice(self, update: Update, streamed: bool) -> Json:
         logprobs = None
         if self.body.logprobs:
-            logprobs = {"content": token_logprobs(update.pieces, self.context.vocabulary), "refusal": None}
+            logprobs = {
+                "content": token_logprobs(update.pieces, self.context.engine.vocabulary),
+                "refusal": None,
+            }
         delta = _delta(update.parts)
         if streamed:
             return {"delta": delta, "logprobs": logprobs}
@@ -102,7 +117,7 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
 def _delta(parts: list[Part]) -> Json:
     """A call's id, type and name appear once, since clients concatenate what is repeated."""
     delta: Json = {}
-    for key, kind in (("reasoning_content", Reasoning), ("content", Content)):
+    for key, kind in (("reasoning_content", Reasoning), ("reasoning", Reasoning), ("content", Content)):
         if text := "".join(part.text for part in parts if isinstance(part, kind)):
             delta[key] = text
     calls: dict[int, Json] = {}

@@ -1,5 +1,8 @@
 """Logprobs in Chat's shape. Completions' older shape is made from it."""
 
+from collections.abc import Iterable
+
+from formwork.engine.events import Logprobs
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.server.body import Json
 from formwork.server.updates import Piece
@@ -8,13 +11,17 @@ _FLOOR = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON can't hold."""
 
 
-def token_logprobs(pieces: list[Piece], vocabulary: Vocabulary) -> list[Json]:
+def token_logprobs(pieces: Iterable[Piece], vocabulary: Vocabulary) -> list[Json]:
     return [
-        _entry(token.piece, token.logprobs.chosen)
-        | {"top_logprobs": [_entry(vocabulary.pieces[other], value) for other, value in token.logprobs.top]}
+        token_logprob(token.piece, token.logprobs, vocabulary)
         for token, channel, _ in pieces
         if token.logprobs and channel == "content"
     ]
+
+
+def token_logprob(piece: bytes, logprobs: Logprobs, vocabulary: Vocabulary) -> Json:
+    top = [_entry(vocabulary.pieces[other], value) for other, value in logprobs.top]
+    return _entry(piece, logprobs.chosen) | {"top_logprobs": top}
 
 
 def _entry(piece: bytes, logprob: float) -> Json:

@@ -3,13 +3,14 @@ import json
 import openai
 import pytest
 
-from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Regex
+from formwork.grammar.constraints import Choice, Dfa, Ebnf, JsonSchema, Lark, Regex
 from tests.engine.scripted import encode
-from tests.server.scripting import CITY, HELLO, events_of, json_format, refusal
+from tests.server.scripting import CITY, HELLO, WEATHER, events_of, json_format, refusal
 
 CHECK = "/v1/grammar/check"
 TEXT = json.dumps(CITY, separators=(",", ":"))
 GRAMMAR = 'root ::= "yes" | "no"'
+LARK = 'start: "yes" | "no"'
 (YES,) = encode("yes")
 SPELLINGS = [
     ({"response_format": json_format(CITY)}, JsonSchema(TEXT, strict=True)),
@@ -31,6 +32,11 @@ SPELLINGS = [
     ({"structured_outputs": {"choice": ["yes", "no"]}}, Choice(("yes", "no"))),
     ({"guided_choice": ["yes", "no"]}, Choice(("yes", "no"))),
     ({"structured_outputs": {"grammar": GRAMMAR}}, Ebnf(GRAMMAR)),
+    ({"structured_outputs": {"grammar": LARK}}, Lark(LARK)),
+    (
+        {"response_format": json_format(CITY), "structured_outputs": {"key_order": "any"}},
+        JsonSchema(TEXT, strict=True, key_order="any"),
+    ),
     *(({name: GRAMMAR}, Ebnf(GRAMMAR)) for name in ("guided_grammar", "ebnf", "grammar")),
     (
         {"structured_outputs": {"dfa": {"start": 0, "accept": [1], "transitions": [[0, YES, 1]]}}},
@@ -69,6 +75,25 @@ def test_check_gives_offsets_and_what_is_checked_on_close(server):
     assert reply["checked_on_close"] == ["/properties/tags/uniqueItems"]
     assert reply["compile_ms"] >= 0
     assert refusal(server.post(CHECK, texts=["a"]))["param"] == "response_format"
+
+
+def test_check_takes_tools(server):
+    texts = [f'{{"tool": "weather", "arguments": {{"city": {city}}}}}' for city in ('"Oslo"', 1)]
+    reply = server.post(CHECK, tools=[WEATHER], tool_choice="required", texts=texts).json()
+    assert [result["accepted"] for result in reply["results"]] == [True, False]
+    broken = [{"name": "f", "parameters": {"$ref": "#/missing"}}]
+    assert refusal(server.post(CHECK, tools=broken)) == refusal(server.chat(tools=broken))
+
+
+def test_the_source_is_the_last_user_message_or_the_prompt(server):
+    turns = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "To Oslo"}]
+    ask = {"structured_outputs": {"json": CITY, "quote": True}, "max_tokens": 1}
+    server.choice(messages=turns, **ask)
+    server.post("/v1/responses", input=turns, **ask)
+    server.post("/v1/messages", messages=turns, **ask)
+    server.post("/v1/completions", prompt=["To Oslo"], **ask)
+    server.post("/v1/completions", prompt=encode("To Oslo"), **ask)
+    assert [(each.source, each.constraint.quote) for each in server.requests[-5:]] == [("To Oslo", True)] * 5
 
 
 def test_a_refused_schema_gets_the_same_400_from_check_and_generation(server):

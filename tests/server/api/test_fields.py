@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from formwork.server import limits
+from formwork.server.api.anthropic.body import MessagesBody
 from formwork.server.api.openai.chat import ChatBody
 from formwork.server.api.openai.responses.body import ResponseBody
 from tests.server.scripting import CHAT, CITY, HELLO, WEATHER, json_format, refusal
@@ -19,7 +20,8 @@ REFUSED = [
     ({"messages": [{"content": "x"}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "messages[0].content"),
     ({"messages": [*HELLO, {"role": "function", "content": "x"}]}, "messages[1].role"),
-    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages"),
+    ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content"),
     ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
     ({"temperature": -1}, "temperature"),
     ({"top_p": 2}, "top_p"),
@@ -34,7 +36,9 @@ REFUSED = [
     ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools[0]"),
     ({"tools": [{"name": "f", "input_schema": CITY}]}, "tools[0]"),
     ({"tools": [WEATHER, WEATHER]}, "tools"),
-    ({"tools": [WEATHER], "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+    ({"tools": [WEATHER], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.tools"),
+    ({"tools": [{"type": "funktion", "function": WEATHER}]}, "tools[0]"),
+    ({"structured_outputs": {"quote": True}}, "structured_outputs.quote"),
     ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
     ({"tools": [WEATHER], "regex": "a"}, "regex"),
     ({"tool_choice": "required"}, "tool_choice"),
@@ -58,8 +62,6 @@ REFUSED = [
             "web_search_options": {},
             "moderation": {"model": "x"},
             "best_of": 2,
-            "ignore_eos": True,
-            "stop_token_ids": [0],
             "repeat_penalty": 1.1,
             "text": {"format": {"type": "json_object"}},
             "format": "json",
@@ -140,11 +142,13 @@ ANY_JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize(("path", "model"), [(CHAT, ChatBody), ("/v1/responses", ResponseBody)])
+@pytest.mark.parametrize(
+    ("path", "model"), [(CHAT, ChatBody), ("/v1/responses", ResponseBody), ("/v1/messages", MessagesBody)]
+)
 def test_no_value_of_any_field_gives_a_500(server, path, model):
     prompt = {model.PROMPT_FIELD: HELLO, "max_completion_tokens": 1}
 
-    @settings(max_examples=150)
+    @settings(max_examples=100)
     @given(st.sampled_from(sorted(model.model_fields.keys() - {"max_completion_tokens", "n"})), ANY_JSON)
     def check(name, value):
         assert server.post(path, **prompt | {name: value}).status_code in (200, 400)

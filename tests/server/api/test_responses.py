@@ -4,8 +4,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from formwork.server.api.store import Store
-from formwork.server.errors import ApiError
+from formwork.server.api.store import Store, Stored
 from tests.server.scripting import WEATHER, events_of, refusal
 
 PATH = "/v1/responses"
@@ -106,11 +105,11 @@ def test_the_store_forgets_the_oldest_first():
     store = Store("replica7", capacity=5000)
     keys = [store.new_id("resp") for _ in range(10)]
     for key in keys:
-        store.put(key, [{"text": "x" * 1000}])
+        store.put(key, Stored(b"x" * 1000))
     assert keys[0].startswith("resp_replica7_")
-    assert all(store.get(key, "id") for key in keys[-3:])
-    with pytest.raises(ApiError):
-        store.get(keys[-4], "id")
+    assert all(store.get(key) for key in keys[-3:])
+    store.put("larger than the store", Stored(b"x" * 5000))
+    assert store.get(keys[-1]) and not store.get(keys[-4])
 
 
 @pytest.mark.parametrize(
@@ -119,11 +118,7 @@ def test_the_store_forgets_the_oldest_first():
         ({"input": []}, "input"),
         ({"input": [{"type": "web_search_call"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format"),
-        ({"top_logprobs": 2}, "top_logprobs"),
-        ({"truncation": "auto"}, "truncation"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "x"}}, "prompt"),
         ({"background": True}, "background"),

@@ -5,7 +5,9 @@ import logging
 
 import pytest
 
+from formwork.server.http.listener import bind, ready_message
 from formwork.server.observability.logs import Formatter
+from formwork.server.settings import Settings
 from tests.server.harness import wait_until
 from tests.server.scripting import CHAT, HELLO, refusal, scripted_server
 
@@ -106,3 +108,16 @@ def test_metrics_follow_a_request(server):
         2,
         1,
     ]
+
+
+def test_a_port_is_taken_from_the_moment_it_is_bound():
+    with bind("127.0.0.1", 0) as first, pytest.raises(SystemExit, match="can't listen"):
+        bind(*first.getsockname())
+
+
+def test_an_empty_key_variable_gets_a_warning(monkeypatch):
+    monkeypatch.delenv("FORMWORK_API_KEY", raising=False)
+    assert "Warning" not in ready_message("URL", Settings())
+    monkeypatch.setenv("FORMWORK_API_KEY", "")
+    assert "FORMWORK_API_KEY is empty" in ready_message("URL", Settings())
+    assert "Warning" not in ready_message("URL", Settings(api_key=KEY))

@@ -137,6 +137,6 @@ def test_a_fault_of_ours_is_an_error_and_a_metric(server, monkeypatch, fault, co
     assert refusal(server.chat(), 500)["code"] == code
     assert events_of(server.chat(stream=True))[-1]["error"]["code"] == code
     failed = events_of(server.post("/v1/responses", input="Hi", stream=True))[-1]
-    assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", code)
+    assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "server_error")
     assert server.metric("request_failure_total", code=code) == 3
     wait_for_load(server, 0, 0)

@@ -1,34 +1,48 @@
 """The request to /v1/responses, and its items as Chat's messages."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, TypeAdapter, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from formwork.server import limits
 from formwork.server.api.constraints import Format
-from formwork.server.api.content import Text
+from formwork.server.api.content import Text, TextAndImages, message_members
 from formwork.server.api.conversation import ConversationBody
-from formwork.server.api.openai.chat import Message
+from formwork.server.api.tools import custom_arguments, flat_name
 from formwork.server.body import ClosedWire, Items, Json, Wire
+from formwork.server.prompts.thinking import Effort
 
 
 class MessageItem(Wire):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: TextAndImages
 
 
 class CallItem(Wire):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str
 
 
-class CallOutputItem(Wire):
-    type: Literal["function_call_output"]
+class CustomCallItem(Wire):
+    type: Literal["custom_tool_call"]
     call_id: str
-    output: Text
+    name: str
+    namespace: str = ""
+    input: str
+
+    @property
+    def arguments(self) -> str:
+        return custom_arguments(self.input)
+
+
+class CallOutputItem(Wire):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: TextAndImages
 
 
 class ReasoningItem(Wire):
@@ -50,7 +64,9 @@ def _item_type(item: Any) -> str:
 Item = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[CallItem, Tag("function_call")]
+    | Annotated[CustomCallItem, Tag("custom_tool_call")]
     | Annotated[CallOutputItem, Tag("function_call_output")]
+    | Annotated[CallOutputItem, Tag("custom_tool_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[Reference, Tag("item_reference")],
     Discriminator(_item_type),
@@ -68,6 +84,10 @@ class TextOptions(ClosedWire):
     verbosity: str = ""
 
 
+class ReasoningOptions(Wire):
+    effort: Effort | None = None
+
+
 class ResponseBody(ConversationBody):
     PROMPT_FIELD = "input"
 
@@ -78,14 +98,22 @@ class ResponseBody(ConversationBody):
     store: bool = True
     include: Items[str] = Field([])
     metadata: Json = Field({})
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """With `auto`, the oldest turns are dropped until the prompt leaves room for a reply."""
     n: Literal[1] = 1
 
-    @field_validator("include")
-    @classmethod
-    def _refuse_logprobs(cls, include: list[str]) -> list[str]:
-        if any("logprobs" in entry for entry in include):
-            raise ValueError("logprobs are not supported on this route. Use /v1/chat/completions")
-        return include
+    @model_validator(mode="after")
+    def _take_effort(self) -> Self:
+        self.reasoning_effort = self.reasoning.effort or self.reasoning_effort
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many rivals to report with each token's logprob. None reports nothing."""
+        wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.top_logprobs if wanted else None
 
     def formats(self) -> dict[str, Format]:
         return super().formats() | ({"text.format": self.text.format} if self.text.format else {})
@@ -100,15 +128,18 @@ def as_messages(items: list[Item]) -> list[Json]:
             case ReasoningItem(content=thought) if thought:
                 messages.append({"role": "assistant", "content": "", "reasoning_content": thought})
             case MessageItem(role="assistant") if last and not last["content"]:
-                last["content"] = item.content
+                last |= message_members(item.content)
             case MessageItem():
-                messages.append(Message(role=item.role, content=item.content).plain())
-            case CallItem():
+                role = "system" if item.role == "developer" else item.role
+                messages.append({"role": role, **message_members(item.content)})
+            case CallItem() | CustomCallItem():
                 if last is None:
                     messages.append(last := {"role": "assistant", "content": ""})
-                function = {"name": item.name, "arguments": item.arguments}
+                function = {"name": flat_name(item.namespace, item.name), "arguments": item.arguments}
                 call = {"id": item.call_id, "type": "function", "function": function}
                 last.setdefault("tool_calls", []).append(call)
             case CallOutputItem():
-                messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id, **message_members(item.output)}
+                )
     return messages

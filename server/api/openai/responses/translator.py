@@ -2,15 +2,28 @@
 
 import itertools
 
+from pydantic_core import to_json
+
+from formwork.engine.errors import PromptTooLong
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
-from formwork.server import limits
-from formwork.server.api.openai.responses.body import STORED_ITEMS, Item, Reference, ResponseBody, as_messages
+from formwork.server.api.openai.responses.body import (
+    STORED_ITEMS,
+    Item,
+    MessageItem,
+    Reference,
+    ResponseBody,
+    as_messages,
+)
 from formwork.server.api.openai.responses.output import Output
-from formwork.server.api.translator import Context, Translator, output_details, token_origins
+from formwork.server.api.openai.responses.stored import ONLY_RECENT
+from formwork.server.api.openai.responses.truncation import fitting_messages
+from formwork.server.api.store import Stored
+from formwork.server.api.tools import AllowedTools, HostedTool, ToolReference
+from formwork.server.api.translator import Context, Translator, last_index, output_details
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
-from formwork.server.updates import Piece, Update
+from formwork.server.updates import Update
 
 
 class ResponseTranslator(Translator[ResponseBody]):
@@ -20,21 +33,22 @@ class ResponseTranslator(Translator[ResponseBody]):
     def __init__(self, body: ResponseBody, context: Context) -> None:
         super().__init__(body, context)
         self._id = context.store.new_id("resp")
-        self._output = Output(context.store.new_id)
+        self._output = Output(context.store.new_id, body.declared_tools(), context.engine.vocabulary)
         self._sequence = itertools.count()
-        self._pieces: list[Piece] = []
+        self._whole = Update(0)
         self._status = "in_progress"
+        self._settings = _echoed_settings(body)
         self._history: list[Item] = []
         self._sources: list[Item | bytes] = []
         if body.previous_response_id:
-            self._recall(body.previous_response_id, "previous_response_id")
+            self._recall(body.previous_response_id, "previous_response_id", "previous_response_not_found")
         for index, item in enumerate(body.input):
             if isinstance(item, Reference):
-                self._recall(item.id, f"input[{index}].id")
+                self._recall(item.id, f"input[{index}].id", "not_stored")
             else:
                 self._sources.append(item)
 
-    def request(self) -> Request:
+    def translate(self) -> list[Request]:
         for source in self._sources:
             self._history += STORED_ITEMS.validate_json(source) if isinstance(source, bytes) else [source]
         messages = as_messages(self._history)
@@ -42,7 +56,13 @@ class ResponseTranslator(Translator[ResponseBody]):
             messages.insert(0, {"role": "system", "content": self.body.instructions})
         if not messages:
             raise ApiError("`input` must hold at least one message.", "input")
-        return self.body.conversation_request(messages, self.answer, self.context.prompter)
+        kept = fitting_messages(messages, self._fits) if self.body.truncation == "auto" else messages
+        if len(kept) < len(messages):
+            self._settings["dropped_messages"] = len(messages) - len(kept)
+        return [self.render(kept, self.body.alternatives)]
+
+    def source_message(self) -> int | None:
+        return last_index(isinstance(item, MessageItem) and item.role == "user" for item in self.body.input)
 
     def start(self) -> list[Json]:
         response = self._response()
@@ -51,26 +71,26 @@ class ResponseTranslator(Translator[ResponseBody]):
         )
 
     def update(self, update: Update) -> list[Json]:
-        self._pieces += update.pieces
-        events = [event for part in update.parts for event in self._output.add(part)]
+        self._whole.extend(update)
+        events = self._output.add(update)
         if update.finish:
             self._status = "incomplete" if update.finish == "length" else "completed"
             events += self._output.finish(self._status)
         return self._numbered(events)
 
     def end(self, usages: list[Usage]) -> list[Json]:
+        response = self._response() | {"usage": _usage(usages[0])} | self.annotations(self._whole)
         if self.body.store:
-            self._remember()
-        response = self._response() | {"usage": _usage(usages[0])}
-        if self.body.token_origins:
-            response["token_origins"] = token_origins(self._pieces)
+            self._remember(response)
         return self._numbered([{"type": f"response.{self._status}", "response": response}])
 
     def fail(self, error: ApiError) -> list[Json]:
         """The SDKs raise on an event that has an `error` member, and other clients read its flat copy."""
         self._status = "failed"
         problem = error.body()["error"]
-        response = self._response() | {"error": {"code": error.code, "message": str(error)}}
+        # A response's own error has a closed set of codes.
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        response = self._response() | {"error": {"code": code, "message": str(error)}}
         failed = {"type": "response.failed", "response": response}
         return self._numbered([{**problem, "type": "error", "error": problem}, failed])
 
@@ -78,17 +98,26 @@ class ResponseTranslator(Translator[ResponseBody]):
         self.update(choices[0])
         return self.end(usages)[-1]["response"]
 
-    def _recall(self, key: str, field: str) -> None:
-        self._sources.append(stored := self.context.store.get(key, field))
-        self.recalled_bytes += len(stored)
-        if self.recalled_bytes > limits.BODY_BYTES:
-            raise ApiError(f"The stored items come to more than {limits.BODY_BYTES} bytes.", field)
+    def _fits(self, messages: list[Json]) -> bool:
+        try:
+            return len(self.render(messages).prompt) <= self.prompt_room()
+        except PromptTooLong:
+            return False
 
-    def _remember(self) -> None:
+    def _recall(self, key: str, field: str, code: str) -> None:
+        if (stored := self.context.store.get(key)) is None:
+            advice = "Send the whole conversation instead; in the AI SDK, set `store: false`."
+            raise ApiError(f"`{field}`: `{key[:100]}` is not found. {ONLY_RECENT} {advice}", field, code=code)
+        self._sources.append(stored.items)
+        self.recalled_bytes += len(stored.items)
+        if self.recalled_bytes > self.context.body_limit:
+            raise ApiError(f"The stored items come to more than {self.context.body_limit} bytes.", field)
+
+    def _remember(self, response: Json) -> None:
         store = self.context.store
         for item in self._output.items:
-            store.put(item["id"], [item])
-        store.put(self._id, [item.model_dump() for item in self._history] + self._output.items)
+            store.put(item["id"], Stored(to_json([item])))
+        store.put(self._id, Stored(to_json([*self._history, *self._output.items]), to_json(response)))
 
     def _numbered(self, events: list[Json]) -> list[Json]:
         for event in events:
@@ -96,34 +125,47 @@ class ResponseTranslator(Translator[ResponseBody]):
         return events
 
     def _response(self) -> Json:
-        body = self.body
-        choice = body.tool_choice
-        text_format = (
-            body.text.format.model_dump(by_alias=True, exclude_unset=True) if body.text.format else None
-        )
+        sampling = self.submitted[0].sampling
         return {
             "id": self._id,
             "object": "response",
             "created_at": self.created,
-            "model": self.context.model_name,
+            "model": self.model_name,
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             "output": list(self._output.items),
             "usage": None,
-            "instructions": body.instructions or None,
-            "max_output_tokens": getattr(body, body.limit_field),
-            "metadata": body.metadata,
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "previous_response_id": body.previous_response_id,
-            "store": body.store,
-            "temperature": body.temperature,
-            "text": {"format": text_format or {"type": "text"}},
-            "tool_choice": choice if isinstance(choice, str) else {"type": "function", **choice.model_dump()},
-            "tools": [{"type": "function", "strict": True, **tool.model_dump()} for tool in body.tools],
-            "top_p": body.top_p,
-            "truncation": "disabled",
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            **self._settings,
         }
+
+
+def _echoed_settings(body: ResponseBody) -> Json:
+    """The members of a response that repeat its request."""
+    plain = {"parallel_tool_calls", "previous_response_id", "store", "top_logprobs", "truncation"}
+    choice = body.tool_choice
+    given_format = (
+        body.text.format.model_dump(by_alias=True, exclude_unset=True) if body.text.format else None
+    )
+    settings = body.model_dump(include=plain) | {
+        "instructions": body.instructions or None,
+        "max_output_tokens": body.token_limit,
+        "metadata": body.metadata,
+        "text": {"format": given_format or {"type": "text"}},
+        "tool_choice": choice if isinstance(choice, str) else _choice(choice),
+        "tools": [tool.model_dump() for tool in body.tools if not isinstance(tool, HostedTool)],
+    }
+    if hosted := body.hosted_tools():
+        settings["omitted_tools"] = hosted
+    return settings
+
+
+def _choice(choice: AllowedTools | ToolReference) -> Json:
+    if isinstance(choice, AllowedTools):
+        return {"type": choice.type, "mode": choice.mode, "tools": [_choice(tool) for tool in choice.tools]}
+    return {"type": choice.type} | choice.model_dump(exclude_defaults=True)
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,0 +1,47 @@
+"""Evidence and interventions, in each route's reply."""
+
+import json
+
+import pytest
+
+from tests.server.scripting import CHAT, CITY, HELLO, events_of, refusal
+
+TURNS = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Où? To Oslo"}]
+ROUTES = {
+    CHAT: {"messages": TURNS},
+    "/v1/completions": {"prompt": "Où? To Oslo assistant\n"},
+    "/v1/responses": {"input": TURNS},
+    "/v1/messages": {"messages": TURNS},
+}
+
+
+def reported(server, path, member, stream, **fields):
+    """Every value of `member` in a reply, wherever its route puts it."""
+    response = server.post(path, **ROUTES[path], **fields, stream=stream)
+    events = events_of(response) if stream else [response.json()]
+    holders = [each for event in events for each in event.get("choices") or [event.get("response", event)]]
+    return [holder[member] for holder in holders if member in holder]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ROUTES)
+def test_evidence_comes_once_and_points_into_the_last_user_message(server, path, stream):
+    server.say('{"city": "Oslo"}')
+    ((item,),) = reported(server, path, "evidence", stream, guided_json=CITY, evidence=True)
+    message = None if "prompt" in ROUTES[path] else 2
+    assert (item["pointer"], item["span"]) == ("/city", {"message": message, "start": 7, "end": 11})
+    assert item["confidence"] > 0.99
+    assert reported(server, path, "evidence", stream, guided_json=CITY) == []
+
+
+def test_evidence_needs_json(server):
+    assert refusal(server.chat(evidence=True, regex="a+"))["param"] == "evidence"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_value_that_the_server_ended_is_reported(server, path, stream):
+    server.say(json.dumps({"city": "very " * 50}))
+    ask = {"guided_json": CITY, "on_length": "close", "max_tokens": 14}
+    (interventions,) = reported(server, path, "interventions", stream, **ask)
+    assert [each["kind"] for each in interventions] == ["closed"]
