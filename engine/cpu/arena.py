@@ -14,8 +14,7 @@ CHUNK_BYTES = 256 << 20
 class Arena:
     """Hands out tensors that live as long as it does, so that C may keep their addresses.
 
-    Pages are committed when first written. They are huge pages where the system allows, since a pass
-    streams through all the weights, and would otherwise miss the TLB every 4 kB.
+    Pages are committed when first written, and are huge pages where the system allows.
     """
 
     def __init__(self) -> None:
@@ -35,8 +34,13 @@ class Arena:
         return self.empty(*tensor.shape, dtype=dtype).copy_(tensor)
 
 
-def _map(size: int) -> Tensor:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    """A pass streams through all the weights, and would otherwise miss the TLB every 4 kB."""
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _map(size: int) -> Tensor:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    prefer_huge_pages(memory)
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,0 +1,134 @@
+// Encodes rows of activations. Each group of inputs has a scale of its own, as the weights do.
+//
+// An Input is [chunk][row][group of the chunk], so that a panel's chunk meets the rows in one sweep.
+// Each group is its values, then a Trailer. After all of them come the rows' own scales.
+#pragma once
+
+#include <math.h>
+
+#include "quant_formats.h"
+
+// One output's unpacked levels in a chunk. A panel's chunk stays in the L1 cache.
+#define CHUNK_BYTES 512
+
+// A group of int16 inputs has a Euclidean norm under 2^16, and one of int16 weights under 2^15. By
+// Cauchy-Schwarz, their dot product fits an int32.
+#define INPUT_NORM 65000.0f
+#define WEIGHT_NORM 32700.0f
+
+// Without BYTE_DOT, a group's two int16 sums must be added, and the instruction that does it multiplies
+// too. So a group of bytes has a whole number as its scale, in units of the row's scale, at no cost.
+#define MAX_MULTIPLIER INT16_MAX
+
+// Keeps a loop a loop. GCC would unroll a short one first, and then fail to vectorize it.
+#define ROLLED _Pragma("GCC unroll 1")
+
+typedef struct {
+    union {
+        float scale;
+        int16_t multipliers[2];
+    };
+    union {
+        int32_t start;  // See `level_bias`.
+        int16_t starts[2];
+    };
+    float negated_total;  // Of the scaled values. The minimums multiply it.
+} Trailer;
+
+INLINE int chunk_inputs(FormatInfo format) { return CHUNK_BYTES / operand_bytes(format); }
+
+INLINE size_t record_bytes(FormatInfo format) {
+    return format.group * operand_bytes(format) + (operand_bytes(format) == 4 ? 0 : sizeof(Trailer));
+}
+
+INLINE Trailer *trailer_of(FormatInfo format, const char *record) {
+    return (Trailer *)(record + format.group * operand_bytes(format));
+}
+
+// Row 0 of the chunk that begins with input `first`.
+INLINE char *chunk_records(FormatInfo format, Input input, int first) {
+    return (char *)input.data + (size_t)first / format.group * input.rows * record_bytes(format);
+}
+
+INLINE float *row_scales(FormatInfo format, Input input, int inputs) {
+    return (float *)chunk_records(format, input, inputs);
+}
+
+// The largest magnitude, or NaN if there is one, which then reaches the row's logits.
+INLINE float peak_of(const float *values, int count) {
+    int32_t most = 0, bits;
+    ROLLED for (int i = 0; i < count; i++) {
+        memcpy(&bits, values + i, sizeof bits);
+        most = MAX(most, bits & INT32_MAX);
+    }
+    float peak;
+    memcpy(&peak, &most, sizeof peak);
+    return peak;
+}
+
+INLINE float norm_of(const float *values, int count) {
+    floats squares = {0};
+    for (int i = 0; i < count; i += LANES)
+        squares = multiply_add(AT(floats, values + i), AT(floats, values + i), squares);
+    return sqrtf(lane_sum(squares));
+}
+
+// Rounds to nearest, for magnitudes under 2^22, in a way that compilers vectorize.
+INLINE int32_t rounded(float x) {
+    float shifted = x + 0x1.8p23f;
+    uint32_t bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    return bits - 0x4B400000;
+}
+
+INLINE Trailer encode_shorts(const float *restrict source, int16_t *restrict values) {
+    float scale = MAX(peak_of(source, GRAIN) / INT16_MAX, norm_of(source, GRAIN) / INPUT_NORM + 1e-30f);
+    float inverse = 1.0f / scale;
+    int32_t total = 0;
+    ROLLED for (int i = 0; i < GRAIN; i++) total += values[i] = rounded(source[i] * inverse);
+    return (Trailer){.scale = scale, .negated_total = -total * scale};
+}
+
+// `unit` is the inverse of the row's scale.
+INLINE Trailer encode_bytes(const int count, int bias, const float *restrict source, float unit,
+                            int8_t *restrict values) {
+    int multiplier = rounded(peak_of(source, count) * unit * (1.0f / INT8_MAX) + 0.5f);
+    multiplier = MAX(1, MIN(multiplier, MAX_MULTIPLIER));
+    float inverse = unit / multiplier;
+    int32_t wide[GRAIN];
+    ROLLED for (int i = 0; i < count; i++) values[i] = wide[i] = rounded(source[i] * inverse);
+    VECTOR(int32_t, 4) sums = {0};
+    for (int i = 0; i < count; i += 4) sums += AT(__typeof__(sums), wide + i);
+    int32_t front = sums[0] + sums[1], back = sums[2] + sums[3];
+    Trailer trailer = {.negated_total = -(front + back) * (float)multiplier};
+    if (BYTE_DOT) {
+        trailer.scale = multiplier, trailer.start = -bias * (front + back);
+    } else {
+        trailer.multipliers[0] = trailer.multipliers[1] = multiplier;
+        trailer.starts[0] = -bias * front, trailer.starts[1] = -bias * back;
+    }
+    return trailer;
+}
+
+static void encode(FormatInfo format, const float *source, int inputs, Input input, int row) {
+    float unit = 1;
+    if (operand_bytes(format) == 1) {
+        float scale = peak_of(source, inputs) / (INT8_MAX * MAX_MULTIPLIER) + 1e-36f;
+        row_scales(format, input, inputs)[row] = scale, unit = 1.0f / scale;
+    }
+    for (int first = 0; first < inputs; first += chunk_inputs(format)) {
+        int groups = MIN(chunk_inputs(format), inputs - first) / format.group;
+        char *record = chunk_records(format, input, first) + (size_t)row * groups * record_bytes(format);
+        for (int g = 0; g < groups; g++, source += format.group, record += record_bytes(format)) {
+            Trailer *trailer = trailer_of(format, record);
+            if (operand_bytes(format) == 4)
+                memcpy(record, source, GRAIN * sizeof(float));
+            else if (operand_bytes(format) == 2)
+                *trailer = encode_shorts(source, (int16_t *)record);
+            else if (format.group == GRAIN)
+                *trailer = encode_bytes(GRAIN, level_bias(format), source, unit, (int8_t *)record);
+            else
+                *trailer = encode_bytes(GRAIN / 2, level_bias(format), source, unit, (int8_t *)record);
+        }
+    }
+}

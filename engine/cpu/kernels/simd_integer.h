@@ -1,0 +1,113 @@
+// Integer dot products, written once for each instruction set. Each lane of a vector belongs to one
+// output, and holds a word: four bytes, or two int16.
+#pragma once
+
+#include "simd.h"
+
+typedef VECTOR(uint8_t, 4 * LANES) bytes;
+typedef VECTOR(int16_t, 2 * LANES) shorts;
+typedef VECTOR(uint16_t, 2 * LANES) unsigned_shorts;
+
+#if LANES == 16
+#define X86(name, ...) ((ints)_mm512_##name(__VA_ARGS__))
+#define NATIVE(x) ((__m512i)(x))
+#elif LANES == 8
+#define X86(name, ...) ((ints)_mm256_##name(__VA_ARGS__))
+#define NATIVE(x) ((__m256i)(x))
+#endif
+
+// With BYTE_DOT, a lane sums products of bytes as an int32. Without it, a lane is two int16 sums.
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define VNNI(name, ...) X86(name##_epi32, __VA_ARGS__)
+#elif LANES == 8 && defined(__AVXVNNI__)
+#define VNNI(name, ...) X86(name##_avx_epi32, __VA_ARGS__)
+#endif
+#if defined(VNNI) || LANES == 4
+#define BYTE_DOT 1
+#else
+#define BYTE_DOT 0
+#endif
+// x86 multiplies unsigned weights with signed inputs. NEON takes both as signed.
+#define UNSIGNED_WEIGHTS (LANES != 4)
+
+// Keeps two vectors in registers, and the steps around them in order. Otherwise GCC regroups a tile's
+// additions, runs out of registers, and loses a fifth.
+INLINE void pin(ints pair[2]) {
+#if LANES == 4
+    __asm__ volatile("" : "+w"(pair[0]), "+w"(pair[1]));
+#else
+    __asm__ volatile("" : "+v"(pair[0]), "+v"(pair[1]));
+#endif
+}
+
+INLINE ints broadcast_word(const void *address) {
+#if LANES == 8
+    // As a float, this takes a load unit alone.
+    return (ints)_mm256_broadcast_ss(address);
+#else
+    int32_t word;
+    memcpy(&word, address, sizeof word);
+    return (ints){0} + word;
+#endif
+}
+
+#define BOTH UNROLLED for (int half = 0; half < 2; half++)
+
+// Each adds to `sums[half]` the dot product of each word of `weights[half]` with the word in `inputs`.
+INLINE void add_byte_products(ints sums[2], const ints weights[2], ints inputs) {
+#if defined(VNNI)
+    BOTH sums[half] = VNNI(dpbusd, NATIVE(sums[half]), NATIVE(weights[half]), NATIVE(inputs));
+#elif LANES >= 8
+    ints products[2];
+    BOTH products[half] = X86(maddubs_epi16, NATIVE(weights[half]), NATIVE(inputs));
+    pin(products);
+    BOTH sums[half] = (ints)((unsigned_shorts)sums[half] + (unsigned_shorts)products[half]);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    BOTH sums[half] = vdotq_s32(sums[half], (int8x16_t)weights[half], (int8x16_t)inputs);
+#else
+    BOTH {
+        int8x16_t a = (int8x16_t)weights[half], b = (int8x16_t)inputs;
+        int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+        sums[half] = vpadalq_s16(sums[half], pairs);
+    }
+#endif
+    pin(sums);
+}
+
+INLINE void add_short_products(ints sums[2], const ints weights[2], ints inputs) {
+#if defined(VNNI)
+    BOTH sums[half] = VNNI(dpwssd, NATIVE(sums[half]), NATIVE(weights[half]), NATIVE(inputs));
+#elif LANES >= 8
+    ints products[2];
+    BOTH products[half] = X86(madd_epi16, NATIVE(weights[half]), NATIVE(inputs));
+    pin(products);
+    BOTH sums[half] += products[half];
+#else
+    int16x4_t pair = vget_low_s16((int16x8_t)inputs);
+    BOTH sums[half] = vmlal_lane_s16(sums[half], vmovn_s32(weights[half]), pair, 0);
+    BOTH sums[half] = vmlal_lane_s16(sums[half], vshrn_n_s32(weights[half], 16), pair, 1);
+#endif
+    pin(sums);
+}
+
+// Looks up each byte of `indices`, which is under 16. `table` repeats every 16 bytes.
+INLINE bytes look_up(bytes table, bytes indices) {
+#if LANES == 4
+    return vqtbl1q_u8(table, indices);
+#else
+    return (bytes)X86(shuffle_epi8, NATIVE(table), NATIVE(indices));
+#endif
+}
+
+// LANES int8 as int32.
+INLINE ints load_int8(const void *address) {
+#if LANES == 16
+    return X86(cvtepi8_epi32, _mm_loadu_si128(address));
+#elif LANES == 8
+    return X86(cvtepi8_epi32, _mm_loadl_epi64(address));
+#else
+    return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)broadcast_word(address)))));
+#endif
+}
+
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }

@@ -1,0 +1,100 @@
+"""Chooses each matrix's packed format, and reads its rows as codes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from formwork.engine.cpu.packed import ggml
+from formwork.engine.cpu.packed.codes import Codes, Factors
+from formwork.engine.weights.quantized import Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix, dequantize
+
+Precision: TypeAlias = Literal["float32", "16-bit", "int8", "int4"]
+Reader: TypeAlias = Callable[[slice], Codes]
+
+GRAIN = 32
+"""Every packed matrix has a multiple of this many inputs."""
+INTEGER_FORMATS = ("UINT2", "UINT3", "UINT4", "UINT5", "UINT8", "UINT8_ASYMMETRIC")
+
+
+class Readers:
+    """A quantized matrix keeps its values if a format holds them. Others are rounded to a precision."""
+
+    def __init__(self, ffi: Any, kernels: Any) -> None:
+        self._ffi, self._kernels = ffi, kernels
+
+    def choose(self, weight: Matrix, precision: Precision) -> Reader:
+        exact = None if precision == "float32" else self._exact(weight)
+        return exact or (lambda rows: self._rounded(dequantize(weight, rows), precision))
+
+    def _exact(self, weight: Matrix) -> Reader | None:
+        if isinstance(weight, GgmlMatrix) and weight.type in ggml.READERS:
+            return lambda rows: ggml.split_blocks(weight.blocks[rows].numpy(), weight.type)
+        if isinstance(weight, IntegerMatrix):
+            return self._integers(weight)
+        if isinstance(weight, Float8Matrix) and weight.values.dtype == torch.float8_e4m3fn:
+            return _float8(weight)
+        return None
+
+    def _integers(self, weight: IntegerMatrix) -> Reader | None:
+        scales = _evenly(weight.scales, weight.group_size, weight.shape[1])
+        zeros = _evenly(weight.zeros, weight.group_size, weight.shape[1])
+        span, least, most = weight.shape[1] // scales.shape[1], int(zeros.min()), int(zeros.max())
+        if np.array_equal(halves := torch.from_numpy(scales).half().numpy(), scales):
+            scales = halves
+        for name in INTEGER_FORMATS:
+            info = self._kernels.format_info(getattr(self._kernels, name))
+            takes_zeros = most - info.center < 128 if info.has_minimums else least == most == info.center
+            if info.bits >= weight.bits and span % info.group == 0 and takes_zeros:
+                break
+        else:
+            return None
+
+        def read(rows: slice) -> Codes:
+            values = weight.values[rows].numpy()
+            if least == most:
+                return Codes(name, values, Factors(scales[rows]), zero=least)
+            shifts = (zeros[rows] - info.center).astype(np.int8).repeat(span // info.group, axis=1)
+            return Codes(name, values, Factors(scales[rows]), Factors(scales[rows], shifts), info.center)
+
+        return read
+
+    def _rounded(self, rows: Tensor, precision: Precision) -> Codes:
+        weights = rows.detach().contiguous().numpy()
+        if precision == "float32":
+            return Codes("FLOAT32", weights)
+        by_group = (len(weights), weights.shape[1] // GRAIN)
+
+        def run(quantize: Any, *results: np.ndarray) -> None:
+            source, *targets = (
+                self._ffi.cast("void *", self._ffi.from_buffer(array)) for array in (weights, *results)
+            )
+            quantize(source, weights.size // GRAIN, *targets)
+
+        if precision == "16-bit":
+            shorts, exponents = np.empty(weights.shape, np.int16), np.empty(by_group, np.uint8)
+            run(self._kernels.quantize_to_int16, shorts, exponents)
+            return Codes("INT16", shorts, Factors(exponents))
+        values, scales = np.empty(weights.shape, np.uint8), np.empty(by_group, np.float16)
+        if precision == "int8":
+            run(self._kernels.quantize_to_uint8, values, scales)
+            return Codes("UINT8", values, Factors(scales), zero=128)
+        minimums = np.empty_like(scales)
+        run(self._kernels.quantize_to_uint4, values, scales, minimums)
+        return Codes("UINT4", values, Factors(scales), Factors(minimums))
+
+
+def _float8(weight: Float8Matrix) -> Reader | None:
+    scales = _evenly(weight.scales, weight.group_size, weight.shape[1])
+    if weight.shape[1] // scales.shape[1] % GRAIN:
+        return None
+    return lambda rows: Codes("FLOAT8", weight.values[rows].view(torch.uint8).numpy(), Factors(scales[rows]))
+
+
+def _evenly(by_group: Tensor, group_size: int, inputs: int) -> np.ndarray:
+    """Splits the groups into spans of one size, which a short last group would not have."""
+    span = inputs if group_size >= inputs else math.gcd(group_size, inputs)
+    return by_group.numpy()[:, np.arange(0, inputs, span) // group_size]
