@@ -1,1 +1,1 @@
-"""The fused path: a whole pass of a Llama-like model in one call to C, compiled for the machine."""
+"""The fused path: a whole pass of a model in one call to C, compiled for the machine."""

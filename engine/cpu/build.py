@@ -1,44 +1,41 @@
 """Builds the fused runner, or says why it can't be had."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
-
-from formwork.engine.cpu.library import Library, NotFusable
+from formwork.engine.cpu.builder import Builder
+from formwork.engine.cpu.families import FAMILIES
+from formwork.engine.cpu.layers.decoder import Decoder
+from formwork.engine.cpu.library import NotFusable
 from formwork.engine.cpu.runner import FusedRunner
-from formwork.engine.cpu.weights import check_family
 from formwork.engine.models.parity import Reference
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.stock import streamed_model
 
-INT8_TOLERANCE = 0.2
-WIDENED_OUTPUTS = 512
-
-
-class _InFloat32(TorchFunctionMode):
-    """Runs a 16-bit model in fp32, widening a slice of one matrix at a time."""
-
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is functional.linear:
-            states, weight, bias = args
-            output = torch.cat([function(states, part.float()) for part in weight.split(WIDENED_OUTPUTS)], -1)
-            return output if bias is None else output + bias
-        result = function(*args, **kwargs or {})
-        return result.float() if function is functional.embedding else result
+LOOSE_TOLERANCE = 0.2
+"""As a share of the logits' spread, like `Reference.tolerance`."""
 
 
-def build_fused_runner(model: PreTrainedModel, options: EngineOptions) -> FusedRunner:
-    """Raises `NotFusable`, and leaves the model as it was."""
-    check_family(model)
-    weight_bits = 8 if options.quantize else 32 if options.dtype == "float32" else 16
-    runner = FusedRunner(model, options, Library(weight_bits))
-    with _InFloat32():
+def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedRunner:
+    """The runner has been checked against the stock forward pass. Raises `NotFusable`."""
+    model_type = checkpoint.config.model_type
+    if model_type not in FAMILIES:
+        raise NotFusable(f"they don't cover the architecture {model_type}")
+    model = streamed_model(checkpoint)
+    if not type(model).__module__.startswith("transformers.models."):
+        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
+    builder = Builder(checkpoint, model, options)
+    decoder = FAMILIES[model_type](model, builder)
+    runner = FusedRunner(model, decoder, builder, options)
+    # The check reads every weight again. Only weights that have passed it are cached.
+    if not builder.packer.is_cached:
         reference = Reference(model)
-    if not (error := reference.error(runner)) <= (
-        INT8_TOLERANCE if options.quantize else reference.tolerance
-    ):
-        raise NotFusable(f"their logits are {error:.1%} off the model's stock forward pass")
+        tolerance = LOOSE_TOLERANCE if _is_noisy(decoder, builder) else reference.tolerance
+        if not (error := reference.error(runner)) <= tolerance:
+            raise NotFusable(f"their logits are {error:.1%} off the model's stock forward pass")
+        builder.packer.finish()
     return runner
+
+
+def _is_noisy(decoder: Decoder, builder: Builder) -> bool:
+    """Products below 16 bits round their inputs too, and any rounding may send a token to another expert."""
+    kinds = {sublayer.part.kind for layer in decoder.layers for sublayer in layer}
+    return builder.kernels.MIXTURE in kinds or builder.packer.description not in ("16-bit", "float32")

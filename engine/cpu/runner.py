@@ -1,69 +1,88 @@
 """The runner on the fused kernels. A row's result is the same, bit for bit, in any batch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from formwork.engine.cpu.arena import Arena
-from formwork.engine.cpu.library import Batch, Library, Workspace
-from formwork.engine.cpu.weights import check_sizes, pack_model
-from formwork.engine.models.architecture import max_context
-from formwork.engine.models.batch import pack
-from formwork.engine.models.memory import host_block_count
+from formwork.engine.cpu.batch import Batch, max_steps
+from formwork.engine.cpu.builder import Builder
+from formwork.engine.cpu.layers.decoder import Decoder, pack_decoder
+from formwork.engine.cpu.library import Struct, address, ffi
+from formwork.engine.cpu.packed.readers import GRAIN
+from formwork.engine.models.memory import host_cache_sizes
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
+from formwork.engine.weights.quantized import dequantize
 
 STEP_TOKENS = 256
 """A row costs no less in a larger pass, and running streams would wait longer."""
-PRECISIONS = {8: "int8", 16: "16-bit", 32: "float32"}
+ROW_BUFFERS = "update query key value gate mixed rotations expert_outputs choices chosen_rows assignments"
+
+
+class _Table:
+    """Embeddings that no product reads. They stay in the checkpoint, so only rows in use take memory."""
+
+    def __init__(self, embedding: Any, scale: float, target: Tensor, image_token: int = 0) -> None:
+        self._matrix = embedding.weight.matrix()
+        self._scale, self._image_token = scale, image_token
+        width = self._matrix.shape[1]
+        self._target = target[: len(target) // width * width].view(-1, width)
+
+    def look_up(self, batch: Batch) -> None:
+        tokens = torch.tensor(batch.tokens)
+        for image in batch.images:
+            tokens[image.rows] = self._image_token
+        torch.mul(dequantize(self._matrix, tokens), self._scale, out=self._target[: len(tokens)])
 
 
 class FusedRunner:
-    """It copies what it needs, and holds no reference to the model."""
+    def __init__(
+        self, model: PreTrainedModel, decoder: Decoder, builder: Builder, options: EngineOptions
+    ) -> None:
+        """`decoder` is what a family made of the streamed `model`, with `builder`."""
+        self._builder, self._kernels = builder, builder.kernels
+        self._model = pack_decoder(builder, decoder, model.lm_head)
+        builder.finish()
 
-    def __init__(self, model: PreTrainedModel, options: EngineOptions, library: Library) -> None:
-        check_sizes(model, library)
-        self._library = library
-        self._arena = Arena()
-        self._model = pack_model(model, library, self._arena)
-        embeddings = model.get_input_embeddings().weight
-        self._embeddings = self._arena.copy(embeddings, embeddings.dtype)
-        context = max_context(model.config)
-        threads = min(torch.get_num_threads(), library.max_threads)
-        step_tokens = options.step_tokens or STEP_TOKENS
+        threads = min(torch.get_num_threads(), self._kernels.max_threads)
+        rows, block_size = options.step_tokens or STEP_TOKENS, self._kernels.lanes
+        sizes = host_cache_sizes(builder.caches.costs(), options, block_size, rows, builder.max_context)
+        builder.caches.allocate(sizes)
+        self._model.ring_tokens = sizes.recurrent.ring_tokens if sizes.recurrent else 0
         self.info = RunnerInfo(
-            description=f"fused layers on cpu, {PRECISIONS[library.weight_bits]} weights, threads: {threads}",
-            vocab_size=self._model.vocab_size,
-            max_context=context,
-            block_size=library.lanes,
-            block_count=self._allocate_cache(options, context),
-            step_tokens=step_tokens,
-            max_logit_rows=step_tokens,
+            description=f"fused layers on cpu, {builder.packer.description} weights, threads: {threads}",
+            vocab_size=self._model.head.matrix.outputs,
+            max_context=builder.max_context,
+            block_size=block_size,
+            step_tokens=rows,
+            max_logit_rows=rows,
+            **sizes._asdict(),
         )
-        self._residual = self._arena.empty(step_tokens, self._model.width)
-        self._logits = self._arena.empty(step_tokens, self._model.vocab_size)
-        self._workspace = self._allocate_workspace(threads)
+        self._residual = builder.arena.empty(rows, self._model.width)
+        self._logits = builder.arena.empty(rows, self.info.vocab_size)
+        layer_inputs = builder.arena.empty(rows * builder.row_floats)
+        self._workspace = self._allocate_workspace(layer_inputs, threads)
+
+        embedding = model.get_input_embeddings()
+        self._tied = embedding.weight is model.lm_head.weight
+        self._tables = (
+            [] if self._tied else [_Table(embedding, decoder.embedding_scale, self._residual.view(-1))]
+        )
+        if inputs := decoder.layer_inputs:
+            self._tables.append(_Table(inputs.table, inputs.table_scale, layer_inputs, inputs.image_token))
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
-        self._check_bounds(segments)
-        batch = pack(segments, self.info.block_size)
-        rows = len(batch.tokens)
-        row_segments = np.repeat(np.arange(len(segments), dtype=np.int32), np.diff(batch.row_starts))
-        self._residual[:rows] = self._embeddings.index_select(0, torch.from_numpy(batch.tokens))
-        hidden = torch.empty(len(batch.logit_rows), self._model.width)
-        addresses = Batch(
-            positions=batch.positions.ctypes.data,
-            row_segments=row_segments.ctypes.data,
-            block_tables=batch.block_tables.ctypes.data,
-            logit_rows=batch.logit_rows.ctypes.data,
-            rows=rows,
-            logit_count=len(hidden),
-            table_width=batch.block_tables.shape[1],
-        )
-        self._library.forward(self._model, self._workspace, addresses, hidden.data_ptr())
+        batch = Batch(segments, self.info, self._builder.adapter_count, self._tied)
+        for table in self._tables:
+            table.look_up(batch)
+        for image in batch.images:
+            self._residual[image.rows] = image.embeddings
+        hidden = torch.empty(batch.struct.with_logits.count, self._model.width)
+        self._kernels.forward(self._model, self._workspace, batch.struct, address(hidden))
         return hidden
 
     def logits(self, hidden: Tensor, masks: Masks | None) -> Tensor:
@@ -72,58 +91,36 @@ class FusedRunner:
             raise ValueError(f"{rows} logit rows are more than the limit of {self.info.max_logit_rows}")
         hidden = hidden.contiguous()
         bits = np.ascontiguousarray(masks.bits if masks else [[0]], np.int32)
-        mask_rows = np.array(masks.rows if masks else [-1] * rows, np.int32)
-        self._library.head(
+        self._kernels.head(
             self._model,
             self._workspace,
-            hidden.data_ptr(),
+            address(hidden),
             rows,
-            bits.ctypes.data,
+            ffi.from_buffer("uint32_t[]", bits),
             bits.shape[1],
-            mask_rows.ctypes.data,
-            self._logits.data_ptr(),
+            list(masks.rows) if masks else [-1] * rows,
+            address(self._logits),
         )
         return self._logits[:rows]
 
-    def _check_bounds(self, segments: Sequence[Segment]) -> None:
-        """The kernels trust their input, so a caller's mistake would corrupt memory."""
-        info = self.info
-        if sum(len(segment.tokens) for segment in segments) > info.step_tokens:
-            raise ValueError(f"a pass may hold at most {info.step_tokens} tokens")
-        for tokens, start, blocks, *_ in segments:
-            if start + len(tokens) > info.max_context or max(blocks) >= info.block_count:
-                raise ValueError("a segment reaches past the context or the KV cache")
+    def _allocate_workspace(self, layer_inputs: Tensor, threads: int) -> Struct:
+        """Every buffer is as large as the largest needs to be. Only the pages in use are committed."""
+        builder, arena = self._builder, self._builder.arena
+        floats = self.info.step_tokens * builder.row_floats
 
-    def _allocate_cache(self, options: EngineOptions, context: int) -> int:
-        model, block_size = self._model, self._library.lanes
-        dtype = torch.float32 if self._library.weight_bits == 32 else torch.float16
-        token_bytes = model.layer_count * model.kv_heads * 2 * model.head_dim * dtype.itemsize
-        model.block_count = host_block_count(options, block_size, token_bytes, context)
-        shape = (model.kv_heads, model.block_count, 2, block_size, model.head_dim)
-        for index in range(model.layer_count):
-            model.layers[index].cache = self._arena.empty(*shape, dtype=dtype).data_ptr()
-        return model.block_count
+        def buffers(count: int) -> list[Any]:
+            return [address(arena.empty(floats)) for _ in range(count)]
 
-    def _allocate_workspace(self, threads: int) -> Workspace:
-        model, library, rows = self._model, self._library, self.info.step_tokens
-        mixed_width, gated_width = model.layers[0].output.inputs, model.layers[0].down.inputs
-        widest = max(model.width, mixed_width, gated_width)
-        thread_scores = library.tile_rows * (self.info.max_context // library.lanes + 2) * library.lanes
-
-        def allocate(*shape: int) -> int:
-            return self._arena.empty(*shape).data_ptr()
-
-        return Workspace(
-            residual=self._residual.data_ptr(),
-            qkv=allocate(rows, model.heads + 2 * model.kv_heads, model.head_dim),
-            mixed=allocate(rows, mixed_width),
-            gated=allocate(rows, gated_width),
-            rotations=allocate(rows, model.head_dim),
-            input_values=allocate(rows, widest),
-            input_scales=allocate(rows, widest // library.panel),
-            all_rows=self._arena.copy(torch.arange(rows), torch.int32).data_ptr(),
-            tiles=allocate(2 * rows * model.heads, 2),
-            scores=allocate(threads, thread_scores),
-            thread_scores=thread_scores,
+        names = ROW_BUFFERS.split()
+        return builder.new(
+            "Workspace",
+            **dict(zip(names, buffers(len(names)), strict=True)),
+            encoded=buffers(self._kernels.MAX_PRODUCTS),
+            low_rank=buffers(self._kernels.MAX_PRODUCTS),
+            residual=address(self._residual),
+            layer_inputs=address(layer_inputs),
+            steps=address(arena.empty(max_steps(self.info), builder.caches.step_size)),
+            assignment_count=builder.array("int32_t", [0]),
+            counting=address(arena.copy(torch.arange(floats // GRAIN), torch.int32)),
             threads=threads,
         )

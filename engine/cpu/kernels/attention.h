@@ -1,130 +1,117 @@
-// Attention over the paged cache. A block holds LANES positions of one KV head: first the keys, as
-// [dim][position], so that a vector of scores needs no sum across lanes; then the values, as
-// [dim / PANEL][position][dim % PANEL].
-//
-// Sums run in order of position, and a position that a query can't see adds an exact zero. So a
-// query's result doesn't depend on the others in its tile.
+// The attention mixer: projections, norms and RoPE around softmax.h.
 #pragma once
 
-#include <math.h>
+#include "projection.h"
+#include "softmax.h"
 
-#include "simd.h"
+#define TASKS_A_THREAD 4
 
-#define BLOCK LANES
-#define MAX_HEAD_DIM 256
-
-#if WEIGHT_BITS == 32
-typedef float cached;
-typedef floats cached_vector;
-#define to_cached(x) (x)
-#define load_cached(address) AT(floats, address)
-#else
-typedef int16_t cached;
-typedef halves cached_vector;
-#define to_cached to_halves
-#define load_cached(address) from_halves(AT(halves, address))
-#endif
-
-// One sequence's view of one KV head.
-typedef struct {
-    cached *cache;
-    const int32_t *blocks;
-    int dim;
-} History;
-
-INLINE cached *block_keys(History history, int block) {
-    return history.cache + (size_t)history.blocks[block] * 2 * BLOCK * history.dim;
-}
-
-INLINE cached *block_values(History history, int block) {
-    return block_keys(history, block) + BLOCK * history.dim;
-}
-
-static void store_position(History history, int position, const float *key, const float *value) {
-    cached *keys = block_keys(history, position / BLOCK), *values = block_values(history, position / BLOCK);
-    int place = position % BLOCK;
-    for (int d = 0; d < history.dim; d += LANES) {
-        cached_vector part = to_cached(AT(floats, key + d));
-        UNROLLED for (int lane = 0; lane < LANES; lane++) keys[(d + lane) * BLOCK + place] = part[lane];
-        cached *target = values + (d / PANEL * BLOCK + place) * PANEL + d % PANEL;
-        AT(cached_vector, target) = to_cached(AT(floats, value + d));
-    }
-}
-
-// Queries of one sequence that share a KV head, in order of position.
-typedef struct {
-    float vectors[TILE][MAX_HEAD_DIM];  // Already scaled.
-    int first[TILE], last[TILE];        // The positions that each one sees.
-    float *outputs[TILE];
-} Queries;
-
-// Scores are laid out as [block][query][position], from the first block that any query sees.
-INLINE void score_blocks(const int count, const Queries *queries, History history, floats *scores) {
-    int last = queries->last[count - 1] / BLOCK;
-    for (int block = queries->first[0] / BLOCK; block <= last; block += 2, scores += 2 * count) {
-        const cached *left = block_keys(history, block), *right = block_keys(history, MIN(block + 1, last));
-        const cached *next_left = block_keys(history, MIN(block + 2, last));
-        const cached *next_right = block_keys(history, MIN(block + 3, last));
-        floats sums[TILE][2] = {0};
-        const int line_dims = MAX(1, CACHE_LINE / (int)sizeof(cached_vector));
-        for (size_t line = 0; line < (size_t)history.dim; line += line_dims) {
-            __builtin_prefetch(next_left + line * BLOCK);
-            __builtin_prefetch(next_right + line * BLOCK);
-            __builtin_prefetch(left + (history.dim + line) * BLOCK);
-            __builtin_prefetch(right + (history.dim + line) * BLOCK);
-            UNROLLED for (int i = 0; i < line_dims; i++) {
-                size_t d = line + i;
-                floats a = load_cached(left + d * BLOCK), b = load_cached(right + d * BLOCK);
-                UNROLLED for (int q = 0; q < count; q++) add_products(sums[q], a, b, queries->vectors[q][d]);
-            }
-        }
-        UNROLLED for (int q = 0; q < count; q++) scores[q] = sums[q][0], scores[count + q] = sums[q][1];
-    }
-}
-
-// Turns one query's scores, `stride` vectors apart, into unnormalized weights, and returns their sum.
-// `first` and `last` count from the first of the `blocks`.
-static float exponentiate(floats *scores, int stride, int blocks, int first, int last) {
-    for (int p = 0; p < first; p++) scores[p / BLOCK * stride][p % BLOCK] = -INFINITY;
-    for (int p = last + 1; p < blocks * BLOCK; p++) scores[p / BLOCK * stride][p % BLOCK] = -INFINITY;
-    floats peaks = splat(-INFINITY), total = {0};
-    for (int block = 0; block < blocks; block++) peaks = larger(peaks, scores[block * stride]);
-    float peak = lane_max(peaks);
-    for (int block = 0; block < blocks; block++)
-        total += scores[block * stride] = exp_nonpositive(scores[block * stride] - peak);
-    return lane_sum(total);
-}
-
-INLINE void mix_values(const int count, const Queries *queries, History history, const floats *scores,
-                       const float *totals) {
-    int last = queries->last[count - 1];
-    for (int d = 0; d < history.dim; d += PANEL) {
-        floats sums[TILE][2] = {0};
-        const float *weights = (const float *)scores;
-        for (int block = queries->first[0] / BLOCK; block <= last / BLOCK;
-             block++, weights += count * BLOCK) {
-            const cached *values = block_values(history, block) + d * BLOCK;
-            // The rest of the last block is stale, and may hold NaN.
-            int filled = MIN(BLOCK, last + 1 - block * BLOCK);
-            for (int p = 0; p < filled; p++, values += PANEL) {
-                floats a = load_cached(values), b = load_cached(values + LANES);
-                UNROLLED for (int q = 0; q < count; q++) add_products(sums[q], a, b, weights[q * BLOCK + p]);
-            }
-        }
-        UNROLLED for (int q = 0; q < count; q++) {
-            AT(floats, queries->outputs[q] + d) = sums[q][0] / totals[q];
-            AT(floats, queries->outputs[q] + d + LANES) = sums[q][1] / totals[q];
+// Every RoPE's cosines and sines for one row.
+static void find_rotations(const Pass *pass, const Row *row, float *rotations) {
+    const Segment *segment = segment_of(pass, row);
+    for (int index = 0; index < pass->model->rope_count; index++) {
+        const Rope *rope = pass->model->ropes[index];
+        for (int i = 0; i < rope->count; i++) {
+            int axis = i < segment->rope_axis_count ? segment->rope_axes[i] : 0;
+            float angle = row->rope_positions[axis] * rope->frequencies[i];
+            rotations[rope->offset + i] = cosf(angle) * rope->scale;
+            rotations[rope->offset + rope->count + i] = sinf(angle) * rope->scale;
         }
     }
 }
 
-// `scores` has room for TILE vectors for each block of the history, and for one block more.
-static void attend_tile(int count, const Queries *queries, History history, floats *scores) {
-    CALL_TILE(score_blocks, count, queries, history, scores);
-    int origin = queries->first[0] / BLOCK * BLOCK, blocks = (queries->last[count - 1] - origin) / BLOCK + 1;
-    float totals[TILE];
-    for (int q = 0; q < count; q++)
-        totals[q] =
-            exponentiate(scores + q, count, blocks, queries->first[q] - origin, queries->last[q] - origin);
-    CALL_TILE(mix_values, count, queries, history, scores, totals);
+static void normalize_and_rotate(const Pass *pass, const Attention *attention, int place, float *head,
+                                 const float *norm) {
+    normalize(pass, head, norm, attention->head_dim, head);
+    const Rope *rope = attention->rope;
+    if (!rope) return;
+    const float *cosines = line(pass->work->rotations, pass->live.rows[place], pass->model->rotation_size);
+    cosines += rope->offset;
+    int half = rope->count;
+#pragma omp simd
+    for (int i = 0; i < half; i++) {
+        float a = head[i], b = head[half + i], cosine = cosines[i], sine = cosines[half + i];
+        head[i] = a * cosine - b * sine;
+        head[half + i] = b * cosine + a * sine;
+    }
+}
+
+static void store_rows(Pass *pass, const Attention *attention) {
+    int dim = attention->head_dim, rows = pass->live.count, kv_heads = attention->kv_heads;
+    // A task is a block's worth of rows, so that threads seldom write to one cache line.
+    int runs = (rows + BLOCK - 1) / BLOCK;
+    EACH_TASK(pass, task, kv_heads * runs) {
+        int kv_head = task / runs, first = task % runs * BLOCK;
+        for (int place = first; place < MIN(first + BLOCK, rows); place++) {
+            const Row *row = row_at(pass, place);
+            float *key = line(pass->work->key, place * kv_heads + kv_head, dim);
+            float *value = line(pass->work->value, place * kv_heads + kv_head, dim);
+            if (!attention->value) memcpy(value, key, dim * sizeof(float));
+            normalize(pass, value, attention->value_norm, dim, value);
+            normalize_and_rotate(pass, attention, place, key, attention->key_norm);
+            History history = history_of(attention, segment_of(pass, row), kv_head);
+            store_position(&history, row->position, key, value);
+        }
+    }
+}
+
+// Query `i` of a KV head is the head `i % sharing`, among those that share it, of the row at `i / sharing`.
+static void attend_queries(const Pass *pass, const Attention *attention, int kv_head, int first, int count) {
+    int dim = attention->head_dim, sharing = attention->heads / attention->kv_heads;
+    const Segment *segment = segment_of(pass, row_at(pass, first / sharing));
+    Query queries[GROUP];
+    const float *gates[GROUP];
+    for (int q = 0; q < count; q++) {
+        int place = (first + q) / sharing, head = kv_head * sharing + (first + q) % sharing;
+        const Row *row = row_at(pass, place);
+        float *vector = line(pass->work->query, place * attention->heads + head, dim << attention->gated);
+        normalize_and_rotate(pass, attention, place, vector, attention->query_norm);
+        float scale = attention->scale;
+        if (attention->scale_growth)
+            scale *= 1 + attention->scale_growth * log1pf(floorf(row->position / attention->scale_period));
+        queries[q].first = MAX(0, row->position + 1 - attention->window);
+        queries[q].last = attention->sliding || segment->all_bidirectional ? row->last_seen : row->position;
+        queries[q].output = line(pass->work->mixed, place * attention->heads + head, dim);
+        start_query(queries + q, vector, dim, scale, attention->sinks ? attention->sinks + head : NULL);
+        gates[q] = vector + dim;
+    }
+    History history = history_of(attention, segment, kv_head);
+    attend_group(queries, count, &history);
+    for (int q = 0; attention->gated && q < count; q++)
+        EACH_VECTOR(d, dim) AT(floats, queries[q].output + d) *= sigmoid(AT(floats, gates[q] + d));
+}
+
+// Splits each segment's queries evenly into groups: large ones, as long as all threads have work.
+static void attend(Pass *pass, const Attention *attention) {
+    int sharing = attention->heads / attention->kv_heads, segments = pass->batch->segment_count;
+    int share = pass->live.count * attention->heads / (TASKS_A_THREAD * pass->member.threads);
+    int size = MAX(TILE, MIN(GROUP, share / TILE * TILE)), groups_before[segments + 1];
+    const int32_t *starts = pass->live.starts;
+    groups_before[0] = 0;
+    for (int s = 0; s < segments; s++)
+        groups_before[s + 1] = groups_before[s] + ((starts[s + 1] - starts[s]) * sharing + size - 1) / size;
+    EACH_TASK(pass, task, attention->kv_heads * groups_before[segments]) {
+        int kv_head = task / groups_before[segments], group = task % groups_before[segments], s = 0;
+        while (groups_before[s + 1] <= group) s++;
+        int64_t queries = (starts[s + 1] - starts[s]) * sharing;
+        int index = group - groups_before[s], groups = groups_before[s + 1] - groups_before[s];
+        int first = index * queries / groups, end = (index + 1) * queries / groups;
+        attend_queries(pass, attention, kv_head, starts[s] * sharing + first, end - first);
+    }
+}
+
+// In the last layer that keeps anything, rows without logits owe only their keys and values.
+static void run_attention(Pass *pass, const Attention *attention, const float *norm, int is_last_stateful) {
+    const Workspace *work = pass->work;
+    int narrows = is_last_stateful && pass->batch->with_logits.count < pass->live.count;
+    Product products[] = {
+        {attention->key, work->key}, {attention->value, work->value}, {attention->query, work->query}};
+    project(pass, products, narrows ? 2 : 3, work->residual, norm);
+    if (attention->key) store_rows(pass, attention);
+    if (narrows) {
+        keep_logit_rows(pass);
+        project(pass, &(Product){attention->query, work->query}, 1, work->residual, norm);
+    }
+    attend(pass, attention);
+    project_update(pass, attention->output);
 }

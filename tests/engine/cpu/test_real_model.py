@@ -1,13 +1,11 @@
 """Trained weights have outliers that random ones lack, so precision is judged on these."""
 
-import copy
-
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from formwork.engine.models.loading import load_model
-from formwork.engine.options import EngineOptions
-from tests.engine.models.tiny import run, runner_for, scattered_blocks, segment, stock_logits
+from tests.engine.models.caches import Caches
+from tests.engine.models.tiny import run, runner_for, stock_logits
 from tests.model import MODEL
 
 CHAT = [
@@ -21,9 +19,9 @@ CHAT = [
 
 @pytest.fixture(scope="module")
 def stock():
-    model = load_model(EngineOptions(model=MODEL, device="cpu"), lambda _: None)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(CHAT)["input_ids"]
-    return model, tokens, stock_logits(copy.deepcopy(model).float(), tokens).log_softmax(-1)
+    return model, tokens, stock_logits(model, tokens).log_softmax(-1)
 
 
 @pytest.mark.parametrize(
@@ -37,10 +35,10 @@ def stock():
 )
 def test_next_token_distributions_are_transformers_own(stock, options, path, divergence, agreement):
     model, tokens, expected = stock
-    runner = runner_for(model if path == "fused" else copy.deepcopy(model), **options)
+    runner = runner_for(model, **options)
     assert runner.info.description.startswith(path)
-    (blocks,) = scattered_blocks(runner, len(tokens))
-    run(runner, segment(tokens, blocks, 0, 21))
-    actual, expected = run(runner, segment(tokens, blocks, 21)).log_softmax(-1), expected[21:]
+    sequence = Caches(runner).sequence(tokens)
+    run(runner, sequence.next(21))
+    actual, expected = run(runner, sequence.next()).log_softmax(-1), expected[21:]
     assert (expected.exp() * (expected - actual)).sum(-1).mean() < divergence
     assert (actual.argmax(-1) == expected.argmax(-1)).float().mean() >= agreement

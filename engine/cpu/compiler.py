@@ -1,0 +1,83 @@
+"""Compiles C for this machine, and caches the result."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+KERNELS = Path(__file__).with_name("kernels")
+# Only the multiply-adds that the source names are fused, so that every tile size rounds alike.
+FLAGS = ["-O3", "-march=native", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC", f"-I{KERNELS}"]
+
+
+class NotFusable(Exception):
+    """The model or the machine rules out the fused layers. The message says why."""
+
+
+def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[[str], T]) -> T:
+    """Links the sources into a shared library, and calls `load` with its path.
+
+    Import torch first: the library then binds to torch's OpenMP, and shares its threads.
+    """
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork"
+    try:
+        return load(str(_link(command, sources, flags, cache)))
+    except OSError:
+        # The cache may be read-only. The kernels are then compiled at every start.
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                return load(str(_link(command, sources, flags, Path(folder))))
+        except OSError as error:
+            raise NotFusable(f"the compiled kernels can't be loaded ({error})") from error
+
+
+def _link(command: list[str], sources: Sequence[Path], flags: Sequence[str], cache: Path) -> Path:
+    # The compiler's own macros name its version and every feature of this CPU.
+    machine = repr(command).encode() + _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+
+    def compile_unit(source: Path) -> str:
+        """Cached by its preprocessed text, so that a flag which it doesn't read costs nothing."""
+        unit = [*command, *flags, str(source)]
+        name = f"{source.stem}-{_digest(machine, _run([*unit, '-E', '-P']))}.o"
+        return str(_build(cache / name, [*unit, "-c"]))
+
+    texts = [path.read_bytes() for path in [*sources, *sorted(KERNELS.glob("*.h"))]]
+    library = cache / f"{sources[0].stem}-{_digest(machine, repr(flags).encode(), *texts)}.so"
+    if not library.exists():
+        with ThreadPoolExecutor() as pool:
+            _build(library, [*command, "-shared", *pool.map(compile_unit, sources), "-lm"])
+    return library
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
+
+
+def _build(path: Path, command: list[str]) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Replicas may start together, and none may read a half-written file.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            _run([*command, "-o", str(draft)])
+            draft.replace(path)
+    return path
+
+
+def _run(command: list[str]) -> bytes:
+    try:
+        return subprocess.run(command, capture_output=True, check=True).stdout
+    except OSError as error:
+        raise NotFusable(f"there is no C compiler ({command[0]}); install gcc") from error
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), f"exit status {error.returncode}")
+        raise NotFusable(f"{command[0]} can't compile the kernels ({cause})") from error

@@ -1,0 +1,152 @@
+// MLPs, alone or as a mixture of experts.
+#pragma once
+
+#include "projection.h"
+
+INLINE floats activate(const Mlp *mlp, floats gate, floats up) {
+    floats slope = splat(1.0f);
+    if (mlp->activation == SQUARED_RELU) return either(gate < 0, (floats){0}, gate * gate) * up;
+    // (1 + tanh(x)) / 2 is sigmoid(2x).
+    if (mlp->activation == GELU_TANH) slope = 1.59576912f + 0.07135481627f * gate * gate;
+    if (mlp->activation == CLAMPED_SWIGLU) {
+        floats limit = splat(mlp->swiglu_limit);
+        gate = either(gate > limit, limit, gate);
+        up = either(up > limit, limit, either(up < -limit, -limit, up)) + 1.0f;
+        slope = splat(mlp->swiglu_alpha);
+    }
+    return gate * sigmoid(gate * slope) * up;
+}
+
+// Line `r` of `output` gets one panel of the hidden layer of `rows[r]`. `products` are the gate and up.
+static void write_hidden_panel(const Pass *pass, const Mlp *mlp, const Product *products, int panel,
+                               const int32_t *rows, int count, float *output) {
+    _Alignas(CACHE_LINE) Sums gates[ROW_BLOCK], ups[ROW_BLOCK];
+    const Sums ones = {splat(1.0f), splat(1.0f)};
+    for (int first = 0; first < count; first += ROW_BLOCK) {
+        int size = MIN(ROW_BLOCK, count - first);
+        compute_panel(pass, products, panel, rows + first, size, gates);
+        if (mlp->up) compute_panel(pass, products + 1, panel, rows + first, size, ups);
+        for (int r = 0; r < size; r++) {
+            const floats *up = mlp->up ? ups[r] : ones;
+            if (mlp->reads_layer_input) {
+                int stride = stride_of(pass->model->layer_inputs->projection);
+                float *inputs = line(pass->work->layer_inputs, pass->live.rows[first + r], stride);
+                up = (const floats *)(inputs + mlp->layer_input_at + panel * PANEL);
+            }
+            floats *target = (floats *)(line(output, first + r, stride_of(mlp->gate)) + panel * PANEL);
+            for (int half = 0; half < 2; half++) target[half] = activate(mlp, gates[r][half], up[half]);
+        }
+    }
+}
+
+static void run_mlp(Pass *pass, const Mlp *mlp, const float *norm) {
+    const Workspace *work = pass->work;
+    Product products[] = {{mlp->gate}, {mlp->up}};
+    encode(pass, products, 2, work->residual, pass->live.count, norm);
+    EACH_TASK(pass, panel, mlp->gate->matrix.panels)
+        write_hidden_panel(pass, mlp, products, panel, work->counting, pass->live.count, work->mixed);
+    project_update(pass, mlp->down);
+}
+
+// Overwrites the router's logits.
+static void choose_experts(const Mixture *mixture, float *scores, Choice *choices) {
+    int count = mixture->count;
+    float peak = -INFINITY, total = 0, chosen_total = 1e-20f, ranks[count];
+    for (int e = 0; e < count; e++) peak = MAX(peak, scores[e]);
+    EACH_VECTOR(e, count) {
+        floats logits = AT(floats, scores + e);
+        AT(floats, scores + e) = mixture->sigmoid ? sigmoid(logits) : exp_nonpositive(logits - peak);
+    }
+    for (int e = 0; e < count; e++) {
+        total += scores[e];
+        // With a NaN among them, the choices must still be distinct experts.
+        ranks[e] = isnan(scores[e]) ? 0 : scores[e] + mixture->choice_bias[e];
+    }
+    for (int k = 0; k < mixture->top_k; k++) {
+        int best = 0;
+        for (int e = 1; e < count; e++) best = ranks[e] > ranks[best] ? e : best;
+        ranks[best] = -INFINITY;
+        choices[k] = (Choice){.expert = best, .weight = scores[best] * mixture->scales[best]};
+        chosen_total += scores[best];
+    }
+    float divisor = mixture->renormalize ? chosen_total : mixture->sigmoid ? 1.0f : total;
+    for (int k = 0; k < mixture->top_k; k++) choices[k].weight /= divisor;
+}
+
+// A counting sort, so that each expert's weights are read once for all of its rows.
+static void sort_choices(const Workspace *work, const Mixture *mixture, int choices) {
+    int next[mixture->count], assignments = 0;
+    memset(next, 0, sizeof next);
+    for (int i = 0; i < choices; i++) next[work->choices[i].expert]++;
+    for (int e = 0, first = 0; e < mixture->count; e++) {
+        int count = next[e];
+        if (count) work->assignments[assignments++] = (Assignment){e, first, count};
+        next[e] = first, first += count;
+    }
+    for (int i = 0; i < choices; i++) {
+        int place = work->choices[i].place = next[work->choices[i].expert]++;
+        work->chosen_rows[place] = i / mixture->top_k;
+    }
+    *work->assignment_count = assignments;
+}
+
+// A loop's task count can't depend on the routing, so there is a task for each panel of the most experts
+// that could be in use, and the real panels are spread evenly over them. Null for a task that has none.
+static const Assignment *assignment_of(const Workspace *work, int task, int most, int panels, int *panel) {
+    int64_t used = *work->assignment_count, item = task * used / most;
+    *panel = item % panels;
+    return (task + 1) * used / most > item ? work->assignments + item / panels : NULL;
+}
+
+// `work->expert_outputs` gets the result of each choice, by place.
+static void run_experts(Pass *pass, const Mixture *mixture, const float *norm) {
+    const Workspace *work = pass->work;
+    const Mlp *any = mixture->experts[0];
+    int choices = pass->live.count * mixture->top_k, most = MIN(choices, mixture->count), panel;
+    Product hidden[] = {{any->gate}, {any->up}}, down = {any->down};
+
+    encode(pass, hidden, 2, work->residual, pass->live.count, norm);
+    EACH_TASK(pass, task, most * any->gate->matrix.panels) {
+        const Assignment *share = assignment_of(work, task, most, any->gate->matrix.panels, &panel);
+        if (!share) continue;
+        const Mlp *expert = mixture->experts[share->expert];
+        hidden[0].linear = expert->gate, hidden[1].linear = expert->up;
+        write_hidden_panel(pass, expert, hidden, panel, work->chosen_rows + share->first, share->count,
+                           line(work->mixed, share->first, stride_of(any->gate)));
+    }
+    encode(pass, &down, 1, work->mixed, choices, NULL);
+    EACH_TASK(pass, task, most * any->down->matrix.panels) {
+        const Assignment *share = assignment_of(work, task, most, any->down->matrix.panels, &panel);
+        if (!share) continue;
+        down.linear = mixture->experts[share->expert]->down;
+        down.output = line(work->expert_outputs, share->first, pass->model->width);
+        write_panel(pass, &down, panel, work->counting + share->first, share->count);
+    }
+}
+
+static void run_mixture(Pass *pass, const Mixture *mixture, const float *norm) {
+    const Workspace *work = pass->work;
+    int width = pass->model->width, top_k = mixture->top_k;
+    Product routing[] = {{mixture->router, work->key}, {mixture->shared_gate, work->gate}};
+    project(pass, routing, 2, work->residual, mixture->router_norm ? mixture->router_norm : norm);
+    EACH_ROW(pass, place) {
+        float *logits = line(work->key, place, stride_of(mixture->router));
+        choose_experts(mixture, logits, work->choices + place * top_k);
+    }
+    EACH_TASK(pass, task, 1) sort_choices(work, mixture, pass->live.count * top_k);
+    run_experts(pass, mixture, mixture->input_norm ? mixture->input_norm : norm);
+    if (mixture->shared) run_mlp(pass, mixture->shared, norm);
+
+    EACH_ROW(pass, place) {
+        float sum[width], *update = line(work->update, place, width);
+        memset(sum, 0, sizeof sum);
+        const Choice *choices = work->choices + place * top_k;
+        for (int k = 0; k < top_k; k++)
+            add_scaled(sum, line(work->expert_outputs, choices[k].place, width), width, choices[k].weight);
+        normalize(pass, sum, mixture->output_norm, width, sum);
+        if (mixture->shared)
+            add_scaled(sum, normalize(pass, update, mixture->shared_output_norm, width, update), width,
+                       mixture->shared_gate ? scalar_sigmoid(work->gate[place * PANEL]) : 1.0f);
+        memcpy(update, sum, sizeof sum);
+    }
+}

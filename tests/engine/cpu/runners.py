@@ -1,0 +1,30 @@
+"""Fused runners for the tiny models."""
+
+from functools import cache
+
+from formwork.engine.cpu.build import build_fused_runner
+from formwork.engine.options import EngineOptions
+from formwork.engine.weights.memory import MemoryCheckpoint
+from tests.engine.models.tiny import tiny_model
+
+PRECISIONS = {"float32": {"dtype": "float32"}, "16-bit": {}, "int8": {"quantize": "int8"}}
+CONTEXT = 1024
+
+
+def fused_runner(model, precision="16-bit", **options):
+    options = {"kv_cache_tokens": 2048, "max_running": 4, **PRECISIONS[precision], **options}
+    return build_fused_runner(MemoryCheckpoint(model), EngineOptions(**options))
+
+
+@cache
+def shared_model(name):
+    return tiny_model(name, max_position_embeddings=CONTEXT)
+
+
+@cache
+def shared_runner(name, precision="16-bit"):
+    return fused_runner(shared_model(name), precision)
+
+
+def relative_error(logits, expected):
+    return (logits - expected).norm() / expected.norm()
