@@ -47,7 +47,7 @@ class ChoiceReader:
 
     def __init__(self, request: Request, with_pieces: bool) -> None:
         constraint = request.constraint
-        self._parser = CallParser(constraint) if isinstance(constraint, ToolCalls) else None
+        self._parser = CallParser(constraint, request.written) if isinstance(constraint, ToolCalls) else None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if with_pieces else None
 
     def read(self, event: Event) -> Update:

@@ -3,18 +3,40 @@
 from functools import lru_cache
 
 from formwork.grammar.backends import Backends, MatcherPool
+from formwork.grammar.guides.layout import Place
+from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watched import WatchedGuide
-from formwork.grammar.json.layout import Place
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.tools.watcher import ToolState, ToolWatcher
 from formwork.grammar.vocabulary import Vocabulary
-from formwork.grammar.vocabulary.tokens import is_legal, mask_of
+from formwork.grammar.vocabulary.tokens import forbid, is_legal, mask_of
 
 
 class ToolGuide(WatchedGuide[ToolState]):
+    def __init__(
+        self,
+        pool: MatcherPool,
+        backends: Backends,
+        watcher: ToolWatcher,
+        passages: Passages | None,
+        markers: list[int],
+    ) -> None:
+        """`markers` are the special tokens that the grammar uses."""
+        super().__init__(pool, backends, watcher, passages=passages)
+        self._markers = markers
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        super().fill_mask(mask)
+        # A marker can end a string, so a failed value check can rule one out.
+        text, pieces = self.text, self._pieces
+        forbid(
+            mask,
+            (t for t in self._markers if is_legal(mask, t) and self._dead.cover(text + pieces[t], len(text))),
+        )
+
     def place(self) -> Place | None:
-        state = self.states[-1]
-        return None if state.document is None else state.reading.place
+        within = self.states[-1].reading.within
+        return within if isinstance(within, Place) else None
 
 
 class CallOrAnswerGuide(ToolGuide):
@@ -25,9 +47,15 @@ class CallOrAnswerGuide(ToolGuide):
     """
 
     def __init__(
-        self, pool: MatcherPool, backends: Backends, watcher: ToolWatcher, call_starts: Bitmask
+        self,
+        pool: MatcherPool,
+        backends: Backends,
+        watcher: ToolWatcher,
+        passages: Passages | None,
+        markers: list[int],
+        call_starts: Bitmask,
     ) -> None:
-        super().__init__(pool, backends, watcher)
+        super().__init__(pool, backends, watcher, passages, markers)
         self._call_starts = call_starts
         self._free = True
         self._declined = False

@@ -4,42 +4,74 @@ Markup and arguments share a grammar so that a token such as `"}}` may span both
 """
 
 import re
-from collections.abc import Mapping
-
-from llguidance import regex_to_lark
+from collections.abc import Iterator, Mapping
 
 from formwork.grammar.constraints import ToolCalls
-from formwork.grammar.text.text import lark_literal
+from formwork.grammar.errors import GrammarError
+from formwork.grammar.schema.lark import literal
+from formwork.grammar.schema.plan import Plan
+from formwork.grammar.tools.arguments.writers import ANY_TEXT, without
 from formwork.grammar.tools.formats import FORMATS
+from formwork.grammar.tools.watcher import about_tool
 
 MAX_CALLS = 16
 
-_ANY_TEXT = "/(?s:.*)/"
 
+class ToolLark:
+    def __init__(self, constraint: ToolCalls, special: Mapping[str, int]) -> None:
+        """`special` holds the format's markers that are special tokens."""
+        self._constraint = constraint
+        self._form = FORMATS[constraint.format]
+        self._special = special
+        self._marker = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
 
-def tool_lark(constraint: ToolCalls, schemas: Mapping[str, str], special: Mapping[str, int]) -> str:
-    """`schemas` holds each tool's mask as JSON text, and `special` the markers that are special tokens."""
-    form = FORMATS[constraint.format]
+    def text(self, plans: Mapping[str, Plan], answer: Plan | None) -> str:
+        """A JSON `answer` is part of it only where markup tells it from a call."""
+        return "\n".join([*self._start(answer), *self._calls(plans)])
 
-    def markup(text: str) -> str:
-        parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
-        return " ".join(f"<[{special[p]}]>" if p in special else lark_literal(p) for p in parts if p)
+    def _start(self, answer: Plan | None) -> Iterator[str]:
+        constraint, form = self._constraint, self._form
+        lead = form.opening + form.before_name
+        if form.before_answer and not constraint.required:
+            yield f"start: {self._join(lead)} call more | {self._join(form.before_answer)} answer"
+            yield f"answer: {answer.lark() if answer else ANY_TEXT}"
+        elif constraint.required or answer:
+            yield f"start: {self._join(lead)} call more"
+        elif form.trigger is None:
+            calls = (f"head_{index} arguments_{index} more" for index in range(len(constraint.tools)))
+            yield f"start: {ANY_TEXT} | {' | '.join(calls)}"
+            for index, tool in enumerate(constraint.tools):
+                yield f"head_{index}[lazy]: {ANY_TEXT} {literal(form.first_head(tool))}"
+        elif marker := self._marker.search(form.trigger):
+            lead = lead.lstrip()
+            # Spelled out in text, the marker would be read as the start of a call.
+            yield f"start: TEXT | LEAD {self._join(lead[marker.start() :])} call more"
+            yield f"TEXT: {without(marker[0])}"
+            yield f"LEAD: TEXT {self._join(lead[: marker.start()])}"
+        else:
+            yield f"start: {ANY_TEXT} | lead {self._join(lead.lstrip().removeprefix(form.trigger))} call more"
+            yield f"lead[lazy]: {ANY_TEXT} {literal(form.trigger)}"
 
-    more = ""
-    if constraint.parallel and form.separator is not None:
-        more = f"({markup(form.separator + form.before_name)} call){{0,{MAX_CALLS - 1}}}"
-    after_trigger = (form.opening + form.before_name).removeprefix(form.trigger)
-    rules = [f"calls: {markup(after_trigger)} call {more} {markup(form.closing)}"]
-    if constraint.required or constraint.answer is not None:
-        rules.append(f"start: {markup(form.trigger)} calls")
-    elif form.trigger in special:
-        spelled_out = regex_to_lark(f"(?s:.*){re.escape(form.trigger)}(?s:.*)")
-        rules.append(f"start: TEXT? ({markup(form.trigger)} calls)?")
-        rules.append(f"TEXT: {_ANY_TEXT} & ~/{spelled_out}/")
-    else:
-        rules.append(f"start: {_ANY_TEXT} | lead calls")
-        rules.append(f"lead[lazy]: {_ANY_TEXT} {markup(form.trigger)}")
-    options = [f"{markup(name + form.before_arguments)} arguments_{i}" for i, name in enumerate(schemas)]
-    rules.append(f"call: ({' | '.join(options)}) {markup(form.ending)}")
-    rules += [f"arguments_{index}: %json {schema}" for index, schema in enumerate(schemas.values())]
-    return "\n".join(rules)
+    def _calls(self, plans: Mapping[str, Plan]) -> Iterator[str]:
+        form, tools = self._form, self._constraint.tools
+        more = ""
+        if self._constraint.parallel and form.separator is not None:
+            more = f"({self._join(form.separator + form.before_name)} call){{0,{MAX_CALLS - 1}}}"
+        yield f"more: {more} {self._join(form.closing)}"
+        heads = (self._join(tool.name + form.before_arguments) for tool in tools)
+        yield f"call: {' | '.join(f'{head} arguments_{index}' for index, head in enumerate(heads))}"
+        for index, tool in enumerate(tools):
+            try:
+                arguments, rules = form.arguments.lark(tool, plans[tool.name], f"t{index}", self._markup)
+            except GrammarError as error:
+                raise about_tool(tool.name, error) from None
+            yield f"arguments_{index}: object_{index} {self._join(form.ending)}"
+            yield f"object_{index}: {arguments}"
+            yield from rules
+
+    def _markup(self, text: str) -> list[str]:
+        parts = filter(None, self._marker.split(text))
+        return [f"<[{self._special[part]}]>" if part in self._special else literal(part) for part in parts]
+
+    def _join(self, text: str) -> str:
+        return " ".join(self._markup(text)) or '""'

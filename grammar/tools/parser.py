@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from formwork.grammar.constraints import ToolCalls
-from formwork.grammar.tools.reader import Phase, Reader, Reading
+from formwork.grammar.tools.reader import Reader, Reading
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,13 @@ class CallStart:
 
 @dataclass(frozen=True)
 class Arguments:
+    """A piece of a call's arguments, which are JSON whatever notation the model wrote."""
+
     index: int
     text: str
+    start: int = 0
+    end: int = 0
+    """The bytes of the reply, `written` included, that gave it. If as many, they match one to one."""
 
 
 Part = Content | CallStart | Arguments
@@ -29,8 +34,11 @@ Part = Content | CallStart | Arguments
 class CallParser:
     """However the text is split, the parts join to the same content and calls."""
 
-    def __init__(self, constraint: ToolCalls) -> None:
+    def __init__(self, constraint: ToolCalls, written: str = "") -> None:
+        """`written` is a start of the reply that the client has. Of it, only calls are given again."""
         self._reader = Reader(constraint)
+        self._unread = written.encode()
+        self._written = len(self._unread)
         self._reading = Reading()
 
     @property
@@ -43,21 +51,24 @@ class CallParser:
         return self._reader.inside_call(self._reading)
 
     def feed(self, text: str) -> list[Part]:
-        self._reading, spans = self._reader.read(self._reading, text.encode())
+        self._reading, spans = self._reader.read(self._reading, self._unread + text.encode())
+        self._unread = b""
         parts: list[Part] = []
         for span in spans:
             if span.tool is None:
-                parts.append(Content(span.text.decode()))
+                parts += self._new_content(span.text, span.start)
             elif span.text:
-                parts.append(Arguments(span.call, span.text.decode()))
+                parts.append(Arguments(span.call, span.text.decode(), span.start, span.end))
             else:
                 parts.append(CallStart(span.call, span.tool))
         return parts
 
     def finish(self) -> list[Part]:
-        """The content that was held back because a call might have followed."""
-        reading = self._reading
-        if reading.phase is not Phase.START or not reading.held or self.cut_off:
-            return []
-        self._reading = reading._replace(held=b"")
-        return [Content(reading.held.decode())]
+        """What is left when the reply has ended."""
+        return self.feed("") + self._new_content(
+            self._reader.held_content(self._reading), self._reading.offset
+        )
+
+    def _new_content(self, text: bytes, start: int) -> list[Part]:
+        new = text[max(self._written - start, 0) :]
+        return [Content(new.decode())] if new else []

@@ -2,10 +2,12 @@
 
 import re
 from enum import Enum, auto
-from typing import NamedTuple
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 from formwork.grammar.constraints import ToolCalls
-from formwork.grammar.json.layout import Place
+from formwork.grammar.guides.layout import Place
+from formwork.grammar.tools.arguments.scalars import start_of
 from formwork.grammar.tools.formats import FORMATS
 
 
@@ -21,101 +23,134 @@ class Reading(NamedTuple):
     """How far a reply has been read. Immutable, so that going back is keeping an earlier one."""
 
     phase: Phase = Phase.START
+    offset: int = 0
     held: bytes = b""
+    """The text from `offset` on, whose meaning depends on what follows."""
     calls: int = 0
     tool: str | None = None
-    place: Place = Place()
-    """Within the arguments or the answer."""
+    within: Any = None
+    """The state of the arguments' syntax, or the `Place` in a JSON answer."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.held)
 
 
 class Span(NamedTuple):
-    """Content where `tool` is None. Otherwise arguments, after an empty span that starts the call."""
+    """Content where `tool` is None. Otherwise arguments as JSON, after an empty span that starts the call."""
 
     text: bytes
+    start: int
+    end: int
+    """The bytes of the reply that gave `text`."""
     tool: str | None = None
     call: int = 0
     ends_call: bool = False
-    unread: int = 0
-    """For a call or an answer: how many bytes of the text that was given come after this span."""
 
 
-Step = tuple[Reading, Span | None, bytes]
-"""The new reading, what was found, and the text still to read."""
+Found = tuple[Reading, Span | None, int] | None
+"""The new reading, what was found, and how many bytes that took. None where it takes more text."""
 
 
 class Reader:
     def __init__(self, constraint: ToolCalls) -> None:
         form = FORMATS[constraint.format]
+        self._syntax = form.arguments
+        self._ending = form.ending.encode()
+        self._markers = [marker.encode() for marker in form.markers]
+        self._tools = {tool.name: tool for tool in constraint.tools}
         self._required = constraint.required
         self._free_text = constraint.answer is None
-        self._trigger = form.trigger.encode()
+        self._before_answer = form.before_answer.encode()
         self._after_last_call = (form.ending + form.closing).encode()
-        self._first_heads = [
-            (form.opening + form.before_name + tool.name + form.before_arguments).encode()
-            for tool in constraint.tools
-        ]
-        self._head = re.compile(
-            f"{re.escape(form.before_name)}(.+?){re.escape(form.before_arguments)}".encode()
+        self._first_heads = tuple(form.first_head(tool).encode() for tool in constraint.tools)
+        self._triggers = (form.trigger.encode(),) if form.trigger else self._first_heads
+        self._trigger_start: bytes = commonprefix(self._triggers)  # noqa: RUF071 (bytes, not paths)
+        name = re.escape(form.before_name) + "(.+?)" + (re.escape(form.before_arguments) or "(?=<)")
+        self._first_head, self._later_head = (
+            re.compile(rf"\s*{re.escape(lead)}{name}".encode())
+            for lead in (form.opening.lstrip(), form.ending + (form.separator or ""))
         )
 
     def read(self, reading: Reading, text: bytes) -> tuple[Reading, list[Span]]:
-        spans = []
-        while text:
-            reading, span, text = self._step(reading, text)
+        text, offset, spans = reading.held + text, reading.offset, []
+        while found := self._find(reading, text, offset):
+            reading, span, used = found
+            text, offset = text[used:], offset + used
             if span is not None:
-                spans.append(span._replace(unread=len(text)))
-        return reading, spans
+                spans.append(span)
+        return reading._replace(offset=offset, held=text), spans
 
     def inside_call(self, reading: Reading) -> bool:
         if reading.phase is Phase.MARKUP:
             return not (reading.calls and self._after_last_call.startswith(reading.held.lstrip(b" ")))
         return reading.phase is Phase.ARGUMENTS
 
-    def _step(self, reading: Reading, text: bytes) -> Step:
+    def exits(self, reading: Reading) -> list[bytes]:
+        """Within arguments, the text that ends what is open. Also its part before any special token."""
+        whole = self._syntax.exit(reading.within) or self._ending
+        before_marker = whole[: min((start_of(marker, whole) for marker in self._markers), default=None)]
+        return [text.removeprefix(reading.held) for text in dict.fromkeys([whole, before_marker])]
+
+    def held_content(self, reading: Reading) -> bytes:
+        """What was held back because a call might have followed."""
+        return reading.held if reading.phase is Phase.START and not self._before_answer else b""
+
+    def _find(self, reading: Reading, text: bytes, offset: int) -> Found:
         if reading.phase is Phase.ARGUMENTS:
-            return _read_arguments(reading, text)
+            return self._find_arguments(reading, text, offset)
+        if not text:
+            return None
         if reading.phase is Phase.ANSWER:
-            return reading._replace(place=reading.place.after(text)), Span(text), b""
-        text = reading.held + text
-        if reading.phase is Phase.MARKUP or self._required:
-            return self._read_markup(reading, text)
-        return self._read_free_text(text) if self._free_text else self._read_start(text)
+            place = reading.within and reading.within.after(text)
+            return reading._replace(within=place), Span(text, offset, offset + len(text)), len(text)
+        if reading.phase is Phase.MARKUP:
+            return self._find_head(reading, text, offset)
+        if self._required:
+            return Reading(Phase.MARKUP), None, 0
+        if self._free_text and not self._before_answer:
+            return self._find_trigger(text, offset)
+        return self._tell_call_from_answer(text)
 
-    def _read_free_text(self, text: bytes) -> Step:
+    def _find_trigger(self, text: bytes, offset: int) -> Found:
         """Whitespace before a call is not content, so it is held along with a partial trigger."""
-        start = text.find(self._trigger)
-        if start >= 0:
-            content = text[:start].rstrip()
-            return Reading(Phase.MARKUP), Span(content) if content else None, text[start:]
-        partial = next(n for n in reversed(range(len(self._trigger))) if text.endswith(self._trigger[:n]))
-        content = text[: len(text) - partial].rstrip()
-        return Reading(held=text[len(content) :]), Span(content) if content else None, b""
+        start = start_of(self._trigger_start, text)
+        while not any(text.startswith(t, start) or t.startswith(text[start:]) for t in self._triggers):
+            start += 1 + start_of(self._trigger_start, text[start + 1 :])
+        if content := text[:start].rstrip():
+            return Reading(), Span(content, offset, offset + len(content)), len(content)
+        return (Reading(Phase.MARKUP), None, start) if text.startswith(self._triggers, start) else None
 
-    def _read_start(self, text: bytes) -> Step:
-        if any(text.startswith(head) for head in self._first_heads):
-            return Reading(Phase.MARKUP), None, text
-        if any(head.startswith(text) for head in self._first_heads):
-            return Reading(held=text), None, b""
-        return Reading(Phase.ANSWER), None, text
+    def _tell_call_from_answer(self, text: bytes) -> Found:
+        if text.startswith(self._first_heads):
+            return Reading(Phase.MARKUP), None, 0
+        if any(head.startswith(text) for head in self._first_heads) or not text.startswith(
+            self._before_answer
+        ):
+            return None
+        return (
+            Reading(Phase.ANSWER, within=None if self._free_text else Place()),
+            None,
+            len(self._before_answer),
+        )
 
-    def _read_markup(self, reading: Reading, text: bytes) -> Step:
-        head = self._head.search(text)
+    def _find_head(self, reading: Reading, text: bytes, offset: int) -> Found:
+        head = (self._later_head if reading.calls else self._first_head).match(text)
         if head is None:
-            return Reading(Phase.MARKUP, text, reading.calls), None, b""
-        tool = head[1].decode()
-        # The markup has shown the model a layout, and the arguments follow it.
-        place = Place(after_colon=b" ", after_comma=b" ")
-        started = Reading(Phase.ARGUMENTS, b"", reading.calls + 1, tool, place)
-        return started, Span(b"", tool, reading.calls), text[head.end() :]
+            return None
+        tool, end = self._tools[head[1].decode()], offset + head.end()
+        started = Reading(
+            Phase.ARGUMENTS, calls=reading.calls + 1, tool=tool.name, within=self._syntax.begin(tool)
+        )
+        return started, Span(b"", end, end, tool.name, reading.calls), head.end()
 
-
-def _read_arguments(reading: Reading, text: bytes) -> Step:
-    end = text.find(b"}") + 1 or len(text)
-    place = reading.place.after(text[:end])
-    closed = place.container is None and place.last == b"}"
-    span = Span(text[:end], reading.tool, reading.calls - 1, closed)
-    return (
-        Reading(Phase.MARKUP, calls=reading.calls) if closed else reading._replace(place=place),
-        span,
-        text[end:],
-    )
+    def _find_arguments(self, reading: Reading, text: bytes, offset: int) -> Found:
+        step = self._syntax.read(reading.within, text)
+        if step is None:
+            return None
+        closed = step.state is None
+        span = Span(step.json, offset, offset + step.used, reading.tool, reading.calls - 1, closed)
+        following = (
+            Reading(Phase.MARKUP, calls=reading.calls) if closed else reading._replace(within=step.state)
+        )
+        return following, span if step.json else None, step.used

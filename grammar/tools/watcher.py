@@ -5,60 +5,101 @@ from typing import Any, NamedTuple
 
 from formwork.grammar.constraints import ToolCalls
 from formwork.grammar.errors import GrammarError
-from formwork.grammar.guides.watcher import Violation, Watcher
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.guides.watcher import Cursor, Violation
+from formwork.grammar.json.watcher import JsonWatcher
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.tools.reader import Phase, Reader, Reading
+from formwork.grammar.tools.translation import TranslatedWatcher
+from formwork.grammar.tools.trial import keep_viable
+from formwork.grammar.vocabulary import Vocabulary
+
+DocumentWatcher = JsonWatcher | TranslatedWatcher
 
 
 class ToolState(NamedTuple):
-    offset: int
     reading: Reading
+    passages: Passages | None
     document: Any = None
     """The state of the watcher whose document is open, if one is."""
 
 
 class ToolWatcher:
-    def __init__(self, constraint: ToolCalls, watchers: Mapping[str | None, Watcher[Any]]) -> None:
+    def __init__(
+        self, constraint: ToolCalls, watchers: Mapping[str | None, DocumentWatcher], vocabulary: Vocabulary
+    ) -> None:
         """`watchers` are by tool name, with the answer's under None."""
         self._reader = Reader(constraint)
         self._watchers = watchers
+        self._vocabulary = vocabulary
 
-    def begin(self, offset: int) -> ToolState:
-        return ToolState(offset, Reading())
+    def begin(self, offset: int, passages: Passages | None = None) -> ToolState:
+        return ToolState(Reading(offset=offset), passages)
 
     def advance(self, state: ToolState, text: bytearray, end: int) -> ToolState | Violation:
-        reading, spans = self._reader.read(state.reading, bytes(text[state.offset : end]))
+        reading, spans = self._reader.read(state.reading, bytes(text[state.reading.end : end]))
         document = state.document
         for span in spans:
             if (watcher := self._watchers.get(span.tool)) is None:
                 continue
-            span_end = end - span.unread
             if document is None:
-                document = watcher.begin(span_end - len(span.text))
-            document = watcher.advance(document, text, span_end)
+                document = watcher.begin(span.start, state.passages)
+            if isinstance(watcher, TranslatedWatcher):
+                document = watcher.advance(document, span, end)
+            else:
+                document = watcher.advance(document, text, span.end)
             if span.ends_call and not isinstance(document, Violation):
                 document = watcher.finish(document, text)
             if isinstance(document, Violation):
                 return _naming(span.tool, document)
-        return ToolState(end, reading, document)
+        return ToolState(reading, state.passages, document)
 
     def finish(self, state: ToolState, text: bytearray) -> Violation | None:
         return None if state.document is None else self._open(state).finish(state.document, text)
 
     def narrow(self, state: ToolState, text: bytearray, mask: Bitmask) -> None:
-        if state.document is not None:
-            self._open(state).narrow(state.document, text, mask)
+        if state.document is None:
+            return
+        watcher = self._open(state)
+        watcher.narrow(state.document, text, mask)
+        if isinstance(watcher, TranslatedWatcher) and watcher.in_quote(state.document):
+            # Few tokens can go on in a quote, and retries would not find them.
+            keep_viable(mask, self._vocabulary, bool(state.reading.held), (state, text), self._after_byte)
 
     def held(self, state: ToolState) -> int:
         if state.document is not None:
             return self._open(state).held(state.document)
         may_be_answer = state.reading.phase is Phase.START and None in self._watchers
-        return 0 if may_be_answer else state.offset
+        return 0 if may_be_answer else state.reading.end
+
+    def cursor(self, state: ToolState, text: bytearray) -> Cursor | None:
+        if state.document is None:
+            return None
+        watcher, reading = self._open(state), state.reading
+        if isinstance(watcher, TranslatedWatcher):
+            return watcher.cursor(state.document, reading.calls - 1, self._reader.exits(reading))
+        return watcher.cursor(state.document, text, None if reading.tool is None else reading.calls - 1)
 
     def between_values(self, state: ToolState) -> bool:
         return state.document is not None and self._open(state).between_values(state.document)
 
-    def _open(self, state: ToolState) -> Watcher[Any]:
+    def _after_byte(
+        self, place: tuple[ToolState, bytearray], byte: bytes
+    ) -> tuple[ToolState, bytearray] | None:
+        state, text = place
+        watcher = self._open(state)
+        assert isinstance(watcher, TranslatedWatcher)
+        if not watcher.in_quote(state.document):
+            # What follows the string is the matcher's to judge.
+            return place
+        text = text + byte
+        following = self.advance(state, text, len(text))
+        if isinstance(following, Violation):
+            return None
+        held = following.reading.held
+        return (following, text) if not held or watcher.may_hold(following.document, held) else None
+
+    def _open(self, state: ToolState) -> DocumentWatcher:
         return self._watchers[state.reading.tool]
 
 

@@ -68,9 +68,6 @@ class ConversationBody(GenerationBody, ToolFields):
             leading_space=prompter.leading_space and not prefill,
         )
 
-    def spellings(self, constraint_field: str) -> dict[str, str]:
-        return super().spellings("tools" if self.tools and self.tool_choice != "none" else constraint_field)
-
     def _split_prefill(self, messages: list[Json]) -> tuple[list[Json], str]:
         if not self.continue_final_message:
             return messages, ""
@@ -95,8 +92,6 @@ class ConversationBody(GenerationBody, ToolFields):
                 message = f"`tools` can be combined with a JSON schema, but not with `{answer.field}`."
                 raise ApiError(message, answer.field)
             schema = answer.constraint
-        if any(tool.grammar for tool in offer.tools):
-            raise ApiError("A custom tool's grammar can't be enforced.", "tools")
         options = self.structured_outputs
         return ToolCalls(
             tools=tuple(

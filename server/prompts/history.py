@@ -98,6 +98,10 @@ def with_text_before_calls(messages: list[Json]) -> list[Json]:
     return shaped
 
 
+def with_reasoning_fields(messages: list[Json]) -> list[Json]:
+    return [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in messages]
+
+
 def with_runs_joined(messages: list[Json]) -> list[Json]:
     """Turns in a row by the user, or by the assistant, become one."""
 

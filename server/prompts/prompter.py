@@ -17,6 +17,7 @@ from formwork.server.errors import ApiError, unsupported
 from formwork.server.prompts.escaping import Escaper
 from formwork.server.prompts.history import with_system_note
 from formwork.server.prompts.images import with_images_marked
+from formwork.server.prompts.shaping import Shaping
 from formwork.server.prompts.template import TEMPLATE_FAILURES, Template
 from formwork.server.prompts.thinking import ThinkingWish
 
@@ -118,13 +119,22 @@ class Prompter:
             messages = with_system_note(messages, conversation.schema_notes)
         options = conversation.template_options | thinking_options
         self._check_size(len(to_json([messages, conversation.functions, options, conversation.prefill])))
-        escape = self._escaper.escape
-        messages, tools = self._template.shaping.apply(
-            messages, conversation.functions, conversation.calls, escape
-        )
-        options = escape(options) | {"add_generation_prompt": conversation.add_generation_prompt}
+        options = self._escaper.escape(options) | {
+            "add_generation_prompt": conversation.add_generation_prompt
+        }
+
+        def render(shaping: Shaping) -> str:
+            shaped = shaping.apply(messages, conversation.functions, conversation.calls, self._escaper.escape)
+            return self._template.render(*shaped, **options)
+
+        shaping = self._template.shaping
         try:
-            return self._template.render(messages, tools, **options)
+            if conversation.functions and self.tool_format.native:
+                # Templates that spell schemas out fail on some. The tools are then listed in a note.
+                with suppress(*TEMPLATE_FAILURES):
+                    return render(shaping)
+                shaping = replace(shaping, listing="note")
+            return render(shaping)
         except TEMPLATE_FAILURES as error:
             raise ApiError(f"The model's chat template refused the conversation: {error}") from None
 

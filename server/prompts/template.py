@@ -23,6 +23,7 @@ TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, Looku
 """A template is a program, and fails in any of these ways on input that it does not expect."""
 
 _REPAIRS: tuple[tuple[Reshape, list[list[Json]]], ...] = (
+    (history.with_reasoning_fields, [probes.ANSWERED]),
     (history.without_system_role, [probes.FIRST_SYSTEM, probes.SYSTEM_WITH_TOOL_LOOP]),
     (history.with_one_system_turn, [probes.LATER_SYSTEMS]),
     (history.with_runs_joined, [probes.REPEATED_ROLES]),
@@ -69,7 +70,10 @@ class Template:
         for listing, write_calls in product(get_args(ToolListing), writers):
             shaping = replace(basic, listing=listing, write_calls=write_calls)
             prompt = self._try(*shaping.arrange(write_calls(loop), [probes.TOOL]))
-            tool_format = choose_format(prompt)
+            # The note's own words must not be taken for the template's.
+            tool_format = choose_format(
+                self._try(*basic.arrange(write_calls(loop), [])) if listing == "note" else prompt
+            )
             if tool_format.native and probes.TOOL["description"] in prompt:
                 yield replace(shaping, tool_format=tool_format)
                 as_text = partial(history.with_calls_as_text, tool_format=tool_format)

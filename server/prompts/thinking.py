@@ -60,6 +60,8 @@ class ThinkingStyle:
     gap: str
     by_default: bool
     """The model thinks unless told not to, and the template leaves the start marker to it."""
+    has_switch: bool
+    """Without one, the model may be unable to think, so no block is opened for it."""
     has_token: bool
 
     def options(self, wish: ThinkingWish) -> Json:
@@ -84,7 +86,8 @@ class ThinkingStyle:
         if tail.endswith(markers.end):
             return prompt, None
         if not tail.endswith(markers.start.rstrip()):
-            if not (markers.gap or (self.by_default if wish.enabled is None else wish.enabled)):
+            thinks = self.by_default if wish.enabled is None else wish.enabled and self.has_switch
+            if not (thinks or markers.gap):
                 # The model may still open a block. If thinking is off, that is closed at once.
                 optional = replace(thinking, start=markers.start)
                 optional = replace(optional, budget=0) if wish.enabled is False else optional
@@ -116,5 +119,5 @@ def thinking_style(source: str, tokens: Container[str], render: Callable[..., st
                 lead = before[len(before.rstrip()) :] if on == on.rstrip() else ""
                 opening = lead + markers.start + inside[:1]
         by_default = closes and not render().rstrip().endswith((start, end))
-        return ThinkingStyle(markers, source, opening, gap, by_default, has_token)
+        return ThinkingStyle(markers, source, opening, gap, by_default, on != off, has_token)
     return None

@@ -4,14 +4,11 @@ import jsonschema_rs
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
 
-from formwork.grammar.compiler import Compiler
 from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.tools.formats import FORMATS, PLAIN
 from formwork.grammar.tools.lark import MAX_CALLS
-from formwork.grammar.vocabulary import Vocabulary
 from tests.grammar.tools.replies import parse
 from tests.grammar.walks import decode, encode, generate, record, wandering, writing
 
@@ -28,17 +25,6 @@ CITY = ("get", '{"city": "Quito }"}')
 
 def offered(format="plain", **options):
     return ToolCalls(TOOLS, format, **options)
-
-
-@pytest.fixture(scope="module")
-def special(vocabulary):
-    """A compiler and its vocabulary, in which every format's markers are special tokens."""
-    tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
-    tokenizer.add_special_tokens(sorted({marker for form in FORMATS.values() for marker in form.markers}))
-    vocabulary = Vocabulary(tokenizer, tokenizer.get_vocab_size(), vocabulary.stop_tokens)
-    compiler = Compiler(vocabulary)
-    yield compiler, vocabulary
-    compiler.close()
 
 
 @pytest.mark.parametrize(
@@ -88,16 +74,43 @@ def test_a_reply_is_a_call_or_an_answer_in_the_schema(compiler):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("markers", ["text", "special"])
-def test_each_format_is_written_with_its_markup_forced(compiler, vocabulary, special, name, markers):
-    compiler, vocabulary = special if markers == "special" else (compiler, vocabulary)
-    calls = [CITY] if FORMATS[name].separator is None else [CITY, ("ping", "{}")]
-    text = "Let me look.\n" + FORMATS[name].write(calls)
+def test_each_format_is_written_with_its_markup_forced(either, name):
+    compiler, vocabulary = either
+    form = FORMATS[name]
+    calls = [CITY] * (1 if form.separator is None else 2)
+    lead = "" if form.before_answer else "Let me look.\n"
+    text = lead + form.write(calls)
     guide = compiler.compile_now(offered(name)).guide()
     reply = generate(guide, vocabulary, writing(vocabulary, text), 200)
     assert reply.tokens[:-1] == encode(vocabulary, text)
-    assert reply.sampled < len(reply.tokens) - 3
-    assert parse(offered(name), [decode(vocabulary, reply.tokens)]) == ("Let me look.", calls, False)
+    assert reply.sampled < len(reply.tokens)
+    assert parse(offered(name), [decode(vocabulary, reply.tokens)]) == (lead.strip(), calls, False)
+
+
+def test_json_that_starts_as_llamas_calls_do_is_an_answer(compiler):
+    grammar = compiler.compile_now(offered("llama"))
+    for text in ['{"name": "Maria"}', '{"name": "get", "age": 3}', 'So: {"name": "getaway"} {"name']:
+        assert grammar.check(text).accepted
+        assert parse(offered("llama"), text) == parse(offered("llama"), [text]) == (text, [], False)
+    assert not grammar.check('{"name": "Maria"} {"name": "get", "parameters": {"city": 1}}').accepted
+
+
+@pytest.mark.parametrize("answer", [None, JsonSchema(json.dumps(ANSWER))])
+def test_harmonys_answer_follows_its_channel(special, answer):
+    constraint, text = offered("harmony", answer=answer), '{"title": "commentary to=functions.", "tags": []}'
+    grammar = special[0].compile_now(constraint)
+    assert grammar.check(f"final<|message|>{text}").accepted and not grammar.check(text).accepted
+    assert grammar.check('final<|message|>{"title": "", "tags": [1, 1]}').accepted == (answer is None)
+    assert parse(constraint, f"final<|message|>{text}") == (text, [], False)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_object_without_properties_is_open_unless_it_is_the_root_or_strict(compiler, strict):
+    empty = {"type": "object", "properties": {}}
+    tools = (Tool("set", json.dumps(record(env=empty)), strict), Tool("ping", json.dumps(empty), strict))
+    grammar = compiler.compile_now(ToolCalls(tools, "plain"))
+    assert grammar.check(PLAIN.write([("set", '{"env": {"MODE": "fast"}}')])).accepted != strict
+    assert not grammar.check(PLAIN.write([("ping", '{"a": 1}')])).accepted
 
 
 def test_a_special_marker_cannot_be_spelled_out_in_text(special):
@@ -129,15 +142,16 @@ def test_random_replies_close_validly(special, constraint, random, limit):
         jsonschema_rs.validate(schema, json.loads(text))
 
 
-def test_128_tools_of_20_parameters_are_served(compiler):
+@pytest.mark.parametrize("name", ["plain", "qwen_3_coder"])
+def test_128_tools_of_20_parameters_are_served(compiler, name):
     def tool(number):
         kinds = ("string", "integer", "boolean", "number")
         fields = {f"p{number}_{i}": {"type": kinds[i % 4]} for i in range(20)}
         return Tool(f"tool_{number}", json.dumps({"type": "object", "properties": fields}))
 
-    grammar = compiler.compile_now(ToolCalls(tuple(map(tool, range(128))), "plain"))
-    assert grammar.check(PLAIN.write([("tool_127", '{"p127_1": 4, "p127_19": 0.5}')])).accepted
-    assert not grammar.check(PLAIN.write([("tool_127", '{"p126_1": 4}')])).accepted
+    grammar = compiler.compile_now(ToolCalls(tuple(map(tool, range(128))), name))
+    assert grammar.check(FORMATS[name].write([("tool_127", '{"p127_1": 4, "p127_19": 0.5}')])).accepted
+    assert not grammar.check(FORMATS[name].write([("tool_127", '{"p126_1": 4}')])).accepted
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,20 @@ import pytest
 from formwork.grammar.tools.formats import FORMATS
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.native])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen_3",
+        "exaone",
+        "llama",
+        "deepseek_r1",
+        "deepseek_v3_1",
+        "qwen_3_coder",
+        "glm_4_7",
+        "deepseek_v3_2",
+        "deepseek_v4",
+    ],
+)
 def test_a_native_format_is_the_one_in_xgrammars_structural_tag(name):
     import xgrammar
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
 from formwork.grammar.tools.formats import FORMATS, PLAIN
-from formwork.grammar.tools.parser import CallParser, Content
+from formwork.grammar.tools.parser import Arguments, CallParser, CallStart, Content
 from tests.grammar.tools.replies import parse
 
 TOOLS = (Tool("get", "{}"), Tool("get_all", "{}"))
@@ -19,7 +19,8 @@ AWKWARD = st.lists(st.sampled_from(['"', "\\", "}", "{", "é", " ", "\n", "</too
 @given(value=AWKWARD.map("".join), lead=st.sampled_from(["", "On it <{"]), cuts=st.sets(st.integers(1, 250)))
 def test_parts_join_to_the_same_however_the_text_is_split(name, value, lead, cuts):
     calls = [("get_all", json.dumps({"a": {"b": value}}, ensure_ascii=False)), ("get", "{}")]
-    text = lead + " \n" + FORMATS[name].write(calls)
+    lead, gap = ("", "") if FORMATS[name].before_answer else (lead, " \n")
+    text = lead + gap + FORMATS[name].write(calls)
     chunks = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     assert (
         parse(ToolCalls(TOOLS, name), chunks) == parse(ToolCalls(TOOLS, name), text) == (lead, calls, False)
@@ -29,6 +30,13 @@ def test_parts_join_to_the_same_however_the_text_is_split(name, value, lead, cut
 @pytest.mark.parametrize("text", ["Plain words \n", 'A brace {"too', "", '{"tools": 1}'])
 def test_text_without_a_call_is_all_content(text):
     assert parse(ToolCalls(TOOLS, "plain"), text) == (text, [], False)
+
+
+def test_of_a_written_start_only_calls_are_given_again():
+    parser = CallParser(ToolCalls(TOOLS, "plain"), "It is ")
+    assert parser.feed("sunny ") + parser.finish() == [Content("sunny"), Content(" ")]
+    parts = CallParser(ToolCalls(TOOLS, "plain"), 'Wait. {"tool": "get", "arguments": {').feed("}}")
+    assert parts == [CallStart(0, "get"), Arguments(0, "{}", 35, 37)]
 
 
 def test_content_is_not_held_back_without_cause():

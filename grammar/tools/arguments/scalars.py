@@ -1,0 +1,43 @@
+"""Reads strings that have no escapes, and literals in Python's spelling too, as JSON."""
+
+import json
+import re
+
+_WORDS = {b"true": b"true", b"True": b"true", b"false": b"false", b"False": b"false"}
+_WORDS |= {b"null": b"null", b"None": b"null"}
+_UNESCAPED = re.compile(rb'[^"\\\x00-\x1f]+')
+_NUMBER_PART = re.compile(rb"[-+.eE0-9]+")
+
+
+def read_raw(text: bytes, closers: tuple[bytes, ...]) -> tuple[bytes, int, bool] | None:
+    """The next piece of a string that runs to one of `closers`: its JSON, its length, and if it is the end.
+
+    A piece is a run that JSON holds as it is, one character that it escapes, or the closer.
+    """
+    end = min(start_of(closer, text) for closer in closers)
+    if end == 0:
+        return next(((b'"', len(closer), True) for closer in closers if text.startswith(closer)), None)
+    if run := _UNESCAPED.match(text, 0, end):
+        return run[0], run.end(), False
+    return json_bytes(text[:1].decode())[1:-1], 1, False
+
+
+def read_scalar(text: bytes) -> tuple[bytes, int] | None:
+    """A literal or a part of a number, as JSON and with its length. None within a literal."""
+    if number := _NUMBER_PART.match(text):
+        return number[0], number.end()
+    return next(((word, len(spelled)) for spelled, word in _WORDS.items() if text.startswith(spelled)), None)
+
+
+def start_of(marker: bytes, text: bytes) -> int:
+    """Where `marker` is, or else where the text ends in a part of it, or else the text's length."""
+    if (start := text.find(marker)) >= 0:
+        return start
+    start = text.find(marker[:1], max(len(text) - len(marker), 0))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[:1], start + 1)
+    return len(text) if start < 0 else start
+
+
+def json_bytes(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False).encode()

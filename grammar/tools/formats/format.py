@@ -1,0 +1,70 @@
+"""What describes a way of writing tool calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from formwork.grammar.constraints import Tool
+from formwork.grammar.tools.arguments.json import JSON
+from formwork.grammar.tools.arguments.syntax import ArgumentSyntax
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Calls are `opening`, then `before_name NAME before_arguments ARGUMENTS ending` each, then `closing`."""
+
+    name: str
+    trigger: str | None
+    """The start of the first call's markup. In free text, it commits the model to a call.
+
+    None where that start could as well begin an answer, so that only a tool's whole head commits.
+    """
+    before_name: str
+    before_arguments: str
+    ending: str
+    separator: str | None
+    """Between calls. None where a reply can hold just one."""
+    opening: str = ""
+    closing: str = ""
+    arguments: ArgumentSyntax[Any] = JSON
+    sorts_keys: bool = False
+    """Its models write an object's keys in alphabetical order."""
+    before_answer: str = ""
+    """Markup that starts a reply without calls. With it, no text comes before a call."""
+    markers: tuple[str, ...] = ()
+    """Parts of the markup that a tokenizer may have as special tokens."""
+    signs: tuple[str, ...] = ()
+    """What a prompt contains if its template writes this format, or asks for it."""
+
+    @property
+    def native(self) -> bool:
+        """Whether models are trained on it, and need no lesson in the prompt."""
+        return bool(self.signs)
+
+    def first_head(self, tool: Tool) -> str:
+        """The markup of a first call, up to its arguments."""
+        return self.opening + self.before_name + tool.name + self.before_arguments
+
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        """The text of calls, each a name and its arguments as JSON."""
+        written = (
+            self.before_name + name + self.before_arguments + self.arguments.write(arguments) + self.ending
+            for name, arguments in calls
+        )
+        return self.opening + (self.separator or "").join(written) + self.closing
+
+
+def json_list(name: str, start: str, signs: tuple[str, ...], end: str = "", gap: str = "") -> ToolFormat:
+    """The format `start gap [{"name": NAME, "arguments": {...}}, ...] end`, which several families share."""
+    return ToolFormat(
+        name=name,
+        trigger=start,
+        opening=f"{start}{gap}[",
+        before_name='{"name": "',
+        before_arguments='", "arguments": ',
+        ending="}",
+        separator=", ",
+        closing=f"]{end}",
+        markers=(start, end) if end else (start,),
+        signs=signs,
+    )

@@ -1,0 +1,5 @@
+"""Phi-4-mini: a JSON list between special tokens."""
+
+from formwork.grammar.tools.formats.format import json_list
+
+FORMATS = (json_list("phi_4", "<|tool_call|>", signs=("<|tool|>", "<|/tool|>"), end="<|/tool_call|>"),)

@@ -1,0 +1,137 @@
+"""Runs a schema's value checks on arguments that the model writes in another notation than JSON."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.guides.watcher import Cursor, Violation
+from formwork.grammar.json.watcher import JsonWatcher, Progress
+from formwork.grammar.protocols import Bitmask, Value
+from formwork.grammar.tools.arguments.scalars import json_bytes
+from formwork.grammar.tools.reader import Span
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.tokens import mask_of
+
+_MAY_BE_MARKUP = re.compile(rb"""["'\\<>\x00-\x1f]""")
+
+
+class Source(NamedTuple):
+    """A span, where its JSON starts in the translation, and the spans before it."""
+
+    span: Span
+    offset: int
+    earlier: "Source | None"
+
+    def reply_offset(self, offset: int) -> int:
+        """Where the text starts that gave this byte of the translation."""
+        source = self
+        while source.earlier is not None and source.offset > offset:
+            source = source.earlier
+        span, within = source.span, offset - source.offset
+        if within >= len(span.text):
+            return span.end
+        return span.start + within if span.end - span.start == len(span.text) else span.start
+
+
+class Translation(NamedTuple):
+    json: bytes
+    last: Source
+    checks: Progress
+    """The state of the schema's watcher, whose offsets count in `json`."""
+
+
+class TranslatedWatcher:
+    """As a `Watcher`, but it is given spans. The offsets that it gives back are the reply's."""
+
+    def __init__(self, watcher: JsonWatcher, vocabulary: Vocabulary) -> None:
+        self._watcher = watcher
+        self._not_literal = ~literal_tokens(vocabulary)
+
+    def begin(self, offset: int, passages: Passages | None) -> Translation:
+        return Translation(b"", Source(Span(b"", offset, offset), 0, None), self._watcher.begin(0, passages))
+
+    def advance(self, state: Translation, span: Span, read: int) -> Translation | Violation:
+        """`read` is how much of the reply has been read, which can be more than gave the span."""
+        json, last = state.json + span.text, Source(span, len(state.json), state.last)
+        checks = self._watcher.advance(state.checks, bytearray(json), len(json))
+        if isinstance(checks, Violation):
+            return _in_reply(checks, json, last, read)
+        return Translation(json, last, checks)
+
+    def finish(self, state: Translation, text: bytearray) -> Violation | None:
+        violation = self._watcher.finish(state.checks, bytearray(state.json))
+        return violation and _in_reply(violation, state.json, state.last, len(text))
+
+    def narrow(self, state: Translation, text: bytearray, mask: Bitmask) -> None:
+        """Only inside a string, and only for the tokens that mean there what they mean in JSON."""
+        if state.last.span.end == len(text) and not self._watcher.between_values(state.checks):
+            narrowed = mask.copy()
+            self._watcher.narrow(state.checks, bytearray(state.json), narrowed)
+            mask &= narrowed | self._not_literal
+
+    def in_quote(self, state: Translation) -> bool:
+        value = self._watcher.cursor(state.checks, bytearray(state.json)).value()
+        return value is not None and value.is_quote and value.written.startswith(b'"')
+
+    def may_hold(self, state: Translation, held: bytes) -> bool:
+        """Whether text that was held back in a string can be its end, or a part of it."""
+        as_part = held if held == b"\\" else json_bytes(held.decode(errors="ignore"))[1:-1]
+        texts = (bytearray(state.json + text) for text in (b'"', as_part))
+        return any(not isinstance(self._watcher.advance(state.checks, t, len(t)), Violation) for t in texts)
+
+    def held(self, state: Translation) -> int:
+        return state.last.reply_offset(self._watcher.held(state.checks))
+
+    def cursor(self, state: Translation, call: int, exits: list[bytes]) -> "TranslatedCursor":
+        return TranslatedCursor(self._watcher.cursor(state.checks, bytearray(state.json), call), exits)
+
+    def between_values(self, state: Translation) -> bool:
+        """Never, since the markup's whitespace is fixed."""
+        return False
+
+
+class TranslatedCursor:
+    """A `Cursor` in the translation, which offers only such text as the notation writes the same way."""
+
+    def __init__(self, cursor: Cursor, exits: list[bytes]) -> None:
+        self.pointer, self.call = cursor.pointer, cursor.call
+        self._cursor = cursor
+        self._exits = exits
+
+    def value(self) -> Value | None:
+        value = self._cursor.value()
+        return value and value._replace(listed=(), is_closed=False)
+
+    def continuation(self) -> tuple[bytes, int]:
+        text, needed = self._cursor.continuation()
+        plain = _MAY_BE_MARKUP.split(text, maxsplit=1)[0]
+        return plain, needed if needed <= len(plain) else 0
+
+    def examples(self) -> Iterator[bytes]:
+        for example in (b"", *self._cursor.examples()):
+            if not _MAY_BE_MARKUP.search(body := example.removesuffix(b'"')):
+                yield from (body + text for text in self._exits) if body != example or not body else [body]
+
+
+@lru_cache(maxsize=4)
+def literal_tokens(vocabulary: Vocabulary) -> Bitmask:
+    """The tokens that stand for their own bytes inside a string, in every notation."""
+    pieces, special = vocabulary.pieces, vocabulary.special_tokens
+    tokens = [t for t, piece in enumerate(pieces) if t not in special and not _MAY_BE_MARKUP.search(piece)]
+    return mask_of(tokens, vocabulary.mask_words)
+
+
+def _in_reply(violation: Violation, json: bytes, last: Source, read: int) -> Violation:
+    """Markup is several tokens that stand for one byte, so a retry at that byte starts before all of them.
+
+    A retry at a string's start goes to its first character: another delimiter would change nothing.
+    """
+    failed = violation.end - 1
+    inside = (retreat + json.startswith(b'"', retreat) for retreat in violation.retreats)
+    retreats = tuple(last.reply_offset(min(retreat, failed)) for retreat in inside)
+    span = last.span
+    if span.end - span.start == len(span.text):
+        return violation._replace(end=min(last.reply_offset(failed) + 1, read), retreats=retreats)
+    return violation._replace(end=read, retreats=retreats or (span.start,))
