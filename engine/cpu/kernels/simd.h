@@ -30,28 +30,24 @@ typedef VECTOR(int32_t, LANES) ints;
 typedef VECTOR(int16_t, LANES) halves;  // The bits of fp16 numbers, or narrowed integers.
 #define AT(type, address) (*(type *)(address))
 
-// `widen_bytes` turns 2 * LANES int8 into as many int16.
 #if LANES == 16
 INLINE floats multiply_add(floats a, floats b, floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE ints nearest(floats x) { return (ints)_mm512_cvtps_epi32(x); }
 INLINE floats from_halves(halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE halves to_halves(floats x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-INLINE ints widen_bytes(const void *bytes) { return (ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes)); }
 #elif LANES == 8
 INLINE floats multiply_add(floats a, floats b, floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE ints nearest(floats x) { return (ints)_mm256_cvtps_epi32(x); }
 INLINE floats from_halves(halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE halves to_halves(floats x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-INLINE ints widen_bytes(const void *bytes) { return (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes)); }
 #else
 INLINE floats multiply_add(floats a, floats b, floats sum) { return vfmaq_f32(sum, a, b); }
 INLINE floats larger(floats a, floats b) { return vmaxq_f32(a, b); }
 INLINE ints nearest(floats x) { return vcvtnq_s32_f32(x); }
 INLINE floats from_halves(halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE halves to_halves(floats x) { return (halves)vcvt_f16_f32(x); }
-INLINE ints widen_bytes(const void *bytes) { return (ints)vmovl_s8(vld1_s8(bytes)); }
 #endif
 
 INLINE floats splat(float x) { return x - (floats){0}; }
@@ -108,13 +104,6 @@ INLINE floats exp_nonpositive(floats x) {
     const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
     UNROLLED for (int term = 0; term < 6; term++) series = multiply_add(series, rest, splat(terms[term]));
     return series * (floats)((power + 127) << 23);
-}
-
-INLINE floats silu(floats x) {
-    floats small = exp_nonpositive(-magnitude(x));
-    ints negative = x < 0;
-    floats numerator = (floats)(((ints)small & negative) | ((ints)splat(1.0f) & ~negative));
-    return x * numerator / (1.0f + small);
 }
 
 // A tile is up to TILE rows by two vectors of sums, all of them in registers.

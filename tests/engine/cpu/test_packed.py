@@ -6,9 +6,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from cffi import FFI
 
-from formwork.engine.cpu.library import KERNELS, load
+from formwork.engine.cpu.library import ffi, load_kernels
 from formwork.engine.cpu.packed import ggml
 from formwork.engine.cpu.packed.packer import Packer
 from formwork.engine.weights.quantized import (
@@ -19,15 +18,13 @@ from formwork.engine.weights.quantized import (
     dequantize,
 )
 
-ffi = FFI()
-ffi.cdef((KERNELS / "linear_api.h").read_text())
 OUTPUTS, INPUTS = 37, 768
 Kind = gguf.GGMLQuantizationType
 
 
 @pytest.fixture(scope="module")
 def kernels():
-    return ffi.dlopen(load(KERNELS / "linear.c")._name)
+    return load_kernels()
 
 
 def ggml_matrix(kind, outputs=OUTPUTS):
