@@ -1,5 +1,6 @@
 """Scoring replies. It happens after the clock stops, since the client may share the server's cores."""
 
+import json
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,8 @@ class Report:
     """Valid replies only, so that speed can't come from saying less."""
     field_accuracy: float | None
     """The share of the expected records' leaves that came back, in a valid reply."""
+    f1: float | None
+    """Over values that are not null, so that saying nothing scores nothing. Extra values count against it."""
     tokens_per_s: float | None
     tokens_per_doc: float | None
     tokens_per_pass: float | None
@@ -58,14 +61,20 @@ def score(
     cases: Sequence[Case], replies: Sequence[Reply], *, model: str, concurrency: int, seconds: float
 ) -> Report:
     failures: Counter[str] = Counter()
-    fields = right = 0
+    fields = right = stated = true = hits = 0
     for case, reply in zip(cases, replies, strict=True):
         expected = set() if case.expected is None else set(_leaves(case.expected))
         fields += len(expected)
+        true_facts = _facts(case.expected)
+        true += true_facts.total()
         if failure := _failure(case, reply):
             failures[failure] += 1
-        elif expected:
-            right += len(expected.intersection(_leaves(parse(reply.text))))
+        elif case.expected is not None:
+            document = parse(reply.text)
+            right += len(expected.intersection(_leaves(document)))
+            stated_facts = _facts(document)
+            stated += stated_facts.total()
+            hits += (stated_facts & true_facts).total()
 
     valid = len(cases) - failures.total()
     answered = [reply for reply in replies if reply.error is None]
@@ -80,6 +89,7 @@ def score(
         seconds=seconds,
         docs_per_s=valid / seconds,
         field_accuracy=_ratio(right, fields),
+        f1=2 * hits / (stated + true) if true else None,
         tokens_per_s=_ratio(tokens, seconds),
         tokens_per_doc=_ratio(tokens, len(answered)),
         tokens_per_pass=_ratio(tokens, passes),
@@ -108,6 +118,15 @@ def _leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[Any,
     else:
         # In Python, True == 1.
         yield path, value, isinstance(value, bool)
+
+
+def _facts(value: Any, path: tuple[str, ...] = ()) -> Counter[tuple[Any, ...]]:
+    """A record's values that are not null. A list's items are taken whole, and in any order."""
+    if isinstance(value, dict):
+        return sum((_facts(member, (*path, key)) for key, member in value.items()), Counter())
+    if isinstance(value, list):
+        return Counter((path, json.dumps(item, sort_keys=True)) for item in value)
+    return Counter() if value is None else Counter([(path, value)])
 
 
 def _total(counts: list[int | None]) -> int | None:
