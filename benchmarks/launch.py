@@ -34,6 +34,11 @@ class Launched:
                 total += process.memory_info().rss
         return total / 2**20
 
+    def peak_megabytes(self) -> float:
+        """The most that each process has had resident since it started, mapped files included."""
+        pages = (Path(f"/proc/{process.pid}/status").read_text() for process in self.family())
+        return sum(int(page.partition("VmHWM:")[2].split()[0]) for page in pages) * 1024 / 1e6
+
     def samples(self) -> list[Sample]:
         page = httpx.get(f"{self.url}/metrics", timeout=30).raise_for_status().text
         return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
@@ -86,5 +91,5 @@ def _wait_until_healthy(server: Launched) -> None:
         with suppress(httpx.TransportError):
             if httpx.get(f"{server.url}/health").is_success:
                 return
-        time.sleep(0.5)
+        time.sleep(0.1)
     raise RuntimeError("The server did not start.")

@@ -1,6 +1,7 @@
 """Milliseconds a forward pass on the CPU, by row count, beside what the machine's limits would allow.
 
-python -m benchmarks.passes [--model MODEL] [--paths generic float32 16-bit int8]
+python -m benchmarks.passes [--model MODEL] [--paths generic float32 16-bit int8 int4]
+python -m benchmarks.passes --model FILE.gguf
 """
 
 import argparse
@@ -16,28 +17,32 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from benchmarks.launch import MODEL
 from formwork.engine.cpu.arena import Arena
-from formwork.engine.cpu.library import load
-from formwork.engine.models.build import build_runner
-from formwork.engine.models.loading import load_model
+from formwork.engine.cpu.compiler import load_compiled
+from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Runner, Segment
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from formwork.engine.weights.checkpoint import open_checkpoint
+from formwork.engine.weights.stock import streamed_model
 
 
 class Variant(NamedTuple):
     settings: dict[str, Any]
-    weight_bytes: int
-    float_products: bool
+    weight_bits: float
+    """In memory, with the scales."""
+    product_bits: int
+    """The weights' size that sets how fast the machine can multiply."""
 
 
 VARIANTS = {
-    "generic": Variant({"fused": False}, 2, True),
-    "float32": Variant({"dtype": "float32"}, 4, True),
-    "16-bit": Variant({}, 2, False),
-    "int8": Variant({"quantize": "int8"}, 1, False),
+    "generic": Variant({"fused": False}, 16, 32),
+    "float32": Variant({"dtype": "float32"}, 32, 32),
+    "16-bit": Variant({}, 16, 16),
+    "int8": Variant({"quantize": "int8"}, 8.5, 8),
+    "int4": Variant({"quantize": "int4"}, 5, 4),
 }
+PRODUCT_BITS = (4, 8, 16, 32)
 
 
 class Shape(NamedTuple):
@@ -61,21 +66,21 @@ SHAPES = {
     "1 row": Shape(1, 1, 1),
     "4 rows": Shape(1, 4, 4),
     "8 rows": Shape(1, 8, 8),
-    "16 sequences of 1 row": Shape(16, 1, 1),
-    "16 sequences of 4 rows": Shape(16, 4, 4),
+    "8 sequences of 1 row": Shape(8, 1, 1),
+    "8 sequences of 4 rows": Shape(8, 4, 4),
     "256 rows of a prompt": Shape(1, 256, 1, context=0),
     "1 row after 2,000": Shape(1, 1, 1, context=2000),
     "256 rows after 2,000": Shape(1, 256, 1, context=2000),
 }
-CACHE_TOKENS = 2560
+CACHE_TOKENS = 2304
 
 
 class Limits(NamedTuple):
     """Each is a rate a second."""
 
     bytes: float
-    float_products: float
-    integer_products: float
+    products: dict[int, float]
+    """By the bits of a weight."""
 
 
 def seconds(action: Callable[[], object], budget: float) -> list[float]:
@@ -87,19 +92,20 @@ def seconds(action: Callable[[], object], budget: float) -> list[float]:
     return times
 
 
-def measure_limits() -> Limits:
+def measure_limits(before: Limits | None = None) -> Limits:
+    """A shared machine's speed drifts, and a limit is the best that it did."""
     threads = torch.get_num_threads()
+    library = load_compiled([Path(__file__).with_name("limits.c")], [], ctypes.CDLL)
+    library.multiply_registers.restype = ctypes.c_double
+    products = {}
+    for bits in PRODUCT_BITS:
+        multiply = partial(library.multiply_registers, bits, ctypes.c_long(2_000_000), threads)
+        products[bits] = max(multiply() / min(seconds(multiply, 0.1)), before.products[bits] if before else 0)
     memory = Arena().empty(512 << 20, dtype=torch.uint8).fill_(1)
-    rates = []
-    for bits in (32, 16):
-        library = load(Path(__file__).with_name("limits.c"), f"-DWEIGHT_BITS={bits}")
-        library.multiply_registers.restype = ctypes.c_double
-        multiply = partial(library.multiply_registers, ctypes.c_long(2_000_000), threads)
-        rates.append(multiply() / min(seconds(multiply, 0.3)))
     read = partial(
         library.read_memory, ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory)), threads
     )
-    return Limits(len(memory) / min(seconds(read, 0.3)), *rates)
+    return Limits(max(len(memory) / min(seconds(read, 0.2)), before.bytes if before else 0), products)
 
 
 class Work:
@@ -110,6 +116,7 @@ class Work:
         self._layers = config.num_hidden_layers
         self._head = model.lm_head.weight.numel()
         self._body = sum(part.weight.numel() for part in model.model.modules() if isinstance(part, nn.Linear))
+        self.weights = self._body + self._head
         # For each position that a row sees: a key and a value for each head of each layer.
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._cached = 2 * self._layers * config.num_key_value_heads * head_dim
@@ -117,14 +124,16 @@ class Work:
 
     def floor(self, shape: Shape, variant: Variant, limits: Limits) -> float:
         """The seconds that reading memory or multiplying takes, whichever is longer."""
-        cache_bytes = shape.sequences * shape.context * self._cached * (4 if variant.float_products else 2)
-        reading = ((self._body + self._head) * variant.weight_bytes + cache_bytes) / limits.bytes
+        cache_bytes = (
+            shape.sequences * shape.context * self._cached * (4 if variant.product_bits == 32 else 2)
+        )
+        reading = (self.weights * variant.weight_bits / 8 + cache_bytes) / limits.bytes
         # Rows without logits skip nearly all of the last layer.
         rows = shape.rows - (shape.rows - shape.logit_rows) / self._layers
         linear = rows * self._body + shape.logit_rows * self._head
         attention = rows * (shape.context + shape.rows / 2) * self._attention
-        rate = limits.float_products if variant.float_products else limits.integer_products
-        return max(reading, shape.sequences * (linear / rate + attention / limits.float_products))
+        multiplying = linear / limits.products[variant.product_bits] + attention / limits.products[32]
+        return max(reading, shape.sequences * multiplying)
 
 
 def time_shapes(runner: Runner, budget: float) -> dict[str, float]:
@@ -141,16 +150,19 @@ def time_shapes(runner: Runner, budget: float) -> dict[str, float]:
     }
 
 
-def report(times: dict[str, dict[str, float]], work: Work, limits: Limits) -> None:
+def report(
+    times: dict[str, dict[str, float]], variants: dict[str, Variant], work: Work, limits: Limits
+) -> None:
+    rates = ", ".join(f"{rate / 1e9:.0f} G at {bits} bits" for bits, rate in limits.products.items())
     print(
-        f"{torch.get_num_threads()} threads read {limits.bytes / 1e9:.0f} GB/s, and do "
-        f"{limits.float_products / 1e9:.0f} G fp32 or {limits.integer_products / 1e9:.0f} G int16 "
-        "multiply-adds a second.\nMedian milliseconds with the whole head, and the floor that those set:\n"
+        f"{torch.get_num_threads()} threads read {limits.bytes / 1e9:.0f} GB/s. "
+        f"Multiply-adds a second: {rates}.\n"
+        "Median milliseconds with the whole head, and the floor that those set:\n"
     )
     print("| Pass |", " | ".join(times), "|\n" + "| --- " * (len(times) + 1) + "|")
     for label, shape in SHAPES.items():
         cells = [
-            f"{column[label] * 1e3:.1f} ({work.floor(shape, VARIANTS[name], limits) * 1e3:.1f})"
+            f"{column[label] * 1e3:.1f} ({work.floor(shape, variants[name], limits) * 1e3:.1f})"
             for name, column in times.items()
         ]
         print(f"| {label} |", " | ".join(cells), "|")
@@ -163,17 +175,19 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.6, help="how long to repeat each shape")
     arguments = parser.parse_args()
 
-    readings, times = [measure_limits()], {}
-    for name in arguments.paths:
-        options = EngineOptions(
-            model=arguments.model, device="cpu", kv_cache_tokens=CACHE_TOKENS, **VARIANTS[name].settings
-        )
-        model = load_model(options, lambda _: None)
-        work = Work(model)
-        times[name] = time_shapes(build_runner(model, options), arguments.seconds)
-        readings.append(measure_limits())
-    # A shared machine's speed drifts, and a limit is the best that it did.
-    report(times, work, Limits(*map(max, zip(*readings, strict=True))))
+    options = EngineOptions(model=arguments.model, device="cpu", kv_cache_tokens=CACHE_TOKENS)
+    checkpoint = open_checkpoint(options)
+    work = Work(streamed_model(checkpoint))
+    variants = {name: VARIANTS[name] for name in arguments.paths}
+    if (file := Path(arguments.model)).is_file():
+        bits = file.stat().st_size * 8 / work.weights
+        variants = {file.stem: Variant({}, bits, min(PRODUCT_BITS, key=lambda size: abs(size - bits)))}
+    limits, times = measure_limits(), {}
+    for name, variant in variants.items():
+        runner = build_runner(checkpoint, options.model_copy(update=variant.settings))
+        times[name] = time_shapes(runner, arguments.seconds)
+        limits = measure_limits(limits)
+    report(times, variants, work, limits)
 
 
 if __name__ == "__main__":
