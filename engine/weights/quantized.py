@@ -56,7 +56,9 @@ class GgmlMatrix(QuantizedMatrix):
         return replace(self, blocks=self.blocks[rows])
 
     def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
-        return torch.from_numpy(gguf.dequantize(self.blocks[rows].numpy(), self.type))
+        # As one long row, since the package has a cost for every 16 rows.
+        blocks = self.blocks[rows].reshape(1, -1).numpy()
+        return torch.from_numpy(gguf.dequantize(blocks, self.type)).view(-1, self.shape[1])
 
 
 @dataclass(frozen=True, eq=False)

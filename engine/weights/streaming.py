@@ -13,6 +13,8 @@ from formwork.engine.weights.quantized import Matrix, dequantize
 
 SLICE_WEIGHTS = 1 << 17
 """A slice this large is still in the processor's cache when it is multiplied."""
+MAPPED_WEIGHTS = 1 << 26
+"""A larger matrix is opened anew after this many, which frees the pages that were read."""
 
 
 class StreamedWeight(Tensor):
@@ -39,7 +41,7 @@ class StreamedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.linear and not kwargs and isinstance(args[1], cls):
-            return _linear(args[0], args[1].matrix(), *args[2:])
+            return _linear(*args)
         if function is functional.embedding:
             tokens, table = args
             return dequantize(table.matrix(), tokens.flatten()).unflatten(0, tokens.shape)
@@ -57,11 +59,14 @@ class StreamedWeight(Tensor):
         return function(*args, **kwargs)
 
 
-def _linear(states: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    outputs, inputs = matrix.shape
-    step = max(1, SLICE_WEIGHTS // inputs)
-    slices = (dequantize(matrix, slice(start, start + step)) for start in range(0, outputs, step))
-    result = torch.cat([functional.linear(states, part) for part in slices], -1)
+def _linear(states: Tensor, weight: StreamedWeight, bias: Tensor | None = None) -> Tensor:
+    outputs, inputs = weight.shape
+    rows, products = max(1, SLICE_WEIGHTS // inputs), []
+    for index, start in enumerate(range(0, outputs, rows)):
+        if index % (MAPPED_WEIGHTS // SLICE_WEIGHTS) == 0:
+            matrix = weight.matrix()
+        products.append(functional.linear(states, dequantize(matrix, slice(start, start + rows))))
+    result = torch.cat(products, -1)
     return result if bias is None else result + bias
 
 

@@ -11,6 +11,7 @@ from formwork.engine.weights.gguf.header import GgufTensor
 from formwork.engine.weights.quantized import dequantize
 
 LLAMA3_CONTEXT = 8192
+ROUNDING = 1e-4
 YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
@@ -111,11 +112,11 @@ def llama3_rope(metadata: Metadata, rope: dict[str, Any]) -> dict[str, Any]:
     context = min(LLAMA3_CONTEXT, metadata["context_length"] // 2)
     turns = context / (2 * math.pi) / rope["rope_theta"] ** (torch.arange(len(divisors)) / len(divisors))
     shares = (factor / divisors - 1) / (factor - 1)
-    if len(ramp := ((shares > 0) & (shares < 1)).nonzero().flatten()) >= 2:
+    if len(ramp := ((shares > ROUNDING) & (shares < 1 - ROUNDING)).nonzero().flatten()) >= 2:
         first, last = ramp[0], ramp[-1]
         span = float((turns[first] - turns[last]) / (shares[first] - shares[last]))
         low = float(turns[last] - shares[last] * span)
-        if torch.allclose(((turns.double() - low) / span).clamp(0, 1), shares, atol=1e-4):
+        if torch.allclose(((turns.double() - low) / span).clamp(0, 1), shares, atol=ROUNDING):
             return rope | {
                 "rope_type": "llama3",
                 "factor": factor,

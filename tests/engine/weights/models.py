@@ -1,5 +1,7 @@
 """Tiny models with random weights."""
 
+from copy import deepcopy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -34,6 +36,7 @@ def randomized(model):
 
 
 def language_model(model_type, **settings):
+    settings = deepcopy(settings)
     return randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | settings)))
 
 

@@ -1,0 +1,169 @@
+import os
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch.testing import assert_close
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.weights.gguf import locating
+from formwork.engine.weights.quantized import GgmlMatrix, QuantizedMatrix
+from formwork.engine.weights.stock import streamed_model, whole_model
+from tests.engine.weights.families import FAMILIES, LLAMA3, llama3_divisors
+from tests.engine.weights.gguf_files import converted, write_gguf
+from tests.engine.weights.models import logits, opened
+
+DOWN = "blk.1.ffn_down.weight"
+
+
+@pytest.fixture(scope="module")
+def mistral():
+    return converted("mistral")
+
+
+def assert_same_logits(path, model):
+    assert_close(logits(streamed_model(opened(path))), logits(model), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_comes_back_as_it_was(family, tmp_path):
+    model, *file = converted(family)
+    assert_same_logits(write_gguf(tmp_path / "model.gguf", *file), model)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss"])
+def test_reordered_matrices_stay_quantized(family, tmp_path):
+    model, *file = converted(family)
+    checkpoint = opened(write_gguf(tmp_path / "model.gguf", *file, Type.Q8_0))
+    for name, weight in model.state_dict().items():
+        assert_close(checkpoint.tensor(name), weight, atol=3e-3, rtol=0)
+        if weight.ndim > 1 and "proj" in name and "bias" not in name:
+            assert isinstance(checkpoint.matrix(name, 1 if weight.ndim == 3 else None), QuantizedMatrix)
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.BF16, Type.Q4_0, Type.Q5_1, Type.MXFP4])
+def test_a_whole_model_has_the_files_exact_values(kind, mistral, tmp_path):
+    checkpoint = opened(write_gguf(tmp_path / "model.gguf", *mistral[1:], kind))
+    model = whole_model(checkpoint, torch.device("cpu"), torch.float32)
+    expected = gguf.dequantize(gguf.quantize(mistral[3][DOWN].numpy(), kind), kind)
+    assert np.array_equal(model.model.layers[1].mlp.down_proj.weight, expected)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_k_quants_come_as_their_blocks(tmp_path):
+    _, architecture, metadata, tensors = converted("qwen3")
+    blocks = np.random.default_rng(0).integers(0, 64, (64, 144), np.uint8)
+    file = metadata | {"qwen3.feed_forward_length": 256}, tensors | {DOWN: (blocks, Type.Q4_K)}
+    matrix = opened(write_gguf(tmp_path / "model.gguf", architecture, *file)).matrix(
+        "model.layers.1.mlp.down_proj.weight"
+    )
+    assert (type(matrix), matrix.shape) == (GgmlMatrix, (64, 256))
+    assert np.array_equal(matrix.dequantize(slice(3, 40)), gguf.dequantize(blocks, Type.Q4_K)[3:40])
+
+
+@pytest.mark.parametrize(
+    ("family", "whole", "parts"),
+    [
+        ("llama", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ("qwen3_5", "attn_qkv_gate", ["attn_qkv", "attn_gate"]),
+        ("qwen3_5", "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"]),
+    ],
+)
+def test_tensors_that_the_converter_may_join(family, whole, parts, tmp_path):
+    model, architecture, metadata, tensors = converted(family)
+    tensors[f"blk.0.{whole}.weight"] = torch.cat([tensors.pop(f"blk.0.{part}.weight") for part in parts])
+    assert_same_logits(write_gguf(tmp_path / "model.gguf", architecture, metadata, tensors), model)
+
+
+@pytest.mark.parametrize(("head_dim", "factor"), [(128, 8.0), (64, 32.0)])
+def test_the_released_llama_3_rope_settings_are_recovered(head_dim, factor, mistral, tmp_path):
+    rope = LLAMA3 | {"rope_theta": 5e5, "factor": factor, "original_max_position_embeddings": 8192}
+    stated = {
+        "llama.context_length": 131072,
+        "llama.rope.freq_base": 5e5,
+        "llama.attention.key_length": head_dim,
+    }
+    file = mistral[2] | stated, mistral[3] | {"rope_freqs.weight": llama3_divisors(rope, head_dim)}
+    config = opened(write_gguf(tmp_path / "model.gguf", "llama", *file)).config
+    assert config.rope_parameters == pytest.approx(rope, rel=1e-4)
+
+
+def test_layers_for_multi_token_prediction_are_left_out(tmp_path):
+    model, architecture, metadata, tensors = converted("qwen3_5")
+    metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    tensors["blk.2.nextn.enorm.weight"] = torch.ones(64)
+    assert_same_logits(write_gguf(tmp_path / "model.gguf", architecture, metadata, tensors), model)
+
+
+def test_a_split_file_opens_by_any_part_and_names_a_missing_one(mistral, tmp_path):
+    write_gguf(tmp_path / "model.gguf", *mistral[1:], split_max_tensors=8)
+    first, second, last = sorted(tmp_path.iterdir())
+    assert_same_logits(second, mistral[0])
+    last.unlink()
+    with pytest.raises(ModelRefused, match=f"part {last.name} is missing"):
+        opened(first)
+    with pytest.raises(ModelRefused, match="one of 3 parts"):
+        opened(first.rename(tmp_path / "model.gguf"))
+
+
+def test_a_file_with_no_suffix_and_its_sampling_defaults(mistral, tmp_path):
+    _, architecture, metadata, tensors = mistral
+    metadata = metadata | {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
+    defaults = opened(write_gguf(tmp_path / "sha256-0", architecture, metadata, tensors)).generation_config
+    assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.7, 20, None)
+
+
+def test_repo_and_quant(mistral, tmp_path, monkeypatch):
+    snapshot, commit = tmp_path / "models--org--repo", "0" * 40
+    files = ["mmproj-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "README.md"]
+    files += [f"F16/m-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+    def download(repository, file):
+        (snapshot / "refs").mkdir(parents=True, exist_ok=True)
+        (snapshot / "refs/main").write_text(commit)
+        (path := snapshot / "snapshots" / commit / file).parent.mkdir(parents=True, exist_ok=True)
+        return write_gguf(path, *mistral[1:])
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(locating, "list_repo_files", lambda repository: files)
+    monkeypatch.setattr(locating, "hf_hub_download", download)
+    assert [path.name for path in locating.locate("org/repo:q4_k_m")] == ["m-Q4_K_M.gguf"]
+    assert [f"F16/{path.name}" for path in locating.locate("org/repo:F16")] == files[-2:]
+    with pytest.raises(ModelRefused, match=r"none of its GGUF files is Q4_K .*m-BF16\.gguf"):
+        opened("org/repo:Q4_K")
+    monkeypatch.delattr(locating, "list_repo_files")
+    assert_same_logits("org/repo:Q4_K_M", mistral[0])
+
+
+def test_a_file_that_is_cut_anywhere_gets_one_sentence(mistral, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", *mistral[1:])
+    cuts = {path.stat().st_size - 1: "cut short at the tensor output_norm.weight", 9000: "tensor token_embd"}
+    for size, reason in (cuts | dict.fromkeys(range(1400, 3, -13), "its header") | {0: "not a GGUF"}).items():
+        os.truncate(path, size)
+        with pytest.raises(ModelRefused, match=f"^Can't load .*{reason}.*\\.$"):
+            opened(path)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "reason"),
+    [
+        ({"general.architecture": "rwkv7"}, {}, "architecture is rwkv7"),
+        ({"general.type": "adapter"}, {}, "general.type is adapter"),
+        ({"llama.attention.causal": False}, {}, "not causal"),
+        ({"llama.context_length": None}, {}, "lacks context_length"),
+        ({"llama.rope.scaling.type": "novel"}, {}, "RoPE scaling, novel"),
+        ({}, {"rope_freqs.weight": torch.tensor([1.0, 3, 2, 4] * 4)}, "rope_freqs.weight is not Llama 3's"),
+        ({}, {DOWN: None}, f"lacks the tensor {DOWN}"),
+        ({}, {DOWN: torch.ones(64, 32)}, r"down_proj.weight has the shape \[64, 32\]"),
+        ({}, {DOWN: (np.zeros((64, 292), np.uint8), Type.Q8_K)}, f"{DOWN} has the type Q8_K"),
+        ({}, {DOWN: (np.zeros((64, 96), np.float32), 99)}, f"{DOWN} has ggml's type 99"),
+        ({}, {"blk.1.ffn_down.scale": torch.ones(1)}, "blk.1.ffn_down.scale has no place"),
+    ],
+)
+def test_what_is_not_supported_is_named(metadata, tensors, reason, mistral, tmp_path):
+    changed = mistral[2] | metadata, mistral[3] | tensors
+    file = ({key: value for key, value in each.items() if value is not None} for each in changed)
+    with pytest.raises(ModelRefused, match=reason):
+        logits(streamed_model(opened(write_gguf(tmp_path / "model.gguf", "llama", *file))))
