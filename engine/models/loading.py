@@ -41,7 +41,7 @@ def choose_dtype(checkpoint: Checkpoint, options: EngineOptions, device: torch.d
     stored = checkpoint.config.dtype
     if device.type == "cpu":
         # The CPU's runners convert the weights as they pack them, so a second rounding would only lose.
-        return torch.float32 if options.dtype == "float32" else stored or torch.float16
+        return torch.float32 if options.dtype == "float32" else stored or torch.float32
     if options.dtype != "auto":
         return getattr(torch, options.dtype)
     if stored != torch.float16 and torch.cuda.is_bf16_supported(including_emulation=False):

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.files import refusing
 from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
 from formwork.engine.weights.gguf.locating import is_gguf
 from formwork.engine.weights.pretrained import PretrainedCheckpoint
@@ -57,7 +58,11 @@ class Checkpoint(Protocol):
 
 
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
-    name = options.model
+    with refusing(options.model):
+        return _open(options.model, options.trust_remote_code)
+
+
+def _open(name: str, trust_remote_code: bool) -> Checkpoint:
     path = Path(name).expanduser()
     if not path.exists() and (name.startswith(("/", ".", "~")) or path.suffix == ".gguf"):
         raise ModelRefused(f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {name}.")
@@ -70,4 +75,4 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
             f" For GGUF, name a file, such as {files[0]}." if (files := sorted(path.glob("*.gguf"))) else ""
         )
         raise ModelRefused(f"The folder {name} has no config.json, so it holds no transformers model.{hint}")
-    return PretrainedCheckpoint(str(path) if name.startswith("~") else name, options.trust_remote_code)
+    return PretrainedCheckpoint(str(path) if name.startswith("~") else name, trust_remote_code)

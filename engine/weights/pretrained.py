@@ -27,11 +27,10 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 class PretrainedCheckpoint(LazyCheckpoint):
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.name, self.trust_remote_code = name, trust_remote_code
-        with refusing(name):
-            self.outer_config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-            self._quantization = _take_quantization(self.outer_config)
-            self._method = choose_method(self._quantization) if self._quantization else None
-            self.config = language_config(self.outer_config)
+        self.outer_config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        self._quantization = _take_quantization(self.outer_config)
+        self._method = choose_method(self._quantization) if self._quantization else None
+        self.config = language_config(self.outer_config)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

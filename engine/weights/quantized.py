@@ -11,6 +11,8 @@ from torch import Tensor
 
 Rows: TypeAlias = slice | Tensor
 ALL_ROWS = slice(None)
+SLICE_WEIGHTS = 1 << 17
+"""So many weights in fp32 stay in the processor's cache."""
 
 
 class QuantizedMatrix(ABC):
@@ -27,6 +29,10 @@ class QuantizedMatrix(ABC):
 
 
 Matrix: TypeAlias = Tensor | QuantizedMatrix
+
+
+def slice_rows(inputs: int) -> int:
+    return max(1, SLICE_WEIGHTS // inputs)
 
 
 def dense(matrix: Matrix) -> Tensor:
@@ -56,9 +62,12 @@ class GgmlMatrix(QuantizedMatrix):
         return replace(self, blocks=self.blocks[rows])
 
     def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
-        # As one long row, since the package has a cost for every 16 rows.
-        blocks = self.blocks[rows].reshape(1, -1).numpy()
-        return torch.from_numpy(gguf.dequantize(blocks, self.type)).view(-1, self.shape[1])
+        blocks, inputs = self.blocks[rows], self.shape[1]
+        values, step = torch.empty(len(blocks), inputs), slice_rows(inputs)
+        for source, target in zip(blocks.split(step), values.split(step), strict=True):
+            # As one long row, since the package has a cost for every 16 rows.
+            target.view(-1).numpy()[:] = gguf.dequantize(source.flatten().numpy(), self.type)
+        return values
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.quantized import Matrix, dequantize, slice_rows
 
-SLICE_WEIGHTS = 1 << 17
-"""A slice this large is still in the processor's cache when it is multiplied."""
-MAPPED_WEIGHTS = 1 << 26
-"""A larger matrix is opened anew after this many, which frees the pages that were read."""
+MAPPED_SLICES = 512
+"""A larger matrix is opened anew after this many slices, which frees the pages that were read."""
 
 
 class StreamedWeight(Tensor):
@@ -61,9 +59,9 @@ class StreamedWeight(Tensor):
 
 def _linear(states: Tensor, weight: StreamedWeight, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
-    rows, products = max(1, SLICE_WEIGHTS // inputs), []
+    rows, products = slice_rows(inputs), []
     for index, start in enumerate(range(0, outputs, rows)):
-        if index % (MAPPED_WEIGHTS // SLICE_WEIGHTS) == 0:
+        if index % MAPPED_SLICES == 0:
             matrix = weight.matrix()
         products.append(functional.linear(states, dequantize(matrix, slice(start, start + rows))))
     result = torch.cat(products, -1)

@@ -25,17 +25,16 @@ SAMPLING_KEYS = {
 class GgufCheckpoint(LazyCheckpoint):
     def __init__(self, name: str) -> None:
         self.name = name
-        with refusing(name):
-            paths = locate(name)
-            headers = [read_header(path) for path in paths]
-            tensors = {name: tensor for _, table in headers for name, tensor in table.items()}
-            self._metadata = metadata = Metadata(headers[0][0], tensors)
-            _check_kind(metadata, len(paths))
-            self._family = FAMILIES[metadata.architecture]
-            self.config = self.outer_config = AutoConfig.for_model(**self._family.config(metadata))
-            self.config.name_or_path = name
-            self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
-            self.fingerprint = fingerprint_files(paths, self.config.to_json_string())
+        paths = locate(name)
+        headers = [read_header(path) for path in paths]
+        tensors = {name: tensor for _, table in headers for name, tensor in table.items()}
+        self._metadata = metadata = Metadata(headers[0][0], tensors)
+        _check_kind(metadata, len(paths))
+        self._family = FAMILIES[metadata.architecture]
+        self.config = self.outer_config = AutoConfig.for_model(**self._family.config(metadata))
+        self.config.name_or_path = name
+        self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
+        self.fingerprint = fingerprint_files(paths, self.config.to_json_string())
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -98,7 +98,7 @@ class _Parser:
         metadata = {}
         for _ in range(key_count):
             (key,) = self._strings(1)
-            (metadata[key],) = self._values(*self._numbers("I"), 1)
+            (metadata[key],) = self._values(self._numbers("I")[0], 1)
         entries = []
         for _ in range(tensor_count):
             (name,), (dimensions,) = self._strings(1), self._numbers("I")

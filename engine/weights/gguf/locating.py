@@ -25,10 +25,10 @@ def is_gguf(name: str) -> bool:
 def locate(name: str) -> list[Path]:
     """The model's files in order. What the hub's cache lacks is downloaded."""
     if (path := Path(name).expanduser()).is_file():
-        parts = [path.with_name(part) for part in _parts(path.name)]
-        if missing := [part.name for part in parts if not part.is_file()]:
+        paths = [path.with_name(part) for part in _parts(path.name)]
+        if missing := [part.name for part in paths if not part.is_file()]:
             raise Unreadable(f"its part {missing[0]} is missing")
-        return parts
+        return paths
     repository, _, quantization = name.rpartition(":")
     if cached := _cached(repository, quantization):
         return cached

@@ -131,7 +131,7 @@ def _sentencepiece(
         scored = len(set(scores)) > 1
         merges = generate_merges(pieces, {token: scores[i] if scored else -i for token, i in pieces.items()})
     backend = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if metadata.get(PREFIX + "add_space_prefix", True):
         encoding, decoding = [normalizers.Prepend(SPACE), *encoding], [*decoding, decoders.Strip(" ", left=1)]

@@ -87,6 +87,7 @@ def test_the_released_llama_3_rope_settings_are_recovered(head_dim, factor, mist
     }
     file = mistral[2] | stated, mistral[3] | {"rope_freqs.weight": llama3_divisors(rope, head_dim)}
     config = opened(write_gguf(tmp_path / "model.gguf", "llama", *file)).config
+    assert config.rope_parameters.pop("rope_type") == rope.pop("rope_type")
     assert config.rope_parameters == pytest.approx(rope, rel=1e-4)
 
 

@@ -33,7 +33,8 @@ def _llama(metadata: Metadata) -> dict[str, Any]:
 
 
 def _mistral3(metadata: Metadata) -> dict[str, Any]:
-    config = decoder_config(metadata) | {"sliding_window": None}
+    config = decoder_config(metadata)
+    config["sliding_window"] = None
     if (temperature := metadata.get("attention.temperature_scale")) is None:
         return config | {"model_type": "mistral"}
     config["rope_parameters"] |= {
