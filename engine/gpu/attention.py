@@ -11,8 +11,6 @@ from formwork.engine.gpu.layout import PassBuffers, max_splits
 from formwork.engine.models.layers import AttentionLayer, StatefulLayers
 
 BLOCK_SIZE = 16
-_TILE_ROWS = 64
-"""The least that Hopper's matrix unit takes. Reading the cache bounds a step even where most are empty."""
 _MAX_DIM = 512
 _MERGED_HEADS = 4
 
@@ -26,13 +24,13 @@ def attention_obstacle(layers: Sequence[AttentionLayer]) -> str | None:
             return "the model's keys and values differ in size"
         if layer.key_dim > _MAX_DIM:
             return f"the model's heads are wider than {_MAX_DIM}"
-        if layer.heads > _TILE_ROWS * layer.kv_heads:
-            return f"more than {_TILE_ROWS} of the model's heads share a KV head"
+        if layer.heads > _tile_rows(layer) * layer.kv_heads:
+            return f"more than {_tile_rows(layer)} of the model's heads share a KV head"
     return None
 
 
 def tile_tokens(layers: Sequence[AttentionLayer]) -> int:
-    return min(_TILE_ROWS // (layer.heads // layer.kv_heads) for layer in layers)
+    return min(_tile_rows(layer) // (layer.heads // layer.kv_heads) for layer in layers)
 
 
 class TritonAttention:
@@ -78,7 +76,7 @@ class TritonAttention:
             POOLS=len(buffers.slots),
             WINDOW=layer.window,
             SOFTCAP=layer.softcap,
-            ROWS=_TILE_ROWS,
+            ROWS=_tile_rows(layer),
             PADDED_DIM=padded_dim,
             **_tuning(dim, cache.dtype),
         )
@@ -95,6 +93,11 @@ class TritonAttention:
             PADDED_DIM=padded_dim,
         )
         return output
+
+
+def _tile_rows(layer: AttentionLayer) -> int:
+    """64 is the least that Hopper's matrix unit takes, but that many of the widest heads spill registers."""
+    return 64 if layer.key_dim <= 256 else 32
 
 
 def _with_strides(states: Tensor, dtype: torch.dtype) -> tuple[Tensor, int, int]:

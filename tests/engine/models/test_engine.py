@@ -30,7 +30,7 @@ KINDS = [
     "qwen3_5_vl",
     "ministral3",
 ]
-SHARED = "Copy the sample as it is, and keep its order: "
+SHARED = "Copy the sample as it is, and keep its order:</s>"
 WORDS = Regex("[a-f]{9} and then [g-m]{9}")
 CHECKED = JsonSchema(json.dumps({"type": "string", "pattern": "^[ab]{3}$", "not": {"pattern": "ab|ba|aaa"}}))
 
