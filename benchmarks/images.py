@@ -83,7 +83,8 @@ def read_with(llm: LLM, image: Image.Image) -> str:
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
     completion: Any = llm.chat(
         [{"role": "user", "content": content}],
-        structured_outputs={"json": SCHEMA, "show_schema": False},
+        structured_outputs={"json": SCHEMA},
+        show_schema=False,
         temperature=0,
         max_tokens=MAX_TOKENS,
     )

@@ -32,7 +32,9 @@ KINDS = [
 ]
 SHARED = "Copy the sample as it is, and keep its order:</s>"
 WORDS = Regex("[a-f]{9} and then [g-m]{9}")
-CHECKED = JsonSchema(json.dumps({"type": "string", "pattern": "^[ab]{3}$", "not": {"pattern": "ab|ba|aaa"}}))
+CHECKED = JsonSchema(
+    json.dumps({"type": "integer", "minimum": 1000, "maximum": 9999, "not": {"multipleOf": 2}})
+)
 
 
 class RecordedRunner:
@@ -86,8 +88,8 @@ async def test_no_technique_changes_a_reply_and_every_row_has_the_stock_logits(
             pytest.skip("the family has no fused layers")
         return runners[0]
 
-    def ask(text, constraint=WORDS, **fields):
-        return Request(tokenizer.encode(SHARED + text), SamplingParams(seed=1), constraint, **fields)
+    def ask(text):
+        return Request(tokenizer.encode(SHARED + text), SamplingParams(seed=1), WORDS)
 
     monkeypatch.setattr(loading, "_choose_runner", record)
     limits = {"step_tokens": 24, "kv_cache_tokens": 112, "max_running": 4}
@@ -113,8 +115,11 @@ async def test_no_technique_changes_a_reply_and_every_row_has_the_stock_logits(
         assert choices[1].text != choices[0].text
         assert engine.totals.preemptions > 0
 
-        checked = await generate(engine, ask("checked", CHECKED, choices=2))
-        assert [result.text for result in checked] == ['"bbb"'] * 2
+        even_first = SamplingParams(
+            temperature=0, logit_bias=dict(zip(tokenizer.encode("23"), (99, 50), strict=True))
+        )
+        checked = await generate(engine, replace(ask("checked"), sampling=even_first, constraint=CHECKED))
+        assert int(checked.text) % 2 == 1
         assert engine.totals.grammar_retries > 0
     runners[0].assert_follows(model)
 
