@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from inspect import signature
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from formwork.engine.cpu.build import build_fused_runner
 from formwork.engine.cpu.library import NotFusable
@@ -15,6 +13,7 @@ from formwork.engine.engine import Engine
 from formwork.engine.errors import ModelRefused
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
 from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.generation import find_stop_tokens, read_template, sampling_defaults
 from formwork.engine.models.linear import pack_matrices
 from formwork.engine.models.loading import choose_device, choose_dtype, load_whole_model
 from formwork.engine.models.lora import attach_adapters
@@ -33,10 +32,7 @@ from formwork.grammar.vocabulary import Vocabulary
 
 Progress = Callable[[str], None]
 
-QUANTIZED_TOLERANCE = 0.2
-"""As a share of the logits' spread, like `Reference.tolerance`."""
 LEAST_WEIGHT_BYTES = 0.5
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
@@ -51,16 +47,16 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
     skeleton = _prepare(checkpoint, options, progress)
     tokenizer = checkpoint.tokenizer
     if options.chat_template:
-        tokenizer.chat_template = _read_template(options.chat_template)
-    stop_tokens = _stop_tokens(checkpoint, tokenizer)
-    vision = _open_vision(checkpoint, options, device, progress)
+        tokenizer.chat_template = read_template(options.chat_template)
+    stop_tokens = find_stop_tokens(checkpoint, tokenizer)
+    vision = _open_vision(checkpoint, options, progress)
     if vision and (whole := vision.family.whole_tokens) > (options.step_tokens or STEP_TOKENS):
         least = whole if options.step_tokens or device.type == "cpu" else None
         options = options.model_copy(update={"step_tokens": least})
     runner = _choose_runner(checkpoint, skeleton, options, progress)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
     sampler = partial(create_sampler, options.sampler, device, vocabulary.size)
-    defaults = _sampling_defaults(checkpoint) if options.generation_config == "auto" else None
+    defaults = sampling_defaults(checkpoint) if options.generation_config == "auto" else None
     return Engine(runner, sampler, tokenizer, vocabulary, options, vision=vision, generation_config=defaults)
 
 
@@ -94,7 +90,7 @@ def _choose_runner(
     if device.type == "cpu" and options.fused:
         progress("Preparing the fused CPU layers")
         try:
-            return _build_fused(checkpoint, options)
+            return build_fused_runner(checkpoint, options)
         except NotFusable as reason:
             if options.quantize:
                 refuse(config, f"{options.quantize} needs the fused CPU layers, but {reason}")
@@ -102,19 +98,6 @@ def _choose_runner(
     elif options.quantize:
         refuse(config, f"{options.quantize} needs the fused layers, on the CPU")
     return _build_on_stock_layers(checkpoint, skeleton, options, device)
-
-
-def _build_fused(checkpoint: Checkpoint, options: EngineOptions) -> Runner:
-    build: Any = build_fused_runner
-    if "checkpoint" not in signature(build).parameters:
-        return build(load_whole_model(checkpoint, options), options)
-    runner = build(checkpoint, options)
-    reference = Reference(streamed_model(checkpoint))
-    if not (error := reference.error(runner)) <= (
-        QUANTIZED_TOLERANCE if options.quantize else reference.tolerance
-    ):
-        raise NotFusable(f"their logits are {error:.1%} off the model's stock forward pass")
-    return runner
 
 
 def _build_on_stock_layers(
@@ -147,34 +130,9 @@ def _build_on_stock_layers(
     return runner
 
 
-def _open_vision(
-    checkpoint: Checkpoint, options: EngineOptions, device: torch.device, progress: Progress
-) -> ImageEncoder | None:
-    dtype = torch.float32 if device.type == "cpu" else choose_dtype(checkpoint, options, device)
+def _open_vision(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> ImageEncoder | None:
     try:
-        return open_encoder(checkpoint, device, dtype, max_context(checkpoint.config))
+        return open_encoder(checkpoint, options)
     except ModelRefused as reason:
         progress(f"Serving text only. {reason}")
         return None
-
-
-def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = checkpoint.generation_config
-    stated = {name: value for name in SAMPLING_DEFAULTS if (value := getattr(config, name, None)) is not None}
-    return stated | {"temperature": 0.0} if config.do_sample is False else stated
-
-
-def _read_template(path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ModelRefused(f"Can't read the chat template {path}: {error}.") from error
-
-
-def _stop_tokens(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    declared = checkpoint.generation_config.eos_token_id
-    tokens = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    stop_tokens = [token for token in dict.fromkeys(tokens) if token is not None]
-    if not stop_tokens:
-        raise ModelRefused("The model names no end-of-sequence token, so no reply could stop.")
-    return stop_tokens

@@ -29,10 +29,6 @@ class Batch(NamedTuple):
     """The block tables, of shape (segments, blocks, pools), padded with zeros."""
 
     @property
-    def block_tables(self) -> Indexes:
-        return self.tables[:, :, 0]
-
-    @property
     def adapters(self) -> Indexes:
         """Each row's adapter, or -1 for the base model."""
         adapters = [-1 if segment.adapter is None else segment.adapter for segment in self.segments]

@@ -26,11 +26,6 @@ def free_host_bytes() -> int:
     return free
 
 
-def spare_host_bytes() -> int:
-    """What the KV cache takes by default."""
-    return int(free_host_bytes() * HOST_SHARE)
-
-
 def host_cache_sizes(
     costs: CacheCosts, options: EngineOptions, block_size: int, step_tokens: int, max_context: int
 ) -> CacheSizes:
@@ -43,25 +38,3 @@ def host_cache_sizes(
             f"and {free / 1e9:.1f} GB are free. Lower --kv-cache-tokens."
         )
     return sizes
-
-
-def host_block_count(options: EngineOptions, block_size: int, token_bytes: int, max_context: int) -> int:
-    free = free_host_bytes()
-    # Pages are committed as the cache fills, so one that is too large would kill the server much later.
-    if (wanted := (options.kv_cache_tokens or 0) * token_bytes) > free:
-        raise ModelRefused(
-            f"A KV cache of {options.kv_cache_tokens:,} tokens needs {wanted / 1e9:,.1f} GB, "
-            f"and {free / 1e9:.1f} GB are free. Lower --kv-cache-tokens."
-        )
-    return block_count(options, block_size, token_bytes, spare_host_bytes(), max_context)
-
-
-def block_count(
-    options: EngineOptions, block_size: int, token_bytes: int, spare_bytes: int, max_context: int
-) -> int:
-    if options.kv_cache_tokens is not None:
-        return -(-options.kv_cache_tokens // block_size)
-    tokens = min(spare_bytes // token_bytes, options.max_running * max_context)
-    if tokens < block_size:
-        raise ModelRefused("The model leaves no memory for a KV cache. Choose a smaller one, or free some.")
-    return tokens // block_size

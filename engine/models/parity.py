@@ -14,6 +14,8 @@ from formwork.engine.protocols import Runner, RunnerInfo, Segment
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
 """Well above the rounding noise of each type, as a share of the logits' spread."""
+EXPERTS_TOLERANCE = 0.1
+"""Rounding can tip a router to another expert."""
 
 
 class Reference:
@@ -28,6 +30,8 @@ class Reference:
             logits = model(input_ids=tokens[None].to(model.device), use_cache=False).logits[0]
         self._logits = logits.float().cpu()
         self.tolerance = TOLERANCES[logits.dtype if model.device.type == "cpu" else model.dtype]
+        if any(hasattr(module, "is_transposed") for module in model.modules()):
+            self.tolerance = max(self.tolerance, EXPERTS_TOLERANCE)
 
     def error(self, runner: Runner) -> float:
         """How far the runner is off, as a share of the logits' spread. It overwrites the first blocks.

@@ -18,6 +18,9 @@ from formwork.engine.errors import (
     PromptTooLong,
     Unavailable,
 )
+from formwork.engine.models.architecture import max_context
+from formwork.engine.models.loading import choose_device
+from formwork.engine.options import EngineOptions
 from formwork.engine.vision.embedded import PromptImages
 from formwork.engine.vision.families import FAMILIES, VisionFamily
 from formwork.engine.vision.prompt import EncodedImage, expand_prompt
@@ -111,7 +114,7 @@ class ImageEncoder:
             )
             raise PromptTooLong(message, "prompt")
         try:
-            features = tower()(inputs)
+            features = torch.cat([tower()(part) for part in family.parts(inputs)], 1)
         except MemoryError as error:
             raise Overloaded(
                 "The device has no memory for this image now. Try again, or send a smaller one."
@@ -121,9 +124,7 @@ class ImageEncoder:
         return EncodedImage(image.digest, tokens, features, family.rope_positions(inputs))
 
 
-def open_encoder(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, max_length: int
-) -> ImageEncoder | None:
+def open_encoder(checkpoint: Checkpoint, options: EngineOptions) -> ImageEncoder | None:
     """None for a model whose images are not supported. Raises `ModelRefused` if its files are at fault."""
     config = checkpoint.outer_config
     if config.model_type not in FAMILIES or not config.vision_config:
@@ -132,10 +133,9 @@ def open_encoder(
         processor = AutoImageProcessor.from_pretrained(
             checkpoint.name, backend="pil", trust_remote_code=False
         )
-    load_tower = cache(partial(VisionTower, checkpoint, device, dtype))
+    load_tower = cache(partial(VisionTower, checkpoint, options))
     # On the CPU, text alone costs no memory for it. A GPU's caches take all that is free, so it comes first.
-    if device.type != "cpu":
+    if choose_device(options.device).type != "cpu":
         load_tower()
-    return ImageEncoder(
-        FAMILIES[config.model_type](config, processor, checkpoint.tokenizer), load_tower, max_length
-    )
+    family = FAMILIES[config.model_type](config, processor, checkpoint.tokenizer)
+    return ImageEncoder(family, load_tower, max_context(checkpoint.config))

@@ -33,6 +33,10 @@ class VisionFamily(ABC):
     def tokens(self, inputs: BatchFeature) -> list[int]:
         """What replaces the placeholder, given the image processor's result."""
 
+    def parts(self, inputs: BatchFeature) -> list[BatchFeature]:
+        """What the tower takes one at a time, which keeps its activations small."""
+        return [inputs]
+
     @property
     def rope_axes(self) -> tuple[int, ...]:
         return ()
@@ -61,6 +65,10 @@ class SmolVlm(VisionFamily):
         ]
         text = "".join([*lines, "\n" if lines else "", edge, "<global-img>", tile, edge])
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def parts(self, inputs: BatchFeature) -> list[BatchFeature]:
+        names, tiles = {"pixel_values", "pixel_attention_mask"} & set(inputs), inputs["pixel_values"].shape[1]
+        return [BatchFeature({name: inputs[name][:, [tile]] for name in names}) for tile in range(tiles)]
 
 
 class Qwen3Vl(VisionFamily):

@@ -1,20 +1,29 @@
 """A multimodal model's vision tower and projector, as transformers has them."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from inspect import signature
 
 import torch
 from torch import Tensor
 from transformers import BatchFeature
 
+from formwork.engine.cpu.compiler import NotFusable
 from formwork.engine.models.device import running_on
+from formwork.engine.models.loading import choose_device, choose_dtype
+from formwork.engine.options import EngineOptions
+from formwork.engine.vision.packing import pack_tower
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.stock import vision_model
 
 
 class VisionTower:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+        device = choose_device(options.device)
+        dtype = torch.float32 if device.type == "cpu" else choose_dtype(checkpoint, options, device)
         self._model = vision_model(checkpoint, device, dtype).base_model
+        if device.type == "cpu" and options.fused and options.dtype != "float32":
+            with suppress(NotFusable):  # The start-up message has said why, for the language model.
+                pack_tower(self._model)
         self._device, self._dtype = device, dtype
         # On a stream of its own, its kernels run between those of the language model's steps.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -22,7 +31,7 @@ class VisionTower:
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
     def __call__(self, inputs: BatchFeature) -> Tensor:
-        """One image's `EncodedImage.features`, on the host."""
+        """One image's or part's `EncodedImage.features`, on the host."""
         encode = self._model.get_image_features
         wanted = signature(encode).parameters
         with running_on(self._device), self._stream or nullcontext():

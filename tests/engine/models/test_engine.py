@@ -13,6 +13,7 @@ import torch
 
 from formwork.engine import loading
 from formwork.engine.errors import ModelRefused
+from formwork.engine.models.generation import read_template
 from formwork.engine.options import EngineOptions
 from formwork.engine.request import Request, SamplingParams
 from formwork.grammar.constraints import JsonSchema, Regex
@@ -84,8 +85,7 @@ async def test_no_technique_changes_a_reply_and_every_row_has_the_stock_logits(
 
     def record(*arguments):
         runners.append(RecordedRunner(choose(*arguments)))
-        if not runners[0].info.description.startswith(path):
-            pytest.skip("the family has no fused layers")
+        assert runners[0].info.description.startswith(path)
         return runners[0]
 
     def ask(text):
@@ -136,10 +136,10 @@ async def test_loading_leaves_the_process_alone_and_closing_frees_the_runner(tmp
 
     def watch(*arguments):
         runner = choose(*arguments)
-        parts.extend(
-            weakref.ref(part) for part in (runner, *vars(runner).values()) if hasattr(part, "__weakref__")
+        own = (
+            part for part in vars(runner).values() if type(part).__module__.startswith(("formwork", "torch"))
         )
-        parts.remove(weakref.ref(runner.info))
+        parts.extend(weakref.ref(part) for part in (runner, *own) if part is not runner.info)
         return runner
 
     save_tiny_model("qwen3_5", tmp_path)
@@ -164,5 +164,20 @@ async def test_the_chat_template_and_sampling_defaults_come_from_where_the_optio
     async with load(tmp_path, chat_template=str(template), generation_config="auto", **options) as engine:
         assert engine.generation_config == defaults
         assert engine.tokenizer.chat_template == "Q:\n{{ messages[0].content }}"
-    with pytest.raises(ModelRefused, match=r"chat template .*absent"):
-        load(tmp_path, chat_template=str(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (None, "No such file"),
+        (b" \r\n", "is empty"),
+        ("é".encode("utf-16"), "not in UTF-8"),
+        (b"a\n{% if %}", "line 2"),
+    ],
+)
+def test_a_chat_template_that_cannot_be_used_is_refused(tmp_path, content, fault):
+    path = tmp_path / "own.jinja"
+    if content:
+        path.write_bytes(content)
+    with pytest.raises(ModelRefused, match=rf"own\.jinja.*{fault}"):
+        read_template(str(path))

@@ -10,6 +10,7 @@ from formwork.engine.protocols import Runner
 from tests.engine.models.caches import Caches
 from tests.engine.models.tiny import (
     FAMILIES,
+    GENERIC_ONLY,
     VOCAB_SIZE,
     random_tokens,
     run,
@@ -41,14 +42,20 @@ def model_and_logits(name):
 
 
 @pytest.fixture(
-    scope="module", params=[(name, path) for name in FAMILIES for path in ("generic", "fused")], ids="-".join
+    scope="module",
+    params=[
+        (name, path)
+        for name in FAMILIES
+        for path in ("generic", "fused")
+        if path == "generic" or name not in GENERIC_ONLY
+    ],
+    ids="-".join,
 )
 def case(request):
     name, path = request.param
     model, expected = model_and_logits(name)
     runner = runner_for(model, dtype="float32", fused=path == "fused", max_running=4)
-    if not runner.info.description.startswith(path):
-        pytest.skip("the family has no fused layers")
+    assert runner.info.description.startswith(path)
     return Case(runner, *expected)
 
 

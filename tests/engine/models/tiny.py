@@ -61,10 +61,7 @@ FUSED = {
 }
 GENERIC_ONLY = {
     "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **MIXED_LAYERS}),
-    "gemma3": ("gemma3_text", MIXED_LAYERS),
     "gpt2": ("gpt2", {}),
-    "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, **MIXED_LAYERS}),
-    "mixtral": ("mixtral", {"num_local_experts": 2}),
     "stablelm": ("stablelm", {"hidden_size": 128}),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
 }
@@ -139,6 +136,9 @@ MINISTRAL_ROPE = YARN_ROPE | {"original_max_position_embeddings": 16, "factor": 
 TEXT_MODELS = {
     **FUSED,
     **GENERIC_ONLY,
+    "gemma3": ("gemma3_text", MIXED_LAYERS),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, **MIXED_LAYERS}),
+    "mixtral": ("mixtral", {"num_local_experts": 2}),
     "phi3": ("phi3", PHI3),
     "granitemoe": ("granitemoe", {**MULTIPLIERS, "num_local_experts": 4, "intermediate_size": 64}),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
@@ -154,7 +154,7 @@ TEXT_MODELS = {
 
 IMAGE_TOKEN = VOCAB_SIZE - 1
 """`random_tokens` never gives it, nor the two before it, which stand for video and audio."""
-TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 SQUARE_TOWER = TOWER | {"image_size": 32, "patch_size": 8}
 QWEN_TOWER = TOWER | {"out_hidden_size": 96, "patch_size": 4, "num_position_embeddings": 16}
 QWEN_VISION = {"vision_config": QWEN_TOWER, "video_token_id": IMAGE_TOKEN - 1}

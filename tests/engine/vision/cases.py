@@ -57,9 +57,10 @@ def save_multimodal_model(name, folder):
     return *save_tiny_model(name, folder), processor
 
 
-def open_tiny_encoder(folder, max_length=256):
-    checkpoint = open_checkpoint(EngineOptions(model=str(folder)))
-    return checkpoint, open_encoder(checkpoint, torch.device("cpu"), torch.float32, max_length)
+def open_tiny_encoder(folder, dtype="float32"):
+    options = EngineOptions(model=str(folder), device="cpu", dtype=dtype)
+    checkpoint = open_checkpoint(options)
+    return checkpoint, open_encoder(checkpoint, options)
 
 
 async def image_case(name, folder, sizes):

@@ -24,7 +24,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def encoder(folder):
-    _, encoder = open_tiny_encoder(folder, max_length=32)
+    _, encoder = open_tiny_encoder(folder)
+    encoder.max_length = 32
     yield encoder
     encoder.close()
 

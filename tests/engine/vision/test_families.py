@@ -24,15 +24,14 @@ async def test_two_images_in_chunks_beside_text_give_the_stock_logits(name, tmp_
             device="cpu", dtype="float32", fused=fused, kv_cache_tokens=512, max_running=4
         )
         runner = build_runner(case.checkpoint, options)
+        assert runner.info.description.startswith("fused" if fused else "generic")
         caches = Caches(runner)
         sequence, text = caches.sequence(case.tokens, images=case.images), caches.sequence(case.tokens[:4])
         for step, end in enumerate([*ends, len(case.tokens) - 2]):
             start = sequence.computed
             logits = run(runner, text.next(1), sequence.next(end - start))
             expected = case.logits[[step, *range(start, end)]]
-            torch.testing.assert_close(
-                logits, expected, atol=1e-3, rtol=0, msg=lambda text, fused=fused: f"{fused=}: {text}"
-            )
+            torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
         torch.testing.assert_close(run(runner, sequence.next()), case.logits[-2:], atol=1e-3, rtol=0)
 
 
@@ -53,3 +52,16 @@ async def test_the_prompts_tokens_are_those_of_transformers_processor(name, tmp_
     tokens, _ = await encoder.encode(tokenizer.encode(text), images)
     encoder.close()
     assert tokens == expected
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3_vl", "gemma4_vl"])
+async def test_a_packed_tower_is_close_to_the_stock_one(name, tmp_path):
+    save_multimodal_model(name, tmp_path)
+    embeddings = []
+    for dtype in ("float32", "auto"):
+        _, encoder = open_tiny_encoder(tmp_path, dtype)
+        _, images = await encoder.encode([encoder.family.placeholder], [Noise(40, 48)])
+        encoder.close()
+        embeddings.append(torch.cat([span.embeddings for span in images.spans]))
+    stock, packed = embeddings
+    assert 0 < (packed - stock).norm() / stock.norm() < 0.005
