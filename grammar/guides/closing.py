@@ -52,7 +52,7 @@ class ClosingGuide:
 
     @property
     def settled(self) -> int:
-        if self._closing or self._stopped:
+        if self._closing or self._guide.has_stopped:
             return self._position
         bound = self._guide.settled
         return next(point.position for point in reversed(self._checkpoints) if point.position <= bound)
@@ -82,7 +82,7 @@ class ClosingGuide:
             return ending[:1] == [token] and self._guide.accept(token)
         if (self._at_limit and token not in self._stop_tokens) or not self._guide.accept(token):
             return False
-        if self._checkpoint_due and not self._stopped and (checkpoint := self._checkpoint()):
+        if self._checkpoint_due and not self._guide.has_stopped and (checkpoint := self._checkpoint()):
             self._checkpoints.append(checkpoint)
         return True
 
@@ -121,10 +121,6 @@ class ClosingGuide:
     def _at_limit(self) -> bool:
         """Whether there is room for the stop token only."""
         return self._position >= self._limit - 1
-
-    @property
-    def _stopped(self) -> bool:
-        return self._position > 0 and self._guide.tokens[-1] in self._stop_tokens
 
     @property
     def _checkpoint_due(self) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.closing import ClosingGuide
+from formwork.grammar.guides.leading_space import LeadingSpaceGuide
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.search import search_ending
@@ -19,13 +20,18 @@ class MatcherGrammar:
         self.backends = backends
 
     def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
-        guide = self._plain(Passages(source))
-        return guide if close_within is None else ClosingGuide(guide, close_within, self.find_ending)
+        plain = self._plain(Passages(source))
+        guide = self.wrap(plain, close_within)
+        return LeadingSpaceGuide(guide, self.backends) if leading_space else guide
+
+    def wrap(self, plain: MatcherGuide, close_within: int | None) -> Guide:
+        return plain if close_within is None else ClosingGuide(plain, close_within, self.find_ending)
 
     def _plain(self, passages: Passages | None) -> MatcherGuide:
         return self.plain_guide(passages) if self.plain_guide.__code__.co_argcount > 1 else self.plain_guide()
 
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:
+        """A guide that admits exactly the constraint, and neither closes nor repairs."""
         return MatcherGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:

@@ -37,6 +37,10 @@ class MatcherGuide:
     def conforming(self) -> int:
         return len(self.tokens)
 
+    @property
+    def has_stopped(self) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in self.backends.vocabulary.stop_tokens
+
     def cursor(self) -> Cursor | None:
         return None
 

@@ -1,7 +1,7 @@
 """A guide whose matcher admits too much: a watcher checks the rest, and a failure is taken back."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import Generic
 
@@ -38,6 +38,8 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         """The watcher's state at each position."""
         self.offsets = [0]
         """The length of the text at each position."""
+        self.also_held: Callable[[], int] = self.text.__len__
+        """The offset from which a guide around this one may take text back."""
         self._layout = layout
         self._pieces = backends.vocabulary.pieces
         self._stop_tokens = backends.vocabulary.stop_tokens
@@ -49,9 +51,9 @@ class WatchedGuide(MatcherGuide, Generic[State]):
 
     @property
     def settled(self) -> int:
-        if self.tokens and self.tokens[-1] in self._stop_tokens:
+        if self.has_stopped:
             return len(self.tokens)
-        held = self.position_of(self.watcher.held(self.states[-1]))
+        held = self.position_of(min(self.watcher.held(self.states[-1]), self.also_held()))
         return max(held, min(self._floor, len(self.tokens)))
 
     def cursor(self) -> Cursor | None:

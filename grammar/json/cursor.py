@@ -39,7 +39,7 @@ class JsonCursor:
     def value(self) -> Value | None:
         if (slot := self.scan.slot) is None:
             return None
-        is_closed = all(form.type in ("null", "boolean") for form in slot.forms)
+        is_closed = slot.types <= {"null", "boolean"}
         return Value(self.pointer, self.written, slot.listed, is_closed, bool(self.scan.quoted), self.call)
 
     def continuation(self) -> tuple[bytes, int]:
@@ -60,7 +60,7 @@ class JsonCursor:
         for form in frame.forms:
             if isinstance(form, ArrayForm) and form.contains is not None and not written:
                 yield example_of(self.slots, form.contains)
-        if frame.unique and any(form.type == "number" for form in slot.forms):
+        if frame.unique and "number" in slot.types:
             numbers = range(len(frame.seen) + 1)
             yield from (b"]", *(b"%d%c" % (number, end) for end in b"]," for number in numbers))
 

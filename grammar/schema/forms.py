@@ -132,6 +132,11 @@ class Slot:
         return bool(self.values or self.forms)
 
     @cached_property
+    def types(self) -> frozenset[str]:
+        """Of the forms. Listed values don't count."""
+        return frozenset(form.type for form in self.forms)
+
+    @cached_property
     def quotes(self) -> list[Form]:
         """If there are any, a string here must be a passage of the source, or a listed value."""
         return [form for form in self.forms if form.is_quote]

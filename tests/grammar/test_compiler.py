@@ -54,13 +54,13 @@ def test_a_refusal_is_counted_and_not_cached(fresh):
 
 def test_a_matcher_has_one_owner_and_comes_back_reset(fresh):
     grammar, vocabulary = fresh.compile_now(constant(12)), byte_vocabulary()
-    first, second = grammar.guide(), grammar.guide()
+    first, second = grammar.plain_guide(None), grammar.plain_guide(None)
     assert first.matcher is not second.matcher
     assert first.accept(encode(vocabulary, "1")[0])
     first.release()
     first.release()
     assert fresh.stats.matchers_checked_out == 1
-    third = grammar.guide()
+    third = grammar.plain_guide(None)
     assert third.matcher is first.matcher
     assert legal(third, vocabulary) == encode(vocabulary, "1")
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import legal_tokens
 
 
@@ -74,5 +75,20 @@ def wandering(vocabulary, random):
     def choose(tokens, allowed):
         picks = [allowed[random.randrange(len(allowed))] for _ in range(random.choice((1, 200)))]
         return min(picks, key=lambda token: len(vocabulary.pieces[token]))
+
+    return choose
+
+
+def meaning(vocabulary, *texts):
+    """A model that goes on with the first of `texts` that it can. Otherwise it hurries to an end."""
+    scripts = [text.encode() for text in texts]
+    index = retokenizer_for(vocabulary).index
+    hurried = [*vocabulary.stop_tokens, *(index.of_byte[byte] for byte in b'"}],Z:07')]
+
+    def choose(tokens, allowed):
+        written = b"".join(vocabulary.pieces[token] for token in tokens)
+        rests = [script[len(written) :] for script in scripts if script.startswith(written)]
+        wishes = [token for rest in rests for token in index.within(rest)[-1:] or vocabulary.stop_tokens]
+        return next((token for token in wishes + hurried if token in allowed), allowed[-1])
 
     return choose
