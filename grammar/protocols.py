@@ -23,7 +23,7 @@ class Intervention:
 
     pointer: str
     """A JSON pointer into the document, or into a call's arguments."""
-    kind: Literal["rewritten", "loop_ended", "closed"]
+    kind: Literal["rewritten", "loop_ended", "closed", "nulled"]
     original: str | None = None
     """What the model wrote, where the value was rewritten."""
     call: int | None = None

@@ -59,6 +59,12 @@ class Passages:
     def ends(self) -> list[int]:
         return [end for _, end in self._units]
 
+    @cached_property
+    def line_ends(self) -> frozenset[int]:
+        """The offsets of the spaces that stand for a line break."""
+        lines = [words for line in self.source.splitlines() if (words := " ".join(line.split()))]
+        return frozenset(end - 1 for end in accumulate(len(_escape(line)) + 1 for line in lines[:-1]))
+
     def starting_where(self, keep: Callable[[int], bool]) -> "Passages":
         """Only the passages whose start is kept."""
         kept = Passages(self.source)

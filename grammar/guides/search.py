@@ -45,9 +45,9 @@ _CLASSES = bytes.maketrans((string.digits + string.ascii_letters).encode(), b"0"
 
 
 def search_ending(
-    guide: MatcherGuide, enough: int, markers: Sequence[Move] = (), example: bytes = b""
+    guide: MatcherGuide, enough: int, markers: Sequence[int] = (), example: bytes = b""
 ) -> list[int] | None:
-    """`markers` are tried whole, as markup needs, and `example` is a text that may end it."""
+    """`markers` are the special tokens that the grammar uses, and `example` is a text that may end it."""
     start = len(guide.tokens)
     try:
         for tries, closers in product((FEW_TRIES, MAX_TRIES), (_CLOSERS, [])):
@@ -61,7 +61,7 @@ def search_ending(
 
 class _Search:
     def __init__(
-        self, guide: MatcherGuide, closers: list[bytes], markers: Sequence[Move], example: bytes, tries: int
+        self, guide: MatcherGuide, closers: list[bytes], markers: Sequence[int], example: bytes, tries: int
     ) -> None:
         self._guide = guide
         self._closers = closers
@@ -69,7 +69,7 @@ class _Search:
         self._vocabulary = guide.backends.vocabulary
         self._retokenizer = guide.backends.retokenizer
         self._stop = (self._vocabulary.stop_tokens[0],)
-        self._markers = [(marker,) if isinstance(marker, int) else marker for marker in markers]
+        self._markers = [(marker,) for marker in markers]
         self._example = example
         self._start = len(guide.tokens)
         self._start_stage(tries)
@@ -129,9 +129,9 @@ class _Search:
             yield split(forced)
             return
         yield self._stop
-        yield from self._markers
         if cursor := self._guide.cursor():
             yield from map(split, list(cursor.examples()))
+        yield from self._markers
         if self._example and self._allows(split(self._example) + self._stop):
             yield split(self._example)
         recent = self._since_closer(path)

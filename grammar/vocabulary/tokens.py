@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,8 +67,8 @@ class TokenIndex:
 
     def within(self, text: bytes) -> list[int]:
         """The tokens that `text` starts with."""
-        lengths = range(1, min(len(text), self.longest) + 1)
-        return [token for length in lengths for token in self.equal_to(text[:length])]
+        prefixes = takewhile(self.has_prefix, (text[:length] for length in range(1, len(text) + 1)))
+        return [token for prefix in prefixes for token in self.equal_to(prefix)]
 
     def along(self, text: bytes) -> list[int]:
         """The tokens that agree with `text` for as long as both go on."""

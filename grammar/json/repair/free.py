@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.recovery import STOP
 from formwork.grammar.json.repair.dates import Shape, read_moment
 from formwork.grammar.json.repair.enums import matching_options, means_absent
@@ -22,6 +23,7 @@ from formwork.grammar.vocabulary.tokens import is_legal, mask_of
 _STRING = re.compile(rb'\s*"((?:[^"\\\n\xff]|\\.)*+)')
 _BARE_NUMBER = re.compile(rf"\s*-?[^\d\s\"]{{0,4}} ?(?:{NUMBER})?")
 _UNFINISHED_GROUP = re.compile(r"(?:[,.'’]| \d{0,2})?")  # noqa: RUF001 (the Swiss separator)
+_NEXT_WORD = re.compile(rb" ?[^ \\]{1,24}")
 _ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
 
 
@@ -133,29 +135,71 @@ class FreeNumber(FreeValue):
 
 
 @dataclass
-class InnerQuote(FreeValue):
-    """A `"` that may belong to the text of a string, and not end it."""
+class Misstep(FreeValue):
+    """One token inside a string. It is replaced at once, and the model goes on from there."""
 
     before: bytes
     """The string up to `start`."""
-    after: bytes | None
-    """The text since the quote, once it has been taken to close the string."""
 
     @property
     def key(self) -> Hashable:
         return self.start
+
+    def is_over(self, written: bytes) -> bool:
+        return True
+
+    def rewrite(self, written: bytes) -> Rewrite:
+        return Rewrite(_string_in(self.before) + written.decode(errors="ignore"), self.replacements(written))
+
+    @abstractmethod
+    def replacements(self, written: bytes) -> list[bytes]: ...
+
+
+@dataclass
+class InnerQuote(Misstep):
+    """A `"` that may belong to the text of a string, and not end it."""
+
+    after: bytes | None
+    """The text since the quote, once it has been taken to close the string."""
 
     def widen(self, mask: Bitmask, tokens: FreeTokens) -> None:
         mask |= tokens.inner_quote if self.after is None else tokens.after_inner_quote
         if self.after == b"" and has_open_quote(self.before):
             mask |= tokens.second_quote
 
-    def is_over(self, written: bytes) -> bool:
-        return True
+    def replacements(self, written: bytes) -> list[bytes]:
+        return [written.replace(b'"', b'\\"', 1)]
 
-    def rewrite(self, written: bytes) -> Rewrite:
-        original = _string_in(self.before) + written.decode(errors="ignore")
-        return Rewrite(original, [written.replace(b'"', b'\\"', 1)])
+
+@dataclass
+class NearQuote(Misstep):
+    """A passage's next word in another case, or a comma or `\\n` where the source breaks the line."""
+
+    passages: Passages
+
+    def widen(self, mask: Bitmask, tokens: FreeTokens) -> None:
+        def near_tokens() -> Bitmask:
+            return mask_of(
+                [token for variant, _ in self._variants() for token in tokens.index.within(variant)],
+                len(mask),
+            )
+
+        mask |= self.passages.memo(NearQuote, near_tokens) if self.before == b'"' else near_tokens()
+
+    def replacements(self, written: bytes) -> list[bytes]:
+        return sorted(
+            {text[: len(written)] for variant, text in self._variants() if variant.startswith(written)}
+        )
+
+    def _variants(self) -> set[tuple[bytes, bytes]]:
+        """What the model might write next, each with what the source has there."""
+        offsets = self.passages.after(self.before[1:])
+        words = {word[0] for offset in offsets if (word := _NEXT_WORD.match(self.passages.text, offset))}
+        cases = (str.lower, str.title, str.upper)
+        found = {(case(word.decode(errors="ignore")).encode(), word) for word in words for case in cases}
+        return found | (
+            {(b",", b" "), (b"\\n", b" ")} if self.passages.line_ends.intersection(offsets) else set()
+        )
 
 
 def has_open_quote(string: bytes) -> bool:

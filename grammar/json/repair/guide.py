@@ -19,7 +19,7 @@ from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.guides.wrapper import GuideWrapper
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
-from formwork.grammar.json.repair.free import FreeValue, InnerQuote, free_tokens
+from formwork.grammar.json.repair.free import FreeValue, Misstep, free_tokens
 from formwork.grammar.json.repair.loops import Loop, find_loop, held_by_loops
 from formwork.grammar.json.repair.places import free_value
 from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
@@ -143,8 +143,8 @@ class RepairingGuide(GuideWrapper):
         if detour := self._detour:
             return ForcedRun([] if detour.tokens else [detour.first])
         if rests := self._rests():
-            # A closing quote is left to the inner guide, which may join it with what follows.
-            shared = re.sub(rb'(?<!\\)"$', b"", commonprefix(rests) or b"")  # noqa: RUF071 (bytes, not paths)
+            # A closing quote or a space is left, since its token may hold what follows too.
+            shared = re.sub(rb'(?<!\\)"$| $', b"", commonprefix(rests) or b"")  # noqa: RUF071 (bytes, not paths)
             tokens = self._plain.backends.retokenizer.encode(self._plain.tokens, shared) if shared else None
             return ForcedRun(accepted_run(self, self._position, tokens or self.inner.forced_run().tokens))
         value = self._free_value()
@@ -196,7 +196,11 @@ class RepairingGuide(GuideWrapper):
     def _ends_detour(self, detour: _Detour, token: int) -> bool:
         count = len(detour.tokens)
         is_spent = count >= MAX_DETOUR_TOKENS or self._is_at_limit(self._position + count)
-        return is_spent or detour.value.is_over(self._written(detour, token))
+        return (
+            is_spent
+            or token in self._vocabulary.stop_tokens
+            or detour.value.is_over(self._written(detour, token))
+        )
 
     def _is_at_limit(self, position: int) -> bool:
         return self._limit is not None and position >= self._limit - 1
@@ -209,7 +213,7 @@ class RepairingGuide(GuideWrapper):
         self._repaired[value.key] = None if options == [json_string(original)] else (value.start, done)
         if not options or not value.is_over(written):
             return self._position
-        return self._replace(value.start, options, value.key if isinstance(value, InnerQuote) else None)
+        return self._replace(value.start, options, value.key if isinstance(value, Misstep) else None)
 
     def _end_loop(self) -> int:
         loop, cursor = self._loop(), self._cursor()

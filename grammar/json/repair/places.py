@@ -7,7 +7,14 @@ from weakref import WeakKeyDictionary
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.repair.dates import Shape, shape_of
-from formwork.grammar.json.repair.free import FreeNumber, FreeString, FreeValue, InnerQuote, has_open_quote
+from formwork.grammar.json.repair.free import (
+    FreeNumber,
+    FreeString,
+    FreeValue,
+    InnerQuote,
+    NearQuote,
+    has_open_quote,
+)
 from formwork.grammar.json.repair.numbers import formatted_numbers
 from formwork.grammar.schema.forms import Slot
 
@@ -58,7 +65,11 @@ def _in_string(cursor: JsonCursor, passages: Passages, slot: Slot, start: int) -
         or _precedes_quote(passages, written + b" ")
     ):
         return InnerQuote(len(cursor.text), cursor.pointer, cursor.call, False, written, None)
-    return None
+    return (
+        NearQuote(len(cursor.text), cursor.pointer, cursor.call, False, written, passages)
+        if slot.quotes
+        else None
+    )
 
 
 def _after_string(

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
+from formwork.grammar.guides.passages import Passages
 from tests.grammar.walks import decode, encode, generate, legal, record, wandering, writing
 
 TEXT = {"type": "string"}
@@ -125,7 +126,7 @@ def test_sources_share_a_grammar_and_a_long_repetitive_one_is_told_apart(grammar
     grammar, stem = grammar_of(QUOTE), "word " * 40
     assert grammar.check(f'"{stem}two"', f"{stem}one {stem}two").accepted
     assert not grammar.check(f'"{stem}two"', f"{stem}one two").accepted
-    guide = grammar.guide(source="ab")
+    guide = grammar.plain_guide(Passages("ab"))
     assert guide.accept(encode(vocabulary, '"')[0])
     assert {vocabulary.pieces[token] for token in legal(guide, vocabulary)} == {b"a", b"ab"}
     guide.release()

@@ -108,6 +108,29 @@ def test_a_string_goes_on_past_an_inner_quote(reply_to, schema, sentence):
     assert [(done.pointer, done.kind) for done in reply.interventions] == [("/a", "rewritten")]
 
 
+@pytest.mark.parametrize(
+    ("tries", "value"),
+    [
+        (['"Indian food"', '"indian food"'], "indian food"),
+        (['"Elm Road, Leeds"', '"Elm Road Leeds"'], "Elm Road Leeds"),
+        (['"Elm Road\\nLeeds"', '"Elm Road Leeds"'], "Elm Road Leeds"),
+        (['"Elm, Road"', '"Elm"'], "Elm"),
+    ],
+)
+def test_a_quote_follows_the_model_through_another_case_or_a_line_break(reply_to, tries, value):
+    hurried = [*tries[:1], '"Elm Road"', '"at"'] if value != "Elm" else []
+    reply = reply_to(
+        TEXT | {"x-quote": True}, *hurried, *tries, source="Get indian food at Elm Road\r\n  Leeds"
+    )
+    assert reply.value == value
+    assert len(reply.interventions) == bool(hurried)
+
+
+def test_a_stop_token_never_ends_a_reply_in_a_free_value(grammar_of, vocabulary):
+    reply = generate(grammar_of(NUMBER).guide(), vocabulary, meaning(vocabulary, "$", "7"), 9)
+    assert decode(vocabulary, reply.tokens) == "7"
+
+
 def test_a_value_that_the_source_has_in_quotes_ends_at_its_quote(reply_to):
     reply = reply_to(TEXT, '"notes.txt"', source='Open "notes.txt" now')
     assert (reply.value, reply.interventions) == ("notes.txt", ())

@@ -132,7 +132,7 @@ def assert_exact(grammar, vocabulary, valid, invalid):
 
 
 def reaches_last_validation(grammar, vocabulary, text):
-    guide = grammar.guide()
+    guide = grammar.plain_guide(None)
     try:
         if all(map(guide.accept, encode(vocabulary, text))) and guide.matcher.accept(
             vocabulary.stop_tokens[0]

@@ -30,7 +30,7 @@ def reply_of(grammar, vocabulary, *texts, coalesce=True):
 
 
 def advanced(grammar, vocabulary, text):
-    guide = grammar.guide()
+    guide = grammar.plain_guide(None)
     assert all(map(guide.accept, encode(vocabulary, text)))
     return guide
 
@@ -107,7 +107,7 @@ def test_an_illegal_token_is_not_retried(grammar_of, vocabulary):
 
 
 def test_the_last_validation_catches_a_mask_that_admits_too_much(grammar_of, vocabulary):
-    guide = grammar_of(STRING).guide()
+    guide = grammar_of(STRING).plain_guide(None)
     guide.watcher = grammar_of(STRING | {"maxLength": 1}).watcher
     assert all(map(guide.accept, encode(vocabulary, '"long"')))
     assert not guide.accept(vocabulary.stop_tokens[0])
