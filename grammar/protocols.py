@@ -44,6 +44,8 @@ class Value(NamedTuple):
     """Whether a string here must be a passage of the source."""
     call: int | None = None
     """The index of the tool call, where the value is one of its arguments."""
+    is_independent: bool = False
+    """Whether any other of its choices could take its place, and leave the finished document valid."""
 
 
 class Guide(Protocol):

@@ -62,8 +62,6 @@ class Backends:
                 self._built[name] = _build(name, self.vocabulary)
             return self._built[name]
 
-    engine = backend
-
 
 def try_source(source: Source) -> None:
     """Compile a source and take its first step, over a vocabulary of bytes."""

@@ -14,7 +14,3 @@ class Source:
     form: Literal["json_schema", "lark", "ebnf"]
     """Both backends take a JSON schema. Lark is for llguidance, and EBNF for xgrammar."""
     text: str
-
-    @property
-    def engine(self) -> BackendName:
-        return self.backend

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
 from formwork.grammar.guides.layout import VALUE_STARTS
 from formwork.grammar.guides.matching import MatcherGuide
-from formwork.grammar.guides.search import search_ending  # noqa: F401
 from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
 from formwork.grammar.vocabulary.tokens import mask_of
 

@@ -20,15 +20,12 @@ class MatcherGrammar:
         self.backends = backends
 
     def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
-        plain = self._plain(Passages(source))
+        plain = self.plain_guide(Passages(source))
         guide = self.wrap(plain, close_within)
         return LeadingSpaceGuide(guide, self.backends) if leading_space else guide
 
     def wrap(self, plain: MatcherGuide, close_within: int | None) -> Guide:
         return plain if close_within is None else ClosingGuide(plain, close_within, self.find_ending)
-
-    def _plain(self, passages: Passages | None) -> MatcherGuide:
-        return self.plain_guide(passages) if self.plain_guide.__code__.co_argcount > 1 else self.plain_guide()
 
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:
         """A guide that admits exactly the constraint, and neither closes nor repairs."""
@@ -38,7 +35,7 @@ class MatcherGrammar:
         return search_ending(guide, enough)
 
     def check(self, text: str, source: str | None = None) -> Verdict:
-        guide = self._plain(None if source is None else Passages(source))
+        guide = self.plain_guide(None if source is None else Passages(source))
         try:
             return check_text(guide, self.backends, text)
         finally:

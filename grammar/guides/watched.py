@@ -34,7 +34,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         super().__init__(pool, backends)
         self.watcher = watcher
         self.text = bytearray()
-        self.states = [watcher.begin(0, passages) if passages else watcher.begin(0)]
+        self.states = [watcher.begin(0, passages)]
         """The watcher's state at each position."""
         self.offsets = [0]
         """The length of the text at each position."""
@@ -57,7 +57,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return max(held, min(self._floor, len(self.tokens)))
 
     def cursor(self) -> Cursor | None:
-        return self.watcher.cursor(self.states[-1], self.text) if hasattr(self.watcher, "cursor") else None
+        return self.watcher.cursor(self.states[-1], self.text)
 
     def place(self) -> Place | None:
         """Where the text stands in its layout, if forced runs are to continue that."""

@@ -40,7 +40,11 @@ class JsonCursor:
         if (slot := self.scan.slot) is None:
             return None
         is_closed = slot.types <= {"null", "boolean"}
-        return Value(self.pointer, self.written, slot.listed, is_closed, bool(self.scan.quoted), self.call)
+        is_independent = all(frame.takes_any_member for frame in self.scan.frame.outwards()) and not any(
+            form.is_validated for form in slot.forms if form.type in ("null", "boolean")
+        )
+        is_quote = bool(self.scan.quoted)
+        return Value(self.pointer, self.written, slot.listed, is_closed, is_quote, self.call, is_independent)
 
     def continuation(self) -> tuple[bytes, int]:
         quoted = self._open_quote()

@@ -63,6 +63,16 @@ class Frame(NamedTuple):
         return form.unique if isinstance(form, ArrayForm) else None
 
     @property
+    def takes_any_member(self) -> bool:
+        """Whether the container stays valid whichever valid value a member has."""
+        if not self.forms:
+            return True
+        form, *others = self.forms
+        relates_items = isinstance(form, ArrayForm) and (form.unique or form.contains is not None)
+        has_listed = any(isinstance(value, dict | list) for value in self.slot.values)
+        return not (others or relates_items or has_listed or self.is_validated)
+
+    @property
     def held(self) -> int:
         """Where text may be taken back from, on account of this container or one around it."""
         if self.held_outside < NOTHING_HELD or not self.forms:

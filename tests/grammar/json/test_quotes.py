@@ -105,10 +105,20 @@ def test_the_rest_of_a_word_is_forced_and_the_rest_of_the_passage_is_a_draft(gra
     source = "We met Ingeborg Nyström there."
     guide = grammar_of(record(who=QUOTE | {"type": ["string", "null"]})).guide(source=source)
     assert all(map(guide.accept, encode(vocabulary, '{"who":')))
-    assert guide.value() == ("/who", b"", (b"null",), False, True, None)
+    assert guide.value() == ("/who", b"", (b"null",), False, True, None, True)
     assert all(map(guide.accept, encode(vocabulary, ' "In')))
     assert decode(vocabulary, guide.forced_run().tokens) == "geborg"
     assert guide.draft().decode() == "geborg Nyström there."
+    guide.release()
+
+
+@pytest.mark.parametrize(
+    "keyword", [{}, {"uniqueItems": True}, {"contains": TEXT}, {"not": {"const": [None]}}]
+)
+def test_an_item_is_independent_unless_the_array_relates_its_items(grammar_of, vocabulary, keyword):
+    guide = grammar_of({"type": "array", "items": {"type": ["string", "null"]}} | keyword).guide()
+    assert guide.accept(*encode(vocabulary, "["))
+    assert guide.value().is_independent == (not keyword)
     guide.release()
 
 

@@ -1,1 +1,0 @@
-from formwork.grammar.guides.layout import *  # noqa: F403
