@@ -1,5 +1,6 @@
-"""Runs a vision tower's linear maps on the fused CPU path's 16-bit matrices."""
+"""Runs a vision tower's linear maps and attention on the fused CPU path's 16-bit kernels."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,18 @@ import torch
 from cffi import FFI
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.activations import GELUTanh
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from formwork.engine.cpu.compiler import KERNELS, load_compiled
+from formwork.engine.cpu.library import address
 from formwork.engine.cpu.packed.packer import Packer
 from formwork.engine.cpu.packed.readers import GRAIN
 
-SOURCES = (Path(__file__).with_name("product.c"), KERNELS / "linear.c")
+ATTENTION = "formwork_vision"
+SOURCES = (Path(__file__).with_name("kernels.c"), KERNELS / "linear.c")
 GELU_AFTER = {"fc1": "activation_fn", "linear_fc1": "act_fn"}
 """The first map of the towers' MLPs, and the activation that follows it, by their attributes' names."""
 
@@ -22,16 +28,21 @@ ffi.cdef((KERNELS / "linear_api.h").read_text())
 ffi.cdef("""
 void multiply_rows(const Matrix *, const void *, int, const void *, int, void *, void *, int);
 int block_rows(void);
+void attend_all(const void *, const void *, const void *, void *, int, int, int, float, void *, size_t, int);
 """)
 
 
+@cache
+def _kernels() -> Any:
+    return load_compiled(SOURCES, [], ffi.dlopen)
+
+
 class _PackedLinear(nn.Module):
-    def __init__(self, stock: nn.Linear, gelu: bool, kernels: Any, packer: Packer) -> None:
+    def __init__(self, stock: nn.Linear, gelu: bool, packer: Packer) -> None:
         super().__init__()
-        self._gelu, self._kernels, self._packer = gelu, kernels, packer
-        self._padding = (0, -stock.in_features % GRAIN)
-        self._matrix = packer.pack("", pad(stock.weight, self._padding))
-        self._bias = torch.zeros(self._matrix.panels * kernels.panel_outputs())
+        self._gelu, self._packer = gelu, packer
+        self._matrix = packer.pack("", _whole_grains(stock.weight))
+        self._bias = torch.zeros(self._matrix.panels * _kernels().panel_outputs())
         if stock.bias is not None:
             self._bias[: stock.out_features] = stock.bias
         # Some towers read their maps' dtype or device. This stand-in has both, and no storage.
@@ -39,27 +50,56 @@ class _PackedLinear(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         matrix, threads = self._matrix, torch.get_num_threads()
-        inputs = (pad(states, self._padding) if any(self._padding) else states).contiguous()
+        inputs = _whole_grains(states)
         outputs = torch.empty(*states.shape[:-1], len(self._bias))
-        room = torch.empty(threads, self._kernels.block_rows(), matrix.inputs)
-        bias, source, target, scratch = (
-            ffi.cast("void *", each.data_ptr()) for each in (self._bias, inputs, outputs, room)
-        )
+        room = torch.empty(threads, _kernels().block_rows(), matrix.inputs)
+        bias, source, target, scratch = map(address, (self._bias, inputs, outputs, room))
         rows = inputs.numel() // matrix.inputs
-        self._kernels.multiply_rows(
+        _kernels().multiply_rows(
             ffi.addressof(matrix), bias, self._gelu, source, rows, target, scratch, threads
         )
         return outputs[..., : matrix.outputs].contiguous()
 
 
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **settings: Any,
+) -> tuple[Tensor, None]:
+    """As transformers' attention functions. The kernel takes one image, whose tokens all see each other."""
+    if attention_mask is not None or len(query) > 1 or not query.shape == key.shape == value.shape:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
+    _, heads, tokens, dim = query.shape
+    states = [_whole_grains(each.transpose(1, 2)) for each in (query, key, value)]
+    output, padded_dim = torch.empty(states[0].shape), states[0].shape[-1]
+    room = torch.zeros(heads, (tokens // GRAIN + 2) * GRAIN, padded_dim + 2)
+    sizes = (tokens, heads, padded_dim, settings.get("scaling") or dim**-0.5)
+    threads = torch.get_num_threads()
+    _kernels().attend_all(*map(address, (*states, output)), *sizes, address(room), room[0].nbytes, threads)
+    return output[..., :dim], None
+
+
+def _whole_grains(states: Tensor) -> Tensor:
+    """Contiguous, and padded with zeros to a width that the kernels take."""
+    missing = -states.shape[-1] % GRAIN
+    return (pad(states, (0, missing)) if missing else states).contiguous()
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+
+
 @torch.no_grad()
-def pack_tower(model: nn.Module) -> None:
+def pack_tower(model: PreTrainedModel) -> None:
     """Takes a model in fp32, and packs the maps that have weights. Raises `NotFusable` before any change."""
-    kernels = load_compiled(SOURCES, [], ffi.dlopen)
-    packer = Packer(ffi, kernels, "16-bit", cache_key=None)
+    packer = Packer(ffi, _kernels(), "16-bit", cache_key=None)
+    model.set_attn_implementation({"vision_config": ATTENTION})
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear and not child.weight.is_meta:
                 if gelu := isinstance(getattr(parent, GELU_AFTER.get(name, ""), None), GELUTanh):
                     setattr(parent, GELU_AFTER[name], nn.Identity())
-                setattr(parent, name, _PackedLinear(child, gelu, kernels, packer))
+                setattr(parent, name, _PackedLinear(child, gelu, packer))

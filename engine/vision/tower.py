@@ -1,6 +1,7 @@
 """A multimodal model's vision tower and projector, as transformers has them."""
 
-from contextlib import nullcontext, suppress
+import logging
+from contextlib import nullcontext
 from inspect import signature
 
 import torch
@@ -15,6 +16,8 @@ from formwork.engine.vision.packing import pack_tower
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.stock import vision_model
 
+logger = logging.getLogger(__name__)
+
 
 class VisionTower:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
@@ -22,8 +25,10 @@ class VisionTower:
         dtype = torch.float32 if device.type == "cpu" else choose_dtype(checkpoint, options, device)
         self._model = vision_model(checkpoint, device, dtype).base_model
         if device.type == "cpu" and options.fused and options.dtype != "float32":
-            with suppress(NotFusable):  # The start-up message has said why, for the language model.
+            try:
                 pack_tower(self._model)
+            except NotFusable as reason:
+                logger.warning("Images will be slower: the vision tower runs in plain torch, as %s", reason)
         self._device, self._dtype = device, dtype
         # On a stream of its own, its kernels run between those of the language model's steps.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
