@@ -6,7 +6,6 @@ from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
-from transformers.tokenization_utils_base import generate_merges
 
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.gguf.metadata import Metadata
@@ -122,14 +121,8 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> tuple[Tokeniz
 def _sentencepiece(
     metadata: Metadata, vocabulary: dict[str, int], types: list[int], unknown: str | None
 ) -> Tokenizer:
-    if metadata[PREFIX + "model"] == "gemma4":
-        merges = _stored_merges(metadata)
-    else:
-        # SentencePiece joins the pair that makes the piece of highest score. Some files have no real scores.
-        scores = metadata.get(PREFIX + "scores", [])
-        pieces = {token: index for token, index in vocabulary.items() if types[index] == TokenType.NORMAL}
-        scored = len(set(scores)) > 1
-        merges = generate_merges(pieces, {token: scores[i] if scored else -i for token, i in pieces.items()})
+    has_merges = metadata[PREFIX + "model"] == "gemma4"
+    merges = _stored_merges(metadata) if has_merges else _merges_by_score(metadata, vocabulary, types)
     backend = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -137,6 +130,22 @@ def _sentencepiece(
         encoding, decoding = [normalizers.Prepend(SPACE), *encoding], [*decoding, decoders.Strip(" ", left=1)]
     backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     return backend
+
+
+def _merges_by_score(
+    metadata: Metadata, vocabulary: dict[str, int], types: list[int]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins the pair that makes the piece of highest score, or of lowest id among equals."""
+    scores = metadata.get(PREFIX + "scores") or [0.0] * len(types)
+    pieces = {
+        token: -scores[index] for token, index in vocabulary.items() if types[index] == TokenType.NORMAL
+    }
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=pieces.__getitem__)
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    ]
 
 
 def _stored_merges(metadata: Metadata) -> list[tuple[str, str]]:
