@@ -1,22 +1,12 @@
-"""From a checkpoint to its stock model on the chosen device."""
-
-from collections.abc import Callable
+"""Chooses the device and the precision of a stock model, and loads it there."""
 
 import torch
 from transformers import PreTrainedModel
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.models.architecture import check_architecture
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
+from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.stock import whole_model
-
-
-def load_model(options: EngineOptions, progress: Callable[[str], None]) -> PreTrainedModel:
-    progress(f"Loading {options.model}")
-    checkpoint = open_checkpoint(options)
-    check_architecture(checkpoint.config)
-    return load_whole_model(checkpoint, options)
 
 
 def load_whole_model(checkpoint: Checkpoint, options: EngineOptions) -> PreTrainedModel:

@@ -5,13 +5,18 @@ import torch
 from transformers import T5Config
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.models.loading import load_model
+from formwork.engine.models.loading import load_whole_model
+from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.checkpoint import open_checkpoint
 from tests.engine.models.tiny import tiny_model
 
 
 def load(model, **options):
-    return load_model(EngineOptions(model=str(model), **{"device": "cpu"} | options), lambda _: None)
+    options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
+    checkpoint = open_checkpoint(options)
+    check_supported(checkpoint)
+    return load_whole_model(checkpoint, options)
 
 
 def edit_config(folder, **changes):
