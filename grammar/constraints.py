@@ -51,7 +51,9 @@ class Lark:
 
 def grammar_constraint(text: str) -> Ebnf | Lark:
     """Tell the two notations apart by their first rule: EBNF defines it with `::=`, and Lark with `:`."""
-    first_rule = re.search(r"^[ \t]*[?!]?[\w.-]+(?:\[[^\]\n]{0,200}\])?\s*(::=|:)", text, re.MULTILINE)
+    first_rule = re.search(
+        r"^[ \t]*[?!]?[\w.-]+(?:\[[^\]\n]{0,200}\])?\s*(::=|:)", text.lstrip("\ufeff"), re.MULTILINE
+    )
     return Lark(text) if first_rule and first_rule[1] == ":" else Ebnf(text)
 
 

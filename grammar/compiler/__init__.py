@@ -3,25 +3,26 @@
 import asyncio
 import threading
 import time
-from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from operator import itemgetter
+from typing import Literal
 
+from cachetools import LRUCache
+
+from formwork.grammar.backends import Backends
 from formwork.grammar.backends.stats import CompilerStats
-from formwork.grammar.constraints import Constraint, JsonSchema, ToolCalls
+from formwork.grammar.backends.workers import PROCESSES, size_class
+from formwork.grammar.constraints import Constraint, Dfa, JsonSchema, ToolCalls
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.protocols import Grammar
 from formwork.grammar.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from formwork.grammar.backends import Backends
-
 MAX_CACHED = 128
 MAX_CACHED_CHARACTERS = 4 << 20
-"""A grammar's memory grows with its constraint's text, so a few huge ones count as much as many."""
-THREADS = 32
-"""Most of them only wait for a worker, and quick compiles must not queue behind those."""
+"""A grammar's memory grows with its constraint's text. One counts for at least a `MAX_CACHED`th of this."""
+THREADS = dict(zip(PROCESSES, (32, 4, 2), strict=True))
+"""For each size of constraint, so that small ones never queue behind large ones. Most only wait."""
 
 
 class Compiler:
@@ -31,16 +32,13 @@ class Compiler:
         self.stats = CompilerStats()
         self._vocabulary = vocabulary
         self._only = backends
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="compile")
+        self._threads = {size: ThreadPoolExecutor(count, "compile") for size, count in THREADS.items()}
         self._lock = threading.Lock()
         self._running: dict[Constraint, Future[Grammar]] = {}
-        self._cache: OrderedDict[Constraint, tuple[Future[Grammar], int]] = OrderedDict()
-        self._cached_characters = 0
+        self._cache = LRUCache[Constraint, tuple[Future[Grammar], int]](MAX_CACHED_CHARACTERS, itemgetter(1))
 
     @cached_property
-    def backends(self) -> "Backends":
-        from formwork.grammar.backends import Backends
-
+    def backends(self) -> Backends:
         return Backends(self._vocabulary, self.stats, self._only)
 
     async def compile(self, constraint: Constraint) -> Grammar:
@@ -58,7 +56,8 @@ class Compiler:
         return self._submit(constraint).result()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in self._threads.values():
+            threads.shutdown(wait=False, cancel_futures=True)
         if "backends" in vars(self):
             self.backends.workers.close()
 
@@ -66,16 +65,18 @@ class Compiler:
         with self._lock:
             if constraint in self._cache:
                 self.stats.cache_hits += 1
-                self._cache.move_to_end(constraint)
                 return self._cache[constraint][0]
             if constraint in self._running:
                 self.stats.cache_hits += 1
             else:
                 self.stats.cache_misses += 1
-                self._running[constraint] = self._threads.submit(self._compile, constraint)
+                size = _size(constraint)
+                self._running[constraint] = self._threads[size_class(size)].submit(
+                    self._compile, constraint, size
+                )
             return self._running[constraint]
 
-    def _compile(self, constraint: Constraint) -> Grammar:
+    def _compile(self, constraint: Constraint, size: int) -> Grammar:
         started = time.perf_counter()
         grammar = None
         try:
@@ -86,26 +87,22 @@ class Compiler:
                 self.stats.refusals += 1
             raise
         finally:
-            size = len(repr(constraint))
             with self._lock:
                 self.stats.compiles += 1
                 self.stats.compile_seconds += time.perf_counter() - started
                 future = self._running.pop(constraint)
                 if grammar is not None:
-                    self._keep(constraint, future, size)
-
-    def _keep(self, constraint: Constraint, future: Future[Grammar], size: int) -> None:
-        self._cache[constraint] = future, size
-        self._cached_characters += size
-        while len(self._cache) > MAX_CACHED or (
-            len(self._cache) > 1 and self._cached_characters > MAX_CACHED_CHARACTERS
-        ):
-            _, (_, evicted) = self._cache.popitem(last=False)
-            self._cached_characters -= evicted
-        self.stats.cached = len(self._cache)
+                    weight = min(max(size, MAX_CACHED_CHARACTERS // MAX_CACHED), MAX_CACHED_CHARACTERS)
+                    self._cache[constraint] = future, weight
+                    self.stats.cached = len(self._cache)
 
 
-def _build(constraint: Constraint, backends: "Backends") -> Grammar:
+def _size(constraint: Constraint) -> int:
+    """Roughly, in characters. Writing out a large automaton would stall the event loop."""
+    return 16 * len(constraint.transitions) if isinstance(constraint, Dfa) else len(repr(constraint))
+
+
+def _build(constraint: Constraint, backends: Backends) -> Grammar:
     # Its tables are built here, and not in the middle of a step.
     backends.retokenizer  # noqa: B018
     if isinstance(constraint, JsonSchema):

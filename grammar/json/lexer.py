@@ -5,11 +5,13 @@ each of them, and its masks are shared by all schemas.
 """
 
 import re
+import threading
 from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Whitespace
@@ -62,9 +64,9 @@ class Lexer:
         self._unspaced = ~mask_of(
             [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )
-        self._verdicts: dict[LexerState, tuple[Bitmask, Bitmask]] = {}
+        self._verdicts = LRUCache[LexerState, tuple[Bitmask, Bitmask]](MASK_CACHE_BYTES // (8 * words))
         """For each state, the tokens that have not been tried there, and those that have not failed."""
-        self._most_states = MASK_CACHE_BYTES // (8 * words)
+        self._lock = threading.Lock()
         self._step = lru_cache(maxsize=1 << 15)(self._after_byte)
         self.after = lru_cache(maxsize=1 << 14)(self._after)
 
@@ -72,16 +74,16 @@ class Lexer:
         if state.mode is Mode.DONE:
             return
         self._forbid_idle_whitespace(state, mask)
-        untried, passing = self._verdicts.get(state) or self._first_verdicts(state)
+        with self._lock:
+            untried, passing = self._verdicts.get(state) or self._first_verdicts(state)
         new = mask & untried
         if new.any():
             failing = [
                 token for token in legal_tokens(new) if self._after(state, self._pieces[token]) is None
             ]
             passing = passing & ~mask_of(failing, len(mask))
-            if len(self._verdicts) >= self._most_states:
-                self._verdicts.clear()
-            self._verdicts[state] = untried & ~new, passing
+            with self._lock:
+                self._verdicts[state] = untried & ~new, passing
         mask &= passing
 
     def _first_verdicts(self, state: LexerState) -> tuple[Bitmask, Bitmask]:

@@ -63,11 +63,11 @@ class Plan:
         """The document as the body of a rule in a larger Lark grammar."""
         return f"%lark {{\n{self.rules}\n}}" if self.rules else f"%json {json.dumps(self.mask)}"
 
-    def validator(self) -> Validator:
+    def validator(self, is_vetted: bool = True) -> Validator:
         forms = [form for slot in self.slots for form in slot.forms if isinstance(form, ObjectForm)]
         roots = {0, *(node for slot in self.slots if _is_validated(slot) for node in slot.nodes)}
         roots.update(node for form in forms for node in (*form.names, *(each.node for each in form.patterns)))
-        return Validator(self.graph, roots)
+        return Validator(self.graph, roots, is_vetted)
 
 
 class _OverBudget(Exception):
@@ -91,7 +91,7 @@ def _plan_and_vet(constraint: JsonSchema) -> Plan:
         raise Blame("").refusal(
             "has too many subschemas, or combinations of them. Use fewer unions."
         ) from None
-    plan.validator()
+    plan.validator(is_vetted=False)
     try:
         try_source(plan.source("llguidance"))
     except ConstraintRefused as error:

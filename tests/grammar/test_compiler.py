@@ -9,9 +9,12 @@ import pytest
 from formwork.grammar import compiler as compiler_module
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.compiler import Compiler
-from formwork.grammar.constraints import JsonSchema
+from formwork.grammar.constraints import JsonSchema, Regex
 from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.guides.matching import MatcherGuide
+from formwork.grammar.protocols import Verdict
 from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.tokens import forbid
 from tests.grammar.walks import encode, legal
 
 
@@ -46,6 +49,42 @@ def test_the_cache_drops_the_least_recently_used(fresh, monkeypatch):
     assert fresh.compile_now(constant(2)) is not two
 
 
+def test_a_small_constraint_does_not_queue_behind_large_ones(fresh, monkeypatch):
+    gate, build = threading.Event(), compiler_module._build
+
+    def held_if_large(constraint, backends):
+        return build(constraint, backends) if len(constraint.text) < 100 else gate.wait()
+
+    monkeypatch.setattr(compiler_module, "_build", held_if_large)
+    large = [fresh._submit(constant([n] * 50_000)) for n in range(40)]
+    try:
+        assert fresh._submit(constant(1)).result(timeout=60).check("1").accepted
+        assert not any(future.done() for future in large)
+    finally:
+        gate.set()
+
+
+def test_many_patterns_are_still_validated_when_compiled_on_first_use(fresh):
+    properties = {f"p{n}": {"type": "string", "pattern": rf"^(?!x){n}\b|y"} for n in range(40)}
+    grammar = fresh.compile_now(JsonSchema(json.dumps({"properties": properties})))
+    assert grammar.check('{"p7": "7 a"}').accepted
+    assert not grammar.check('{"p7": "7a"}').accepted
+
+
+@pytest.mark.parametrize("constraint", [JsonSchema('{"type": "integer"}'), Regex("[0-9]+")])
+def test_check_consults_the_masks(fresh, monkeypatch, constraint):
+    """A text that `accept` would take is rejected once a mask leaves out one of its tokens."""
+    grammar, fill_mask = fresh.compile_now(constraint), MatcherGuide.fill_mask
+    assert grammar.check("1273").accepted
+
+    def without_seven(guide, mask):
+        fill_mask(guide, mask)
+        forbid(mask, encode(byte_vocabulary(), "7"))
+
+    monkeypatch.setattr(MatcherGuide, "fill_mask", without_seven)
+    assert grammar.check("1273") == Verdict(False, 2)
+
+
 def test_a_refusal_is_counted_and_not_cached(fresh):
     with pytest.raises(ConstraintRefused):
         fresh.compile_now(JsonSchema("false"))
@@ -65,10 +104,10 @@ def test_a_matcher_has_one_owner_and_comes_back_reset(fresh):
     assert legal(third, vocabulary) == encode(vocabulary, "1")
 
 
-@pytest.mark.parametrize("engine", [None, "llguidance"])
-def test_every_stop_token_waits_for_the_end_and_padding_is_never_legal(vocabulary, engine):
+@pytest.mark.parametrize("backend", [None, "llguidance"])
+def test_every_stop_token_waits_for_the_end_and_padding_is_never_legal(vocabulary, backend):
     padded = Vocabulary(vocabulary.tokenizer, vocabulary.size + 40, [2, 0])
-    guide = Compiler(padded, engine).compile_now(JsonSchema('{"type": "string"}')).guide()
+    guide = Compiler(padded, backend).compile_now(JsonSchema('{"type": "string"}')).guide()
     opening, closing = encode(padded, '"a'), encode(padded, '"')
     assert all(map(guide.accept, opening))
     assert min(legal(guide, padded)) > 2

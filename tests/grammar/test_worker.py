@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,3 +38,14 @@ def test_a_job_runs_elsewhere_under_a_timer_and_its_errors_come_back(workers):
     assert 0 < workers.call(signal.getitimer, signal.ITIMER_PROF)[0] < worker.CPU_SECONDS + 1
     with pytest.raises(ValueError, match="invalid literal"):
         workers.call(int, "x")
+
+
+def test_a_small_job_does_not_wait_for_large_ones(workers, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    waiting = f"open({str(gate)!r}).read() #" + " " * 200_000
+    with ThreadPoolExecutor(5) as threads:
+        large = threads.submit(workers.call, eval, waiting)
+        with gate.open("w"):
+            queued = [threads.submit(workers.call, len, waiting) for _ in range(3)]
+            assert threads.submit(workers.call, abs, -1).result(timeout=60) == 1
+            assert not any(job.done() for job in [large, *queued])

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import jsonschema_rs
@@ -17,6 +18,8 @@ Nodes = tuple[int, ...]
 """All of these apply to one value."""
 
 MAX_VISITS = 200_000
+MAX_EAGER_PATTERNS = 32
+"""jsonschema-rs holds the GIL while it compiles, so more patterns than this wait for their first use."""
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
 
 
@@ -39,12 +42,30 @@ class _Meter:
             raise ValueError("out of fuel")
 
 
+class _LazyPattern:
+    """The keyword `pattern`, compiled on first use."""
+
+    def __init__(self, schema: object, pattern: str, path: object) -> None:
+        self._pattern = pattern
+
+    @cached_property
+    def _validator(self) -> jsonschema_rs.Draft202012Validator:
+        schema = {"pattern": translate(self._pattern).search}
+        return jsonschema_rs.Draft202012Validator(schema, pattern_options=_PATTERNS)
+
+    def validate(self, instance: Any) -> None:
+        if not self._validator.is_valid(instance):
+            raise ValueError("no match")
+
+
 class Validator:
-    def __init__(self, graph: Graph, roots: Iterable[int]) -> None:
-        """Raises `ConstraintRefused` for a pattern that the validator can't compile."""
+    def __init__(self, graph: Graph, roots: Iterable[int], is_vetted: bool = False) -> None:
+        """Raises `ConstraintRefused` for a broken pattern, unless a worker has vetted them."""
         self._graph = graph
         entries = {str(node): _reference(node) for node in roots}
         nodes = graph.reachable(map(int, entries))
+        self._is_lazy = is_vetted and sum("pattern" in graph.nodes[n] for n in nodes) > MAX_EAGER_PATTERNS
+        keywords: dict[str, Any] = {"metered": _Meter} | ({"pattern": _LazyPattern} if self._is_lazy else {})
         uses = Counter(child for node in nodes for child in graph.children(node))
         definitions = {str(node): self._definition(node, uses[node] > 1) for node in nodes}
         try:
@@ -52,7 +73,7 @@ class Validator:
                 {"$defs": definitions, "properties": entries},
                 validate_formats=True,
                 pattern_options=_PATTERNS,
-                keywords={"metered": _Meter},
+                keywords=keywords,
                 offline=True,
             )
         except jsonschema_rs.ValidationError as error:
@@ -86,7 +107,7 @@ class Validator:
             targets.append({"dependentSchemas": schema.pop("dependencies")})
         if targets:
             schema["allOf"] = schema.get("allOf", []) + targets
-        if "pattern" in schema:
+        if "pattern" in schema and not self._is_lazy:
             schema["pattern"] = translate(schema["pattern"]).search
         if "patternProperties" in schema:
             # Empty groups keep apart two patterns that translate to the same text.
