@@ -25,7 +25,7 @@ INLINE void multiply_tile_alone(FormatInfo format, long rounds) {
     ints sums[TILE][2] = {0}, levels[2] = {(ints){0} + sink, (ints){0} + sink};
     for (long round = 0; round < rounds; round++) {
         UNROLLED for (int r = 0; r < TILE; r++)
-            add_word_products(format, sums[r], levels, broadcast_word(inputs + r));
+            add_word_products(format, sums[r], levels, inputs + r);
         __asm__ volatile("" ::: "memory");  // Else the products would be computed only once.
     }
     UNROLLED for (int r = 0; r < TILE; r++) sink = sums[r][0][0] + sums[r][1][0];

@@ -14,7 +14,9 @@ INLINE void multiply(const FormatInfo format, const Matrix *matrix, int panel, I
         chunk.groups = MIN(chunk_inputs(format), matrix->inputs - first) / format.group;
         chunk.first_group = ((size_t)panel * matrix->inputs + first) / format.group;
         chunk.records = chunk_records(format, input, first);
-        expand_scales(matrix, panel, first / format.group, chunk.groups, chunk.scales, chunk.minimums);
+        int scales = is_scaled_by_chunk(format) ? 1 : chunk.groups;
+        expand_scales(matrix, panel, first / format.group, scales, chunk.factors,
+                      chunk.factors + MAX_CHUNK_GROUPS);
         multiply_chunk(format, &chunk, rows, count, sums);
     }
     if (operand_bytes(format) == 1)
@@ -39,7 +41,8 @@ void multiply_panel(const Matrix *matrix, int panel, Input input, const int32_t 
 int same_encoding(const Matrix *a, const Matrix *b) {
     FormatInfo first = formats[a->format], second = formats[b->format];
     return a->inputs == b->inputs && a->order == b->order && first.group == second.group &&
-           operand_bytes(first) == operand_bytes(second) && level_bias(first) == level_bias(second);
+           operand_bytes(first) == operand_bytes(second) && level_bias(first) == level_bias(second) &&
+           is_scaled_by_chunk(first) == is_scaled_by_chunk(second);
 }
 
 void encode_row(const Matrix *matrix, const float *source, Input input, int row) {

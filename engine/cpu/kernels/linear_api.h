@@ -20,7 +20,7 @@ typedef enum { FLOAT32_FACTOR, FLOAT16_FACTOR, EXPONENT_FACTOR } FactorType;
 
 // A number for each group of weights: the product of a coarse and a fine factor. Either may be null.
 typedef struct {
-    const void *coarse;  // [panel][inputs / span][output]
+    const void *coarse;  // [panel][span][output]
     const int8_t *fine;  // [panel][group][output]
     int32_t type, span;  // Of the coarse factors.
 } Factors;
@@ -80,4 +80,7 @@ void pack_codes(const Matrix *matrix, int first_panel, int count, const void *co
 // Each rounds `groups` groups of 32 weights. A scale or minimum is a float16, as its bits.
 void quantize_to_uint4(const float *weights, int groups, uint8_t *codes, int16_t *scales, int16_t *minimums);
 void quantize_to_uint8(const float *weights, int groups, uint8_t *codes, int16_t *scales);
-void quantize_to_int16(const float *weights, int groups, int16_t *codes, uint8_t *exponents);
+
+// A row has an exponent for each `int16_span()` inputs. Its last span may be short.
+int int16_span(void);
+void quantize_to_int16(const float *weights, int rows, int inputs, int16_t *codes, uint8_t *exponents);

@@ -53,6 +53,10 @@ INLINE int is_widened(FormatInfo format) { return format.level_bits == 8 && oper
 
 INLINE int is_stored_unpacked(FormatInfo format) { return format.bits == 8 * operand_bytes(format); }
 
+// Whether weights and inputs have one scale for a whole chunk. 16 bits are precise enough for that, and
+// scaling each group would take an eighth of the time.
+INLINE int is_scaled_by_chunk(FormatInfo format) { return format.level_bits == 16; }
+
 INLINE size_t group_bytes(FormatInfo format) { return format.group * PANEL * format.bits / 8; }
 
 // A matrix's groups, counted through all its panels, are dealt in turn to several streams, because a
@@ -108,11 +112,7 @@ INLINE bytes biased_table(FormatInfo format, const Matrix *matrix) {
 
 // Coarse factors `index` to `index + LANES`.
 INLINE floats load_coarse(const void *coarse, int type, size_t index) {
-    const int ahead = 16 * PANEL;
-    if (type == FLOAT16_FACTOR) {
-        __builtin_prefetch((const int16_t *)coarse + index + ahead);
-        return from_halves(AT(halves, (const int16_t *)coarse + index));
-    }
+    if (type == FLOAT16_FACTOR) return from_halves(AT(halves, (const int16_t *)coarse + index));
     if (type == FLOAT32_FACTOR) return AT(floats, (const float *)coarse + index);
     return (floats)((load_int8((const int8_t *)coarse + index) & 255) << 23);
 }
@@ -120,10 +120,12 @@ INLINE floats load_coarse(const void *coarse, int type, size_t index) {
 // Multiplies out the factors of a panel's groups from number `first` on.
 INLINE void expand_factors(Factors factors, int group, int inputs, int panel, int first, int count,
                            floats target[][2]) {
+    int size = factors.type == FLOAT32_FACTOR ? 4 : factors.type == FLOAT16_FACTOR ? 2 : 1;
     int sharing = factors.span / group, left = sharing - first % sharing;
-    size_t coarse = ((size_t)panel * (inputs / factors.span) + first / sharing) * PANEL;
+    size_t coarse = ((size_t)panel * ((inputs + factors.span - 1) / factors.span) + first / sharing) * PANEL;
     const int8_t *fine = factors.fine + ((size_t)panel * (inputs / group) + first) * PANEL;
     for (int g = 0; g < count; coarse += PANEL, left = sharing) {
+        __builtin_prefetch((const char *)factors.coarse + (coarse + 32 * PANEL) * size);
         floats a = load_coarse(factors.coarse, factors.type, coarse);
         floats b = load_coarse(factors.coarse, factors.type, coarse + LANES);
         int end = MIN(count, g + left);

@@ -11,8 +11,8 @@
 // One output's unpacked levels in a chunk. A panel's chunk stays in the L1 cache.
 #define CHUNK_BYTES 512
 
-// A group of int16 inputs has a Euclidean norm under 2^16, and one of int16 weights under 2^15. By
-// Cauchy-Schwarz, their dot product fits an int32.
+// The int16 inputs that share a scale have a Euclidean norm under 2^16, and their weights one under 2^15.
+// By Cauchy-Schwarz, their dot product fits an int32.
 #define INPUT_NORM 65000.0f
 #define WEIGHT_NORM 32700.0f
 
@@ -81,8 +81,12 @@ INLINE int32_t rounded(float x) {
     return bits - 0x4B400000;
 }
 
-INLINE Trailer encode_shorts(const float *restrict source, int16_t *restrict values) {
-    float scale = MAX(peak_of(source, GRAIN) / INT16_MAX, norm_of(source, GRAIN) / INPUT_NORM + 1e-30f);
+INLINE float scale_of_shorts(const float *source, int count) {
+    return MAX(peak_of(source, count) * (1.0f / INT16_MAX),
+               norm_of(source, count) * (1 / INPUT_NORM) + 1e-30f);
+}
+
+INLINE Trailer encode_shorts(const float *restrict source, float scale, int16_t *restrict values) {
     float inverse = 1.0f / scale;
     int32_t total = 0;
     ROLLED for (int i = 0; i < GRAIN; i++) total += values[i] = rounded(source[i] * inverse);
@@ -119,12 +123,15 @@ static void encode(FormatInfo format, const float *source, int inputs, Input inp
     for (int first = 0; first < inputs; first += chunk_inputs(format)) {
         int groups = MIN(chunk_inputs(format), inputs - first) / format.group;
         char *record = chunk_records(format, input, first) + (size_t)row * groups * record_bytes(format);
+        float chunk_scale = is_scaled_by_chunk(format) ? scale_of_shorts(source, groups * GRAIN) : 0;
         for (int g = 0; g < groups; g++, source += format.group, record += record_bytes(format)) {
             Trailer *trailer = trailer_of(format, record);
             if (operand_bytes(format) == 4)
                 memcpy(record, source, GRAIN * sizeof(float));
+            else if (is_scaled_by_chunk(format))
+                *trailer = encode_shorts(source, chunk_scale, (int16_t *)record);
             else if (operand_bytes(format) == 2)
-                *trailer = encode_shorts(source, (int16_t *)record);
+                *trailer = encode_shorts(source, scale_of_shorts(source, GRAIN), (int16_t *)record);
             else if (format.group == GRAIN)
                 *trailer = encode_bytes(GRAIN, level_bias(format), source, unit, (int8_t *)record);
             else

@@ -115,12 +115,17 @@ void quantize_to_uint8(const float *weights, int groups, uint8_t *codes, int16_t
     }
 }
 
-// The scale is a power of two, so that all but the smallest 16-bit weights of a group stay exact.
-void quantize_to_int16(const float *weights, int groups, int16_t *codes, uint8_t *exponents) {
-    for (int g = 0; g < groups; g++, weights += GRAIN, codes += GRAIN) {
-        ints least = (ints)splat(norm_of(weights, GRAIN) / WEIGHT_NORM + 1e-30f) & INT32_MAX;
-        exponents[g] = MIN((least[0] >> 23) + 1, UINT8_MAX);
-        float inverse = 1 / ((floats)(((ints){0} + exponents[g]) << 23))[0];
-        for (int i = 0; i < GRAIN; i++) codes[i] = rounded(weights[i] * inverse);
-    }
+int int16_span(void) { return chunk_inputs(formats[INT16]); }
+
+// The scale is a power of two, so that all but the smallest of bfloat16 weights stay exact.
+void quantize_to_int16(const float *weights, int rows, int inputs, int16_t *codes, uint8_t *exponents) {
+    const int span = int16_span();
+    for (int row = 0; row < rows; row++, weights += inputs, codes += inputs)
+        for (int first = 0; first < inputs; first += span, exponents++) {
+            int count = MIN(span, inputs - first);
+            ints least = (ints)splat(norm_of(weights + first, count) / WEIGHT_NORM + 1e-30f) & INT32_MAX;
+            *exponents = MIN((least[0] >> 23) + 1, UINT8_MAX);
+            float inverse = 1 / ((floats)(((ints){0} + *exponents) << 23))[0];
+            for (int i = first; i < first + count; i++) codes[i] = rounded(weights[i] * inverse);
+        }
 }

@@ -81,17 +81,20 @@ INLINE void add_products(floats sums[2], floats left, floats right, float factor
     sums[1] = multiply_add(right, splat(factor), sums[1]);
 }
 
-INLINE float lane_sum(floats x) {
-    float sum = x[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) sum += x[lane];
-    return sum;
-}
-
-INLINE float lane_max(floats x) {
-    float most = x[0];
-    UNROLLED for (int lane = 1; lane < LANES; lane++) most = MAX(most, x[lane]);
-    return most;
-}
+#if LANES == 16
+INLINE float lane_sum(floats x) { return _mm512_reduce_add_ps(x); }
+INLINE float lane_max(floats x) { return _mm512_reduce_max_ps(x); }
+#elif LANES == 8
+#define REDUCE(combine, x)                                                         \
+    __m128 four = combine(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1)); \
+    __m128 two = combine(four, _mm_movehl_ps(four, four));                         \
+    return combine(two, _mm_movehdup_ps(two))[0]
+INLINE float lane_sum(floats x) { REDUCE(_mm_add_ps, x); }
+INLINE float lane_max(floats x) { REDUCE(_mm_max_ps, x); }
+#else
+INLINE float lane_sum(floats x) { return vaddvq_f32(x); }
+INLINE float lane_max(floats x) { return vmaxvq_f32(x); }
+#endif
 
 // e^x for x <= 0, to about one part in 10^7. It is exactly 0 below -88.
 INLINE floats exp_nonpositive(floats x) {

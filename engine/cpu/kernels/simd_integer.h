@@ -30,38 +30,24 @@ typedef VECTOR(uint16_t, 2 * LANES) unsigned_shorts;
 // x86 multiplies unsigned weights with signed inputs. NEON takes both as signed.
 #define UNSIGNED_WEIGHTS (LANES != 4)
 
-// Keeps two vectors in registers, and the steps around them in order. Otherwise GCC regroups a tile's
-// additions, runs out of registers, and loses a fifth.
-INLINE void pin(ints pair[2]) {
-#if LANES == 4
-    __asm__ volatile("" : "+w"(pair[0]), "+w"(pair[1]));
-#else
-    __asm__ volatile("" : "+v"(pair[0]), "+v"(pair[1]));
-#endif
-}
-
-INLINE ints broadcast_word(const void *address) {
-#if LANES == 8
-    // As a float, this takes a load unit alone.
-    return (ints)_mm256_broadcast_ss(address);
-#else
-    int32_t word;
-    memcpy(&word, address, sizeof word);
-    return (ints){0} + word;
-#endif
-}
-
 #define BOTH UNROLLED for (int half = 0; half < 2; half++)
 
-// Each adds to `sums[half]` the dot product of each word of `weights[half]` with the word in `inputs`.
-INLINE void add_byte_products(ints sums[2], const ints weights[2], ints inputs) {
+INLINE int32_t word_at(const void *address) {
+    int32_t word;
+    memcpy(&word, address, sizeof word);
+    return word;
+}
+
+// Adds to `sums[half]` the dot product of each word of `weights[half]` with `word`, all read as bytes.
+INLINE void add_byte_products(ints sums[2], const ints weights[2], int32_t word) {
+    ints inputs = (ints){0} + word;
 #if defined(VNNI)
     BOTH sums[half] = VNNI(dpbusd, NATIVE(sums[half]), NATIVE(weights[half]), NATIVE(inputs));
 #elif LANES >= 8
-    ints products[2];
-    BOTH products[half] = X86(maddubs_epi16, NATIVE(weights[half]), NATIVE(inputs));
-    pin(products);
-    BOTH sums[half] = (ints)((unsigned_shorts)sums[half] + (unsigned_shorts)products[half]);
+    ints products;
+    __asm__("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+            : "+v"(sums[0]), "+v"(sums[1]), "=&v"(products), "+&v"(inputs)
+            : "v"(weights[0]), "v"(weights[1]));
 #elif defined(__ARM_FEATURE_DOTPROD)
     BOTH sums[half] = vdotq_s32(sums[half], (int8x16_t)weights[half], (int8x16_t)inputs);
 #else
@@ -71,23 +57,25 @@ INLINE void add_byte_products(ints sums[2], const ints weights[2], ints inputs) 
         sums[half] = vpadalq_s16(sums[half], pairs);
     }
 #endif
-    pin(sums);
 }
 
-INLINE void add_short_products(ints sums[2], const ints weights[2], ints inputs) {
-#if defined(VNNI)
-    BOTH sums[half] = VNNI(dpwssd, NATIVE(sums[half]), NATIVE(weights[half]), NATIVE(inputs));
-#elif LANES >= 8
-    ints products[2];
-    BOTH products[half] = X86(madd_epi16, NATIVE(weights[half]), NATIVE(inputs));
-    pin(products);
-    BOTH sums[half] += products[half];
+// The same, for sums that start at zero.
+INLINE void set_byte_products(ints sums[2], const ints weights[2], int32_t word) {
+#if BYTE_DOT
+    BOTH sums[half] = (ints){0};
+    add_byte_products(sums, weights, word);
 #else
-    int16x4_t pair = vget_low_s16((int16x8_t)inputs);
-    BOTH sums[half] = vmlal_lane_s16(sums[half], vmovn_s32(weights[half]), pair, 0);
-    BOTH sums[half] = vmlal_lane_s16(sums[half], vshrn_n_s32(weights[half], 16), pair, 1);
+    BOTH sums[half] = X86(maddubs_epi16, NATIVE(weights[half]), NATIVE((ints){0} + word));
 #endif
-    pin(sums);
+}
+
+// Sums of byte products, times a scale: a float with BYTE_DOT, and otherwise an int16 given twice.
+INLINE floats scale_byte_sums(ints sums, int32_t scale) {
+#if BYTE_DOT
+    return __builtin_convertvector(sums, floats) * (floats)((ints){0} + scale);
+#else
+    return __builtin_convertvector(X86(madd_epi16, NATIVE(sums), NATIVE((ints){0} + scale)), floats);
+#endif
 }
 
 // Looks up each byte of `indices`, which is under 16. `table` repeats every 16 bytes.
@@ -106,7 +94,7 @@ INLINE ints load_int8(const void *address) {
 #elif LANES == 8
     return X86(cvtepi8_epi32, _mm_loadl_epi64(address));
 #else
-    return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)broadcast_word(address)))));
+    return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(word_at(address)))));
 #endif
 }
 

@@ -13,6 +13,8 @@ class Factors:
     """[outputs, spans], of float32, float16, or uint8 for the exponent bits of a float32."""
     fine: np.ndarray | None = None
     """[outputs, groups], of int8."""
+    span: int | None = None
+    """The inputs that share a coarse factor, if the last span is short."""
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Packer:
         for field, factors in ("scales", row.scales), ("minimums", row.minimums):
             if factors:
                 numbers[f"{field}.type"] = getattr(self._kernels, FACTOR_TYPES[factors.coarse.dtype.name])
-                numbers[f"{field}.span"] = inputs // factors.coarse.shape[1]
+                numbers[f"{field}.span"] = factors.span or inputs // factors.coarse.shape[1]
         layout = Layout(numbers=numbers, offsets={})
         sizes = {"codes": self._kernels.codes_size(self._struct(layout, 0))}
         sizes |= {field: panels * self._panel * array.nbytes for field, array in _factor_arrays(row)}

@@ -66,24 +66,30 @@ class Readers:
         weights = rows.detach().contiguous().numpy()
         if precision == "float32":
             return Codes("FLOAT32", weights)
-        by_group = (len(weights), weights.shape[1] // GRAIN)
+        kernels, (count, inputs) = self._kernels, weights.shape
 
-        def run(quantize: Any, *results: np.ndarray) -> None:
-            source, *targets = (
-                self._ffi.cast("void *", self._ffi.from_buffer(array)) for array in (weights, *results)
+        def call(function: Any, *arguments: np.ndarray | int) -> None:
+            function(
+                *(
+                    each if isinstance(each, int) else self._ffi.cast("void *", each.ctypes.data)
+                    for each in arguments
+                )
             )
-            quantize(source, weights.size // GRAIN, *targets)
 
         if precision == "16-bit":
-            shorts, exponents = np.empty(weights.shape, np.int16), np.empty(by_group, np.uint8)
-            run(self._kernels.quantize_to_int16, shorts, exponents)
-            return Codes("INT16", shorts, Factors(exponents))
-        values, scales = np.empty(weights.shape, np.uint8), np.empty(by_group, np.float16)
+            span = kernels.int16_span()
+            shorts, exponents = (
+                np.empty(weights.shape, np.int16),
+                np.empty((count, -(-inputs // span)), np.uint8),
+            )
+            call(kernels.quantize_to_int16, weights, count, inputs, shorts, exponents)
+            return Codes("INT16", shorts, Factors(exponents, span=span))
+        values, scales = np.empty(weights.shape, np.uint8), np.empty((count, inputs // GRAIN), np.float16)
         if precision == "int8":
-            run(self._kernels.quantize_to_uint8, values, scales)
+            call(kernels.quantize_to_uint8, weights, scales.size, values, scales)
             return Codes("UINT8", values, Factors(scales), zero=128)
         minimums = np.empty_like(scales)
-        run(self._kernels.quantize_to_uint4, values, scales, minimums)
+        call(kernels.quantize_to_uint4, weights, scales.size, values, scales, minimums)
         return Codes("UINT4", values, Factors(scales), Factors(minimums))
 
 

@@ -125,7 +125,7 @@ def test_ggml_blocks_stay_small(kernels, kind):
 
 @pytest.mark.parametrize(
     ("precision", "weight_error", "product_error"),
-    [("float32", 1e-9, 1e-6), ("16-bit", 2e-4, 1e-4), ("int8", 0.007, 0.007), ("int4", 0.081, 0.007)],
+    [("float32", 1e-9, 1e-6), ("16-bit", 3e-4, 2e-4), ("int8", 0.007, 0.007), ("int4", 0.081, 0.007)],
 )
 @pytest.mark.parametrize("inputs", [96, 1056])
 def test_dense_weights_are_rounded_to_a_precision(kernels, precision, weight_error, product_error, inputs):
@@ -139,7 +139,7 @@ def test_dense_weights_are_rounded_to_a_precision(kernels, precision, weight_err
 
 def test_a_kind_with_no_format_is_widened(kernels):
     weight, packer = ggml_matrix(Kind.IQ3_S), Packer(ffi, kernels, "16-bit", None)
-    assert error(decoded(kernels, packer.pack("w", weight)), dequantize(weight)) < 2e-4
+    assert error(decoded(kernels, packer.pack("w", weight)), dequantize(weight)) < 3e-4
 
 
 def test_a_matrix_may_have_its_own_precision(kernels):
