@@ -1,8 +1,9 @@
 """The manual's examples run, and its links lead somewhere.
 
-Every ```python block is run, and every ```bash block that has a line starting with `curl`. On the
-line above a block, `<!-- not run: REASON -->` skips it, and `<!-- fails: 400 -->` says which status
-its curl must get.
+Every ```python block is run, and every ```bash block that has a line starting with `curl`, or with
+`formwork extract` on the examples. On the line above a block, `<!-- not run: REASON -->` skips it,
+`<!-- continues -->` joins it to the block before, and `<!-- fails: 400 -->` says which status its curl
+must get.
 """
 
 import os
@@ -17,9 +18,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from tests.model import MODEL
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCS_URL = "http://127.0.0.1:8000"
+RUN_COMMANDS = re.compile(r"^(curl\b|formwork extract examples/)", re.MULTILINE)
 
 # Curl exits with 0 on an HTTP error, and so would a pipe that hid it, so each status is recorded.
 RECORD_STATUSES = """
@@ -41,13 +45,16 @@ def tokens_of(page):
 
 
 def examples_of(page):
-    lines = page.read_text().splitlines()
+    lines, examples = page.read_text().splitlines(), []
     for token in tokens_of(page):
-        is_curl = token.info == "bash" and re.search(r"^curl\b", token.content, re.MULTILINE)
-        if token.type == "fence" and (token.info == "python" or is_curl):
+        is_command = token.info == "bash" and RUN_COMMANDS.search(token.content)
+        if token.type == "fence" and (token.info == "python" or is_command):
             above = next((line.strip() for line in reversed(lines[: token.map[0]]) if line.strip()), "")
-            if not re.fullmatch(r"<!-- not run: \S.* -->", above):
-                yield Example(f"{page.name}:{token.map[0] + 1}", token.info, token.content, above)
+            if above == "<!-- continues -->":
+                examples[-1].code += token.content
+            elif not re.fullmatch(r"<!-- not run: \S.* -->", above):
+                examples.append(Example(f"{page.name}:{token.map[0] + 1}", token.info, token.content, above))
+    return examples
 
 
 @pytest.mark.parametrize(
@@ -61,12 +68,17 @@ def test_example_runs(example, live_server, tmp_path):
         # A client that is given no address must not go to OpenAI's.
         "OPENAI_BASE_URL": f"{live_server.url}/v1",
         "OPENAI_AGENTS_DISABLE_TRACING": "1",
+        # An example that names no model gets the test model, from the server where it can.
+        "FORMWORK_URL": live_server.url,
+        "FORMWORK_MODEL": MODEL,
+        "FORMWORK_KV_CACHE_TOKENS": "8192",
     }
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     command = [sys.executable, "-c", code] if is_python else ["bash", "-c", RECORD_STATUSES + code]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
 
     assert done.returncode == 0, done.stdout + done.stderr
-    if not is_python:
+    if not is_python and re.search(r"^curl\b", code, re.MULTILINE):
         failure = re.fullmatch(r"<!-- fails: (\d+) -->", example.mark)
         statuses = set(re.findall(r"status=(\d+)", (tmp_path / "curl.log").read_text()))
         assert statuses == {failure[1] if failure else "200"}, done.stdout

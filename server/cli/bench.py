@@ -76,6 +76,7 @@ def _rows(report: "Report") -> Iterator[tuple[str, str]]:
     for label, figure, form in (
         ("Valid documents a second", report.docs_per_s, ".2f"),
         ("Field accuracy", report.field_accuracy, ".1%"),
+        ("F1", report.f1, ".2f"),
         ("Tokens a second", report.tokens_per_s, ".1f"),
         ("Tokens a document", report.tokens_per_doc, ".1f"),
         ("Tokens a forward pass", report.tokens_per_pass, ".2f"),

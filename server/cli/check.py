@@ -15,7 +15,7 @@ from formwork.server.extraction.schema import unwrap_schema
 from formwork.server.jsontext import NotJson, decode, parse
 
 if TYPE_CHECKING:
-    from formwork.grammar.schema import SchemaGrammar
+    from formwork.grammar.json.grammar import SchemaGrammar
 
 
 def check(

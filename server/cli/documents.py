@@ -4,13 +4,13 @@ import json
 import re
 from dataclasses import dataclass
 
-from formwork.grammar.schema import SchemaGrammar
+from formwork.grammar.json.grammar import SchemaGrammar
 from formwork.server.jsontext import parse
 
 _STRING_OR_RUN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^\s"]+')
 _NOT_WRITABLE = (
-    "It is valid, but a model could not write it so. Keys come in declared order, strict admits no "
-    "undeclared ones, and numbers have one plain form."
+    "It is valid, but a model could not write it so. Required keys come in declared order, strict "
+    "admits no undeclared ones, and numbers have one plain form."
 )
 
 
@@ -47,10 +47,10 @@ def _rejected_offset(grammar: SchemaGrammar, text: str) -> int | None:
     if verdict.offset is None:
         return None
     offset = verdict.offset
-    for match, spelling in zip(matches, plain, strict=True):
-        if offset < len(spelling):
-            return match.start() + (offset if spelling == match[0] else 0)
-        offset -= len(spelling)
+    for match, token in zip(matches, plain, strict=True):
+        if offset < len(token):
+            return match.start() + (offset if token == match[0] else 0)
+        offset -= len(token)
     return matches[-1].end()
 
 
