@@ -108,7 +108,7 @@ def extract(
         say(f"Interrupted. {RESUME}")
         raise typer.Exit(INTERRUPTED)
     if scorer:
-        print_scores(scorer, precision, shown)
+        print_scores(scorer, precision, task)
     if job.tally.failed:
         raise typer.Exit(FOUND_FAULTS)
 

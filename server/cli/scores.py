@@ -1,19 +1,22 @@
 """The report of `formwork extract --labels`."""
 
 from formwork.server.cli.terminal import say
-from formwork.server.extraction.examples import Examples
+from formwork.server.extraction.extractor import Task
 from formwork.server.extraction.scoring import Counts, Scorer
 
 _MISSES_SHOWN = 10
 _VALUE_CHARACTERS = 80
 
 
-def print_scores(scorer: Scorer, precision: float, examples: Examples | None) -> None:
+def print_scores(scorer: Scorer, precision: float, task: Task) -> None:
     say("")
     say(f"Scored {scorer.documents} documents against their labels.")
     if unused := scorer.unused_labels:
         say(f"{len(unused)} labels match no document's id, file name or text, such as {unused[0].place}.")
-    if examples and (leaked := scorer.texts & {example.text for example in examples.all}):
+    columns = [column for column in task.schema.columns if column.keys]
+    if unlabelled := [column.name for column in columns if column.keys[0] not in scorer.labelled_keys]:
+        say(f"Not scored, since no label has them: {', '.join(unlabelled)}.")
+    if task.examples and (leaked := scorer.texts & {example.text for example in task.examples.all}):
         say(f"{len(leaked)} of the documents are also examples, which flatters these figures.")
     if not scorer.fields:
         return

@@ -73,6 +73,9 @@ def find_documents(
 
 def row_id(row: Row) -> RecordId | None:
     given: Any = row.cells.get("id")
+    # pandas writes the integers of a column that has gaps as floats.
+    if isinstance(given, float) and given.is_integer():
+        return int(given)
     if given is None or type(given) is int:
         return given
     return str(given).strip() or None

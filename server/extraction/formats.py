@@ -1,6 +1,7 @@
 """Reading one file of each kind into text, or into images where it has no text."""
 
 import base64
+import codecs
 import email
 import email.policy
 import io
@@ -80,9 +81,10 @@ def _html(data: bytes) -> Content:
 
 
 def _email(data: bytes) -> Content:
-    message = email.message_from_bytes(
-        data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default
-    )
+    data = data.removeprefix(codecs.BOM_UTF8).lstrip()
+    # Where lines end with a lone CR, the parser would stop at the first soft line break.
+    lines = data if b"\n" in data else data.replace(b"\r", b"\n")
+    message = email.message_from_bytes(lines, policy=email.policy.default)
     headers = [
         f"{name}: {message[name]}" for name in ("From", "To", "Cc", "Date", "Subject") if message[name]
     ]

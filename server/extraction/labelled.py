@@ -27,8 +27,8 @@ class Labelled:
 
 def read_labelled(path: Path, schema: RecordSchema, column: str) -> Iterator[Labelled]:
     """A row has its record in `expected`, or in a column for each field, as the output has them."""
-    text_keys = list(dict.fromkeys([column_key(column), "text"]))
-    for row in read_table(path, [*text_keys, "id"]):
+    text_keys = column_key(column), "text"
+    for row in read_table(path, [*dict.fromkeys([column, "text", "id"])]):
         place = f"{row.place} of {path}"
         if row.fault:
             raise ExtractionError(f"{place} is {row.fault}")

@@ -51,6 +51,10 @@ class RecordSchema:
                     '"properties": {"city": {"type": "string"}}, "required": ["city"]}'
                 )
             self.validator = jsonschema_rs.validator_for(definition, validate_formats=False, offline=True)
+        except jsonschema_rs.ValidationError as error:
+            raise ExtractionError(
+                f"the schema is not valid: {_placed(error.instance_path, error.message)}"
+            ) from None
         except (ValueError, PydanticUserError, jsonschema_rs.ReferencingError) as error:
             raise ExtractionError(f"the schema is not valid: {str(error).splitlines()[0]}") from None
         self.definition: dict[str, Any] = definition

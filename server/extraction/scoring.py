@@ -4,6 +4,7 @@ The unit is a value that is not null. A list's items count whole and in any orde
 """
 
 import json
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class Scorer:
             if (first := self._labels.setdefault(key, label)).expected != label.expected:
                 raise ExtractionError(f"{label.place} and {first.place} label one document differently")
         records = [label.expected for label in self._labels.values() if isinstance(label.expected, dict)]
-        self._labelled_keys = {key for record in records for key in record}
+        self.labelled_keys = {key for record in records for key in record}
         self._unused = set(self._labels)
         self._confidences: list[tuple[float, bool]] = []
         self.documents = 0
@@ -110,7 +111,7 @@ class Scorer:
         given, expected = defaultdict(list), defaultdict(list)
         for field, place, value in _values(record.value):
             # A field that no label has is not scored.
-            if not field or field[0] in self._labelled_keys:
+            if not field or field[0] in self.labelled_keys:
                 given[field].append((value, _confidence(record, place)))
         for field, _, value in _values(self._labels[key].expected):
             expected[field].append(value)
@@ -169,7 +170,7 @@ def _comparable(value: Any) -> str:
             return int(value)
         return " ".join(value.split()) if isinstance(value, str) else value
 
-    return json.dumps(plain(value), sort_keys=True, ensure_ascii=False)
+    return unicodedata.normalize("NFC", json.dumps(plain(value), sort_keys=True, ensure_ascii=False))
 
 
 def _confidence(record: Record, keys: Keys) -> float:

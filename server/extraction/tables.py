@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -31,7 +32,8 @@ class Row:
 
 
 def column_key(name: str) -> str:
-    return name.strip().casefold()
+    """The same for "Due Date", "dueDate" and "due_date"."""
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", name.strip()).casefold()
 
 
 def read_table(path: Path, columns: Sequence[str]) -> Iterator[Row]:
@@ -39,7 +41,7 @@ def read_table(path: Path, columns: Sequence[str]) -> Iterator[Row]:
     try:
         if path.suffix.lower() not in TABLE_READERS:
             raise ExtractionError(f"{path} must be a table: one of {', '.join(TABLE_READERS)}")
-        yield from TABLE_READERS[path.suffix.lower()](path, [column_key(name) for name in columns])
+        yield from TABLE_READERS[path.suffix.lower()](path, list(columns))
     except UnicodeDecodeError:
         raise ExtractionError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
@@ -53,7 +55,7 @@ def _jsonl(path: Path, wanted: list[str]) -> Iterator[Row]:
             row = Row(f"line {number}", {column_key(key): cell for key, cell in parse_line(line).items()})
         except NotJson as error:
             row = Row(f"line {number}", fault=str(error))
-        first, found = first or row, found or any(key in row.cells for key in wanted)
+        first, found = first or row, found or any(column_key(name) in row.cells for name in wanted)
         yield row
     if first and not found:
         if first.fault:
@@ -131,13 +133,13 @@ def _cell_text(value: Any) -> str:
 
 
 def _is_header(cells: list[str], wanted: list[str]) -> bool:
-    return any(column_key(cell) in wanted for cell in cells)
+    return not set(map(column_key, cells)).isdisjoint(map(column_key, wanted))
 
 
 def _under_header(path: Path, rows: Iterator[tuple[str, list[str]]], wanted: list[str]) -> Iterator[Row]:
     _, header = next(rows)
     keys = [column_key(name) for name in header]
-    if repeated := [key for key in (*wanted, "id") if keys.count(key) > 1]:
+    if repeated := [name for name in (*wanted, "id") if keys.count(column_key(name)) > 1]:
         raise ExtractionError(f"{path} has two columns named {repeated[0]!r}: rename one")
     for place, cells in rows:
         # Exports that were joined repeat their header.

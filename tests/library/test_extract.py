@@ -57,7 +57,7 @@ async def test_a_text_longer_than_the_context_is_read_in_parts():
     text = " ".join(f"w{n}" for n in range(1200))
     async with AsyncLLM() as llm:
         (record,) = [record async for record in llm.extract([text], Order)]
-        with pytest.raises(ExtractionError, match="minimum|maximum|admits"):
+        with pytest.raises(ExtractionError, match=r"minimum|maximum|admits"):
             await anext(llm.extract(["a"], {"type": "integer", "minimum": 2, "maximum": 1}))
     span = record.evidence[0].span
     assert text[span.start : span.end] == record.value.dish

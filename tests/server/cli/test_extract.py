@@ -143,6 +143,7 @@ def test_the_report_gives_fields_a_threshold_and_misses(model):
     assert ["total", "0.00", "0.00", "0.00", "0", "1", "1", "1"] in map(str.split, report.splitlines())
     for part in (
         "1 labels match no",
+        "no label has them: items.",
         "confidence of 0.6 or more",
         "2 of 4 (50%)",
         "3  total: 7, but the label has 8",

@@ -32,6 +32,7 @@ def rows_of(name, data, column="text"):
             "Café & tea",
         ),
         ("a.htm", '<meta charset="windows-1252"><p>Café 3 €'.encode("cp1252"), "Café 3 €"),
+        ("a.eml", b"Content-Transfer-Encoding: quoted-printable\r\rOne=\r two", "One two"),
         ("a.pdf", pdf("One", "", "Two"), "One\n\nTwo"),
         ("a.eml", "Subject: =?utf-8?q?Caf=C3=A9?=\r\n\r\n3 €\r\n".encode(), "Subject: Café\n\n3 €"),
     ],
@@ -115,7 +116,7 @@ def test_a_table_as_people_save_it_gives_the_same_rows(name, data):
 
 def test_rows_without_ids_are_numbered_and_one_column_has_no_separator():
     long = "x" * 200_000
-    assert rows_of("a.csv", f"Body\nTea, hot\n\n{long}\n", "body") == [(1, "Tea, hot"), (2, long)]
+    assert rows_of("a.csv", f"Mail Body\nTea, hot\n\n{long}\n", "mail_body") == [(1, "Tea, hot"), (2, long)]
 
 
 def test_a_bad_row_fails_alone():
