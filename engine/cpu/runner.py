@@ -44,12 +44,12 @@ class FusedRunner:
         self, model: PreTrainedModel, decoder: Decoder, builder: Builder, options: EngineOptions
     ) -> None:
         """`decoder` is what a family made of the streamed `model`, with `builder`."""
-        self._builder, self._kernels = builder, builder.kernels
+        self._builder, kernels = builder, builder.kernels
         self._model = pack_decoder(builder, decoder, model.lm_head)
         builder.finish()
 
-        threads = min(torch.get_num_threads(), self._kernels.max_threads)
-        rows, block_size = options.step_tokens or STEP_TOKENS, self._kernels.lanes
+        threads = min(torch.get_num_threads(), kernels.max_threads)
+        rows, block_size = options.step_tokens or STEP_TOKENS, kernels.lanes
         sizes = host_cache_sizes(builder.caches.costs(), options, block_size, rows, builder.max_context)
         builder.caches.allocate(sizes)
         self._model.ring_tokens = sizes.recurrent.ring_tokens if sizes.recurrent else 0
@@ -82,7 +82,7 @@ class FusedRunner:
         for image in batch.images:
             self._residual[image.rows] = image.embeddings
         hidden = torch.empty(batch.struct.with_logits.count, self._model.width)
-        self._kernels.forward(self._model, self._workspace, batch.struct, address(hidden))
+        self._builder.kernels.forward(self._model, self._workspace, batch.struct, address(hidden))
         return hidden
 
     def logits(self, hidden: Tensor, masks: Masks | None) -> Tensor:
@@ -91,7 +91,7 @@ class FusedRunner:
             raise ValueError(f"{rows} logit rows are more than the limit of {self.info.max_logit_rows}")
         hidden = hidden.contiguous()
         bits = np.ascontiguousarray(masks.bits if masks else [[0]], np.int32)
-        self._kernels.head(
+        self._builder.kernels.head(
             self._model,
             self._workspace,
             address(hidden),
@@ -115,8 +115,8 @@ class FusedRunner:
         return builder.new(
             "Workspace",
             **dict(zip(names, buffers(len(names)), strict=True)),
-            encoded=buffers(self._kernels.MAX_PRODUCTS),
-            low_rank=buffers(self._kernels.MAX_PRODUCTS),
+            encoded=buffers(builder.kernels.MAX_PRODUCTS),
+            low_rank=buffers(builder.kernels.MAX_PRODUCTS),
             residual=address(self._residual),
             layer_inputs=address(layer_inputs),
             steps=address(arena.empty(max_steps(self.info), builder.caches.step_size)),
