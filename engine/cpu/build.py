@@ -10,8 +10,10 @@ from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.stock import streamed_model
 
-LOOSE_TOLERANCE = 0.2
-"""As a share of the logits' spread, like `Reference.tolerance`."""
+NOISY_TOLERANCE = 0.2
+"""As a share of the logits' spread, like `Reference.tolerance`. Unrelated logits are off by 1.4."""
+INT4_TOLERANCE = 0.7
+"""The stock pass has the weights before rounding, and 4 bits move a small model's logits by 0.4."""
 
 
 def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedRunner:
@@ -28,7 +30,9 @@ def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedR
     # The check reads every weight again. Only weights that have passed it are cached.
     if not builder.packer.is_cached:
         reference = Reference(model)
-        tolerance = LOOSE_TOLERANCE if _is_noisy(decoder, builder) else reference.tolerance
+        tolerance = NOISY_TOLERANCE if _is_noisy(decoder, builder) else reference.tolerance
+        if options.quantize == "int4":
+            tolerance = INT4_TOLERANCE
         if not (error := reference.error(runner)) <= tolerance:
             raise NotFusable(f"their logits are {error:.1%} off the model's stock forward pass")
         builder.packer.finish()
