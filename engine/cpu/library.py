@@ -1,7 +1,5 @@
 """The kernels as Python sees them. cffi reads their structs and functions from the C headers."""
 
-import ctypes
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from cffi import FFI
@@ -25,10 +23,6 @@ def load_kernels(float32_cache: bool = False) -> Any:
     """The headers' functions and constants, as attributes. A call releases the GIL."""
     flags = ["-DFLOAT32_CACHE"] if float32_cache else []
     return load_compiled([KERNELS / unit for unit in UNITS], flags, ffi.dlopen)
-
-
-def load(source: Path, *flags: str) -> ctypes.CDLL:
-    return load_compiled([source], flags, ctypes.CDLL)
 
 
 def address(tensor: Tensor) -> Any:
