@@ -20,7 +20,6 @@ class Channels:
         thinking = request.thinking
         self._vocabulary = vocabulary
         self._constrained = request.constraint is not None
-        self._keeps_special_tokens = request.keep_special_tokens or self._constrained
         # Other constraints own every byte of their text.
         self._may_be_prose = isinstance(request.constraint, ToolCalls | None)
         self._opening_left = len(thinking.opening_tokens(vocabulary)) if thinking else 0
@@ -45,7 +44,7 @@ class Channels:
             return
         if thinking:
             self._add_reasoning(token)
-        elif token.id in self._vocabulary.special_tokens and not self._keeps_special_tokens:
+        elif token.id in self._vocabulary.special_tokens and not self._constrained:
             self._add_content(replace(token, piece=b""))
         else:
             self._add_content(token)

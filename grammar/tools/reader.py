@@ -63,7 +63,7 @@ class Reader:
         self._free_text = constraint.answer is None
         self._before_answer = form.before_answer.encode()
         self._after_last_call = (form.ending + form.closing).encode()
-        self._first_heads = tuple(form.first_head(tool).encode() for tool in constraint.tools)
+        self._first_heads = tuple(form.first_head(tool).lstrip().encode() for tool in constraint.tools)
         self._triggers = (form.trigger.encode(),) if form.trigger else self._first_heads
         self._trigger_start: bytes = commonprefix(self._triggers)  # noqa: RUF071 (bytes, not paths)
         name = re.escape(form.before_name) + "(.+?)" + (re.escape(form.before_arguments) or "(?=<)")
@@ -122,17 +122,15 @@ class Reader:
         return (Reading(Phase.MARKUP), None, start) if text.startswith(self._triggers, start) else None
 
     def _tell_call_from_answer(self, text: bytes) -> Found:
-        if text.startswith(self._first_heads):
+        # The parser is not given the whitespace that follows thinking, so it can't count.
+        start = text.lstrip()
+        if start.startswith(self._first_heads):
             return Reading(Phase.MARKUP), None, 0
-        if any(head.startswith(text) for head in self._first_heads) or not text.startswith(
-            self._before_answer
-        ):
+        may_be_call = any(head.startswith(start) for head in self._first_heads)
+        if may_be_call or not text.startswith(self._before_answer):
             return None
-        return (
-            Reading(Phase.ANSWER, within=None if self._free_text else Place()),
-            None,
-            len(self._before_answer),
-        )
+        place = None if self._free_text else Place()
+        return Reading(Phase.ANSWER, within=place), None, len(self._before_answer)
 
     def _find_head(self, reading: Reading, text: bytes, offset: int) -> Found:
         head = (self._later_head if reading.calls else self._first_head).match(text)

@@ -23,7 +23,6 @@ TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, Looku
 """A template is a program, and fails in any of these ways on input that it does not expect."""
 
 _REPAIRS: tuple[tuple[Reshape, list[list[Json]]], ...] = (
-    (history.with_reasoning_fields, [probes.ANSWERED]),
     (history.without_system_role, [probes.FIRST_SYSTEM, probes.SYSTEM_WITH_TOOL_LOOP]),
     (history.with_one_system_turn, [probes.LATER_SYSTEMS]),
     (history.with_runs_joined, [probes.REPEATED_ROLES]),
@@ -53,8 +52,11 @@ class Template:
         return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
 
     def _find_shaping(self) -> Shaping:
-        basics = (Shaping(*needs) for needs in product((False, True), repeat=2))
-        shaping = next((each for each in basics if self._keeps(each, probes.QUESTION)), Shaping())
+        basics = (
+            Shaping(takes_only_parts, needs_tool_list, repairs=(history.with_reasoning_fields,) * needs_field)
+            for takes_only_parts, needs_tool_list, needs_field in product((False, True), repeat=3)
+        )
+        shaping = next((each for each in basics if self._keeps(each, probes.ANSWERED)), Shaping())
         shaping = next(
             (each for each in self._native(shaping) if self._keeps(each, probes.TOOL_LOOP)), shaping
         )

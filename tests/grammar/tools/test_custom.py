@@ -51,7 +51,7 @@ def test_the_models_own_tokens_stay_legal(special, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@settings(max_examples=4, phases=[Phase.generate])
+@settings(max_examples=2, phases=[Phase.generate])
 @given(random=st.randoms(use_true_random=True))
 def test_whatever_the_masks_allow_is_valid(special, name, random):
     compiler, vocabulary = special

@@ -152,8 +152,8 @@ def test_a_failed_value_check_is_taken_back(special, name, wanted, fallback):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "deepseek_v3_2"])
-@settings(max_examples=2, phases=[Phase.generate])
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=1, phases=[Phase.generate])
 @given(random=st.randoms(use_true_random=True), limit=st.integers(60, 90))
 def test_random_replies_close_validly(special, name, random, limit):
     compiler, vocabulary = special

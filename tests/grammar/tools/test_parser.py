@@ -50,6 +50,16 @@ def test_an_answer_may_start_as_a_call_does():
     assert parse(constraint, FORMATS["llama"].write([("get", "{}")])) == ("", [("get", "{}")], False)
 
 
+@pytest.mark.parametrize("lead", ["", "\n\n"])
+def test_a_call_is_told_from_an_answer_with_or_without_its_blank_line(lead):
+    text = lead + FORMATS["deepseek_v4"].write([("get", "{}")]).lstrip()
+    assert parse(ToolCalls(TOOLS, "deepseek_v4", answer=JsonSchema("{}")), text) == (
+        "",
+        [("get", "{}")],
+        False,
+    )
+
+
 def test_a_call_is_cut_off_until_its_arguments_close():
     text = PLAIN.write([("get", '{"a": "}"}')] * 2)
     first = text.index("\n")

@@ -2,8 +2,10 @@ import pytest
 
 from formwork.grammar.constraints import Tool, ToolCalls
 from formwork.grammar.tools.formats import FORMATS
+from formwork.server.prompts.history import with_results_matched
 from formwork.server.prompts.prompter import Conversation, Prompter
 from tests.engine.scripted import load_tokenizer, text_of
+from tests.server.prompts.conversations import CONVERSATIONS, missing
 from tests.server.scripting import THINKS_AND_CALLS, WEATHER, tokenizer_with
 
 LISTS_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
@@ -71,3 +73,85 @@ def test_the_template_decides_the_format_and_loses_nothing(template, name):
 
 def test_the_test_models_template():
     assert_format_and_nothing_lost(load_tokenizer().chat_template, "plain")
+
+
+def refusing(condition):
+    return (
+        "{% for message in messages %}{% if "
+        + condition
+        + " %}{{ raise_exception('No') }}{% endif %}{% endfor %}"
+    )
+
+
+WITH_CALLS = LISTS_TOOLS + turns(form="qwen_3")
+IS_TEXT = "message.role in ('user', 'assistant') and not message.tool_calls"
+QUIRKS = {
+    "none": WITH_CALLS,
+    "roles alternate": refusing("loop.previtem and loop.previtem.role == message.role != 'tool'")
+    + WITH_CALLS,
+    "texts alternate": (
+        "{% for message in messages if "
+        + IS_TEXT
+        + " %}{% if (message.role == 'user') != loop.index is odd %}"
+        "{{ raise_exception('No') }}{% endif %}{% endfor %}" + WITH_CALLS
+    ),
+    "a user is needed": "{{ (messages | selectattr('role', 'eq', 'user') | first).content[:0] }}"
+    + WITH_CALLS,
+    "one call a turn": refusing("message.tool_calls and message.tool_calls[1]") + WITH_CALLS,
+    "no text beside a call": WITH_CALLS.replace(
+        "message.content", "'' if message.tool_calls else message.content"
+    ),
+    "a reasoning field": refusing("message.role == 'assistant' and 'reasoning_content' not in message")
+    + WITH_CALLS,
+    "a list of tools": "{{ tools | length }}" + WITH_CALLS,
+    "descriptions": "{% for tool in tools or [] %}{{ tool.function.description[:0] }}{% endfor %}"
+    + WITH_CALLS,
+    "typed parameters": (
+        "{% for tool in tools or [] %}{% for each in tool.function.parameters.properties.values() %}"
+        "{{ each.type + '' }}{% endfor %}{% endfor %}" + WITH_CALLS
+    ),
+    "only parts": WITH_CALLS.replace("message.content", "message.content[0].text"),
+}
+
+
+@pytest.mark.parametrize("template", QUIRKS.values(), ids=QUIRKS)
+def test_ordinary_conversations_are_whole_whatever_the_template_insists_on(template):
+    prompter = Prompter(tokenizer_with(template), 4096)
+    assert prompter.tool_format.name == "qwen_3"
+    lost = {title: missing(prompter, load_tokenizer().decode, each) for title, each in CONVERSATIONS.items()}
+    assert not any(lost.values()), lost
+
+
+def test_a_template_that_needs_no_repair_gets_the_turns_as_they_are():
+    prompt = Prompter(tokenizer_with(turns()), 4096).render(
+        Conversation(CONVERSATIONS["two user turns"]), "messages"
+    )
+    assert text_of(prompt.tokens) == b"[system] Be exact.[user] Is it cold?[user] How cold?"
+
+
+def test_results_without_ids_answer_the_calls_in_order():
+    calls = [{"id": "", "function": {"name": name, "arguments": "{}"}} for name in ("a", "b")]
+    messages = [
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *[{"role": "tool", "content": ""}] * 2,
+    ]
+    assert [message["name"] for message in with_results_matched(messages)[1:]] == ["a", "b"]
+
+
+def test_images_become_parts_and_leave_tool_results():
+    content = "{% for part in message.content %}{{ part.text or '<' + part.type + '>' }}{% endfor %}"
+    template = WITH_CALLS.replace(
+        "{{ message.content }}",
+        "{% if message.content is string %}{{ message.content }}{% else %}" + content + "{% endif %}",
+    )
+    question, call, result = MESSAGES[2:5]
+    messages = [
+        question | {"images": [{"offset": 0}, {"offset": 5}]},
+        call,
+        result | {"images": [{"offset": 0}]},
+    ]
+    prompt = text_of(
+        Prompter(tokenizer_with(template), 4096).render(Conversation(messages), "messages").tokens
+    )
+    assert prompt.startswith(b"[user] <image>Is it<image> cold?")
+    assert prompt.endswith(b"[tool] Minus nine.[user] <image>")
