@@ -30,6 +30,8 @@ async def measure_serving(engine: Engine, plan: Plan, baseline: float, on_gpu: b
         ]
         free, constrained = map(statistics.median, zip(*rounds[1:], strict=True))
         detail = f"{1000 * constrained:.2f} ms against {1000 * free:.2f}"
+        if math.isnan(free + constrained):
+            detail = "the cache can't hold so many sequences at once"
         yield Figure(
             f"constrained step over free step, batch {batch}", constrained / free, detail, at_most=1.05
         )
@@ -63,11 +65,16 @@ async def _step_seconds(engine: Engine, plan: Plan, batch: int, constraint: Json
         stream = await engine.submit(request)
         return [time.perf_counter() async for e in stream if isinstance(e, Delta) for _ in e.tokens]
 
-    runs = await asyncio.gather(*map(arrivals, random_prompts(plan, batch)))
+    return seconds_a_step(await asyncio.gather(*map(arrivals, random_prompts(plan, batch))), plan.steps)
+
+
+def seconds_a_step(runs: list[list[float]], steps: int) -> float:
+    """From each sequence's times of arrival. NaN if the cache was too small for all to generate at once."""
     # A free sequence now and then draws the stop token, which must not cut the window short.
-    whole = [times for times in runs if len(times) == plan.steps] or runs
+    whole = [times for times in runs if len(times) == steps] or runs
     start, end = max(times[0] for times in whole), min(times[-1] for times in whole)
-    return (end - start) * batch / sum(start < moment <= end for times in runs for moment in times)
+    tokens = sum(start < moment <= end for times in runs for moment in times)
+    return (end - start) * len(runs) / tokens if tokens else math.nan
 
 
 async def _documents_a_second(engine: Engine, plan: Plan, batch: int) -> float:
