@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from formwork.engine.cpu.build import build_fused_runner
-from formwork.engine.cpu.library import NotFusable
+from formwork.engine.cpu.compiler import NotFusable
 from formwork.engine.engine import Engine
 from formwork.engine.errors import ModelRefused
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
@@ -50,9 +50,8 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
         tokenizer.chat_template = read_template(options.chat_template)
     stop_tokens = find_stop_tokens(checkpoint, tokenizer)
     vision = _open_vision(checkpoint, options, progress)
-    if vision and (whole := vision.family.whole_tokens) > (options.step_tokens or STEP_TOKENS):
-        least = whole if options.step_tokens or device.type == "cpu" else None
-        options = options.model_copy(update={"step_tokens": least})
+    if vision:
+        options = _with_room_for(vision.family.whole_tokens, options, device)
     runner = _choose_runner(checkpoint, skeleton, options, progress)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
     sampler = partial(create_sampler, options.sampler, device, vocabulary.size)
@@ -123,11 +122,17 @@ def _build_on_stock_layers(
     except ModelRefused:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        refuse(checkpoint.config, f"its first pass on {device} failed ({cause})")
+        cause = str(error).partition("\n")[0]
+        refuse(checkpoint.config, f"its first pass on {device} failed ({type(error).__name__}: {cause})")
     if not deviation <= reference.tolerance:
         refuse(model.config, f"on a paged cache its logits are {deviation:.0%} off its stock forward pass")
     return runner
+
+
+def _with_room_for(tokens: int, options: EngineOptions, device: torch.device) -> EngineOptions:
+    """Makes a pass hold at least so many tokens. A GPU's default holds any image's."""
+    step_tokens = options.step_tokens or (STEP_TOKENS if device.type == "cpu" else tokens)
+    return options.model_copy(update={"step_tokens": tokens}) if step_tokens < tokens else options
 
 
 def _open_vision(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> ImageEncoder | None:

@@ -77,9 +77,3 @@ def _ropes(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
     rope = getattr(config, "rope_parameters", None) or {}
     sets = [value for value in rope.values() if isinstance(value, dict)] or [rope]
     return [each for each in sets if each.get("rope_type") == kind]
-
-
-def check_architecture(config: PreTrainedConfig) -> None:
-    """The part of `support.check_supported` that `load_model` still calls."""
-    if config.is_encoder_decoder:
-        refuse(config, "it is an encoder-decoder model, and only decoders are supported")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from formwork.engine.models.memory import return_freed_memory
 from formwork.engine.weights.quantized import Matrix, dequantize
 from formwork.engine.weights.streaming import StreamedWeight
 
@@ -102,6 +103,7 @@ def pack_matrices(model: nn.Module, half: bool) -> str:
             model.set_submodule(name, packed)
         elif hasattr(module, "is_transposed") and not module.has_post_expert_norm:
             model.set_submodule(name, _PackedExperts(module, pack))
+            return_freed_memory()
         else:
             _load_own_weights(module)
     return "float16" if half else "float32"

@@ -1,5 +1,7 @@
-"""How large the caches are in the host's memory."""
+"""The host's memory: what is free, and how large the caches are in it."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,6 +26,12 @@ def free_host_bytes() -> int:
         if path.exists() and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of a few megabytes, such as matrices, until it is asked to return them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def host_cache_sizes(

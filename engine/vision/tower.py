@@ -11,6 +11,7 @@ from transformers import BatchFeature
 from formwork.engine.cpu.compiler import NotFusable
 from formwork.engine.models.device import running_on
 from formwork.engine.models.loading import choose_device, choose_dtype
+from formwork.engine.models.memory import return_freed_memory
 from formwork.engine.options import EngineOptions
 from formwork.engine.vision.packing import pack_tower
 from formwork.engine.weights.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ class VisionTower:
         if device.type == "cpu" and options.fused and options.dtype != "float32":
             try:
                 pack_tower(self._model)
+                return_freed_memory()
             except NotFusable as reason:
                 logger.warning("Images will be slower: the vision tower runs in plain torch, as %s", reason)
         self._device, self._dtype = device, dtype

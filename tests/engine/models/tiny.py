@@ -8,7 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
-from formwork.engine.protocols import Segment
 from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.models.caches import Caches
 
@@ -49,19 +48,21 @@ DENSE_GRANITE = {
     "position_embedding_type": "rope",
     "mamba_n_heads": 4,
 }
-FUSED = {
-    "llama": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"sliding_window": 19}),
-    "qwen2": ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "rope_parameters": YARN_ROPE}),
-    "qwen3": ("qwen3", {"head_dim": 128, "use_sliding_window": True, **MIXED_LAYERS}),
-    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
-    "granite": ("granite", {**MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
-    "granite4": ("granitemoehybrid", {**MULTIPLIERS, **DENSE_GRANITE}),
+LATENT_ATTENTION = {
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
 }
 GENERIC_ONLY = {
     "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **MIXED_LAYERS}),
     "gpt2": ("gpt2", {}),
+    "glm4_moe": ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
+    "deepseek_v3": ("deepseek_v3", LATENT_ATTENTION),
+    "seed_oss": ("seed_oss", {}),
     "stablelm": ("stablelm", {"hidden_size": 128}),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
 }
@@ -134,7 +135,14 @@ PHI3 = {"hidden_size": 128, "rope_parameters": {"rope_theta": 1e4, "partial_rota
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 MINISTRAL_ROPE = YARN_ROPE | {"original_max_position_embeddings": 16, "factor": 16.0}
 TEXT_MODELS = {
-    **FUSED,
+    "llama": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 19}),
+    "qwen2": ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "rope_parameters": YARN_ROPE}),
+    "qwen3": ("qwen3", {"head_dim": 128, "use_sliding_window": True, **MIXED_LAYERS}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "granite": ("granite", {**MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
+    "granite4": ("granitemoehybrid", {**MULTIPLIERS, **DENSE_GRANITE}),
     **GENERIC_ONLY,
     "gemma3": ("gemma3_text", MIXED_LAYERS),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, **MIXED_LAYERS}),
@@ -230,24 +238,7 @@ def stock_logits(model, tokens):
         return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
-def scattered_blocks(runner, *lengths):
-    """A block table for each length, in no order, and with no block used twice."""
-    free = random.Random(0).sample(range(runner.info.block_count), runner.info.block_count)
-    return [[free.pop() for _ in range(-(-length // runner.info.block_size))] for length in lengths]
-
-
-def segment(tokens, blocks, start=0, end=None):
-    """A part of a sequence, with logits for every row."""
-    part = tokens[start:end]
-    return Segment(part, start, blocks, list(range(len(part))))
-
-
 def run(runner, *segments):
-    """The logits of one pass. A segment without window tables uses its `blocks` in every pool."""
-    tables = len(runner.info.windows)
-    segments = [
-        each._replace(window_blocks=each.window_blocks or (each.blocks,) * tables) for each in segments
-    ]
     return runner.logits(runner.forward(segments), None).clone()
 
 
