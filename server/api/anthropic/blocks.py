@@ -9,6 +9,9 @@ from pydantic import BeforeValidator, Discriminator, Field, ValidationInfo, fiel
 from formwork.server.api.content import Text, image_part, message_members, text_part
 from formwork.server.body import Items, Json, Wire
 
+SIGNATURE = "formwork:"
+"""Clients drop a thinking block that has none. Omitted thinking follows it, and so comes back to us."""
+
 
 def _as_blocks(content: Any) -> Any:
     return [text_part(content)] if isinstance(content, str) else content
@@ -102,6 +105,12 @@ ShownBlocks = Items[Annotated[ShownBlock, Discriminator("type")]]
 class ThinkingBlock(Wire):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str = ""
+
+    @property
+    def thought(self) -> str:
+        is_ours = self.signature.startswith(SIGNATURE)
+        return self.thinking or (self.signature.removeprefix(SIGNATURE) if is_ours else "")
 
 
 class ToolUseBlock(Wire):
@@ -151,7 +160,7 @@ def as_messages(turns: Iterable[Turn]) -> list[Json]:
         results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
         parts = [block.part() for block in blocks if isinstance(block, ShownBlock)]
         message = {"role": role, **message_members(parts)}
-        if thought := "\n".join(b.thinking for b in blocks if isinstance(b, ThinkingBlock) and b.thinking):
+        if thought := "\n".join(b.thought for b in blocks if isinstance(b, ThinkingBlock) and b.thought):
             message["reasoning_content"] = thought
         if calls := [block.call() for block in blocks if isinstance(block, ToolUseBlock)]:
             message["tool_calls"] = calls

@@ -11,7 +11,8 @@ from formwork.server.api.constraints import Format, Index
 from formwork.server.api.content import Text
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.options import StopList
-from formwork.server.api.tools import FunctionTool, HostedTool, Offer, ToolFields, ToolReference
+from formwork.server.api.tool_types import FunctionTool, HostedTool
+from formwork.server.api.tools import Offer, ToolFields, ToolReference
 from formwork.server.body import ClosedWire, Items, Json, Wire
 from formwork.server.errors import unsupported
 
@@ -46,13 +47,14 @@ AnyTool = Annotated[
 
 class ToolUse(Wire):
     type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = Field("", max_length=256)
+    name: str = Field(default="", max_length=256)
     disable_parallel_tool_use: bool = False
 
 
 class ThinkingOptions(Wire):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: Index | None = None
+    display: str = "summarized"
 
 
 class OutputConfig(ClosedWire):
@@ -66,7 +68,7 @@ class ContextEdit(Wire):
 
 
 class ContextManagement(Wire):
-    edits: Items[ContextEdit] = Field([])
+    edits: Items[ContextEdit] = Field(default=[])
 
 
 class MessagesBody(ConversationBody):

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
 from formwork.grammar.tools.parser import Arguments, CallStart, Content
-from formwork.server.api.anthropic.blocks import ShownBlock, as_messages
+from formwork.server.api.anthropic.blocks import SIGNATURE, ShownBlock, as_messages
 from formwork.server.api.anthropic.body import MessagesBody
 from formwork.server.api.anthropic.shapes import error_body
 from formwork.server.api.translator import Context, Translator, last_index, output_details
@@ -21,8 +21,6 @@ _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "tool_use": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "formwork"
-"""Clients drop a thinking block that has no signature. Nothing checks it."""
 
 
 class MessagesTranslator(Translator[MessagesBody]):
@@ -37,6 +35,7 @@ class MessagesTranslator(Translator[MessagesBody]):
         """The finished ones."""
         self._open: Json | None = None
         self._texts: list[str] = []
+        self._omits_thinking = body.thinking.display == "omitted"
 
     def translate(self) -> list[Request]:
         body = self.body
@@ -129,6 +128,8 @@ class MessagesTranslator(Translator[MessagesBody]):
         if self._open is None or self._open["type"] != kind:
             events = self._begin({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
         self._texts.append(part.text)
+        if kind == "thinking" and self._omits_thinking:
+            return events
         delta_type, member = _DELTAS[kind]
         return [*events, self._delta({"type": delta_type, member: part.text})]
 
@@ -150,8 +151,9 @@ class MessagesTranslator(Translator[MessagesBody]):
             # A call that was cut off keeps the arguments that are whole.
             members = {"input": from_json(text.strip() or "{}", allow_partial=True)}
         elif block["type"] == "thinking":
-            members = {"thinking": text, "signature": _SIGNATURE}
-            events.insert(0, self._delta({"type": "signature_delta", "signature": _SIGNATURE}))
+            shown, signature = ("", SIGNATURE + text) if self._omits_thinking else (text, SIGNATURE)
+            members = {"thinking": shown, "signature": signature}
+            events.insert(0, self._delta({"type": "signature_delta", "signature": signature}))
         else:
             members = {"text": text}
         self._blocks.append(block | members)

@@ -12,7 +12,7 @@ from formwork.server.api.content import TextAndImages, message_members
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.openai.choices import ChoicesTranslator
 from formwork.server.api.openai.logprobs import token_logprobs
-from formwork.server.api.tools import FunctionTool
+from formwork.server.api.tool_types import FunctionTool
 from formwork.server.api.translator import last_index
 from formwork.server.body import Items, Json, Wire
 from formwork.server.errors import ApiError, unsupported

@@ -55,6 +55,17 @@ def test_a_custom_tool_streams_its_input_as_plain_text(server):
     assert server.prompt.index(call("patch", input=text)) < server.prompt.index("Applied")
 
 
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [("regex", r'go\n"(left|up)"'), ("lark", 'start: "go\\n\\"" ("left" | "up") "\\""')],
+)
+def test_a_custom_tools_grammar_is_enforced(server, syntax, definition):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+    server.say(call("patch", input="Anything I like"))
+    _, response = streamed(server, tools=[tool], tool_choice=PATCH)
+    assert response.output[0].input in ('go\n"left"', 'go\n"up"')
+
+
 def test_a_hosted_tool_is_left_out_and_reported_unless_it_is_required(server):
     _, response = streamed(server, tools=[SEARCH, FUNCTION])
     assert (response.omitted_tools, [tool.name for tool in response.tools]) == (["web_search"], ["weather"])

@@ -59,6 +59,11 @@ def test_echo_scores_the_prompt_and_lists_every_generated_token(server, ending, 
     assert events_of(server.post("/v1/completions", **ask, stream=True))[0]["choices"] == [choice]
 
 
+def test_echo_alone_gives_the_prompt_back(server):
+    (choice,) = server.post("/v1/completions", prompt="Snow is", echo=True, max_tokens=0).json()["choices"]
+    assert (choice["text"], choice["logprobs"]) == ("Snow is", None)
+
+
 def test_a_streamed_echo_has_the_prompt_once(server):
     chunks = server.client.completions.create(
         model="any", prompt=PROMPT, echo=True, temperature=0, stream=True, extra_body={"speculate": False}

@@ -62,6 +62,18 @@ def test_a_liking_that_owes_nothing_to_the_state_counts_half(server):
     assert decide(server, "Hello", SPAM).nouls["spam"].noul == pytest.approx(1 / (1 + math.exp(-1)), abs=1e-4)
 
 
+def test_any_text_or_json_can_be_an_option(server):
+    labels = ['"', " ", "<|im_end|>", "日本語\n", "}"]
+    levels = ["same", "same", "", {"a": [1]}]
+    reply = decide(
+        server, [], {"label": Choice(criteria=dict.fromkeys(labels)), "level": Score(criteria=levels)}
+    )
+    assert list(reply.choices["label"].probabilities) == labels
+    assert list(reply.scores["level"].legend.values()) == levels
+    (stop,) = encode("<|im_end|>")
+    assert len({request.prompt.count(stop) for request in server.requests[-18:]}) == 1
+
+
 def test_the_order_of_the_options_changes_no_prompt(server):
     for names in ("cab", "bca"):
         decide(server, "Hello", {"q": Choice(criteria=dict.fromkeys(names))})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.scripting import CHAT, CITY, HELLO, events_of, refusal
+from tests.server.scripting import CHAT, CITY, HELLO, WEATHER, events_of, refusal
 
 TURNS = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Où? To Oslo"}]
 ROUTES = {
@@ -32,6 +32,12 @@ def test_evidence_comes_once_and_points_into_the_last_user_message(server, path,
     assert (item["pointer"], item["span"]) == ("/city", {"message": message, "start": 7, "end": 11})
     assert item["confidence"] > 0.99
     assert reported(server, path, "evidence", stream, guided_json=CITY) == []
+
+
+def test_each_choice_and_each_call_has_its_own_evidence(server):
+    server.say('{"tool": "weather", "arguments": {"city": "Oslo"}}')
+    lists = reported(server, CHAT, "evidence", False, tools=[WEATHER], evidence=True, n=2)
+    assert [[(item["call"], item["span"]["start"]) for item in items] for items in lists] == [[(0, 7)]] * 2
 
 
 def test_evidence_needs_json(server):

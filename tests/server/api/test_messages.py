@@ -200,10 +200,12 @@ def test_thinking_is_off_unless_asked_for_and_the_key_goes_in_its_own_header():
         message = whole_and_streamed(client, thinking={"type": "enabled", "budget_tokens": 50})
         assert (message.content[0].thinking, message.content[1].text) == ("A greeting.", "Hello there.")
         assert server.requests[-1].thinking.budget == 50
-        client.messages.create(
-            **ASK | {"messages": [*HELLO, {"role": "assistant", "content": message.content}, *HELLO]}
-        )
-        assert "<think>A greeting.</think>Hello there." in server.prompt
+        hidden = whole_and_streamed(client, thinking={"type": "adaptive", "display": "omitted"})
+        assert hidden.content[0].thinking == ""
+        for earlier in (message, hidden):
+            turns = [*HELLO, {"role": "assistant", "content": earlier.content}, *HELLO]
+            client.messages.create(**ASK | {"messages": turns})
+            assert "<think>A greeting.</think>Hello there." in server.prompt
         assert [model.display_name for model in client.models.list()] == [message.model]
         with (
             sdk(server, "wrong") as stranger,

@@ -8,7 +8,7 @@ from formwork.server import limits
 from formwork.server.api.constraints import Format
 from formwork.server.api.content import Text, TextAndImages, message_members
 from formwork.server.api.conversation import ConversationBody
-from formwork.server.api.tools import custom_arguments, flat_name
+from formwork.server.api.tool_types import custom_arguments, flat_name
 from formwork.server.body import ClosedWire, Items, Json, Wire
 from formwork.server.prompts.thinking import Effort
 

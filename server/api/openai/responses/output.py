@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from formwork.grammar.tools.parser import CallStart, Content
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.server.api.openai.logprobs import token_logprobs
-from formwork.server.api.tools import CUSTOM_INPUT, OfferedTool
+from formwork.server.api.tool_types import CUSTOM_INPUT, OfferedTool
 from formwork.server.body import Json
 from formwork.server.updates import Part, Piece, Reasoning, Update
 

@@ -19,7 +19,8 @@ from formwork.server.api.openai.responses.output import Output
 from formwork.server.api.openai.responses.stored import ONLY_RECENT
 from formwork.server.api.openai.responses.truncation import fitting_messages
 from formwork.server.api.store import Stored
-from formwork.server.api.tools import AllowedTools, HostedTool, ToolReference
+from formwork.server.api.tool_types import HostedTool
+from formwork.server.api.tools import AllowedTools, ToolReference
 from formwork.server.api.translator import Context, Translator, last_index, output_details
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
