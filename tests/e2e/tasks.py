@@ -1,4 +1,4 @@
-"""What the clients ask of the real model. They ask at temperature 0, so that the answers repeat."""
+"""What the clients ask of the real model. It is small, so tests judge a reply's shape and not its facts."""
 
 from typing import Literal
 
@@ -24,9 +24,6 @@ class Weather(BaseModel):
 
 class Forecast(BaseModel):
     sky: Literal["snowing", "raining", "sunny"]
-
-
-MARIA = Person(name="Maria", age=31, city="Oslo")
 
 
 def user(text):
