@@ -124,7 +124,12 @@ def throughput(workload: Path, count: int = 32, clients: int = 16, model: str = 
 
         def extract(salt: str) -> float:
             command = [
-                *(Path(sys.executable).with_name("formwork"), "extract", "in.jsonl", "--schema=schema.json"),
+                *(
+                    str(Path(sys.executable).with_name("formwork")),
+                    "extract",
+                    "in.jsonl",
+                    "--schema=schema.json",
+                ),
                 *(f"--output={salt}.csv", f"--instructions={instructions}", f"--url={server.url}"),
                 *(f"--max-running={clients}", f"--max-tokens={STRUCTURED_TOKENS}"),
                 f"--extra={json.dumps({'cache_salt': salt})}",

@@ -89,7 +89,11 @@ def extract(
     try:
         check_output(output)
         record_schema = RecordSchema(schema)
-        shown = examples and Examples(read_labelled(examples, record_schema, column), record_schema, shots)
+        shown = (
+            Examples(read_labelled(examples, record_schema, column), record_schema, shots)
+            if examples
+            else None
+        )
         task = Task(record_schema, instructions, shown, quote, fields)
         scorer = Scorer(read_labelled(labels, record_schema, column)) if labels else None
         server = Server(url, api_key) if url else None
@@ -141,7 +145,7 @@ def _run(
                     if scorer:
                         scorer.add(document, record)
 
-                extractor = client and Extractor(task, client, settings.max_running)
+                extractor = Extractor(task, client, settings.max_running) if client else None
                 await job.run(extractor, READ_AHEAD * settings.max_running, on_record)
 
     started = time.perf_counter()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from typing import Any
 
 import lxml.html
 import pypdfium2
@@ -103,7 +104,7 @@ def _email(data: bytes) -> Content:
             continue
         sections.append(f"Attachment: {name}")
         if PurePath(name).suffix.lower() in READERS:
-            payload = (
+            payload: Any = (
                 attachment.get_content().as_bytes() if is_message else attachment.get_payload(decode=True)
             )
             try:
