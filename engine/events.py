@@ -22,6 +22,8 @@ class Logprobs:
 
     Added to any of the others, it gives what the model thought without the mask.
     """
+    blocked_best: tuple[int, float] | None = None
+    """With `legal`: the model's likeliest token and its logprob without the mask, if the mask removed it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +31,6 @@ class Belief:
     """What the model thought of a token, with no mask."""
 
     logprob: float
-    legal: float
-    """The log of the probability that the mask left."""
     rivals: tuple[tuple[bytes, float], ...] = ()
     """The text and logprob of the likeliest other legal tokens, where the schema lists values."""
     options: tuple[bytes, ...] = ()

@@ -22,6 +22,11 @@ class EngineOptions(BaseModel):
     quantize: Literal["int8", "int4"] | None = Field(
         default=None, description="Trade some accuracy for speed and memory on the CPU."
     )
+    weight_cache_gb: float = Field(
+        default=20,
+        ge=0,
+        description="The most disk for packed CPU weights, which make a second start quick. 0 turns it off.",
+    )
     lora: list[str] = Field(
         default=[], description="NAME=PATH of a PEFT adapter, which requests pick as their model. Repeatable."
     )

@@ -25,6 +25,10 @@ class SamplingParams:
     """How many alternatives to report beside each token's own logprob. None reports nothing."""
 
     @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+
+    @property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
 

@@ -42,6 +42,10 @@ class BlockPool:
 
     def share(self, block: int, block_hash: bytes) -> None:
         """Let others find a held block. Its contents must not change again."""
+        if (twin := self._by_hash.get(block_hash)) in self._idle:
+            # The held copy takes over, or the hash would be lost with the idle one's eviction.
+            del self._idle[twin], self._hash_of[twin], self._by_hash[block_hash]
+            self._empty.append(twin)
         if self._by_hash.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 

@@ -17,8 +17,8 @@ class LogitRow(NamedTuple):
     """The reply's length there. It is negative within the prompt."""
     sample: SampleRow
     constrained: bool
-    learn: Callable[[int], None] | None = None
-    """Tells the drafter which token came."""
+    learn: Callable[[int | None], None] | None = None
+    """Tells the drafter which token came, or None if that led to a rollback."""
 
 
 class ScheduledRequest:

@@ -5,25 +5,24 @@ import secrets
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from enum import Enum, auto
 from hashlib import blake2b
 from time import thread_time
 
 from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
+from formwork.engine.core.enum_search import Choice, EnumSearch
 from formwork.engine.core.host_time import HostTime
+from formwork.engine.core.scoring import Scoring
+from formwork.engine.core.unmeant_quotes import UnmeantQuotes, may_be_nulled
 from formwork.engine.errors import EngineError
-from formwork.engine.events import Belief, Logprobs, Origin, Token
+from formwork.engine.events import Token
 from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Sample, SampleRow
-from formwork.engine.request import Request, SamplingParams
+from formwork.engine.request import Request
 from formwork.grammar.errors import GrammarError
-from formwork.grammar.protocols import Bitmask
+from formwork.grammar.protocols import Bitmask, Value
 from formwork.grammar.vocabulary import Vocabulary
-
-RIVALS = 24
-"""How many alternatives are kept for a token that chooses among listed values."""
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +69,9 @@ class Sequence:
         self.healing_text = b""
         """Forced text after those tokens, left to the model since a longer token could span its end."""
         self.retries = 0
+        """How often a value check has refused a token."""
+        self.num_cuts = 0
+        """How often tokens were taken back, for that or any other reason."""
         self.host_time = HostTime()
         self.next_mask: Bitmask | None = None
         """Filled ahead of its step, for a sequence whose constraint is slow."""
@@ -77,6 +79,9 @@ class Sequence:
         self._vocabulary = vocabulary
         self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self._unsettled: list[Token] = []
+        self._scoring = Scoring(request, vocabulary.pieces)
+        self._search: EnumSearch | None = None
+        self._quotes = UnmeantQuotes(vocabulary)
 
     @property
     def num_uncomputed(self) -> int:
@@ -96,10 +101,8 @@ class Sequence:
 
     @property
     def scores_next_token(self) -> bool:
-        """Whether a forced token would need a logit row here: for its logprobs, or as part of a value."""
-        if self.request.sampling.logprobs is not None:
-            return True
-        return self.request.evidence and bool((value := self.state.value()) and value.written)
+        """Whether a forced token would need a logit row here."""
+        return self._scoring.scores_forced_token(self.state.value())
 
     def settled_hashes(self, length: int) -> list[bytes]:
         """The hashes of the full blocks of settled tokens within `length`."""
@@ -112,15 +115,15 @@ class Sequence:
     def sample_row(self, fixed: int | None) -> SampleRow:
         """How to choose the token that follows the reply as it stands, drafts included."""
         sampling, state = self.request.sampling, self.state
-        measures_mask = self.request.evidence and state.constrained
+        value = state.value()
         return SampleRow(
-            self._with_rivals() if measures_mask else sampling,
+            self._scoring.sampling(value) if state.constrained else sampling,
             keyed_uniform(self._seed, self.output.choice, len(state.tokens), self.retries),
             prompt=self.request.prompt if sampling.penalized else (),
             output=list(state.tokens) if sampling.penalized else (),
             banned=self._vocabulary.stop_tokens if state.holds_back_stop and not state.constrained else (),
             fixed=fixed,
-            measures_mask=measures_mask,
+            measures_mask=state.constrained and self._scoring.measures_mask(value),
         )
 
     def open(self) -> None:
@@ -135,19 +138,23 @@ class Sequence:
         if sample.token == NO_LEGAL_TOKEN:
             self._recover(None)
         elif self.pending_forced:
-            self._append(self.pending_forced.popleft(), "forced", sample)
+            self._append(Choice(self.pending_forced.popleft(), "forced", sample.logprobs))
         elif self.state.grammar and (forced := self.state.thinking.instead_of(sample.token)):
             self.pending_forced += forced
         else:
             self.healing_text = b""
-            self._append(sample.token, "drafted" if drafted else "sampled", sample)
+            self._append(Choice(sample.token, "drafted" if drafted else "sampled", sample.logprobs))
         self._coalesce()
 
     def settle(self) -> None:
         """Hand the output the tokens that can't be taken back. For any thread."""
         first, answer_start = self.num_settled - len(self.request.prompt), self.state.thinking.answer_start
-        count = 0
-        while first + count < self.state.settled and not self.output.hit_stop:
+        ended, count = self.state.ended, 0
+        settled = (
+            min(self.state.settled, self._search.start) if self._search and not ended else self.state.settled
+        )
+        settled = self._quotes.settle(first, self._unsettled, settled, ended)
+        while first + count < settled and not self.output.hit_stop:
             self.output.add(self._unsettled[count], answer_start is None or first + count < answer_start)
             count += 1
         del self._unsettled[:count]
@@ -158,7 +165,7 @@ class Sequence:
         state, output = self.state, self.output
         if (output.hit_stop or state.ended) and not self.unscored:
             stopped = output.hit_stop or (state.stopped and not state.cut_short)
-            output.finish("stop" if stopped else "length", state.interventions)
+            output.finish("stop" if stopped else "length", state.interventions + self._quotes.interventions)
         else:
             output.flush()
 
@@ -178,12 +185,6 @@ class Sequence:
         finally:
             self.host_time.charge(thread_time() - started)
 
-    def _with_rivals(self) -> SamplingParams:
-        sampling, value = self.request.sampling, self.state.value()
-        return replace(
-            sampling, logprobs=max(sampling.logprobs or 0, RIVALS if value and value.listed else 0)
-        )
-
     def _coalesce(self) -> None:
         """Append whatever is forced from here."""
         while not self.state.ended:
@@ -192,28 +193,45 @@ class Sequence:
                 self.pending_forced += tokens
             if not self.pending_forced or self.scores_next_token:
                 return
-            self._append(self.pending_forced.popleft(), "forced", None)
+            self._append(Choice(self.pending_forced.popleft(), "forced", None))
 
-    def _append(self, token: int, origin: Origin, sample: Sample | None) -> None:
-        scores, wanted = sample.logprobs if sample else None, self.request.sampling.logprobs
-        belief = self._belief(token, scores) if scores and self.request.evidence else None
-        if not self.state.accept(token):
-            self._recover(token)
+    def _append(self, choice: Choice) -> None:
+        position, value = len(self.state.tokens), self.state.value()
+        if not self._accept(choice, value):
             return
-        self.tokens.append(token)
-        logprobs = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
-        self._unsettled.append(Token(token, origin, self._vocabulary.pieces[token], logprobs, belief))
+        if value is None or not self._scoring.searches(value):
+            self._search = None
+            return
+        search = self._search or EnumSearch(position, self._vocabulary.pieces)
+        detour = search.observe(value, choice)
+        self._search = None if search.done else search
+        if detour is not None:
+            self.state.truncate(search.start)
+            self._cut()
+            for replacement in detour:
+                if self.state.ended or not self._accept(replacement, self.state.value()):
+                    break
 
-    def _belief(self, token: int, scores: Logprobs) -> Belief:
-        value, pieces = self.state.value(), self._vocabulary.pieces
-        rivals = tuple((pieces[other], each + scores.legal) for other, each in scores.top if other != token)
-        options = value.listed if value and value.is_closed else ()
-        return Belief(scores.chosen + scores.legal, scores.legal, rivals if options else (), options)
+    def _accept(self, choice: Choice, value: Value | None) -> bool:
+        if not self.state.accept(choice.token):
+            self._recover(choice.token)
+            return False
+        self.tokens.append(choice.token)
+        self._unsettled.append(self._scoring.token(choice, value))
+        if may_be_nulled(value):
+            self._quotes.observe(len(self.state.tokens) - 1, value, choice, self.state.value())
+        return True
 
     def _recover(self, refused: int | None) -> None:
-        """Penalties follow the cut, as they are derived from the tokens. So do the caches, after the step."""
         self.state.recover(refused)
         self.retries += 1
+        self._search = None
+        self._cut()
+
+    def _cut(self) -> None:
+        """Follow the constraint back. Penalties derive from the tokens, and caches follow after the step."""
+        self.num_cuts += 1
+        self._quotes.truncate(len(self.state.tokens))
         self.pending_forced.clear()
         self.healing_text = b""
         del self.tokens[len(self.request.prompt) + len(self.state.tokens) :]

@@ -21,20 +21,20 @@ def take_samples(scheduled: ScheduledRequest, samples: list[Sample]) -> int:
     if not scheduled.rows:
         return 0
     sequence.next_mask = None
-    known, retries, accepted = scheduled.rows[0].position, sequence.retries, []
+    known, cuts, accepted = scheduled.rows[0].position, sequence.num_cuts, []
     state.truncate(known)
     for row, sample in zip(scheduled.rows, samples[scored:], strict=True):
         offset = row.position - known
-        on_draft = state.tokens[known:] == draft[:offset] and sequence.retries == retries
+        on_draft = state.tokens[known:] == draft[:offset] and sequence.num_cuts == cuts
         if not on_draft or row.sample.fixed != next(iter(sequence.pending_forced), None):
             break
         drafted = row.position in scheduled.guesses and draft[offset] == sample.token
         if drafted:
             accepted.append(scheduled.guesses[row.position])
-        # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
-        if row.learn and sample.token >= 0 and not sequence.host_time.slow:
-            row.learn(sample.token)
         sequence.take(sample, drafted)
+        # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
+        if row.learn and not sequence.host_time.slow:
+            row.learn(sample.token if sequence.num_cuts == cuts else None)
     usage.accepted_prediction_tokens += sum(accepted)
     usage.rejected_prediction_tokens += sum(scheduled.guesses.values()) - sum(accepted)
     return len(accepted)

@@ -78,7 +78,7 @@ class DeviceSampler(ABC):
     def _logprobs(
         self, logits: Tensor, bits: Tensor | None, settings: Tensor, rows: Sequence[SampleRow], chosen: Tensor
     ) -> Tensor:
-        """For each row that asks: its token's logprob, the legal share, the best logprobs and their ids."""
+        """For each row that asks: the floats and then the ids that `_read_logprobs` reads, all as int32."""
         asking = [
             (index, -1 if row.fixed is None else row.fixed)
             for index, row in enumerate(rows)
@@ -87,11 +87,14 @@ class DeviceSampler(ABC):
         indexes, fixed = upload(np.array(asking), self._device).unbind(1)
         legal = masked(logits[indexes], bits, settings[indexes, 0])
         logprobs = legal.log_softmax(1)
-        kept = legal.logsumexp(1, True) - logits[indexes].float().logsumexp(1, True)
+        peak, favourite = logits[indexes].float().max(1, keepdim=True)
+        log_all = logits[indexes].float().logsumexp(1, True)
+        blocked = favourite.where(legal.gather(1, favourite) < peak, -1)
+        unmasked = [legal.logsumexp(1, True) - log_all, peak - log_all]
         tokens = torch.where(fixed >= 0, fixed, chosen[indexes]).clamp(min=0)
         top = logprobs.topk(min(max(row.sampling.logprobs or 0 for row in rows), self._vocab_size))
-        values = torch.cat([logprobs.gather(1, tokens[:, None]), kept, top.values], 1)
-        return torch.cat([values.view(torch.int32), top.indices.int()], 1)
+        values = torch.cat([logprobs.gather(1, tokens[:, None]), *unmasked, top.values], 1)
+        return torch.cat([values.view(torch.int32), blocked.int(), top.indices.int()], 1)
 
     def _unpack(self, result: NDArray, rows: Sequence[SampleRow], masks: Masks | None) -> list[Sample]:
         asking = sum(row.sampling.logprobs is not None for row in rows)
@@ -119,7 +122,11 @@ def masked(logits: Tensor, bits: Tensor | None, mask_rows: Tensor) -> Tensor:
 
 def _read_logprobs(report: NDArray[np.int32], count: int, measures_mask: bool) -> Logprobs:
     floats = len(report) // 2 + 1
-    chosen, kept, *values = report[:floats].view(np.float32).tolist()
-    top = zip(report[floats:].tolist(), values[:count], strict=False)
-    legal = min(kept, 0.0) if measures_mask and math.isfinite(kept) else 0.0
-    return Logprobs(chosen, tuple((token, value) for token, value in top if value > -math.inf), legal)
+    chosen, kept, favourite, *values = report[:floats].view(np.float32).tolist()
+    blocked, *tokens = report[floats:].tolist()
+    top = tuple(
+        (token, value) for token, value in zip(tokens, values[:count], strict=False) if value > -math.inf
+    )
+    if not measures_mask or not math.isfinite(kept):
+        return Logprobs(chosen, top)
+    return Logprobs(chosen, top, min(kept, 0.0), (blocked, favourite) if blocked >= 0 else None)

@@ -16,7 +16,7 @@ from formwork.engine.events import Logprobs
 from formwork.engine.gpu.transfer import MaskBuffer
 from formwork.engine.protocols import Masks, Sample, SampleRow
 from formwork.engine.sampling.adjust import adjust
-from formwork.engine.sampling.rows import failure, is_greedy, legal_ids, logit_scale, mask_of
+from formwork.engine.sampling.rows import failure, legal_ids, logit_scale, mask_of
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary.tokens import is_legal
 
@@ -47,7 +47,7 @@ class HostSampler:
         return lambda: samples
 
     def _sample(self, logits: Floats, row: SampleRow, mask: Bitmask | None) -> Sample:
-        log_unmasked = self._log_total(logits) if row.measures_mask and mask is not None else None
+        unmasked = self._unmasked(logits) if row.measures_mask and mask is not None else None
         ids, values = self._candidates(logits, mask)
         best = int(values.argmax()) if len(values) else None  # A NaN counts as the largest.
         if best is None or not math.isfinite(peak := values[best]):
@@ -55,7 +55,7 @@ class HostSampler:
 
         token = row.fixed
         if token is None:
-            place = best if is_greedy(row.sampling) else self._draw(values, peak, row)
+            place = best if row.sampling.greedy else self._draw(values, peak, row)
             token = place if ids is None else int(ids[place])
         if row.sampling.logprobs is None:
             return Sample(token)
@@ -67,13 +67,18 @@ class HostSampler:
             (place if ids is None else int(ids[place]), float(values[place] - peak) - log_total)
             for place in self._best_first(values, row.sampling.logprobs)
         )
-        kept = 0.0 if log_unmasked is None else min(float(peak) + log_total - log_unmasked, 0.0)
-        return Sample(token, Logprobs(chosen, top, kept))
+        if unmasked is None or mask is None:
+            return Sample(token, Logprobs(chosen, top))
+        favourite, favourite_logit, log_all = unmasked
+        blocked = None if is_legal(mask, favourite) else (favourite, favourite_logit - log_all)
+        return Sample(token, Logprobs(chosen, top, min(float(peak) + log_total - log_all, 0.0), blocked))
 
-    def _log_total(self, logits: Floats) -> float | None:
-        """None where a blocked logit is not finite, which must not fail the row."""
-        peak = float(logits.max())
-        return peak + math.log(self._weights(logits, peak, 1).sum()) if math.isfinite(peak) else None
+    def _unmasked(self, logits: Floats) -> tuple[int, float, float] | None:
+        """The best token, its logit and the log of all weights. A blocked NaN must not fail the row."""
+        best = int(logits.argmax())
+        if not math.isfinite(peak := float(logits[best])):
+            return None
+        return best, peak, peak + math.log(self._weights(logits, peak, 1).sum())
 
     def _candidates(self, logits: Floats, mask: Bitmask | None) -> tuple[NDArray[np.intp] | None, Floats]:
         """The ids and logits of a few legal tokens, or else no ids and the row with the rest at -inf."""

@@ -8,13 +8,9 @@ from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
 
 
-def is_greedy(sampling: SamplingParams) -> bool:
-    return sampling.temperature == 0 or sampling.top_k == 1 or sampling.top_p == 0
-
-
 def logit_scale(sampling: SamplingParams) -> float:
     """The inverse temperature, or 0 for a greedy row. Bounded, so that no product with it is NaN."""
-    return 0.0 if is_greedy(sampling) else min(max(1 / sampling.temperature, 1e-30), 1e30)
+    return 0.0 if sampling.greedy else min(max(1 / sampling.temperature, 1e-30), 1e30)
 
 
 def mask_of(masks: Masks | None, index: int) -> Bitmask | None:

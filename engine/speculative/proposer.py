@@ -52,9 +52,9 @@ class Forecast:
         guesses = [Guess(token, min(chance, 1), token == predicted) for token, chance in chances.items()]
         return sorted(guesses, key=lambda guess: -guess.chance)
 
-    def learn(self, token: int) -> None:
+    def learn(self, token: int | None) -> None:
         source = next((name for name, proposed in self.proposals.items() if proposed == token), None)
-        self._history.observe(self.contexts, source or token)
+        self._history.observe(self.contexts, source or ("rollback" if token is None else token))
 
 
 class Proposer:

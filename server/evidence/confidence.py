@@ -5,18 +5,32 @@ from typing import NamedTuple
 
 from formwork.engine.events import Belief
 
+SPELLINGS = 3
+"""A token of punctuation alone has about this many twins that mean the same, such as `"`, `",` and `"}`."""
+
 
 class ScoredToken(NamedTuple):
     before: bytes
     """The value's text before this token."""
     lead: bytes
     """What the token holds before the value starts, such as a space."""
+    has_content: bool
+    """False where it holds only the value's quotation mark, or what follows the value."""
     belief: Belief
 
 
 def confidence(tokens: list[ScoredToken]) -> float:
     """The probability of the whole value, had there been no mask. A value with no choice in it has 1."""
-    return math.exp(sum(token.belief.logprob for token in tokens))
+    return math.prod(map(_probability, tokens))
+
+
+def _probability(token: ScoredToken) -> float:
+    probability = math.exp(token.belief.logprob)
+    if token.has_content:
+        return probability
+    # A rival with no quotation mark leads to another value, such as null.
+    others = (logprob for piece, logprob in token.belief.rivals if piece.strip() and b'"' not in piece)
+    return max(min(SPELLINGS * probability, 1 - sum(map(math.exp, others))), probability)
 
 
 def probabilities(value: bytes, tokens: list[ScoredToken]) -> dict[bytes, float] | None:
@@ -29,7 +43,7 @@ def probabilities(value: bytes, tokens: list[ScoredToken]) -> dict[bytes, float]
     if options is None or value not in options:
         return None
     shares, remaining = dict.fromkeys(options, 0.0), 1.0
-    for before, lead, belief in tokens:
+    for before, lead, _, belief in tokens:
         own, others = math.exp(belief.logprob), []
         for piece, logprob in belief.rivals:
             text = before + piece if before else piece.removeprefix(lead.rstrip()).lstrip()

@@ -16,6 +16,7 @@ from formwork.server.evidence.leaves import Leaf, leaves
 from formwork.server.evidence.spans import Span, SpanFinder
 
 DIGITS = 6
+QUOTE = ord('"')
 
 
 @dataclass
@@ -102,15 +103,14 @@ class EvidenceRecorder:
     def _scored_tokens(self, start: int, end: int) -> list[ScoredToken]:
         # Only the token after a number says that it has no more digits.
         reach = end + self._reply[end - 1 : end].isdigit()
-        scored = []
-        for index in range(
-            max(bisect_right(self._token_starts, start) - 1, 0), bisect_left(self._token_starts, reach)
-        ):
-            offset = self._token_starts[index]
-            if belief := self._tokens[index].belief:
-                scored.append(
-                    ScoredToken(bytes(self._reply[start:offset]), bytes(self._reply[offset:start]), belief)
-                )
+        inner_start, inner_end = start + (self._reply[start] == QUOTE), end - (self._reply[end - 1] == QUOTE)
+        first, scored = max(bisect_right(self._token_starts, start) - 1, 0), []
+        for index in range(first, bisect_left(self._token_starts, reach)):
+            token, offset = self._tokens[index], self._token_starts[index]
+            if token.belief:
+                before, lead = bytes(self._reply[start:offset]), bytes(self._reply[offset:start])
+                has_content = offset < inner_end and offset + len(token.piece) > inner_start
+                scored.append(ScoredToken(before, lead, has_content, token.belief))
         return scored
 
     def _find(self, written: bytes, original: str | None) -> Span | None:

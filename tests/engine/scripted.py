@@ -181,3 +181,18 @@ async def generate(engine, request):
     events = [event async for event in await engine.submit(request)]
     results = [Result([e for e in events if e.choice == choice]) for choice in range(request.choices)]
     return results if request.choices > 1 else results[0]
+
+
+def believes(replies):
+    """A script that gives each of these whole replies its probability, and almost none to any other."""
+    scripts = {reply: says(reply) for reply in replies}
+
+    def script(context):
+        written = text_of(context).rpartition(b"assistant\n")[2]
+        live = [reply for reply in replies if reply.encode().startswith(written)]
+        odds = np.exp(says("")(context) - 50)
+        for reply in live:
+            odds[scripts[reply](context).argmax()] += replies[reply]
+        return np.log(odds)
+
+    return script

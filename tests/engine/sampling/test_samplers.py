@@ -199,3 +199,16 @@ def test_a_row_gets_the_same_token_alone_as_in_a_batch(sample):
 
 def test_an_empty_batch_gives_nothing(sample):
     assert sample(torch.empty(0, 40), []) == []
+
+
+def test_a_row_can_measure_what_its_mask_removed(sample):
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log().repeat(3, 1) + 7
+    row = SampleRow(SamplingParams(temperature=0, logprobs=1), 0.5, measures_mask=True)
+    samples = sample(logits, [row] * 3, [only(4, 1, 3), only(4, 0, 2), None])
+    assert tokens(samples) == [1, 0, 0]
+    assert [math.exp(each.logprobs.legal) for each in samples] == pytest.approx([0.35, 0.65, 1], abs=1e-4)
+    assert [each.logprobs.blocked_best for each in samples] == [
+        (0, pytest.approx(math.log(0.5), abs=1e-4)),
+        None,
+        None,
+    ]

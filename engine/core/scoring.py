@@ -1,0 +1,57 @@
+"""What a reply asks of the sampler beyond a token: for its logprobs, its evidence and its whole values."""
+
+from dataclasses import replace
+
+from formwork.engine.core.enum_search import Choice, EnumSearch
+from formwork.engine.core.unmeant_quotes import is_judged
+from formwork.engine.events import Belief, Logprobs, Token
+from formwork.engine.request import Request, SamplingParams
+from formwork.grammar.protocols import Value
+
+RIVALS = 24
+"""How many alternatives are kept for a token that chooses among listed values."""
+
+
+class Scoring:
+    """Each `value` is the one that the reply stands in or before, at the token in question."""
+
+    def __init__(self, request: Request, pieces: list[bytes]) -> None:
+        self._sampling = request.sampling
+        self._evidence = request.evidence
+        self._pieces = pieces
+        self._with_logprobs = replace(request.sampling, logprobs=request.sampling.logprobs or 0)
+        self._with_rivals = replace(request.sampling, logprobs=max(request.sampling.logprobs or 0, RIVALS))
+
+    def scores_forced_token(self, value: Value | None) -> bool:
+        """Whether a forced token needs a logit row."""
+        if self._sampling.logprobs is not None:
+            return True
+        return bool(value and value.written) and self.measures_mask(value)
+
+    def measures_mask(self, value: Value | None) -> bool:
+        return self._evidence or is_judged(value)
+
+    def searches(self, value: Value | None) -> bool:
+        # At a higher temperature, sampling token by token already draws each value as often as it should.
+        return self._sampling.greedy and value is not None and EnumSearch.applies(value)
+
+    def sampling(self, value: Value | None) -> SamplingParams:
+        """For a constrained row."""
+        if self.searches(value) or (self._evidence and value and _is_choice(value)):
+            return self._with_rivals
+        return self._with_logprobs if self.measures_mask(value) else self._sampling
+
+    def token(self, choice: Choice, value: Value | None) -> Token:
+        scores, wanted = choice.scores, self._sampling.logprobs
+        logprobs = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
+        belief = self._belief(choice.token, scores, value) if scores and self._evidence else None
+        return Token(choice.token, choice.origin, self._pieces[choice.token], logprobs, belief)
+
+    def _belief(self, chosen: int, scores: Logprobs, value: Value | None) -> Belief:
+        others = ((token, logprob) for token, logprob in scores.top if token != chosen)
+        rivals = tuple((self._pieces[token], logprob + scores.legal) for token, logprob in others)
+        return Belief(scores.chosen + scores.legal, rivals, value.listed if value and value.is_closed else ())
+
+
+def _is_choice(value: Value) -> bool:
+    return bool(value.listed) and (value.is_closed or not value.written)

@@ -1,0 +1,117 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from formwork.server.evidence.leaves import leaves
+from tests.engine.scripted import believes
+from tests.server.scripting import WEATHER, events_of, json_format
+
+TEXT = "Café Zoë\r\n  in Oslo took 1,250.50 on table 12, and Oslo liked it."
+MESSAGES = [{"role": "system", "content": "Extract."}, {"role": "user", "content": TEXT}]
+
+
+def form(**properties):
+    return json_format({"type": "object", "properties": properties, "required": list(properties)})
+
+
+def evidence_for(server, beliefs, response_format, **body):
+    server.runner.script = believes({json.dumps(value, ensure_ascii=False): p for value, p in beliefs})
+    choice = server.choice(messages=MESSAGES, response_format=response_format, evidence=True, **body)
+    return {item["pointer"]: item for item in choice["evidence"]}
+
+
+def test_each_leaf_has_its_place_in_the_source_or_none(server):
+    value = {"name": "Zoë in Oslo", "total": 1250.5, "a/b": ["Oslo", "Oslo", "Bergen", None, 2]}
+    schema = form(name={"type": "string"}, total={"type": "number"}, **{"a/b": {"type": "array"}})
+    items = evidence_for(server, [(value, 1)], schema)
+    spans = {pointer: item["span"] for pointer, item in items.items()}
+    assert {pointer: span and TEXT[span["start"] : span["end"]] for pointer, span in spans.items()} == {
+        "/name": "Zoë\r\n  in Oslo",
+        "/total": "1,250.50",
+        "/a~1b/0": "Oslo",
+        "/a~1b/1": "Oslo",
+        "/a~1b/2": None,
+        "/a~1b/3": None,
+        "/a~1b/4": None,
+    }
+    assert spans["/a~1b/0"]["start"] < spans["/a~1b/1"]["start"]
+    assert spans["/name"]["message"] == 1
+
+
+def test_confidence_is_the_probability_of_the_whole_value(server):
+    beliefs = [
+        ({"city": "Oslo", "n": 12}, 0.42),
+        ({"city": "Oslo", "n": 13}, 0.28),
+        ({"city": None, "n": 1}, 0.3),
+    ]
+    items = evidence_for(server, beliefs, form(city={"type": ["string", "null"]}, n={"type": "integer"}))
+    assert [item["confidence"] for item in items.values()] == pytest.approx([0.7, 0.6], abs=1e-3)
+
+
+def test_confidence_counts_what_the_mask_removed(server):
+    beliefs = [({"code": "xyz"}, 0.9), ({"code": "abc"}, 0.1)]
+    items = evidence_for(server, beliefs, form(code={"type": "string", "pattern": "^[a-c]+$"}))
+    assert items["/code"]["confidence"] == pytest.approx(0.1, abs=1e-3)
+
+
+def test_an_enum_and_a_boolean_have_a_distribution(server):
+    moods = {"very good": 0.4, "very bad": 0.1, "fine": 0.3, None: 0.2}
+    beliefs = [
+        ({"mood": mood, "ok": ok}, p * q)
+        for mood, p in moods.items()
+        for ok, q in [(True, 0.75), (False, 0.25)]
+    ]
+    items = evidence_for(server, beliefs, form(mood={"enum": list(moods)}, ok={"type": "boolean"}))
+    assert items["/mood"]["probabilities"] == pytest.approx(
+        {m or "null": p for m, p in moods.items()}, abs=1e-3
+    )
+    assert items["/ok"]["probabilities"] == pytest.approx({"true": 0.75, "false": 0.25}, abs=1e-3)
+
+
+def test_evidence_is_the_same_streamed_and_changes_no_reply(server):
+    server.runner.script = believes({'{"city": "Oslo"}': 0.6, '{"city": "Bergen"}': 0.4})
+    body = {"messages": MESSAGES, "response_format": form(city={"type": "string"}), "temperature": 1}
+    for seed in range(4):
+        plain, whole = server.choice(**body, seed=seed), server.choice(**body, seed=seed, evidence=True)
+        last = events_of(server.chat(**body, seed=seed, evidence=True, stream=True))[-1]["choices"][0]
+        assert last["evidence"] == whole.pop("evidence")
+        assert whole == plain
+
+
+def test_a_reply_that_is_cut_off_has_evidence_for_its_finished_values(server):
+    value = {"a": "Oslo", "b": "one two three four five six seven"}
+    items = evidence_for(
+        server, [(value, 1)], form(a={"type": "string"}, b={"type": "string"}), max_tokens=14
+    )
+    assert list(items) == ["/a"]
+
+
+def test_a_calls_arguments_have_evidence(server):
+    server.say('<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>')
+    tools = [{"type": "function", "function": WEATHER}]
+    choice = server.choice(messages=MESSAGES, tools=tools, tool_choice="required", evidence=True)
+    (item,) = choice["evidence"]
+    city = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["city"]
+    assert (item["call"], item["pointer"]) == (0, "/city")
+    assert TEXT[item["span"]["start"] : item["span"]["end"]] == city == "Oslo"
+
+
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+)
+
+
+@given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8))
+def test_every_leaf_is_found_under_its_pointer(document):
+    def walk(value, pointer):
+        if not isinstance(value, dict | list):
+            return [(pointer, value)]
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        steps = ((str(key).replace("~", "~0").replace("/", "~1"), member) for key, member in members)
+        return [leaf for step, member in steps for leaf in walk(member, f"{pointer}/{step}")]
+
+    text = json.dumps(document, indent=1, ensure_ascii=False).encode()
+    found = [(leaf.pointer, json.loads(text[leaf.start : leaf.end])) for leaf in leaves(text, complete=True)]
+    assert found == walk(document, "")
