@@ -1,13 +1,22 @@
 """One sequence's share of a step: the tokens that the model is fed, and the places where one is chosen."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from formwork.engine.cache.specs import StatePlan
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.protocols import SampleRow, Segment
 from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
+
+
+class Learner(Protocol):
+    """What the drafter expected at one row."""
+
+    def learn(self, token: int | None) -> None:
+        """This token came, or None if it led to a rollback."""
+
+    def preview(self, token: int) -> None:
+        """The model chose this token, but after an earlier guess that was wrong."""
 
 
 class LogitRow(NamedTuple):
@@ -17,8 +26,7 @@ class LogitRow(NamedTuple):
     """The reply's length there. It is negative within the prompt."""
     sample: SampleRow
     constrained: bool
-    learn: Callable[[int | None], None] | None = None
-    """Tells the drafter which token came, or None if that led to a rollback."""
+    forecast: Learner | None = None
 
 
 class ScheduledRequest:

@@ -23,18 +23,23 @@ def take_samples(scheduled: ScheduledRequest, samples: list[Sample]) -> int:
     sequence.next_mask = None
     known, cuts, accepted = scheduled.rows[0].position, sequence.num_cuts, []
     state.truncate(known)
+    on_draft = True
     for row, sample in zip(scheduled.rows, samples[scored:], strict=True):
         offset = row.position - known
-        on_draft = state.tokens[known:] == draft[:offset] and sequence.num_cuts == cuts
-        if not on_draft or row.sample.fixed != next(iter(sequence.pending_forced), None):
-            break
+        on_draft = on_draft and state.tokens[known:] == draft[:offset] and sequence.num_cuts == cuts
+        on_draft = on_draft and row.sample.fixed == next(iter(sequence.pending_forced), None)
+        # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
+        forecast = None if sequence.host_time.slow else row.forecast
+        if not on_draft:
+            if forecast and sample.token >= 0:
+                forecast.preview(sample.token)
+            continue
         drafted = row.position in scheduled.guesses and draft[offset] == sample.token
         if drafted:
             accepted.append(scheduled.guesses[row.position])
         sequence.take(sample, drafted)
-        # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
-        if row.learn and not sequence.host_time.slow:
-            row.learn(sample.token if sequence.num_cuts == cuts else None)
+        if forecast:
+            forecast.learn(sample.token if sequence.num_cuts == cuts else None)
     usage.accepted_prediction_tokens += sum(accepted)
     usage.rejected_prediction_tokens += sum(scheduled.guesses.values()) - sum(accepted)
     return len(accepted)

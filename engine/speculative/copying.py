@@ -4,9 +4,13 @@ All of this is guesswork over text that need not be JSON. A wrong answer costs a
 """
 
 import re
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable
 from typing import NamedTuple
 
+from formwork.engine.speculative.history import History
+from formwork.engine.speculative.word_starts import WordStarts
+
+USUAL_SCORE = 0.3
 MAX_FIELD_BYTES = 1024
 MAX_GAP_BYTES = 8
 MAX_OCCURRENCES = 32
@@ -14,7 +18,7 @@ MAX_OCCURRENCES = 32
 _OPEN_NUMBER = re.compile(rb"(?:^|[\[,])\s*(-?[\d.]*)\Z")
 _CLOSED_SCALAR = re.compile(rb'"((?:[^"\\]|\\.)*+)"\s*([:,\]}])|(?<![\d.])(-?\d[\d.]*+)(?=[\s,\]}])|"')
 _WORD_BREAK = re.compile(rb"[_-]|(?<=[a-z])(?=[A-Z])")
-_LAST_WORDS = re.compile(rb"(\w+\W+)?(\w+\W*)\Z")
+_WORD = re.compile(rb"\w+")
 _PUNCTUATION = re.compile(rb"\W*")
 
 
@@ -44,16 +48,16 @@ def field_at_end(text: bytearray) -> Field:
 
 
 class Copier:
-    """Learns which words lead up to a field's value, in this reply and for later ones."""
+    """Learns what marks the start of a field's value, in this reply and for later ones."""
 
-    def __init__(
-        self, prompt: bytes, cues: MutableMapping[int, bytes], tenant: Hashable, schema: Hashable
-    ) -> None:
+    def __init__(self, prompt: bytes, history: History, tenant: Hashable, schema: Hashable) -> None:
         self.prompt = prompt
-        self._lowered = prompt.lower()
-        self._cues = cues
+        self._lowered = prompt.lower().replace(b"\n", b" ")
+        self._history = history
         self._tenant = tenant
         self._schema = schema
+        self._starts = WordStarts(prompt)
+        self._ranked: dict[bytes, list[tuple[float, int]]] = {}
         self._studied = 0
         self._key = b""
         self._last_value_end = len(prompt)
@@ -65,22 +69,28 @@ class Copier:
         if field.previous_item and (item := self._locate(field.previous_item, after)) >= 0:
             after = item + len(field.previous_item)
             starts["listed"] = self._skip_punctuation(after)
-        for name in ("long cue", "short cue"):
-            cue = self._cues.get(hash((self._tenant, self._schema, field.key, name)))
-            if cue and (found := self._locate(cue, after)) >= 0:
-                starts[name] = found + len(cue)
-        gap = self._cues.get(hash((self._tenant, "gap")))
+        value = (field.value or b"").lower()
+        for score, start in self._likely_starts(field.key):
+            if self._lowered.startswith(value, start):
+                starts["usual" if value or score > USUAL_SCORE else "plausible"] = start
+                break
+        gap = self._history.key_gaps.get(hash(self._tenant))
         if gap and (end := self._after_key(field.key, gap, after)) >= 0:
             starts["named"] = end
         elif (end := self._after_key(field.key, b"", after)) >= 0:
             starts["named"] = self._skip_punctuation(end)
-        if not field.value:
+        if not value:
             return starts
         for name, start in starts.items():
-            if self.prompt.startswith(field.value, start):
+            if self._lowered.startswith(value, start):
                 return {name: start}
-        found = self._locate(field.value, after)
-        return {"found": found} if found >= 0 else {}
+        if (found := self._locate(value, after)) >= 0:
+            return {"found": found}
+        # The value has left the prompt's text, but its last words may have come back to it.
+        for ending in _endings(value):
+            if (found := self._locate(ending, after)) >= 0:
+                return {"resumed": found + len(ending) - len(value)}
+        return {}
 
     def study(self, text: bytearray) -> None:
         """Learn from the values that the reply has closed since the last call."""
@@ -98,18 +108,25 @@ class Copier:
         self._studied = max(self._studied, len(text.rstrip(b"-.0123456789")))
 
     def _learn_cues(self, value: bytes) -> None:
-        start = self._locate(value, self._last_value_end, whole=True)
+        ranked = (start for _, start in self._likely_starts(self._key))
+        start = next((each for each in ranked if self._lowered.startswith(value.lower(), each)), -1)
+        start = start if start >= 0 else self._locate(value, self._last_value_end, whole=True)
         if start < 0:
             return
         self._last_value_end = start + len(value)
+        place = hash((self._tenant, self._schema, self._key))
+        self._history.start_marks[place] = self._starts.learn(self._history.start_marks.get(place, {}), start)
         before = self._lowered[max(start - 64, 0) : start]
-        if words := _LAST_WORDS.search(before):
-            self._cues[hash((self._tenant, self._schema, self._key, "long cue"))] = words[0]
-            self._cues[hash((self._tenant, self._schema, self._key, "short cue"))] = words[2]
         for name in _names_of(self._key):
             _, found, gap = before.rpartition(name)
             if found and len(gap) <= MAX_GAP_BYTES:
-                self._cues[hash((self._tenant, "gap"))] = gap
+                self._history.key_gaps[hash(self._tenant)] = gap
+
+    def _likely_starts(self, key: bytes) -> list[tuple[float, int]]:
+        if key not in self._ranked:
+            marks = self._history.start_marks.get(hash((self._tenant, self._schema, key)))
+            self._ranked[key] = self._starts.rank(marks) if marks else []
+        return self._ranked[key]
 
     def _after_key(self, key: bytes, gap: bytes, after: int) -> int:
         for name in _names_of(key):
@@ -138,3 +155,8 @@ class Copier:
 
 def _names_of(key: bytes) -> list[bytes]:
     return [key.lower(), _WORD_BREAK.sub(b" ", key).lower()] if key else []
+
+
+def _endings(value: bytes) -> list[bytes]:
+    """Its last two words, and its last one."""
+    return [value[match.start() :] for match in list(_WORD.finditer(value, max(len(value) - 32, 1)))[-2:]]

@@ -30,7 +30,8 @@ class CostModel:
     def pays(self, chance: float, tokens: int, sequences: int) -> bool:
         """Whether to feed a guess and its forced run, `tokens` in all, in a batch of `sequences`.
 
-        A right guess saves its sequence's share of one pass: its tokens had to be computed anyway.
+        A right guess saves its sequence's share of one pass: its tokens had to be computed anyway. It
+        saves less where guesses are doubtful, since the next miss would soon have ended the pass.
         """
         wasted = self._per_token * tokens + self._per_row
-        return chance * self._fixed / sequences > (1 - chance) * wasted
+        return chance**1.5 * self._fixed / sequences > (1 - chance) * wasted

@@ -55,9 +55,7 @@ class Drafter:
             position = len(state.tokens)
             forecast = proposer.forecast(state, healing_text) if proposer and not pending else None
             row = sequence.sample_row(fixed=pending[0] if pending else None)
-            scheduled.rows.append(
-                LogitRow(position, row, state.constrained, forecast.learn if forecast else None)
-            )
+            scheduled.rows.append(LogitRow(position, row, state.constrained, forecast))
             if len(scheduled.rows) >= max_rows:
                 break
             guess = None

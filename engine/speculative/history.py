@@ -8,7 +8,7 @@ Outcome = int | str
 """A token, or the name of the source that had proposed the token."""
 
 MAX_CONTEXTS = 32_768
-MAX_CUES = 4096
+MAX_FIELDS = 2048
 MAX_OUTCOMES = 4
 MEMORY = 64
 """A context's counts are halved at this total, so that they follow a change of workload."""
@@ -21,7 +21,10 @@ class History:
     """
 
     def __init__(self) -> None:
-        self.cues: LRUCache[int, bytes] = LRUCache(MAX_CUES)
+        self.key_gaps: LRUCache[int, bytes] = LRUCache(MAX_FIELDS)
+        """What a tenant's prompts put between a key's name and its value."""
+        self.start_marks: LRUCache[int, dict[int, float]] = LRUCache(MAX_FIELDS)
+        """For each field, how often each mark was at the start of its value."""
         self.counts: LRUCache[int, tuple[float, dict[Outcome, float]]] = LRUCache(MAX_CONTEXTS)
 
     def odds(

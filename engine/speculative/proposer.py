@@ -1,8 +1,8 @@
 """The likeliest next tokens of one reply.
 
 Sources propose text: what token healing left, the request's prediction, the place in the prompt
-that a value comes from, an earlier occurrence of the last tokens. History then says how often each
-source, or a plain token, was right in contexts like this one.
+that a value comes from, an earlier occurrence of the last tokens, what the model chose here behind a wrong
+guess. History then says how often each source, or a plain token, was right in contexts like this one.
 """
 
 import re
@@ -13,16 +13,15 @@ from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.request import Request
 from formwork.engine.speculative.copying import Copier, Field, field_at_end
 from formwork.engine.speculative.history import History, Outcome
+from formwork.engine.speculative.word_starts import SHAPES
 from formwork.grammar.vocabulary.retokenizer import Retokenizer
 
 PREDICTION = "prediction"
+PREVIEW = "preview"
 LOOKAHEAD_BYTES = 24
 MATCH_TOKENS = (24, 6, 3, 2)
 
 _NEXT_WORD = re.compile(rb"\W*\w*")
-_SHAPES = bytes.maketrans(
-    b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", b"a" * 26 + b"A" * 26 + b"0" * 10
-)
 
 
 class Guess(NamedTuple):
@@ -34,7 +33,9 @@ class Guess(NamedTuple):
 class Forecast:
     """What is expected at one position."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, previews: dict[Hashable, int], place: Hashable) -> None:
+        self._previews = previews
+        self._place = place
         self.proposals: dict[str, int] = {}
         self.prior: dict[Outcome, float] = {}
         self.contexts: list[Hashable] = []
@@ -52,7 +53,13 @@ class Forecast:
         guesses = [Guess(token, min(chance, 1), token == predicted) for token, chance in chances.items()]
         return sorted(guesses, key=lambda guess: -guess.chance)
 
+    def preview(self, token: int) -> None:
+        """A wrong guess in one field seldom changes what the model writes in the next."""
+        if self._place:
+            self._previews[self._place] = token
+
     def learn(self, token: int | None) -> None:
+        self._previews.pop(self._place, None)
         source = next((name for name, proposed in self.proposals.items() if proposed == token), None)
         self._history.observe(self.contexts, source or ("rollback" if token is None else token))
 
@@ -68,7 +75,8 @@ class Proposer:
         self._schema = hash(request.constraint)
         self._prediction = request.prediction.encode(errors="replace")
         self._prompt = b"".join(pieces[token] for token in request.prompt)
-        self._copier = Copier(self._prompt, history.cues, self._tenant, self._schema)
+        self._previews: dict[Hashable, int] = {}
+        self._copier = Copier(self._prompt, history, self._tenant, self._schema)
 
     def study(self, state: ConstraintState) -> None:
         """Call while the reply holds no drafts."""
@@ -76,19 +84,22 @@ class Proposer:
             self._copier.study(state.text)
 
     def forecast(self, state: ConstraintState, healing_text: bytes) -> Forecast:
-        forecast = Forecast(self._history)
-        predicted = self._propose_prediction(forecast, state)
         field = field_at_end(state.text) if state.constrained else None
+        place = field if field and field.value is not None and not healing_text else None
+        forecast = Forecast(self._history, self._previews, place)
+        predicted = self._propose_prediction(forecast, state)
+        if previewed := place in self._previews:
+            forecast.proposals[PREVIEW] = self._previews[place]
         if field is None:
             contexts = self._in_free_text(forecast, state)
         elif field.value is None or healing_text:
             contexts = self._between_values(forecast, state, field, healing_text)
         else:
             contexts = self._in_value(forecast, state, field, field.value)
-        forecast.contexts = [(self._tenant, predicted, *context) for context in contexts]
-        if predicted:
+        forecast.contexts = [(self._tenant, predicted, previewed, *context) for context in contexts]
+        if predicted or previewed:
             forecast.prior = {outcome: chance / 4 for outcome, chance in forecast.prior.items()}
-            forecast.prior[PREDICTION] = 0.75
+            forecast.prior[PREDICTION if predicted else PREVIEW] = 0.75
         return forecast
 
     def _in_free_text(self, forecast: Forecast, state: ConstraintState) -> list[tuple[Hashable, ...]]:
@@ -104,7 +115,7 @@ class Proposer:
             self._propose(forecast, state, "healing_text", healing_text, 0.6)
         else:
             self._propose_repeat(forecast, state)
-        ending = bytes(state.text[-1:]).translate(_SHAPES) + healing_text.translate(_SHAPES)
+        ending = bytes(state.text[-1:]).translate(SHAPES) + healing_text.translate(SHAPES)
         return [
             ("layout", ending),
             ("layout", ending, healing_text, *state.tokens[-2:]),
@@ -118,14 +129,18 @@ class Proposer:
         following = b""
         for name, start in sources.items():
             following = self._prompt[start + len(value) : start + len(value) + LOOKAHEAD_BYTES]
-            self._propose(forecast, state, "copy" if value else name, following, 0.6 / len(sources))
+            self._propose(
+                forecast, state, "copy" if value else name, following.replace(b"\n", b" "), 0.6 / len(sources)
+            )
         place = (self._schema, field.key, field.quoted)
         if not value:
             return [("start", field.quoted, *sources), ("start", *place, *sources)]
+        if not sources and self._propose(forecast, state, "quote", state.guide.draft(), 0.6):
+            return [("quote", *place)]
         if not sources:
             matched = self._propose_repeat(forecast, state)
             return [("own", field.quoted, matched), ("own", *place, value[-LOOKAHEAD_BYTES:])]
-        shape = (value[-1:] + following[:2]).translate(_SHAPES)
+        shape = (value[-1:] + following[:2]).translate(SHAPES)
         if not following[:1].isalnum():
             for closer in (b'",', b'"') if field.quoted else (b",",):
                 if (token := self._retokenizer.token(closer)) is not None:
@@ -133,6 +148,7 @@ class Proposer:
         word = _NEXT_WORD.match(following)
         return [
             ("copy", field.quoted, shape),
+            ("copy", field.quoted, shape, *sources, min(len(value), 4)),
             ("copy", *place, shape),
             ("copy", *place, shape, word[0] if word else b""),
         ]

@@ -65,7 +65,9 @@ class EvidenceRecorder:
         if not isinstance(event, Delta):
             self._complete = event.reason == "stop"
             self._originals = {
-                (each.call, each.pointer): each.original for each in event.interventions if each.original
+                (each.call, each.pointer): each.original
+                for each in event.interventions
+                if each.original and each.kind == "rewritten"
             }
         elif event.channel == "content":
             for token in event.tokens:
