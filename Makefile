@@ -2,14 +2,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: serve test lint bench gpu
+.PHONY: serve extract test test-lowest lint bench gpu
 
 # make serve ARGS="Qwen/Qwen3-4B --port 9000"
 serve: .venv/.installed
 	$(BIN)/formwork serve $(ARGS)
 
+# make extract ARGS="scans/ --schema schema.json --output table.xlsx"
+extract: ARGS ?= examples/invoices --schema examples/invoice.schema.json --output invoices.csv
+extract: .venv/.installed
+	$(BIN)/formwork extract $(ARGS)
+
 test: .venv/.installed-for-tests
 	$(BIN)/pytest $(ARGS)
+
+# The lowest versions that pyproject.toml allows, but for torch: another build of it takes gigabytes.
+test-lowest: .venv/.installed-for-tests
+	rm -rf .venv/lowest
+	$(BIN)/python -m tests.release.lowest > .venv/lowest.txt
+	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/lowest --requirement .venv/lowest.txt
+	PYTHONPATH=.venv/lowest $(BIN)/pytest tests/release/test_first_release.py tests/library \
+		tests/server/extraction tests/server/cli/test_extract.py tests/server/media \
+		tests/server/api/test_chat.py tests/grammar/schema/test_keywords.py \
+		tests/engine/weights/test_gguf.py tests/engine/test_real_model.py
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .
@@ -17,7 +32,7 @@ lint: .venv/.installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make bench PEER=path/to/llama-server GGUF=path/to/model.gguf ARGS="workload.jsonl ..."
+# make bench PEER=path/to/llama-server GGUF=path/to/model.gguf [ARGS="workload.jsonl ... --busy"]
 bench: .venv/.installed
 	$(if $(and $(PEER),$(GGUF)),,$(error Give PEER=path/to/llama-server and GGUF=path/to/model.gguf: see docs/performance.md))
 	$(BIN)/python -m benchmarks.peer --peer $(PEER) --gguf $(GGUF) $(ARGS)

@@ -45,8 +45,6 @@ class Request:
     stop: tuple[str, ...] = ()
     close_on_length: bool = False
     thinking: Thinking | None = None
-    keep_special_tokens: bool = False
-    """Spell special tokens out in the text, as some tool formats need. Never the stop tokens."""
     prediction: str = ""
     """Text that the reply is expected to repeat. It is only a source of drafts."""
     cache_salt: str = ""

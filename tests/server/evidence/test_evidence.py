@@ -89,7 +89,7 @@ def test_a_reply_that_is_cut_off_has_evidence_for_its_finished_values(server):
 
 
 def test_a_calls_arguments_have_evidence(server):
-    server.say('<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>')
+    server.say('{"tool": "weather", "arguments": {"city": "Oslo"}}')
     tools = [{"type": "function", "function": WEATHER}]
     choice = server.choice(messages=MESSAGES, tools=tools, tool_choice="required", evidence=True)
     (item,) = choice["evidence"]
