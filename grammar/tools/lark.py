@@ -31,26 +31,35 @@ class ToolLark:
 
     def _start(self, answer: Plan | None) -> Iterator[str]:
         constraint, form = self._constraint, self._form
-        lead = form.opening + form.before_name
+        leads = " | ".join(self._join(each.opening + each.before_name) for each in form.variants)
         if form.before_answer and not constraint.required:
-            yield f"start: {self._join(lead)} call more | {self._join(form.before_answer)} answer"
+            yield f"start: ({leads}) call more | {self._join(form.before_answer)} answer"
             yield f"answer: {answer.lark() if answer else ANY_TEXT}"
         elif constraint.required or answer:
-            yield f"start: {self._join(lead)} call more"
+            yield f"start: ({leads}) call more"
         elif form.trigger is None:
             calls = (f"head_{index} arguments_{index} more" for index in range(len(constraint.tools)))
             yield f"start: {ANY_TEXT} | {' | '.join(calls)}"
             for index, tool in enumerate(constraint.tools):
                 yield f"head_{index}[lazy]: {ANY_TEXT} {literal(form.first_head(tool))}"
-        elif marker := self._marker.search(form.trigger):
-            lead = lead.lstrip()
-            # Spelled out in text, the marker would be read as the start of a call.
-            yield f"start: TEXT | LEAD {self._join(lead[marker.start() :])} call more"
-            yield f"TEXT: {without(marker[0])}"
-            yield f"LEAD: TEXT {self._join(lead[: marker.start()])}"
         else:
-            yield f"start: {ANY_TEXT} | lead {self._join(lead.lstrip().removeprefix(form.trigger))} call more"
-            yield f"lead[lazy]: {ANY_TEXT} {literal(form.trigger)}"
+            yield from self._text_then_calls(form.trigger)
+
+    def _text_then_calls(self, trigger: str) -> Iterator[str]:
+        # Spelled out in text, a special token would be read as the start of a call.
+        special = self._marker.search(trigger)
+        yield f"TEXT: {without(special[0]) if special else ANY_TEXT}"
+        options = ["TEXT"]
+        for index, form in enumerate(self._form.variants):
+            assert form.trigger
+            lead = (form.opening + form.before_name).lstrip()
+            if marker := self._marker.search(form.trigger):
+                yield f"LEAD_{index}: TEXT {self._join(lead[: marker.start()])}"
+                options.append(f"LEAD_{index} {self._join(lead[marker.start() :])} call more")
+            else:
+                yield f"lead_{index}[lazy]: TEXT {literal(form.trigger)}"
+                options.append(f"lead_{index} {self._join(lead.removeprefix(form.trigger))} call more")
+        yield f"start: {' | '.join(options)}"
 
     def _calls(self, plans: Mapping[str, Plan]) -> Iterator[str]:
         form, tools = self._form, self._constraint.tools

@@ -63,14 +63,16 @@ class Reader:
         self._free_text = constraint.answer is None
         self._before_answer = form.before_answer.encode()
         self._after_last_call = (form.ending + form.closing).encode()
-        self._first_heads = tuple(form.first_head(tool).lstrip().encode() for tool in constraint.tools)
-        self._triggers = (form.trigger.encode(),) if form.trigger else self._first_heads
+        heads = (each.first_head(tool) for each in form.variants for tool in constraint.tools)
+        self._first_heads = tuple(head.lstrip().encode() for head in heads)
+        self._triggers = (
+            tuple(each.trigger.encode() for each in form.variants if each.trigger) or self._first_heads
+        )
         self._trigger_start: bytes = commonprefix(self._triggers)  # noqa: RUF071 (bytes, not paths)
         name = re.escape(form.before_name) + "(.+?)" + (re.escape(form.before_arguments) or "(?=<)")
-        self._first_head, self._later_head = (
-            re.compile(rf"\s*{re.escape(lead)}{name}".encode())
-            for lead in (form.opening.lstrip(), form.ending + (form.separator or ""))
-        )
+        openings = "|".join(re.escape(each.opening.lstrip()) for each in form.variants)
+        self._first_head = re.compile(rf"\s*(?:{openings}){name}".encode())
+        self._later_head = re.compile(rf"\s*{re.escape(form.ending + (form.separator or ''))}{name}".encode())
 
     def read(self, reading: Reading, text: bytes) -> tuple[Reading, list[Span]]:
         text, offset, spans = reading.held + text, reading.offset, []

@@ -1,7 +1,7 @@
 """What describes a way of writing tool calls."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from formwork.grammar.constraints import Tool
@@ -27,6 +27,8 @@ class ToolFormat:
     opening: str = ""
     closing: str = ""
     arguments: ArgumentSyntax[Any] = JSON
+    other_trigger: str = ""
+    """What some of its models write in place of `trigger`, where that is part of `opening`."""
     sorts_keys: bool = False
     """Its models write an object's keys in alphabetical order."""
     before_answer: str = ""
@@ -40,6 +42,14 @@ class ToolFormat:
     def native(self) -> bool:
         """Whether models are trained on it, and need no lesson in the prompt."""
         return bool(self.signs)
+
+    @property
+    def variants(self) -> list["ToolFormat"]:
+        """The format with each of its triggers."""
+        if not (self.trigger and self.other_trigger):
+            return [self]
+        opening = self.opening.replace(self.trigger, self.other_trigger)
+        return [self, replace(self, trigger=self.other_trigger, opening=opening)]
 
     def first_head(self, tool: Tool) -> str:
         """The markup of a first call, up to its arguments."""

@@ -1,5 +1,9 @@
-"""Granite 3: a JSON list after a special token."""
+"""Granite 3: a JSON list after a special token. Granite 3.1 writes a tag of plain text in its place."""
+
+from dataclasses import replace
 
 from formwork.grammar.tools.formats.format import json_list
 
-FORMATS = (json_list("granite_3", "<|tool_call|>", signs=("<|start_of_role|>", "<|tool_call|>")),)
+_LIST = json_list("granite_3", "<|tool_call|>", signs=("<|start_of_role|>", "<|tool_call|>"))
+
+FORMATS = (replace(_LIST, other_trigger="<tool_call>"),)

@@ -87,6 +87,16 @@ def test_each_format_is_written_with_its_markup_forced(either, name):
     assert parse(offered(name), [decode(vocabulary, reply.tokens)]) == (lead.strip(), calls, False)
 
 
+@pytest.mark.parametrize("options", [{}, {"required": True}, {"answer": JsonSchema(json.dumps(ANSWER))}])
+def test_granites_calls_start_with_either_trigger(either, options):
+    constraint = offered("granite_3", **options)
+    grammar = either[0].compile_now(constraint)
+    for trigger in ("<|tool_call|>", "<tool_call>"):
+        text = FORMATS["granite_3"].write([CITY]).replace("<|tool_call|>", trigger)
+        assert grammar.check(text).accepted and not grammar.check(text.replace("city", "town")).accepted
+        assert parse(constraint, text) == ("", [CITY], False)
+
+
 def test_json_that_starts_as_llamas_calls_do_is_an_answer(compiler):
     grammar = compiler.compile_now(offered("llama"))
     for text in ['{"name": "Maria"}', '{"name": "get", "age": 3}', 'So: {"name": "getaway"} {"name']:
