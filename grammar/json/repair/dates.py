@@ -43,17 +43,18 @@ def read_moment(text: str, shape: Shape) -> list[str]:
     # dateutil reads the sign in `UTC+3` as POSIX does, the other way round.
     parses = list(_parses(re.sub(r"(?:UTC|GMT)(?=[+-]\d)", "", text)))
     if not shape.has_date:
-        return sorted({_time(first, shape) for first, second in parses if first.hour == second.hour})
+        return sorted(
+            {time for first, second in parses if first.hour == second.hour for time in _times(first, shape)}
+        )
     readings = set()
     for first, second in parses:
         if first.month != second.month:
             continue
-        rest = f"-{first:%m}-"
-        if first.day == second.day:
-            rest += f"{first:%d}"
-            if shape is Shape.DATE_TIME and first.hour == second.hour:
-                rest += "T" + _time(first, shape)
-        readings |= {f"{year:04}{rest}" for year in ([first.year] if first.year == second.year else YEARS)}
+        days = [f"{first:%d}" if first.day == second.day else ""]
+        if days[0] and shape is Shape.DATE_TIME and first.hour == second.hour:
+            days = [f"{days[0]}T{time}" for time in _times(first, shape)]
+        years = [first.year] if first.year == second.year else YEARS
+        readings |= {f"{year:04}-{first:%m}-{day}" for year in years for day in days}
     # Left to the mask alone, a day would become the start of the year again.
     return sorted(readings or re.findall(r"\b[12]\d{3}\b", text) or ["19", "20"])
 
@@ -80,9 +81,10 @@ def _offset(name: str, seconds: int) -> int:
     return seconds
 
 
-def _time(moment: datetime, shape: Shape) -> str:
+def _times(moment: datetime, shape: Shape) -> list[str]:
     if shape is Shape.CLOCK:
-        return f"{moment:%H:%M}"
+        return [f"{moment:%H:%M}"]
     if shape is Shape.LOCAL_TIME:
-        return f"{moment:%H:%M:%S}"
-    return moment.timetz().isoformat().replace("+00:00", "Z")
+        return [f"{moment:%H:%M:%S}"]
+    time = moment.timetz().isoformat().replace("+00:00", "Z")
+    return [time] if moment.tzinfo else [time + zone for zone in "Z+-"]

@@ -27,8 +27,6 @@ from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.vocabulary.tokens import is_legal, mask_of
 
 MAX_DETOUR_TOKENS = 32
-_ENDS_ARRAY = [b"]", b" ", b"\n"]
-"""After an item, whitespace can lead only to the closing bracket."""
 
 
 @dataclass
@@ -126,10 +124,7 @@ class RepairingGuide(GuideWrapper):
                 )
         position = self.inner.recover(refused)
         self._replacement = _Replacement(0, [])
-        kept = len(self._plain.text)
-        self._repaired = {
-            key: done if done and done[0] < kept else None for key, done in self._repaired.items()
-        }
+        self._forget_from(len(self._plain.text))
         return position
 
     def truncate(self, position: int) -> None:
@@ -218,8 +213,16 @@ class RepairingGuide(GuideWrapper):
     def _end_loop(self) -> int:
         loop, cursor = self._loop(), self._cursor()
         assert loop and cursor
+        self._forget_from(loop.end)
         self._repaired[loop] = loop.end, Intervention(loop.pointer, "loop_ended", call=cursor.call)
-        return self._replace(loop.end, _ENDS_ARRAY, loop)
+        # After a member, whitespace can lead only to the closing bracket.
+        return self._replace(loop.end, [loop.closer, b" ", b"\n"], loop)
+
+    def _forget_from(self, offset: int) -> None:
+        """The text from here on has been taken back, so its repairs are no longer reported."""
+        self._repaired = {
+            key: done if done and done[0] < offset else None for key, done in self._repaired.items()
+        }
 
     def _replace(self, start: int, options: list[bytes], tentative: Hashable) -> int:
         """Go back to the first token that the options don't all agree with."""

@@ -1,5 +1,10 @@
-"""Arrays whose items repeat in a cycle, more often than the schema or the source calls for."""
+"""Containers that would run to the token limit.
 
+An array does where its items repeat in a cycle, more often than the schema or the source calls for. A
+record does where the model goes on making up keys that neither of them has.
+"""
+
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +12,7 @@ from typing import NamedTuple
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD, Frame, Member
-from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Slot
+from formwork.grammar.schema.forms import ANYTHING, ArrayForm, ObjectForm, Slot
 
 MAX_PERIOD = 8
 MIN_CYCLES = 3
@@ -15,6 +20,9 @@ MIN_BYTES = 128
 """A loop has repeated its cycle that often, and its repeats take this much text."""
 MAX_REPEATS = 256
 """A source that calls for more is taken to call for any number."""
+MAX_MADE_UP_KEYS = 32
+MAX_MADE_UP_REPEATS = 8
+"""Of those keys, so many may have a value that the record already has."""
 
 _NUMBER_WORDS = {"four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "nine": 9, "ten": 10, "eleven": 11}
 _NUMBER_WORDS |= {"twelve": 12, "dozen": 12, "teen": 19, "twenty": 29, "thirty": 39, "forty": 49, "fifty": 59}
@@ -28,20 +36,25 @@ _PART = re.compile(r"[^\n,;.!?]*\w[^\n,;.!?]*")
 class Loop(NamedTuple):
     pointer: str
     end: int
-    """The offset of the comma at which the array should close."""
+    """The offset of the comma at which the container should close."""
+    closer: bytes
 
 
 def find_loop(cursor: JsonCursor, since: int) -> Loop | None:
-    """A loop whose last item ended at `since` or later."""
+    """A loop whose last member ended at `since` or later."""
     for frame in cursor.scan.frame.outwards():
-        if frame.is_array and frame.last and frame.last.end >= since and frame.members > MIN_CYCLES:
+        if not frame.last or frame.last.end < since:
+            continue
+        if (record := _long_record(frame)) and _has_run_away(cursor, frame.last, record):
+            return Loop(frame.pointer, frame.last.separator, b"}")
+        if frame.is_array and frame.members > MIN_CYCLES:
             for period, _, repeats in _cycles(frame, cursor.text):
                 is_long = (
                     len(repeats) >= MIN_CYCLES * period
                     and frame.last.end - repeats[-1].separator >= MIN_BYTES
                 )
                 if is_long and (end := _end_of_loop(cursor, period, repeats)) is not None:
-                    return Loop(frame.pointer, end)
+                    return Loop(frame.pointer, end, b"]")
     return None
 
 
@@ -49,6 +62,8 @@ def held_by_loops(cursor: JsonCursor) -> int:
     """The offset from which items repeat, or may be about to."""
     held, text = NOTHING_HELD, cursor.text
     for frame in cursor.scan.frame.outwards():
+        if _long_record(frame) and not frame.has_value:
+            held = min(held, frame.separator)
         if frame.is_array and frame.last:
             written = b"" if frame.has_value else text[frame.separator + 1 :].lstrip()
             for _, expected, repeats in _cycles(frame, text):
@@ -57,6 +72,33 @@ def held_by_loops(cursor: JsonCursor) -> int:
                 ):
                     held = min(held, repeats[-1].separator if repeats else frame.separator)
     return held
+
+
+def _long_record(frame: Frame) -> ObjectForm | None:
+    """The form of an object that declares keys and is silent on others, if it is at one of the others."""
+    if frame.members < MAX_MADE_UP_REPEATS or not isinstance(form := frame.forms[0], ObjectForm):
+        return None
+    is_record = form.properties and form.rest == ANYTHING and not form.patterns
+    return form if is_record and frame.key not in form.properties and frame.members >= form.fewest else None
+
+
+def _has_run_away(cursor: JsonCursor, last: Member, record: ObjectForm) -> bool:
+    passages = cursor.scan.passages or Passages("")
+    members: list[Member] = [last]
+    while members[-1].previous and len(members) < MAX_REPEATS:
+        members.append(members[-1].previous)
+    values: set[bytes] = set()
+    made_up = repeats = 0
+    for member in reversed(members):
+        value = bytes(cursor.text[member.start : member.end])
+        key = bytes(cursor.text[member.separator : member.start]).strip(b",: \t\r\n")
+        if json.loads(key) not in record.properties and not _copies(
+            passages, key.replace(b"_", b" ")
+        ) + _copies(passages, key):
+            made_up += 1
+            repeats += value in values and value not in (b"true", b"false")
+        values.add(value)
+    return made_up > MAX_MADE_UP_KEYS or repeats > MAX_MADE_UP_REPEATS
 
 
 def _cycles(frame: Frame, text: bytearray) -> Iterator[tuple[int, Member, list[Member]]]:

@@ -23,7 +23,7 @@ from formwork.grammar.json.repair.numbers import read_number
         ("3 March 2026", Shape.DATE_TIME, ["2026-03-03"]),
         ("3.30pm", Shape.CLOCK, ["15:30"]),
         ("12:05 AM UTC", Shape.TIME, ["00:05:00Z"]),
-        ("9:15 CST", Shape.TIME, ["09:15:00"]),
+        ("9:15 CST", Shape.TIME, ["09:15:00+", "09:15:00-", "09:15:00Z"]),
         ("teatime", Shape.TIME, []),
         ("9" * 30, Shape.TIME, []),
     ],

@@ -171,5 +171,22 @@ def test_repeats_that_are_called_for_are_kept(reply_to, schema, source):
     assert (reply.value, reply.interventions) == (["blocked"] * 20, ())
 
 
+def test_repairs_inside_a_loop_go_with_it(reply_to):
+    tries = [json.dumps(["blocked"] * count + ["Blocked"]) for count in range(40)]
+    reply = reply_to(array(STATUS), *tries)
+    assert [done.pointer for done in reply.interventions] == ["/a/0", "/a"]
+
+
+@pytest.mark.parametrize(
+    ("value", "source", "kept"), [("x", "", 9), (None, "", 32), ("x", " k".join(map(str, range(-1, 50))), 50)]
+)
+def test_a_record_ends_where_it_only_gains_made_up_keys(grammar_of, vocabulary, value, source, kept):
+    document = {"a": 0} | {f"k{n}": value or n + 1 for n in range(50)}
+    guide = grammar_of(record(a=NUMBER)).guide(source=source)
+    reply = generate(guide, vocabulary, meaning(vocabulary, json.dumps(document)), 900)
+    assert len(json.loads(decode(vocabulary, reply.tokens))) == 1 + kept
+    assert reply.interventions == ((Intervention("", "loop_ended"),) if kept < 50 else ())
+
+
 def test_check_admits_a_loop(grammar_of):
     assert grammar_of(array(TEXT)).check(json.dumps(["again"] * 40), "").accepted
