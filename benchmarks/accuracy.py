@@ -1,0 +1,138 @@
+"""How many values are right: by default, with quotes, with no constraint, and from llama.cpp.
+
+python -m benchmarks.accuracy SET.jsonl[:ROWS] ... [--model MODEL] [--way default --way quotes --way free]
+python -m benchmarks.accuracy SET.jsonl[:ROWS] ... --peer llama-server --gguf model.gguf
+
+Nothing here is timed, so it may share the machine.
+"""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import numpy as np
+import torch
+import typer
+
+from benchmarks.launch import launch
+from benchmarks.llama_cpp import launch_peer
+from formwork.engine.options import DEFAULT_MODEL
+from formwork.server.bench.report import _facts as facts
+from formwork.server.bench.workload import Case, load_workload
+
+CLIENTS = 8
+CALIBRATION_BINS = 5
+Json = dict[str, Any]
+
+
+def request_for(case: Case, way: str) -> Json:
+    body: Json = {"messages": case.messages, "temperature": 0, "max_tokens": 256}
+    if way == "free":
+        system, *rest = case.messages
+        asked = (
+            f"{system['content']}\n\nAnswer in JSON that follows this schema.\n{json.dumps(case.json_schema)}"
+        )
+        return body | {"messages": [system | {"content": asked}, *rest]}
+    named = {"name": "record", "strict": True, "schema": case.json_schema}
+    body["response_format"] = {"type": "json_schema", "json_schema": named}
+    return (
+        body if way == "peer" else body | {"evidence": True, "structured_outputs": {"quote": way == "quotes"}}
+    )
+
+
+async def choices_for(url: str, bodies: list[Json]) -> list[Json]:
+    slots = asyncio.Semaphore(CLIENTS)
+    async with httpx.AsyncClient(base_url=url, timeout=3600, trust_env=False) as client:
+
+        async def ask(body: Json) -> Json:
+            async with slots:
+                response = await client.post("/v1/chat/completions", json=body)
+            return response.raise_for_status().json()["choices"][0]
+
+        # The first goes alone, so that any server has the shared prefix for the rest.
+        return [await ask(bodies[0]), *await asyncio.gather(*map(ask, bodies[1:]))]
+
+
+def document_in(choice: Json) -> Any:
+    """The first JSON object of a reply, whatever stands around it. A reply without one says nothing."""
+    text = choice["message"]["content"] or ""
+    with suppress(ValueError):
+        return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+    return None
+
+
+def judged(case: Case, choice: Json) -> Iterator[tuple[Json, Any, bool]]:
+    """Each evidence item whose value is not null, the value, and whether the fact that holds it is right."""
+    document, true = document_in(choice), facts(case.expected)
+    for item in choice.get("evidence", ()) if document else ():
+        value, path, fact = document, (), None
+        for step in item["pointer"].split("/")[1:]:
+            if isinstance(value, list):
+                value = value[int(step)]
+                fact = fact or facts([value], path)
+            else:
+                value, path = value[step], (*path, step)
+        if value is not None:
+            yield item, value, bool((fact or facts(value, path)) & true)
+
+
+def separation(confidence: np.ndarray, right: np.ndarray) -> tuple[str, str]:
+    """The AUROC and the expected calibration error."""
+    if right.all() or not right.any():
+        return "-", "-"
+    auroc = (np.sign(confidence[right, None] - confidence[~right]).mean() + 1) / 2
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    return f"{auroc:.2f}", f"{np.abs(np.bincount(bins, confidence - right)).sum() / len(right):.2f}"
+
+
+def report(name: str, way: str, cases: list[Case], choices: list[Json]) -> None:
+    said, true = [facts(document_in(choice)) for choice in choices], [facts(case.expected) for case in cases]
+    hits = sum((ours & theirs).total() for ours, theirs in zip(said, true, strict=True))
+    f1 = 2 * hits / sum(each.total() for each in said + true)
+    values = [entry for case, choice in zip(cases, choices, strict=True) for entry in judged(case, choice)]
+    absent = sum(
+        isinstance(value, str) and not (item["span"] or "probabilities" in item) for item, value, _ in values
+    )
+    confidence = np.array([item["confidence"] for item, _, _ in values])
+    scores = separation(confidence, np.array([right for *_, right in values], bool))
+    cells = (
+        f"`{name}`",
+        len(cases),
+        way,
+        f"{f1:.2f}",
+        f"{absent} of {len(values)}" if values else "-",
+        *scores,
+    )
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main(
+    sets: list[str],
+    model: str = DEFAULT_MODEL,
+    way: Annotated[list[str] | None, typer.Option(help="default, quotes or free. Repeatable.")] = None,
+    peer: Path | None = None,
+    gguf: Path | None = None,
+) -> None:
+    print(
+        "| Set | Rows | Way | F1 | Strings not in the source | AUROC | Calibration error |\n"
+        + "|---" * 7
+        + "|"
+    )
+    if peer and gguf:
+        running, ways = launch_peer(peer, gguf, "kv-unified", CLIENTS, torch.get_num_threads()), ["peer"]
+    else:
+        running, ways = launch("serve", model), way or ["default", "quotes", "free"]
+    with running as server:
+        for each in ways:
+            for path, _, rows in (entry.partition(":") for entry in sets):
+                cases = load_workload(Path(path))[: int(rows) if rows else None]
+                choices = asyncio.run(choices_for(server.url, [request_for(case, each) for case in cases]))
+                report(Path(path).stem, each, cases, choices)
+
+
+if __name__ == "__main__":
+    typer.run(main)
