@@ -37,7 +37,7 @@ def short_with_new_regex() -> Body:
 def large_schema() -> Body:
     name = secrets.token_hex(4)
     properties = {f"{name}{n}": {"type": "string", "pattern": f"^[a-z]+{n}$"} for n in range(4000)}
-    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    schema = {"type": "object", "properties": properties}
     return completion("Fill in the form.", 1, structured_outputs={"json": schema})
 
 

@@ -18,6 +18,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: formwork
+        # The alerts select job="formwork". The usual scrape of annotated pods copies their labels.
+        job: formwork
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"

@@ -6,11 +6,12 @@ kind: RayService
 metadata:
   name: formwork
 spec:
-  # The args are the flags of `formwork cluster`. FORMWORK_* variables on the head pod work too.
+  # The args are the flags of `formwork cluster`. FORMWORK_* variables work too, if every pod has them:
+  # Ray may build the application on any node.
   serveConfigV2: |
     applications:
       - name: formwork
-        import_path: server.cluster.application:build
+        import_path: formwork.server.cluster.application:build
         args:
           model: HuggingFaceTB/SmolLM2-360M-Instruct
           replicas: 2
@@ -28,7 +29,7 @@ spec:
           containers:
             - name: head
               image: formwork:cluster
-              env:
+              env: &environment
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - name: FORMWORK_API_KEY
                   valueFrom:
@@ -52,5 +53,6 @@ spec:
             containers:
               - name: worker
                 image: formwork:cluster
+                env: *environment
                 resources:
                   limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: 1}

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
-from formwork.server.cli.loading import report
+from formwork.server.cli.loading import freeze_heap, report
 from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.relay import Relayed, play
 from formwork.server.observability.logs import configure_logging
@@ -22,12 +22,13 @@ class Replica:
         self._resources = AsyncExitStack()
         # Here, so that only replicas import torch.
         from formwork.engine.loading import load_engine
-        from formwork.server.app import create_app
+        from formwork.server.http.app import create_app
 
         keep_replica_on_loopback()
         configure_logging(settings)
         self._name = serve.get_replica_context().replica_id.unique_id
         self._engine = await asyncio.to_thread(load_engine, settings.engine_options(), progress=report)
+        freeze_heap()
         self._app = create_app(self._engine, settings, instance=self._name)
         await self._resources.enter_async_context(self._engine)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import pytest
 import yaml
@@ -48,3 +49,16 @@ def test_kuberay_arguments_are_settings_that_fit_its_workers():
     assert settings.most_replicas <= workers["maxReplicas"]
     assert settings.cpus_per_replica <= int(limits["cpu"])
     assert settings.gpus_per_replica <= limits["nvidia.com/gpu"]
+
+
+def test_every_kuberay_pod_has_the_api_key():
+    cluster = manifest("rayservice.yaml")["spec"]["rayClusterConfig"]
+    for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
+        (container,) = group["template"]["spec"]["containers"]
+        assert "FORMWORK_API_KEY" in [variable["name"] for variable in container["env"]]
+
+
+def test_the_images_old_import_path_is_the_manifests_application():
+    (application,) = yaml.safe_load(manifest("rayservice.yaml")["spec"]["serveConfigV2"])["applications"]
+    build = runpy.run_path(DOCKER / "aliases/server/cluster/application.py")["build"]
+    assert application["import_path"] == f"{build.__module__}:{build.__name__}"
