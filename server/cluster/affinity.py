@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-PROMPT_FIELDS = ("cache_salt", "instructions", "messages", "input", "prompt")
+PROMPT_FIELDS = ("cache_salt", "model", "instructions", "system", "state", "messages", "input", "prompt")
 CONSTRAINT_FIELDS = (
-    *("response_format", "text", "tools", "structured_outputs"),
+    *("response_format", "text", "tools", "structured_outputs", "output_config", "output_format"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("regex", "ebnf", "grammar", "json_schema"),
 )
@@ -44,9 +44,9 @@ def find_owner(body: dict[str, Any]) -> str | None:
 
 def cache_keys(body: dict[str, Any]) -> dict[int, int]:
     keys = {}
-    if constraint := _spell(body, CONSTRAINT_FIELDS):
+    if constraint := _serialized(body, CONSTRAINT_FIELDS):
         keys[hash(constraint)] = COMPILE_WORTH + len(constraint)
-    prompt = _spell(body, PROMPT_FIELDS)[:LONGEST_PREFIX]
+    prompt = _serialized(body, PROMPT_FIELDS)[:LONGEST_PREFIX]
     key = 0
     for end in range(PREFIX_STEP, len(prompt) + 1, PREFIX_STEP):
         # Chained, so that a key stands for the whole prefix.
@@ -55,5 +55,5 @@ def cache_keys(body: dict[str, Any]) -> dict[int, int]:
     return keys
 
 
-def _spell(body: dict[str, Any], names: tuple[str, ...]) -> str:
+def _serialized(body: dict[str, Any], names: tuple[str, ...]) -> str:
     return "".join(json.dumps(body[name], ensure_ascii=False) for name in names if body.get(name))

@@ -1,5 +1,6 @@
 """The cluster's front door. Serve's own proxy can't route by a request's body, so this does."""
 
+import asyncio
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
+from formwork.server import limits
 from formwork.server.body import parse_json
-from formwork.server.cluster.affinity import Affinity, cache_keys, find_owner
+from formwork.server.cluster.affinity import STORED_ID, Affinity, cache_keys, find_owner
 from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.metrics import join_metrics
 from formwork.server.cluster.relay import SCOPE_KEYS, Relayed
@@ -22,6 +24,7 @@ from formwork.server.errors import ApiError
 from formwork.server.http.exchange import Exchange, JsonReply, refused
 
 POLL_SECONDS = 4
+LARGE_BODY_BYTES = 65536
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
@@ -61,12 +64,17 @@ class Gateway:
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def _forward(self, request: Request) -> Response:
-        return Exchange(lambda body, reply: reply(partial(self._relay, body)), log_body=False)
+        # A replica whose model takes no images applies its own, lower limit.
+        return Exchange(
+            lambda body, reply: reply(partial(self._relay, body)),
+            log_body=False,
+            limit=limits.IMAGE_BODY_BYTES,
+        )
 
     async def _relay(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        call = self._respond.remote(
-            Relayed({key: scope[key] for key in SCOPE_KEYS}, body, self._affinity(body))
-        )
+        find = partial(self._affinity, scope["path"], body)
+        affinity = await asyncio.to_thread(find) if len(body) > LARGE_BODY_BYTES else find()
+        call = self._respond.remote(Relayed({key: scope[key] for key in SCOPE_KEYS}, body, affinity))
         last = None
         try:
             async for messages in call:
@@ -88,7 +96,9 @@ class Gateway:
             call.cancel()
             raise
 
-    def _affinity(self, body: bytes) -> Affinity:
+    def _affinity(self, path: str, body: bytes) -> Affinity:
+        if stored := STORED_ID.fullmatch(path.removeprefix("/v1/responses/")):
+            return Affinity(stored[1])
         # Whichever replica gets a malformed body says what is wrong with it.
         with suppress(ApiError):
             if isinstance(fields := parse_json(body), dict):
