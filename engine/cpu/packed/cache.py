@@ -1,6 +1,6 @@
 """Keeps a model's packed matrices in one file, which later starts map into memory.
 
-The file is the matrices, then an index in JSON, then the index's offset, then a CRC-32 of all that. It
+The file is the matrices, then an index in JSON, then the index's offset, then a checksum of all that. It
 gets its name only when it is whole, and is checked in full before any of it is used.
 """
 
@@ -11,18 +11,18 @@ import mmap
 import os
 import struct
 import tempfile
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 
 from formwork.engine.cpu.arena import ALIGNMENT, prefer_huge_pages
 
 logger = logging.getLogger(__name__)
 
-OFFSET, CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+OFFSET = struct.Struct("<Q")
 ENGINE = Path(__file__).parents[2]
 SOURCES = ("cpu/packed/*.py", "cpu/kernels/quant_*.h", "cpu/kernels/linear_api.h", "weights/**/*.py")
 """The code that decides what a packed matrix holds. Another version of it has other files."""
@@ -40,7 +40,7 @@ class WeightCache:
         self._index: dict[str, Any] = {}
         self._memory = self._map()
         self._draft: IO[bytes] | None = None
-        self._checksum = 0
+        self._checksum = xxhash.xxh3_64()
         self._is_writing = self._memory is None
 
     @property
@@ -64,7 +64,7 @@ class WeightCache:
         if offset is None:
             return
         self._append(OFFSET.pack(offset))
-        self._append(CHECKSUM.pack(self._checksum), is_last=True)
+        self._append(self._checksum.digest(), is_last=True)
 
     def _map(self) -> mmap.mmap | None:
         try:
@@ -73,8 +73,8 @@ class WeightCache:
         except (OSError, ValueError):
             return None
         prefer_huge_pages(memory)
-        body = memoryview(memory)[: -CHECKSUM.size]
-        if len(body) < OFFSET.size or CHECKSUM.pack(zlib.crc32(body)) != memory[-CHECKSUM.size :]:
+        body = memoryview(memory)[: -self._checksum.digest_size]
+        if xxhash.xxh3_64_digest(body) != memory[len(body) :]:
             logger.warning("%s is damaged, so the weights are packed again", self._path)
             return None
         (offset,) = OFFSET.unpack(body[-OFFSET.size :])
@@ -96,7 +96,7 @@ class WeightCache:
                 raise OSError(f"they take more than the cache's {self._limit / 1e9:g} GB")
             for part in parts:
                 self._draft.write(part)
-                self._checksum = zlib.crc32(part, self._checksum)
+                self._checksum.update(part)
             if is_last:
                 self._publish(self._draft)
         except OSError as error:
