@@ -194,10 +194,12 @@ static void run_recurrence(Pass *pass, const Recurrence *mixer, const float *nor
 
     int parts = 1 + (mixer->convolution.channels + mixer->key_dim - 1) / mixer->key_dim;
     EACH_TASK(pass, task, count * parts) {
-        if (task % parts)
-            convolve_steps(pass, mixer, segments + task / parts, (task % parts - 1) * mixer->key_dim);
+        // Segments follow each other, so that a part's weights are fetched once.
+        int part = task / count;
+        if (part)
+            convolve_steps(pass, mixer, segments + task % count, (part - 1) * mixer->key_dim);
         else
-            gate_steps(pass, mixer, segments + task / parts);
+            gate_steps(pass, mixer, segments + task % count);
     }
     EACH_TASK(pass, task, count * mixer->value_heads) {
         for (int column = 0; column < mixer->value_dim; column += PANEL)
