@@ -29,7 +29,8 @@ class Builder:
             "float32" if options.dtype == "float32" else "16-bit"
         )
         self.kernels = kernels = load_kernels(float32_cache=self._precision == "float32")
-        self.packer = Packer(ffi, kernels, self._precision, checkpoint.fingerprint)
+        cache_bytes = int(options.weight_cache_gb * 1e9)
+        self.packer = Packer(ffi, kernels, self._precision, checkpoint.fingerprint, cache_bytes)
         self.max_context = max_context(checkpoint.config)
         self.panel: int = 2 * kernels.lanes
         self.arena = Arena()
