@@ -29,7 +29,8 @@ class TorchAttention:
 
     def __init__(self, layers: StatefulLayers, caches: Sequence[Tensor], batch: Batch) -> None:
         self._caches = caches
-        self._new_slots, self._views = {}, {}
+        self._new_slots: dict[int | None, Tensor] = {}
+        self._views: dict[int | None, list[_View]] = {}
         for layer in layers.attention:
             if layer.window not in self._views:
                 pool, device = layers.pool(layer.window), caches[layer.cache].device

@@ -118,8 +118,8 @@ class RecurrentPass:
             saves = [(tokens - run.plan.position, slot) for tokens, slot in run.plan.saves]
             ends = {*range(CHUNK_TOKENS, len(run.rows), CHUNK_TOKENS), len(run.rows)}
             for turn, (start, end) in enumerate(pairwise([0, *sorted(ends | {end for end, _ in saves})])):
-                slots = [slot for tokens, slot in saves if tokens == end]
-                groups[turn, (end - start).bit_length()].append((index, run.rows[start:end], slots))
+                targets = [slot for tokens, slot in saves if tokens == end]
+                groups[turn, (end - start).bit_length()].append((index, run.rows[start:end], targets))
         steps = []
         for _, chunks in sorted(groups.items()):
             runs, rows, slots = zip(*chunks, strict=True)
