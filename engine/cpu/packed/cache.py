@@ -38,9 +38,9 @@ class WeightCache:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork" / "weights"
         self._path, self._limit = folder / f"{digest.hexdigest()[:32]}.packed", limit
         self._index: dict[str, Any] = {}
-        self._memory = self._map()
         self._draft: IO[bytes] | None = None
         self._checksum = xxhash.xxh3_64()
+        self._memory = self._map()
         self._is_writing = self._memory is None
 
     @property
