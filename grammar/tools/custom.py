@@ -4,14 +4,11 @@ The input is a string argument, with the escapes and the delimiters of the call'
 second matcher is given its decoded text, and a token is legal where both matchers allow it.
 """
 
-import json
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from formwork.grammar import text as text_grammars
 from formwork.grammar.backends import Backends
@@ -20,15 +17,8 @@ from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.protocols import Bitmask, Matcher
-from formwork.grammar.tools.formats import FORMATS
-from formwork.grammar.tools.reader import Phase, Reader, Reading
-from formwork.grammar.tools.translation import literal_tokens
+from formwork.grammar.tools.decoding import ESCAPES, IN_INPUT, Effect, InputDecoder, Position, lettered_tokens
 from formwork.grammar.vocabulary.tokens import is_legal, legal_tokens, mask_of
-
-_ESCAPES = {ord(letter): json.loads(f'"\\{letter}"').encode() for letter in '"\\/bfnrt'}
-"""`\\u` is left out: an input can be written without it, but for rare control characters."""
-_IN_INPUT = 3
-"""Quotation marks in `{"input": "`."""
 
 
 def with_input_grammars(
@@ -47,100 +37,6 @@ def with_input_grammars(
         return calls
     decoder = InputDecoder(constraint, special, backends)
     return lambda: CustomInputMatcher(calls(), inputs, decoder, backends)
-
-
-class Position(NamedTuple):
-    """A place in the reply, without its offset, so that it recurs."""
-
-    reading: Reading = Reading()
-    quotes: int = 0
-    """How many the arguments of a tool with a grammar have had, as JSON."""
-    escaped: bool = False
-
-    @property
-    def in_escape(self) -> bool:
-        return self.escaped or self.reading.held == b"\\"
-
-
-class Effect(NamedTuple):
-    """What a token does to an input."""
-
-    text: bytes
-    then: tuple[bytes, ...]
-    """If any, one of these must be able to follow. The empty one is the end of the input."""
-
-
-class InputDecoder:
-    """Shared by the matchers of one grammar."""
-
-    def __init__(self, constraint: ToolCalls, special: list[str], backends: Backends) -> None:
-        """`special` are the format's markers that are special tokens."""
-        self._special = [marker.encode() for marker in special]
-        self._syntax = FORMATS[constraint.format].arguments
-        self._reader = Reader(constraint)
-        self._custom = {tool.name for tool in constraint.tools if tool.grammar}
-        self._vocabulary = vocabulary = backends.vocabulary
-        markup = FORMATS[constraint.format].write([("", '{"input": ""}')]).encode()
-        short = [token for token, piece in enumerate(vocabulary.pieces) if len(piece) == 1 or piece in markup]
-        self._literal = literal_tokens(vocabulary) & ~mask_of(short, vocabulary.mask_words)
-        self.effects = lru_cache(maxsize=64)(self._effects)
-
-    def after(self, position: Position, piece: bytes) -> tuple[Position, Effect] | None:
-        reading, quotes, escaped = position
-        reading, spans = self._reader.read(reading, piece)
-        text, closed = bytearray(), False
-        for span in (span for span in spans if span.tool in self._custom):
-            quotes = quotes if span.text else 0
-            for byte in span.text:
-                if escaped and byte not in _ESCAPES:
-                    return None
-                if escaped:
-                    text += _ESCAPES[byte]
-                elif byte == ord('"'):
-                    closed |= quotes == _IN_INPUT
-                    quotes += 1
-                elif quotes == _IN_INPUT and byte != ord("\\"):
-                    text.append(byte)
-                escaped = not escaped and byte == ord("\\")
-        then: tuple[bytes, ...] = (b"",) * closed
-        if quotes == _IN_INPUT and Position(reading, quotes, escaped).in_escape:
-            then = tuple(_ESCAPES.values())
-        elif quotes == _IN_INPUT and reading.held:
-            # Text can't run on into a special token, so what spells the start of one is part of the input.
-            closer = self._syntax.exit(reading.within)
-            may_close = all(closer.find(marker) not in range(len(reading.held)) for marker in self._special)
-            then = (reading.held, b"") if may_close else (reading.held,)
-        reading = reading._replace(offset=0, calls=min(reading.calls, 1))
-        return Position(reading, quotes, escaped), Effect(bytes(text), then)
-
-    def is_before_input(self, position: Position) -> bool:
-        reading = position.reading
-        return (
-            reading.phase is Phase.ARGUMENTS and reading.tool in self._custom and position.quotes < _IN_INPUT
-        )
-
-    def _effects(self, position: Position, legal: bytes) -> tuple[Bitmask, Bitmask, dict[Effect, list[int]]]:
-        """Of the tokens in the mask `legal`: the literal ones, those that may be, and the others' effects.
-
-        A token may be literal if the input can hold its bytes, which follow any that were held back.
-        """
-        mask = np.frombuffer(legal, np.int32)
-        effects, literal = defaultdict(list), []
-        for token in legal_tokens(mask & ~self._literal):
-            piece = self._vocabulary.pieces[token]
-            if found := self.after(position, piece):
-                following, effect = found
-                effects[effect].append(token)
-                if (
-                    effect.text + following.reading.held == position.reading.held + piece
-                    and b"\\" not in piece
-                ):
-                    literal.append(token)
-        return (
-            mask & self._literal,
-            mask_of(literal, len(mask)),
-            effects,
-        )
 
 
 class Frame(NamedTuple):
@@ -170,7 +66,7 @@ class CustomInputMatcher:
         self._calls.fill_mask(mask)
         position, matcher = self._frames[-1][:2]
         if matcher is not None:
-            mask &= self._input_mask(position, matcher, mask)
+            mask[:] = self._input_mask(position, matcher, mask)
         elif self._decoder.is_before_input(position):
             with Probe(self, self._backends.retokenizer) as probe:
                 mask[:] = mask_of(list(filter(probe.allows, legal_tokens(mask))), len(mask))
@@ -208,7 +104,7 @@ class CustomInputMatcher:
         if found is None:
             return None
         position, effect = found
-        is_open = position.quotes == _IN_INPUT
+        is_open = position.quotes == IN_INPUT
         if not (is_open or effect.then):
             return Frame(position)
         matcher = matcher or self._inputs[before.reading.tool or position.reading.tool or ""]()
@@ -218,22 +114,31 @@ class CustomInputMatcher:
         return Frame(position, matcher if is_open else None, sum(map(matcher.accept, tokens)), matcher)
 
     def _input_mask(self, position: Position, matcher: Matcher, legal: Bitmask) -> Bitmask:
-        literal, maybe_literal, effects = self._decoder.effects(position, legal.tobytes())
-        first = self._mask_after(matcher, b"")
+        """Of the `legal` tokens, those that the input's matcher allows too."""
+        table, held = self._decoder.table(position), position.reading.held
+        following = self._mask_after(matcher, b"")
         if position.in_escape:
-            allowed = self._after_escapes(matcher) & literal
+            allowed = self._after_escapes(matcher) & self._decoder.literal
+        elif held:
+            with Probe(matcher, self._backends.retokenizer) as probe:
+                allowed = np.zeros_like(legal)
+                if probe.take_text(held):
+                    flushed = position._replace(reading=position.reading._replace(held=b""))
+                    allowed = self._input_mask(flushed, matcher, legal & ~table.tokens)
         else:
-            held = position.reading.held
-            allowed = (self._mask_after(matcher, held) if held else first) & (literal | maybe_literal)
-        of_byte = self._backends.tokens.of_byte
+            allowed = following & (self._decoder.literal | table.unchanged)
+        first_bytes = {
+            byte for byte, token in self._backends.tokens.of_byte.items() if is_legal(following, token)
+        }
+
+        @cache
+        def allows(effect: Effect) -> bool:
+            return (not effect.text or effect.text[0] in first_bytes) and self._allows(matcher, effect)
+
         others = [
-            tokens
-            for effect, tokens in effects.items()
-            if not all(is_legal(allowed, token) for token in tokens)
-            and (not effect.text or is_legal(first, of_byte[effect.text[0]]))
-            and self._allows(matcher, effect)
+            token for token in legal_tokens(legal & table.tokens & ~allowed) if allows(table.effects[token])
         ]
-        return allowed | mask_of([token for tokens in others for token in tokens], len(legal))
+        return legal & (allowed | mask_of(others, len(legal)))
 
     def _mask_after(self, matcher: Matcher, text: bytes) -> Bitmask:
         mask = np.zeros(self._backends.vocabulary.mask_words, np.int32)
@@ -245,8 +150,8 @@ class CustomInputMatcher:
     def _after_escapes(self, matcher: Matcher) -> Bitmask:
         """The tokens that finish an escape with a letter, and whose rest is a token that may follow it."""
         allowed: list[int] = []
-        for letter, (tokens, rests) in _lettered_tokens(self._backends).items():
-            mask = self._mask_after(matcher, _ESCAPES[letter])
+        for letter, (tokens, rests) in lettered_tokens(self._backends).items():
+            mask = self._mask_after(matcher, ESCAPES[letter])
             allowed += tokens[mask[rests >> 5] >> (rests & 31) & 1 == 1].tolist()
         return mask_of(allowed, self._backends.vocabulary.mask_words)
 
@@ -255,20 +160,7 @@ class CustomInputMatcher:
 
         def may_follow(text: bytes) -> bool:
             with Probe(matcher, retokenizer) as ahead:
-                return ahead.take_text(text) if text else ahead.allows(stop)
+                return ahead.take_text(text) if text else ahead.take(stop)
 
         with Probe(matcher, retokenizer) as probe:
             return probe.take_text(effect.text) and (not effect.then or any(map(may_follow, effect.then)))
-
-
-@lru_cache(maxsize=4)
-def _lettered_tokens(backends: Backends) -> dict[int, NDArray[np.int32]]:
-    """For each letter of an escape: a row of the tokens that start with it, and a row of their rests."""
-    pieces, token_of = backends.vocabulary.pieces, backends.retokenizer.token
-    found = {}
-    for letter in b"bfnrt":
-        pairs = (
-            (token, token_of(pieces[token][1:])) for token in backends.tokens.starting_with(bytes([letter]))
-        )
-        found[letter] = np.array([pair for pair in pairs if pair[1] is not None], np.int32).reshape(-1, 2).T
-    return found
