@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from formwork.engine.cache.hashing import BlockHashes
 from formwork.engine.cache.manager import Allocation, CacheManager
+from formwork.engine.cache.sizing import CacheSizes
 from formwork.engine.core.acceptor import Acceptor
 from formwork.engine.core.admission import fit_request, room_for_answer
 from formwork.engine.core.constraint_state import ConstraintState, start_guide, written_tokens
@@ -28,8 +29,9 @@ from formwork.grammar.protocols import Grammar
 from formwork.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from formwork.engine.vision.encoder import ImageEncoder
     from transformers import PreTrainedTokenizerBase
+
+    from formwork.engine.vision.encoder import ImageEncoder
 
 STALL_SECONDS = 180
 """A step that has taken this long is taken for hung, until it ends."""
@@ -60,7 +62,8 @@ class Engine:
         self.max_length = min(self.info.max_context, self.info.block_count * self.info.block_size)
         self.compiler = Compiler(vocabulary)
         self.totals = Totals()
-        self.cache = CacheManager(self.info)
+        sizes = CacheSizes(self.info.block_count, self.info.windows, self.info.recurrent)
+        self.cache = CacheManager(sizes, self.info.block_size, self.info.step_tokens)
         self.scheduler = Scheduler(self.info, self.cache, options.max_running, self.totals)
         self._changed = asyncio.Event()
         acceptor = Acceptor(self.scheduler, self.totals, self._changed.set)

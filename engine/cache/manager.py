@@ -7,9 +7,8 @@ from itertools import takewhile
 from formwork.engine.cache.hashing import BlockHashes
 from formwork.engine.cache.paged import BlockTable, PagedCache
 from formwork.engine.cache.recurrent import RecurrentCache, RecurrentState
-from formwork.engine.cache.sizing import WINDOW_ROLLBACK_TOKENS
+from formwork.engine.cache.sizing import WINDOW_ROLLBACK_TOKENS, CacheSizes
 from formwork.engine.cache.specs import StatePlan
-from formwork.engine.protocols import RunnerInfo
 
 
 @dataclass(eq=False)
@@ -32,13 +31,13 @@ class Allocation:
 class CacheManager:
     """Tokens are *settled* once nothing can take them back. Only those are hashed, and so shared."""
 
-    def __init__(self, info: RunnerInfo) -> None:
-        self.block_size = info.block_size
-        self._step_tokens = info.step_tokens
-        self._full = PagedCache(info.block_count, info.block_size)
-        self._windows = [PagedCache(spec.block_count, info.block_size, spec.window) for spec in info.windows]
+    def __init__(self, sizes: CacheSizes, block_size: int, step_tokens: int) -> None:
+        self.block_size = block_size
+        self._step_tokens = step_tokens
+        self._full = PagedCache(sizes.block_count, block_size)
+        self._windows = [PagedCache(spec.block_count, block_size, spec.window) for spec in sizes.windows]
         self._paged = [self._full, *self._windows]
-        self._recurrent = RecurrentCache(info.recurrent) if info.recurrent else None
+        self._recurrent = RecurrentCache(sizes.recurrent) if sizes.recurrent else None
 
     @property
     def usage(self) -> float:

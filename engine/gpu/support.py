@@ -8,10 +8,6 @@ from pathlib import Path
 
 import torch
 
-from formwork.engine.models.device import running_on
-
-__all__ = ["running_on", "triton_obstacle"]
-
 
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton's kernels can't run on the device, or None where they can."""

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from formwork.engine.events import Logprobs
-from formwork.engine.gpu.support import running_on
 from formwork.engine.gpu.transfer import MaskBuffer, download, upload
+from formwork.engine.models.device import running_on
 from formwork.engine.protocols import Masks, Sample, SampleRow
 from formwork.engine.sampling.adjust import adjust
 from formwork.engine.sampling.rows import failure, logit_scale, mask_of

@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 from formwork.engine.cache.hashing import BlockHashes
 from formwork.engine.cache.manager import Allocation, CacheManager
-from formwork.engine.cache.sizing import CacheCosts, size_caches
+from formwork.engine.cache.sizing import CacheCosts, CacheSizes, size_caches
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
-from formwork.engine.protocols import RunnerInfo
 from formwork.engine.vision.embedded import ImageSpan
 from tests.engine.requests import ask, assert_nothing_held, record
 from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engine
@@ -19,8 +18,8 @@ from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engin
 RECURRENT = RecurrentSpec(slot_count=12, ring_count=4, ring_tokens=12)
 
 
-def manager(block_count, **caches):
-    return CacheManager(RunnerInfo("", 10, 100, 2, block_count, 100, 10, **caches))
+def manager(block_count, windows=()):
+    return CacheManager(CacheSizes(block_count, windows, None), block_size=2, step_tokens=100)
 
 
 def attached(cache, tokens, salt="", adapter=None, images=()):
@@ -61,6 +60,18 @@ def test_a_prefix_is_evicted_from_its_end():
     assert cache.usage == 0
     cache.free(computed(cache, [7])[0])
     assert computed(cache, [1, 2, 3, 4, 5, 6])[1] == 4
+
+
+def test_a_recomputed_block_takes_its_hash_over_from_an_idle_twin():
+    cache, tokens = manager(4, windows=(WindowSpec(3, 4),)), [1, 2, 3, 4]
+    twins = [attached(cache, tokens) for _ in range(2)]
+    for allocation, _ in twins:
+        assert cache.allocate(allocation, 4)
+    cache.share(*twins[0])
+    cache.free(twins[0][0])
+    cache.share(*twins[1])
+    computed(cache, [5, 6, 7, 8])
+    assert cache.look_up(twins[1][1]) == 4
 
 
 def test_a_rollback_behind_a_freed_window_says_that_nothing_is_left():
