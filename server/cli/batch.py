@@ -12,7 +12,15 @@ from formwork.server.batch.job import Job, Tally
 from formwork.server.batch.lines import read_lines
 from formwork.server.batch.results import BatchError, Results
 from formwork.server.cli.flags import with_settings
-from formwork.server.cli.terminal import FOUND_FAULTS, INTERRUPTED, RESUME, give_up, progress, say
+from formwork.server.cli.terminal import (
+    FOUND_FAULTS,
+    INTERRUPTED,
+    RESUME,
+    give_up,
+    list_failures,
+    progress,
+    say,
+)
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -125,12 +133,7 @@ def _summarize(tally: Tally, seconds: float, output: Path) -> None:
         invalid = f", which leaves {tally.invalid} invalid" if tally.invalid else ""
         say(f"  {tally.cut_off} of those cut off by a token limit{invalid}")
         say("    To ask again for just those, add --retry-cut-off TOKENS.")
-    if tally.failed:
-        say(
-            f"  {tally.failed} failed"
-            + (", among them:" if tally.failed > len(tally.first_failures) else ":")
-        )
-    for line in sorted(tally.first_failures, key=lambda line: line.number):
-        say(f"    Line {line.number}: {line.message[:300]}")
+    lines = sorted(tally.first_failures, key=lambda line: line.number)
+    list_failures(tally.failed, [f"Line {line.number}: {line.message}" for line in lines])
     if tally.done < tally.lines:
         say(f"Interrupted. {RESUME}")

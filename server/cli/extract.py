@@ -12,7 +12,15 @@ import typer
 from typer import Argument, Option
 
 from formwork.server.cli.flags import json_object, with_settings
-from formwork.server.cli.terminal import FOUND_FAULTS, INTERRUPTED, RESUME, give_up, progress, say
+from formwork.server.cli.terminal import (
+    FOUND_FAULTS,
+    INTERRUPTED,
+    RESUME,
+    give_up,
+    list_failures,
+    progress,
+    say,
+)
 from formwork.server.extraction.records import ExtractionError, Record
 from formwork.server.settings import EngineSettings
 
@@ -165,10 +173,4 @@ def _summarize(tally: "Tally", seconds: float, output: Path) -> None:
         say(f"  {tally.done_earlier} done by an earlier run")
     if (fresh := tally.written - tally.done_earlier - tally.failed) > 0:
         say(f"  {fresh} done in {seconds:.1f} s: {fresh / seconds:.2f} a second")
-    if tally.failed:
-        say(
-            f"  {tally.failed} failed"
-            + (", among them:" if tally.failed > len(tally.first_failures) else ":")
-        )
-    for record in tally.first_failures:
-        say(f"    {record.id}: {record.error}"[:400])
+    list_failures(tally.failed, [f"{record.id}: {record.error}" for record in tally.first_failures])

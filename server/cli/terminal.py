@@ -14,11 +14,19 @@ COULD_NOT_RUN = 2
 INTERRUPTED = 130
 RESUME = "Run the same command again to go on."
 _LOG_SECONDS = 30
+_FAILURE_CHARACTERS = 400
 
 
 def say(line: str, *, err: bool = False) -> None:
     """A line may quote a file or a server, whose control characters must not reach the terminal."""
     typer.echo("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line), err=err)
+
+
+def list_failures(count: int, first: list[str]) -> None:
+    if count:
+        say(f"  {count} failed" + (", among them:" if count > len(first) else ":"))
+    for failure in first:
+        say(f"    {failure[:_FAILURE_CHARACTERS]}")
 
 
 def give_up(error: Exception | str) -> NoReturn:
