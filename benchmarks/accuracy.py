@@ -21,7 +21,7 @@ import typer
 from benchmarks.launch import launch
 from benchmarks.llama_cpp import launch_peer
 from formwork.engine.options import DEFAULT_MODEL
-from formwork.server.bench.report import _facts as facts
+from formwork.server.bench.report import facts
 from formwork.server.bench.workload import Case, load_workload
 
 CLIENTS = 8

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from formwork.engine.cache.specs import RecurrentSpec, StatePlan, WindowSpec
 from formwork.engine.events import Logprobs
+from formwork.engine.images import PromptImages
 from formwork.engine.request import SamplingParams
-from formwork.engine.vision.embedded import PromptImages
 from formwork.grammar.protocols import Bitmask
 
 

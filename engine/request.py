@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from formwork.engine.images import PromptImages
 from formwork.engine.thinking import Thinking
-from formwork.engine.vision.embedded import PromptImages
 from formwork.grammar.constraints import Constraint
 
 

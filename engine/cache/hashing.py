@@ -6,7 +6,7 @@ from copy import copy
 from hashlib import blake2b
 from typing import Self
 
-from formwork.engine.vision.embedded import ImageSpan
+from formwork.engine.images import ImageSpan
 
 
 class BlockHashes:

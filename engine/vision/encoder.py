@@ -18,10 +18,10 @@ from formwork.engine.errors import (
     PromptTooLong,
     Unavailable,
 )
+from formwork.engine.images import PromptImages
 from formwork.engine.models.architecture import max_context
 from formwork.engine.models.loading import choose_device
 from formwork.engine.options import EngineOptions
-from formwork.engine.vision.embedded import PromptImages
 from formwork.engine.vision.families import FAMILIES, VisionFamily
 from formwork.engine.vision.prompt import EncodedImage, expand_prompt
 from formwork.engine.vision.tower import VisionTower

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from formwork.engine.vision.embedded import ImageSpan, PromptImages
+from formwork.engine.images import ImageSpan, PromptImages
 from formwork.engine.vision.families import VisionFamily
 
 

@@ -65,14 +65,14 @@ def score(
     for case, reply in zip(cases, replies, strict=True):
         expected = set() if case.expected is None else set(_leaves(case.expected))
         fields += len(expected)
-        true_facts = _facts(case.expected)
+        true_facts = facts(case.expected)
         true += true_facts.total()
         if failure := _failure(case, reply):
             failures[failure] += 1
         elif case.expected is not None:
             document = parse(reply.text)
             right += len(expected.intersection(_leaves(document)))
-            stated_facts = _facts(document)
+            stated_facts = facts(document)
             stated += stated_facts.total()
             hits += (stated_facts & true_facts).total()
 
@@ -120,10 +120,10 @@ def _leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[Any,
         yield path, value, isinstance(value, bool)
 
 
-def _facts(value: Any, path: tuple[str, ...] = ()) -> Counter[tuple[Any, ...]]:
+def facts(value: Any, path: tuple[str, ...] = ()) -> Counter[tuple[Any, ...]]:
     """A record's values that are not null. A list's items are taken whole, and in any order."""
     if isinstance(value, dict):
-        return sum((_facts(member, (*path, key)) for key, member in value.items()), Counter())
+        return sum((facts(member, (*path, key)) for key, member in value.items()), Counter())
     if isinstance(value, list):
         return Counter((path, json.dumps(item, sort_keys=True)) for item in value)
     return Counter() if value is None else Counter([(path, value)])

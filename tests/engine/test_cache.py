@@ -10,8 +10,8 @@ from formwork.engine.cache.manager import Allocation, CacheManager
 from formwork.engine.cache.sizing import CacheCosts, CacheSizes, size_caches
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.errors import ModelRefused
+from formwork.engine.images import ImageSpan
 from formwork.engine.options import EngineOptions
-from formwork.engine.vision.embedded import ImageSpan
 from tests.engine.requests import ask, assert_nothing_held, record
 from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engine
 

@@ -4,7 +4,7 @@ import asyncio
 
 import torch
 
-from formwork.engine.vision.embedded import ImageSpan, PromptImages
+from formwork.engine.images import ImageSpan, PromptImages
 from tests.engine.requests import ask, assert_nothing_held, tokens_computed, until
 from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engine
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from formwork.engine.cache.specs import StatePlan
+from formwork.engine.images import ImageSpan, PromptImages
 from formwork.engine.protocols import Masks
-from formwork.engine.vision.embedded import ImageSpan, PromptImages
 from tests.engine.cpu.runners import CONTEXT, fused_runner, relative_error, shared_runner
 from tests.engine.models.caches import Caches
 from tests.engine.models.tiny import VOCAB_SIZE, random_tokens, run, run_alone, stock_logits, tiny_model

@@ -11,8 +11,8 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from formwork.engine.images import PromptImages
 from formwork.engine.options import EngineOptions
-from formwork.engine.vision.embedded import PromptImages
 from formwork.engine.vision.encoder import open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
 from tests.engine.models.saved import save_tiny_model
