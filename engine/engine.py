@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -67,27 +68,27 @@ class Engine:
         self.scheduler = Scheduler(self.info, self.cache, options.max_running, self.totals)
         self._changed = asyncio.Event()
         acceptor = Acceptor(self.scheduler, self.totals, self._changed.set)
-        self._stepper = Stepper(
-            runner, self.scheduler, Drafter(vocabulary, self.cache), acceptor, self.totals
-        )
-        self._samplers = [create_sampler() for _ in range(self.info.batches_in_flight)]
+        drafter = Drafter(vocabulary, self.cache)
+        self._stepper = Stepper(runner, create_sampler(), self.scheduler, drafter, acceptor, self.totals)
         self._streams: dict[Stream, list[Sequence]] = {}
-        self._step_loops: list[asyncio.Task[None]] = []
+        self._steps: asyncio.Task[None] | None = None
         self._refusal: str | None = "The engine has not started."
         self._halted = False
-        self._steps_started: dict[Sampler, float] = {}
+        self._failure: str | None = None
+        self._step_started: float | None = None
 
     async def __aenter__(self) -> Self:
         self._refusal = None
-        self._step_loops = [asyncio.create_task(self._run_steps(sampler)) for sampler in self._samplers]
+        self._steps = asyncio.create_task(self._run_steps())
+        if self._failure:
+            self._halt(self._failure)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._halt("The server has shut down.")
-        await asyncio.gather(*self._step_loops, return_exceptions=True)
+        if self._steps:
+            await asyncio.wait([self._steps])
         self._stepper.close()
-        self._samplers.clear()
-        self._steps_started.clear()
         self.compiler.close()
         if self.vision:
             self.vision.close()
@@ -133,6 +134,13 @@ class Engine:
             await asyncio.sleep(0.02)
         self._halt("The server shut down before the reply was finished.")
 
+    def fail(self, reason: str) -> None:
+        """End the engine, and give open and later requests this reason. For any thread, at any time."""
+        self._failure = reason
+        if self._steps and not self._halted:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._steps.get_loop().call_soon_threadsafe(self._halt, reason)
+
     def _busy(self) -> bool:
         return any(
             not sequences or not all(each.output.finished for each in sequences)
@@ -140,7 +148,8 @@ class Engine:
         )
 
     def _obstacle(self) -> str | None:
-        stalled = any(time.monotonic() - started > STALL_SECONDS for started in self._steps_started.values())
+        started = self._step_started
+        stalled = started is not None and time.monotonic() - started > STALL_SECONDS
         return self._refusal or (
             f"A pass of the model has taken over {STALL_SECONDS} seconds." if stalled else None
         )
@@ -188,19 +197,18 @@ class Engine:
 
     def _drop(self, stream: Stream) -> None:
         for sequence in self._streams.pop(stream):
+            sequence.output.finished = True
             self.scheduler.abort(sequence)
         self._changed.set()
 
-    async def _run_steps(self, sampler: Sampler) -> None:
+    async def _run_steps(self) -> None:
         try:
             while True:
-                self._steps_started[sampler] = time.monotonic()
-                stepped = await self._stepper.step(sampler)
-                del self._steps_started[sampler]
-                if stepped:
-                    self._changed.set()
-                else:
-                    self._changed.clear()
+                self._step_started = time.monotonic()
+                self._changed.clear()
+                stepped = await self._stepper.step()
+                self._step_started = None
+                if not stepped:
                     await self._changed.wait()
         except Exception as error:
             logger.exception("The engine died")
@@ -208,8 +216,8 @@ class Engine:
 
     def _halt(self, reason: str) -> None:
         self._refusal, self._halted = reason, True
-        for task in self._step_loops:
-            task.cancel()
+        if self._steps:
+            self._steps.cancel()
         for sequences in self._streams.values():
             for sequence in sequences:
                 sequence.output.fail(Unavailable(reason))

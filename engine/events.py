@@ -37,7 +37,8 @@ class Belief:
     """The JSON texts of the values that are allowed here, where there are no others."""
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, nor is `Delta`: one is made for every token, and freezing makes that several times as slow.
+@dataclass(slots=True)
 class Token:
     id: int
     origin: Origin
@@ -48,7 +49,7 @@ class Token:
     """For evidence. None where the token was forced, and no part of a value."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     choice: int
     channel: Channel

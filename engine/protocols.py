@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -26,7 +26,6 @@ class RunnerInfo:
     """The most tokens that one pass may hold."""
     max_logit_rows: int
     """The most logit rows that one pass may ask for."""
-    batches_in_flight: int = 1
     windows: tuple[WindowSpec, ...] = ()
     recurrent: RecurrentSpec | None = None
 
@@ -38,7 +37,10 @@ class Segment(NamedTuple):
     start: int
     """The position of `tokens[0]`. Earlier positions have their KV in `blocks`."""
     blocks: list[int]
-    """Position `p` lives in `blocks[p // block_size]`, at `p % block_size`. It may hold spare blocks."""
+    """Position `p` lives in `blocks[p // block_size]`, at `p % block_size`. It may hold spare blocks.
+
+    A list that an earlier pass was given has not changed since, except to grow.
+    """
     logit_offsets: list[int]
     """Ascending indexes into `tokens` whose next-token logits are wanted. It may be empty."""
     window_blocks: tuple[list[int], ...] = ()
@@ -74,7 +76,19 @@ class Runner(Protocol):
         """Shape (rows, vocab_size), valid until the next call. Blocked entries may hold anything."""
 
 
-class SampleRow(NamedTuple):
+@runtime_checkable
+class AheadRunner(Protocol):
+    """Its passes queue on a device, so one can be launched before the last one's tokens are read."""
+
+    def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
+        """As `Runner.forward`, but a token may be a placeholder: `~row` stands for `sampled[row]`.
+
+        A negative sample may be replaced with any token.
+        """
+
+
+@dataclass(slots=True)
+class SampleRow:
     sampling: SamplingParams
     uniform: float
     """In [0, 1). The token is where it falls in the CDF over the kept tokens, in order of id."""
@@ -93,14 +107,17 @@ BAD_LOGITS = -2
 """A legal token's logit was NaN or +inf, or all of them were -inf."""
 
 
-class Sample(NamedTuple):
+@dataclass(slots=True)
+class Sample:
     token: int
     """Or `NO_LEGAL_TOKEN`, or `BAD_LOGITS`."""
     logprobs: Logprobs | None = None
 
 
 class Sampler(Protocol):
-    """Each batch in flight has a sampler of its own, and so its own buffers."""
+    @property
+    def sampled(self) -> Tensor | None:
+        """The tokens of the last `sample`, as int32 on the device. A row's fixed token may be missing."""
 
     def mask_buffer(self, rows: int) -> Bitmask:
         """Reused host memory of shape (rows, words) to fill masks in. Any thread may ask for it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from formwork.engine.images import PromptImages
 from formwork.engine.thinking import Thinking
@@ -24,11 +25,11 @@ class SamplingParams:
     logprobs: int | None = None
     """How many alternatives to report beside each token's own logprob. None reports nothing."""
 
-    @property
+    @cached_property
     def greedy(self) -> bool:
         return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
-    @property
+    @cached_property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
 

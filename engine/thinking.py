@@ -44,11 +44,8 @@ class ThinkingState:
         self._pieces: list[bytes] = []
         self.answer_start: int | None = self._at_first
         """How many tokens the thinking took. None while it goes on."""
-
-    @property
-    def active(self) -> bool:
+        self.active = self.answer_start is None
         """Whether the reply is inside the block, where no constraint holds."""
-        return self.answer_start is None
 
     def claims(self, token: int) -> bool:
         """Whether this next token would belong to the thinking, so that a guide must not see it."""
@@ -58,6 +55,7 @@ class ThinkingState:
         if self.claims(token):
             self._pieces.append(self._vocabulary.pieces[token])
             self.answer_start = len(self._pieces) if self._rest_of_gap() == b"" else None
+            self.active = self.answer_start is None
         self._length += 1
 
     def truncate(self, length: int) -> None:
@@ -65,6 +63,7 @@ class ThinkingState:
         if length < len(self._pieces):
             del self._pieces[length:]
             self.answer_start = None if length else self._at_first
+            self.active = self.answer_start is None
 
     def forced_tokens(self) -> list[int] | None:
         """What the thinking fixes from here. None where the answer has begun, and its guide decides."""

@@ -22,6 +22,10 @@ class Allocation:
     tables: list[BlockTable] = field(default_factory=list)
     """Full attention's, then one for each window. Empty while the sequence holds nothing."""
     state: RecurrentState | None = None
+    capacity: int = 0
+    """How many tokens all its tables have blocks for."""
+    next_share: int = 0
+    """The length at which there is one more full block to share."""
 
     def fork(self) -> "Allocation":
         """For another continuation of the same tokens. `attach` gives it the parent's blocks."""
@@ -60,6 +64,8 @@ class CacheManager:
         allocation.branch_points.add(self._blocks_with_kv(hashes))
         cached = hashes[: allocation.num_computed // self.block_size]
         allocation.tables = [cache.adopt(cached) for cache in self._paged]
+        allocation.capacity = allocation.num_computed
+        allocation.next_share = allocation.num_computed + self.block_size
         if self._recurrent:
             allocation.state = self._recurrent.adopt(cached[-1] if cached else None, allocation.num_computed)
         return True
@@ -77,6 +83,7 @@ class CacheManager:
             return False
         for cache, table, need in needs:
             cache.grow(table, need)
+        allocation.capacity = min(len(table.blocks) for table in allocation.tables) * self.block_size
         return True
 
     def room_for_draft(self, allocation: Allocation, length: int) -> int:
@@ -88,6 +95,7 @@ class CacheManager:
         """Let others find these blocks. That may precede the pass that fills them: see `Runner.forward`."""
         for cache, table in zip(self._paged, allocation.tables, strict=True):
             cache.share(table, hashes)
+        allocation.next_share = (allocation.tables[0].num_shared + 1) * self.block_size
 
     def plan_state(
         self, allocation: Allocation, hashes: list[bytes], stable: int, end: int
@@ -132,7 +140,7 @@ class CacheManager:
             cache.free(table)
         if self._recurrent and allocation.state:
             self._recurrent.free(allocation.state)
-        allocation.num_computed, allocation.tables, allocation.state = 0, [], None
+        allocation.num_computed, allocation.capacity, allocation.tables, allocation.state = 0, 0, [], None
 
     def reset_prefix_cache(self) -> None:
         for cache in self._paged:

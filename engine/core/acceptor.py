@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 
 from formwork.engine.core.scheduled import ScheduledRequest
 from formwork.engine.core.scheduler import Scheduler
-from formwork.engine.core.verification import take_samples
+from formwork.engine.core.verification import take_draft
 from formwork.engine.protocols import Sample
 from formwork.engine.stats import Totals
 
@@ -28,41 +27,60 @@ class Acceptor:
         self._aside = ThreadPoolExecutor(1, "formwork-slow")
 
     def accept(self, batch: list[ScheduledRequest], samples: list[Sample]) -> None:
-        unread = iter(samples)
+        first = 0
         for scheduled in batch:
-            sequence, own = scheduled.sequence, list(islice(unread, len(scheduled.logit_rows)))
+            sequence, own = scheduled.sequence, samples[first : (first := first + len(scheduled.logit_rows))]
             if scheduled.rows and sequence.state.grammar:
                 sequence.host_time.end_step()
-            if scheduled.rows and sequence.host_time.slow:
-                taking = asyncio.wrap_future(self._aside.submit(self._take_and_mask, scheduled, own))
-                taking.add_done_callback(partial(self._return_late, scheduled))
+                # One that has run ahead may be in the next pass already, and is set aside after that.
+                if sequence.host_time.slow and not scheduled.is_ahead:
+                    taking = asyncio.wrap_future(self._aside.submit(self._take_and_mask, scheduled, own))
+                    taking.add_done_callback(partial(self._return_late, scheduled))
+                    continue
+                with sequence.host_time:
+                    self._take(scheduled, own)
             else:
                 self._take(scheduled, own)
-                self._return(scheduled)
+            self._return(scheduled)
 
     def close(self) -> None:
         self._aside.shutdown(cancel_futures=True)
 
     def _take(self, scheduled: ScheduledRequest, samples: list[Sample]) -> None:
         sequence = scheduled.sequence
+        if scheduled.is_ahead and scheduled.rows:
+            sequence.tokens.pop()  # The placeholder.
         if sequence.output.finished or sequence.error:
             return
-        retries = sequence.retries
-        with sequence.isolated():
-            accepted = take_samples(scheduled, samples)
-            self._totals.accepted_draft_tokens += accepted
-            self._totals.draft_tokens += len(scheduled.guesses)
-            sequence.settle()
-        self._totals.grammar_retries += sequence.retries - retries
+        retries, scored, draft = sequence.retries, scheduled.num_prompt_rows, scheduled.draft
+        try:
+            if scored:
+                for sample in samples[:scored]:
+                    sequence.take_prompt_score(sample)
+            if scheduled.rows:
+                sequence.next_mask = None
+                if draft:
+                    self._totals.accepted_draft_tokens += take_draft(scheduled, draft, samples[scored:])
+                    self._totals.draft_tokens += len(draft.guesses)
+                else:
+                    sequence.take(samples[scored], False)
+                    scheduled.num_taken = 1
+                sequence.settle()
+        except Exception as error:
+            sequence.note_failure(error)
+        if sequence.retries > retries:
+            self._totals.grammar_retries += sequence.retries - retries
 
     def _take_and_mask(self, scheduled: ScheduledRequest, samples: list[Sample]) -> None:
-        self._take(scheduled, samples)
-        sequence, started = scheduled.sequence, time.perf_counter()
-        if sequence.state.constrained and not (
-            sequence.output.finished or sequence.error or sequence.state.ended
-        ):
-            with sequence.isolated():
-                sequence.next_mask = sequence.state.new_mask()
+        sequence, state = scheduled.sequence, scheduled.sequence.state
+        with sequence.host_time:
+            self._take(scheduled, samples)
+            started = time.perf_counter()
+            if state.constrained and not (sequence.output.finished or sequence.error or state.ended):
+                try:
+                    sequence.next_mask = state.new_mask()
+                except Exception as error:
+                    sequence.note_failure(error)
         seconds = time.perf_counter() - started
         self._totals.mask_seconds += seconds
 
@@ -73,6 +91,8 @@ class Acceptor:
     def _return(self, scheduled: ScheduledRequest) -> None:
         sequence = scheduled.sequence
         if not sequence.output.finished and not sequence.error:
-            with sequence.isolated():
+            try:
                 sequence.send()
+            except Exception as error:
+                sequence.note_failure(error)
         self._scheduler.update_from_output(scheduled)

@@ -30,19 +30,17 @@ class ConstraintState:
         self._stop_tokens = () if request.ignore_eos and grammar is None else vocabulary.stop_tokens
         self._written = written_tokens(request, vocabulary) if grammar else ()
         self._guide: Guide | None = None
-
-    @property
-    def constrained(self) -> bool:
+        self._pieces = vocabulary.pieces
+        self._thinks = request.thinking is not None
+        self.may_force = self._thinks or (grammar is not None and request.coalesce)
+        """Whether a forced run is ever possible."""
+        self.constrained = grammar is not None and not self.thinking.active
         """Whether the next token is under a mask."""
-        return self.grammar is not None and not self.thinking.active
+        self.ended = self.limit == 0
 
     @property
     def stopped(self) -> bool:
         return bool(self.tokens) and self.tokens[-1] in self._stop_tokens
-
-    @property
-    def ended(self) -> bool:
-        return self.stopped or len(self.tokens) >= self.limit
 
     @property
     def cut_short(self) -> bool:
@@ -79,13 +77,17 @@ class ConstraintState:
         return self.guide.value() if self.constrained else None
 
     def accept(self, token: int) -> bool:
-        if self.grammar and not self.thinking.claims(token) and not self.guide.accept(token):
+        is_thought = self._thinks and self.thinking.claims(token)
+        if self.grammar and not is_thought and not self.guide.accept(token):
             return False
         self.tokens.append(token)
-        self.text += self._vocabulary.pieces[token]
-        self.thinking.accept(token)
-        if self.thinking.active:
-            self.release()
+        self.text += self._pieces[token]
+        self.ended = token in self._stop_tokens or len(self.tokens) >= self.limit
+        if self._thinks:
+            self.thinking.accept(token)
+            self.constrained = self.grammar is not None and not self.thinking.active
+            if self.thinking.active:
+                self.release()
         return True
 
     def truncate(self, length: int) -> None:
@@ -105,13 +107,14 @@ class ConstraintState:
         self._drop_tokens(self._guide_start + position)
 
     def forced_run(self) -> ForcedRun:
-        if (tokens := self.thinking.forced_tokens()) is not None:
+        if self._thinks and (tokens := self.thinking.forced_tokens()) is not None:
             return ForcedRun(tokens)
         return self.guide.forced_run() if self.grammar and self._request.coalesce else ForcedRun([])
 
     def fill_mask(self, mask: Bitmask) -> None:
         self.guide.fill_mask(mask)
-        self.thinking.widen(mask)
+        if self._thinks:
+            self.thinking.widen(mask)
         if self.holds_back_stop:
             others = mask.copy()
             forbid(others, self._vocabulary.stop_tokens)
@@ -134,10 +137,12 @@ class ConstraintState:
         return (self.thinking.answer_start or 0) - len(self._written)
 
     def _drop_tokens(self, length: int) -> None:
-        dropped = sum(len(self._vocabulary.pieces[token]) for token in self.tokens[length:])
+        dropped = sum(len(self._pieces[token]) for token in self.tokens[length:])
         del self.text[len(self.text) - dropped :]
         del self.tokens[length:]
         self.thinking.truncate(length)
+        self.constrained = self.grammar is not None and not self.thinking.active
+        self.ended = self.stopped or len(self.tokens) >= self.limit
 
 
 def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ MAX_DETOURS = 4
 """How many other values of an enum are followed."""
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     token: int
     origin: Origin
     scores: Logprobs | None

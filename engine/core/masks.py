@@ -1,26 +1,56 @@
 """A step's bitmasks: one buffer for all its constrained rows, filled while the model runs."""
 
+import os
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from formwork.engine.core.scheduled import ScheduledRequest
+from formwork.engine.core.scheduled import LogitRow, ScheduledRequest
 from formwork.engine.protocols import Masks, Sampler, SampleRow
+from formwork.engine.stats import Totals
+
+MASK_THREADS = min(1 + (os.cpu_count() or 1) // 4, 4)
+DEAR_MASK_SECONDS = 100e-6
+"""Only masks that take longer gain from more threads. Quick ones would mostly hand the GIL around."""
 
 
-def lay_out_masks(batch: list[ScheduledRequest], sampler: Sampler) -> Masks | None:
-    """Give each sequence its slice of the batch's masks, which are not yet filled."""
-    total = sum(row.constrained for scheduled in batch for row in scheduled.rows)
-    if not total:
-        return None
-    masks = Masks(sampler.mask_buffer(total), [])
-    used = 0
-    for scheduled in batch:
-        first = used
-        for row in scheduled.logit_rows:
-            masks.rows.append(used if row.constrained else -1)
-            used += row.constrained
-        if used > first:
-            scheduled.masks = masks.bits[first:used]
-    return masks
+class MaskFiller:
+    """`start` is for the event loop, and `wait` for the device's thread. One step's masks at a time."""
+
+    def __init__(self, sampler: Sampler, totals: Totals) -> None:
+        self._sampler = sampler
+        self._totals = totals
+        self._threads = ThreadPoolExecutor(MASK_THREADS, "formwork-masks")
+        self._fillings: list[Future[float]] = []
+        self._count = 0
+        self._are_dear = False
+
+    def start(self, batch: list[ScheduledRequest], rows: list[LogitRow]) -> Masks | None:
+        """`rows` are all the batch's logit rows."""
+        self._count = sum([row.constrained for row in rows])
+        if not self._count:
+            return None
+        self._totals.masks += self._count
+        masks, masked, used = Masks(self._sampler.mask_buffer(self._count), []), [], 0
+        for scheduled in batch:
+            first = used
+            for row in scheduled.logit_rows:
+                masks.rows.append(used if row.constrained else -1)
+                used += row.constrained
+            if used > first:
+                masked.append((scheduled, used))
+        threads = min(MASK_THREADS if self._are_dear else 1, len(masked))
+        self._fillings = [self._threads.submit(_fill, masks, masked[n::threads]) for n in range(threads)]
+        return masks
+
+    def wait(self) -> None:
+        fillings, self._fillings = self._fillings, []
+        if fillings:
+            seconds = sum(filling.result() for filling in fillings)
+            self._totals.mask_seconds += seconds
+            self._are_dear = seconds > DEAR_MASK_SECONDS * self._count
+
+    def close(self) -> None:
+        self._threads.shutdown()
 
 
 def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
@@ -32,19 +62,22 @@ def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
     )
 
 
-def fill_masks(batch: list[ScheduledRequest]) -> float:
-    """Returns the seconds that it took. For any thread."""
-    started = time.perf_counter()
-    for scheduled in batch:
+def _fill(masks: Masks, share: list[tuple[ScheduledRequest, int]]) -> float:
+    """Each request comes with the end of its masks. Returns the processor time that it took."""
+    started = time.thread_time()
+    for scheduled, index in share:
         sequence = scheduled.sequence
-        assert scheduled.masks is not None
         if sequence.next_mask is not None:
-            scheduled.masks[:] = sequence.next_mask
+            masks.bits[index - 1] = sequence.next_mask
             continue
-        with sequence.isolated():
-            # Drafting left the constraint at the draft's end, so the masks are filled walking back.
-            constrained = [row for row in scheduled.rows if row.constrained]
-            for row, mask in zip(reversed(constrained), scheduled.masks[::-1], strict=True):
-                sequence.state.truncate(row.position)
-                sequence.state.fill_mask(mask)
-    return time.perf_counter() - started
+        try:
+            with sequence.host_time:
+                # Drafting left the constraint at the draft's end, so the masks are filled walking back.
+                for row in reversed(scheduled.rows):
+                    if row.constrained:
+                        index -= 1
+                        sequence.state.truncate(row.position)
+                        sequence.state.fill_mask(masks.bits[index])
+        except Exception as error:
+            sequence.note_failure(error)
+    return time.thread_time() - started

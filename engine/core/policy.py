@@ -5,7 +5,7 @@ ready, and the earliest deadline goes first: small work passes large work, but o
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from operator import attrgetter
 
 from formwork.engine.core.sequence import Sequence
 
@@ -14,12 +14,7 @@ LONG_PROMPT_STEPS = 4
 HEAVY_SHARE = 8
 """Beside other work, heavy work gets one part in this many of a step: no more, and no less."""
 
-
-@dataclass
-class _Priority:
-    deadline: int
-    prefill_tokens: int
-    """What it had to compute before its first choice. Zero once it has made one."""
+_DEADLINE = attrgetter("priority.deadline")
 
 
 class FairPolicy:
@@ -29,36 +24,30 @@ class FairPolicy:
         self.heavy_tokens = max(step_tokens // HEAVY_SHARE, 1)
         self._long_prompt = LONG_PROMPT_STEPS * step_tokens
         self._clock = 0
-        self._priorities: dict[Sequence, _Priority] = {}
 
     def advance(self, num_tokens: int) -> None:
         self._clock += num_tokens
 
     def note_prefill(self, sequence: Sequence, num_tokens: int) -> None:
         """A sequence keeps its first deadline when the cache's answer changes, or it is preempted."""
-        priority = self._priorities.setdefault(sequence, _Priority(self._clock + PATIENCE * num_tokens, 0))
-        priority.prefill_tokens = num_tokens
+        priority = sequence.priority
+        if priority.deadline < 0:
+            priority.deadline = self._clock + PATIENCE * num_tokens
+        priority.is_prefilling = num_tokens > 0
+        priority.is_heavy = num_tokens > self._long_prompt or sequence.request.choices > self.heavy_tokens
 
     def note_choice(self, sequence: Sequence) -> None:
-        self._priorities[sequence] = _Priority(self._clock + PATIENCE * sequence.num_uncomputed, 0)
-
-    def forget(self, sequence: Sequence) -> None:
-        del self._priorities[sequence]
-
-    def deadline(self, sequence: Sequence) -> int:
-        return self._priorities[sequence].deadline
-
-    def is_prefilling(self, sequence: Sequence) -> bool:
-        return self._priorities[sequence].prefill_tokens > 0
-
-    def is_heavy(self, sequence: Sequence) -> bool:
-        long_prompt = self._priorities[sequence].prefill_tokens > self._long_prompt
-        return long_prompt or sequence.request.choices > self.heavy_tokens
+        priority = sequence.priority
+        if priority.is_prefilling:
+            self.note_prefill(sequence, 0)
+        priority.deadline = self._clock + PATIENCE * sequence.num_uncomputed
 
     def order(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """The ordinary ones, with running streams before prompts, and the heavy ones."""
-        ordinary: list[Sequence] = []
+        streams: list[Sequence] = []
+        prompts: list[Sequence] = []
         heavy: list[Sequence] = []
-        for sequence in sorted(sequences, key=self.deadline):
-            (heavy if self.is_heavy(sequence) else ordinary).append(sequence)
-        return sorted(ordinary, key=self.is_prefilling), heavy
+        for sequence in sorted(sequences, key=_DEADLINE):
+            priority = sequence.priority
+            (heavy if priority.is_heavy else prompts if priority.is_prefilling else streams).append(sequence)
+        return streams + prompts, heavy

@@ -1,11 +1,11 @@
 """Which sequences hold a place in the caches: admitting them, preempting them and letting them go."""
 
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter
 
 from formwork.engine.cache.manager import CacheManager
 from formwork.engine.core.policy import FairPolicy
-from formwork.engine.core.sequence import Sequence, SequenceStatus
+from formwork.engine.core.sequence import FINISHED, NEW, RUNNING, WAITING, Sequence
 from formwork.engine.output.stream import Stream
 from formwork.engine.stats import Totals
 
@@ -31,12 +31,11 @@ class Residency:
 
     def secure(self) -> None:
         """Before a step: make room for the running sequences' known tokens, then for a blocked request."""
-        unserved = deque(each for each in self.running if each.status is SequenceStatus.RUNNING)
-        while unserved:
-            if self._cache.allocate(unserved[0].allocation, len(unserved[0].tokens)):
-                unserved.popleft()
-            else:
-                self.preempt(unserved.pop())
+        for sequence in [each for each in self.running if len(each.tokens) > each.allocation.capacity]:
+            while sequence.status is RUNNING and not self._cache.allocate(
+                sequence.allocation, len(sequence.tokens)
+            ):
+                self.preempt(next(each for each in reversed(self.running) if each.status is RUNNING))
         blocked, self._blocked = self._blocked, None
         if blocked and not self.admit(blocked) and self._blocked and (victim := self._spare_choice()):
             self.preempt(victim)
@@ -44,16 +43,12 @@ class Residency:
 
     def admit(self, sequence: Sequence) -> bool:
         """Let a waiting sequence run if it is its turn and it fits. Its opening forced run may finish it."""
-        deadline = self._policy.deadline
-        if (
-            self._blocked not in (None, sequence)
-            and self._blocked
-            and deadline(self._blocked) <= deadline(sequence)
-        ):
+        blocked = self._blocked
+        if blocked and blocked is not sequence and blocked.priority.deadline <= sequence.priority.deadline:
             return False
         if len(self.running) >= self.max_running:
             return self._block(sequence)
-        if sequence.status is SequenceStatus.NEW and not self._open(sequence):
+        if sequence.status is NEW and not self._open(sequence):
             return False
         hashes = sequence.reusable_hashes()
         if self._follows_another(sequence, hashes):
@@ -76,7 +71,7 @@ class Residency:
 
     def requeue(self, sequence: Sequence) -> None:
         self._leave(sequence)
-        sequence.status = SequenceStatus.WAITING
+        sequence.status = WAITING
         self.enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -84,24 +79,26 @@ class Residency:
         if sequence.error:
             sequence.output.fail(sequence.error)
         self._leave(sequence)
-        sequence.status = SequenceStatus.FINISHED
+        sequence.status = FINISHED
         sequence.state.release()
-        self._policy.forget(sequence)
 
     def _open(self, sequence: Sequence) -> bool:
-        sequence.status = SequenceStatus.WAITING
+        sequence.status = WAITING
         self._totals.prompt_tokens += len(sequence.request.prompt)
-        with sequence.isolated():
-            sequence.open()
+        try:
+            with sequence.host_time:
+                sequence.open()
+        except Exception as error:
+            sequence.note_failure(error)
         if sequence.error or sequence.output.finished:
             self.remove(sequence)
-        return sequence.status is SequenceStatus.WAITING
+        return sequence.status is WAITING
 
     def _start(self, sequence: Sequence) -> None:
         self._leave_queue(sequence)
         self.running.append(sequence)
         self._running_choices[sequence.output.stream] += 1
-        sequence.status = SequenceStatus.RUNNING
+        sequence.status = RUNNING
         self._policy.note_prefill(sequence, sequence.num_uncomputed)
         usage = sequence.output.usage
         if not usage.forward_passes:
@@ -110,11 +107,14 @@ class Residency:
             self._totals.prefix_cache_hits += usage.cached_tokens
 
     def _leave(self, sequence: Sequence) -> None:
-        if sequence.status in (SequenceStatus.NEW, SequenceStatus.WAITING):
+        if sequence.status in (NEW, WAITING):
             self._leave_queue(sequence)
         else:
             self.running.remove(sequence)
-            self._running_choices -= Counter([sequence.output.stream])
+            stream = sequence.output.stream
+            self._running_choices[stream] -= 1
+            if not self._running_choices[stream]:
+                del self._running_choices[stream]
             self._cache.free(sequence.allocation)
 
     def _leave_queue(self, sequence: Sequence) -> None:
@@ -130,19 +130,19 @@ class Residency:
 
     def _spare_choice(self) -> Sequence | None:
         """The youngest choice of the request that has the most running, if that has more than one."""
-        idle = [each for each in reversed(self.running) if each.status is SequenceStatus.RUNNING]
+        idle = [each for each in reversed(self.running) if each.status is RUNNING]
         victim = max(idle, key=lambda each: self._running_choices[each.output.stream], default=None)
         return victim if victim and self._running_choices[victim.output.stream] > 1 else None
 
     def _follows_another(self, sequence: Sequence, hashes: list[bytes]) -> bool:
         """Whether a running prompt is about to compute enough of this one to be worth waiting for."""
-        policy, size = self._policy, self._cache.block_size
+        size, is_heavy = self._cache.block_size, sequence.priority.is_heavy
         leaders = [
             each
             for each in self.running
-            if policy.is_prefilling(each) and policy.is_heavy(each) <= policy.is_heavy(sequence)
+            if each.priority.is_prefilling and each.priority.is_heavy <= is_heavy
         ]
-        worthwhile = self._cache.look_up(hashes) + policy.heavy_tokens if leaders else 0
+        worthwhile = self._cache.look_up(hashes) + self._policy.heavy_tokens if leaders else 0
         for leader in leaders:
             common = _common_prefix(hashes, leader.settled_hashes(len(leader.tokens)))
             if common * size > max(worthwhile, leader.allocation.num_computed):

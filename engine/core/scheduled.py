@@ -1,12 +1,12 @@
 """One sequence's share of a step: the tokens that the model is fed, and the places where one is chosen."""
 
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from formwork.engine.cache.specs import StatePlan
 from formwork.engine.core.sequence import Sequence
-from formwork.engine.protocols import SampleRow, Segment
+from formwork.engine.protocols import Sample, SampleRow, Segment
 from formwork.engine.request import SamplingParams
-from formwork.grammar.protocols import Bitmask
 
 
 class Learner(Protocol):
@@ -19,7 +19,8 @@ class Learner(Protocol):
         """The model chose this token, but after an earlier guess that was wrong."""
 
 
-class LogitRow(NamedTuple):
+@dataclass(slots=True)
+class LogitRow:
     """A place where a token is chosen, or a given one is scored."""
 
     position: int
@@ -29,46 +30,88 @@ class LogitRow(NamedTuple):
     forecast: Learner | None = None
 
 
+@dataclass(slots=True)
+class Draft:
+    token_ids: list[int]
+    """Tokens after the known ones: guesses, and the forced runs behind them."""
+    guesses: dict[int, bool]
+    """The guesses' positions, and whether each came from the request's prediction."""
+
+
+_UNUSED_ROW = LogitRow(0, SampleRow(SamplingParams(temperature=0), 0), constrained=False)
+
+
 class ScheduledRequest:
     def __init__(self, sequence: Sequence, num_scheduled_tokens: int) -> None:
         self.sequence = sequence
-        self.num_scheduled_tokens = num_scheduled_tokens
-        """How many known tokens the pass computes."""
-        self.start = sequence.allocation.num_computed
-        self.end = self.start + num_scheduled_tokens
-        self.prompt_rows = self._rows_to_score()
-        self.chooses = self.end == len(sequence.tokens) and not sequence.state.ended
+        self.size = num_scheduled_tokens
+        """How many tokens the pass computes, with the draft."""
+        self.start = start = sequence.allocation.num_computed
+        self.end = end = start + num_scheduled_tokens
+        """Where the known tokens end."""
+        self.logit_rows = self._rows_to_score() if sequence.unscored else []
+        """The prompt's rows, and then `rows`."""
+        self.num_prompt_rows = len(self.logit_rows)
+        self.chooses = end == len(sequence.tokens) and not sequence.state.ended
         """False for a chunk that stops short of the last known token."""
         self.rows: list[LogitRow] = []
         """Where it chooses: after the known tokens, and after each guess with its forced run."""
-        self.draft_token_ids: list[int] = []
-        """Tokens after the known ones: guesses, and the forced runs behind them."""
-        self.guesses: dict[int, bool] = {}
-        """The guesses' positions, and whether each came from the request's prediction."""
-        self.masks: Bitmask | None = None
-        """One for each constrained row."""
+        self.draft: Draft | None = None
         self.state_plan: StatePlan | None = None
-        self._num_settled = min(sequence.num_settled, self.end)
-        self._unsettled = sequence.tokens[self._num_settled : self.end]
+        self.is_ahead = False
+        """Whether the scheduler has taken the sequence back before the samples came."""
+        self.num_taken = 0
+        """How many of the rows' samples the sequence has taken."""
+        self._num_settled = settled = sequence.num_settled if sequence.num_settled < end else end
+        self._unsettled = sequence.tokens[settled:end]
 
-    @property
-    def size(self) -> int:
-        return self.num_scheduled_tokens + len(self.draft_token_ids)
+    def set_rows(self, rows: list[LogitRow], draft: Draft) -> None:
+        self.rows, self.draft = rows, draft
+        self.logit_rows += rows
+        self.size += len(draft.token_ids)
+        self._unsettled += draft.token_ids
 
-    @property
-    def logit_rows(self) -> list[LogitRow]:
-        return self.prompt_rows + self.rows
+    def set_single_row(self) -> None:
+        """Choose one token after the known ones, with no draft."""
+        sequence = self.sequence
+        state, forced = sequence.state, sequence.pending_forced
+        try:
+            sample = sequence.sample_row(forced[0] if forced else None)
+        except Exception as error:
+            sequence.note_failure(error)
+            self._drop_row()
+        else:
+            self.rows = [LogitRow(len(state.tokens), sample, state.constrained)]
+            self.logit_rows += self.rows
+
+    def catch_up(self, samples: list[Sample]) -> None:
+        """Its pass was launched before its sequence had taken these samples, which are the last pass's."""
+        sequence, fed = self.sequence, self._unsettled
+        if fed and fed[-1] < 0:
+            fed[-1] = samples[~fed[-1]].token
+        if not self.chooses:
+            return
+        if sequence.tokens[self._num_settled :] != fed or sequence.error or sequence.output.finished:
+            self._drop_row()
+        else:
+            self.set_single_row()
 
     def segment(self) -> Segment:
         sequence, request = self.sequence, self.sequence.request
-        last_of_prompt = len(request.prompt) - 1 - self.start
-        blocks, *window_blocks = (table.blocks for table in sequence.allocation.tables)
+        tables, tokens = sequence.allocation.tables, sequence.tokens[self.start : self.end]
+        offsets = [len(tokens) - 1] if self.chooses and not self.draft else []
+        if self.draft or sequence.unscored:
+            last_of_prompt = len(request.prompt) - 1 - self.start
+            rows = self.logit_rows if self.draft else self.logit_rows[: self.num_prompt_rows]
+            offsets = [last_of_prompt + row.position for row in rows] + offsets
+            tokens += self.draft.token_ids if self.draft else ()
+        window_blocks = tuple(table.blocks for table in tables[1:]) if len(tables) > 1 else ()
         return Segment(
-            sequence.tokens[self.start : self.end] + self.draft_token_ids,
+            tokens,
             self.start,
-            blocks,
-            [last_of_prompt + row.position for row in self.logit_rows],
-            tuple(window_blocks),
+            tables[0].blocks,
+            offsets,
+            window_blocks,
             self.state_plan,
             request.adapter,
             request.images,
@@ -76,19 +119,18 @@ class ScheduledRequest:
 
     def num_still_valid(self) -> int:
         """After the step, how many of the computed tokens the sequence has kept."""
-        count = self._num_settled
-        for fed, kept in zip(
-            self._unsettled + self.draft_token_ids, self.sequence.tokens[count:], strict=False
-        ):
-            if fed != kept:
-                break
-            count += 1
-        return count
+        count, fed = self._num_settled, self._unsettled
+        kept = self.sequence.tokens[count : count + len(fed)]
+        if kept == fed:
+            return count + len(fed)
+        return count + next((index for index, token in enumerate(kept) if token != fed[index]), len(kept))
+
+    def _drop_row(self) -> None:
+        """The pass may already hold the row, so it keeps its place, and its sample is ignored."""
+        self.logit_rows.append(_UNUSED_ROW)
 
     def _rows_to_score(self) -> list[LogitRow]:
         request, unscored = self.sequence.request, self.sequence.unscored
-        if not unscored:
-            return []
         plain = SamplingParams(temperature=0, logprobs=request.sampling.logprobs or 0)
         return [
             LogitRow(

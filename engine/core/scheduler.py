@@ -1,13 +1,12 @@
 """Which sequences share the next pass, and how many tokens each gets."""
 
 from dataclasses import dataclass
-from math import ceil
 
 from formwork.engine.cache.manager import CacheManager
 from formwork.engine.core.policy import FairPolicy
 from formwork.engine.core.residency import Residency
 from formwork.engine.core.scheduled import ScheduledRequest
-from formwork.engine.core.sequence import Sequence, SequenceStatus
+from formwork.engine.core.sequence import FINISHED, IN_FLIGHT, NEW, RUNNING, WAITING, Sequence
 from formwork.engine.protocols import RunnerInfo
 from formwork.engine.stats import Totals
 
@@ -18,7 +17,6 @@ class Budget:
 
     tokens: int
     logit_rows: int
-    sequences: int
 
 
 class Scheduler:
@@ -39,7 +37,7 @@ class Scheduler:
 
     def abort(self, sequence: Sequence) -> None:
         """Its client has left. A step that holds it hands it to `update_from_output` first."""
-        if sequence.status not in (SequenceStatus.IN_FLIGHT, SequenceStatus.FINISHED):
+        if sequence.status not in (IN_FLIGHT, FINISHED):
             self.residency.remove(sequence)
 
     def schedule(self) -> tuple[list[ScheduledRequest], Budget]:
@@ -51,34 +49,48 @@ class Scheduler:
         ordinary, heavy = self._policy.order(residency.running + residency.waiting)
         batch = self._fill(urgent, budget, budget.tokens)
         batch += self._fill(ordinary, budget, budget.tokens - heavy_tokens * bool(heavy), bool(heavy))
-        contended = heavy and not all(map(self._policy.is_heavy, residency.running))
+        contended = heavy and not all(each.priority.is_heavy for each in residency.running)
         batch += self._fill(heavy, budget, heavy_tokens if contended else budget.tokens)
-        for scheduled in batch:
+        for scheduled in batch if self._info.recurrent else ():
             sequence = scheduled.sequence
-            hashes = sequence.settled_hashes(scheduled.end) if sequence.allocation.state else []
+            hashes = sequence.settled_hashes(scheduled.end)
             scheduled.state_plan = self._cache.plan_state(
                 sequence.allocation, hashes, sequence.num_stable, scheduled.end
             )
         return batch, budget
 
+    def run_ahead(self, batch: list[ScheduledRequest]) -> None:
+        """Take sequences back from a pass that is still running, so that the next one can be scheduled.
+
+        A sequence that chooses gets a placeholder for its token. The device runs passes in order, so the
+        caches can be treated as if this one had ended.
+        """
+        rows = 0
+        for scheduled in batch:
+            sequence = scheduled.sequence
+            rows += len(scheduled.logit_rows)
+            if scheduled.num_prompt_rows or sequence.host_time.slow:
+                continue
+            if scheduled.rows:
+                row = scheduled.rows[0]
+                if row.position + 1 == sequence.state.limit:
+                    continue
+                sequence.tokens.append(~(rows - 1) if row.sample.fixed is None else row.sample.fixed)
+            self.update_from_output(scheduled)
+            scheduled.is_ahead = True
+
     def update_from_output(self, scheduled: ScheduledRequest) -> None:
         """Take a sequence back from its step, and bring its caches in line with the tokens that it kept."""
         sequence, allocation = scheduled.sequence, scheduled.sequence.allocation
-        sequence.status = SequenceStatus.RUNNING
-        self._cache.commit(allocation, scheduled.size)
-        valid = scheduled.num_still_valid()
-        self._cache.share(allocation, sequence.settled_hashes(valid))
-        if sequence.error or sequence.output.finished:
+        if not scheduled.is_ahead:
+            sequence.status = RUNNING
+            self._cache.commit(allocation, scheduled.size)
+        elif sequence.status is IN_FLIGHT:
+            return  # The next pass holds it, and is brought in line in its turn.
+        if sequence.status is RUNNING and (scheduled.rows or not scheduled.is_ahead):
+            self._keep_valid_tokens(scheduled)
+        elif sequence.status is not FINISHED and (sequence.error or sequence.output.finished):
             self.residency.remove(sequence)
-            return
-        # The last token is always left to compute, for its logits.
-        self._cache.roll_back(allocation, min(valid, len(sequence.tokens) - 1))
-        if not allocation.tables:
-            self.residency.requeue(sequence)
-            return
-        self._cache.slide_windows(allocation, sequence.num_stable)
-        if scheduled.chooses:
-            self._policy.note_choice(sequence)
 
     def undo(self, batch: list[ScheduledRequest]) -> None:
         """Take back the sequences of a pass that failed."""
@@ -86,20 +98,37 @@ class Scheduler:
         self._cache.reset_prefix_cache()
         for scheduled in batch:
             sequence = scheduled.sequence
+            sequence.output.usage.forward_passes -= 1
             if sequence.error or sequence.output.finished:
                 self.residency.remove(sequence)
             else:
                 sequence.state.truncate(len(sequence.tokens) - len(sequence.request.prompt))
                 self.residency.preempt(sequence)
 
+    def _keep_valid_tokens(self, scheduled: ScheduledRequest) -> None:
+        sequence, allocation = scheduled.sequence, scheduled.sequence.allocation
+        valid = min(scheduled.num_still_valid(), allocation.num_computed)
+        if valid >= allocation.next_share <= sequence.num_settled:
+            self._cache.share(allocation, sequence.settled_hashes(valid))
+        if sequence.error or sequence.output.finished:
+            self.residency.remove(sequence)
+            return
+        # The last token is always left to compute, for its logits.
+        if valid < allocation.num_computed or valid == len(sequence.tokens):
+            self._cache.roll_back(allocation, min(valid, len(sequence.tokens) - 1))
+            if not allocation.tables:
+                self.residency.requeue(sequence)
+                return
+        if self._info.windows:
+            self._cache.slide_windows(allocation, sequence.num_stable)
+        if scheduled.rows:
+            self._policy.note_choice(sequence)
+
     def _next_budget(self) -> Budget:
         tokens = self.step_tokens
         # A budget that was cut for want of memory creeps back.
         self.step_tokens = min(tokens + 1, self._info.step_tokens)
-        residency = self.residency
-        sequences = min(len(residency.running) + len(residency.waiting), residency.max_running)
-        # Batches in flight split the sequences evenly.
-        return Budget(tokens, self._info.max_logit_rows, ceil(sequences / self._info.batches_in_flight))
+        return Budget(tokens, self._info.max_logit_rows)
 
     def _fill(
         self, sequences: list[Sequence], budget: Budget, limit: int, keep_row: bool = False
@@ -108,17 +137,23 @@ class Scheduler:
         batch: list[ScheduledRequest] = []
         tokens_kept = budget.tokens - min(max(limit, 1), budget.tokens)
         rows_kept = keep_row and budget.logit_rows > 1
+        tokens, rows = budget.tokens - tokens_kept, budget.logit_rows - rows_kept
         for sequence in sequences:
-            if budget.tokens <= tokens_kept or budget.logit_rows <= rows_kept or not budget.sequences:
+            if tokens <= 0 or rows <= 0:
                 break
-            if sequence.status in (SequenceStatus.NEW, SequenceStatus.WAITING):
-                self.residency.admit(sequence)
-            if sequence.status is not SequenceStatus.RUNNING:
-                continue
-            if num_tokens := self._chunk(
-                sequence, budget.tokens - tokens_kept, budget.logit_rows - rows_kept
+            if sequence.status is not RUNNING and not (
+                sequence.status in (NEW, WAITING) and self.residency.admit(sequence)
             ):
-                batch.append(self._take(sequence, num_tokens, budget))
+                continue
+            num_tokens = len(sequence.tokens) - sequence.allocation.num_computed
+            if num_tokens > tokens or sequence.unscored or sequence.request.images:
+                num_tokens = self._chunk(sequence, tokens, rows)
+            if num_tokens:
+                batch.append(scheduled := self._take(sequence, num_tokens))
+                tokens -= num_tokens
+                rows -= scheduled.num_prompt_rows + scheduled.chooses
+        self._policy.advance(budget.tokens - tokens_kept - tokens)
+        budget.tokens, budget.logit_rows = tokens + tokens_kept, rows + rows_kept
         return batch
 
     def _chunk(self, sequence: Sequence, max_tokens: int, max_rows: int) -> int:
@@ -132,13 +167,11 @@ class Scheduler:
                 self._before_image = self._before_image or sequence
         return end - start
 
-    def _take(self, sequence: Sequence, num_tokens: int, budget: Budget) -> ScheduledRequest:
+    def _take(self, sequence: Sequence, num_tokens: int) -> ScheduledRequest:
         scheduled = ScheduledRequest(sequence, num_tokens)
-        sequence.status = SequenceStatus.IN_FLIGHT
+        sequence.status = IN_FLIGHT
+        sequence.output.usage.forward_passes += 1
         # Shared before they are computed, so that prompts which arrive together compute a prefix once.
-        self._cache.share(sequence.allocation, sequence.settled_hashes(scheduled.end))
-        self._policy.advance(num_tokens)
-        budget.tokens -= num_tokens
-        budget.logit_rows -= len(scheduled.prompt_rows) + scheduled.chooses
-        budget.sequences -= 1
+        if scheduled.end >= sequence.allocation.next_share <= sequence.num_settled:
+            self._cache.share(sequence.allocation, sequence.settled_hashes(scheduled.end))
         return scheduled

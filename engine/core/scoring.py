@@ -1,6 +1,7 @@
 """What a reply asks of the sampler beyond a token: for its logprobs, its evidence and its whole values."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from formwork.engine.core.enum_search import Choice, EnumSearch
 from formwork.engine.core.unmeant_quotes import is_judged
@@ -19,8 +20,14 @@ class Scoring:
         self._sampling = request.sampling
         self._evidence = request.evidence
         self._pieces = pieces
-        self._with_logprobs = replace(request.sampling, logprobs=request.sampling.logprobs or 0)
-        self._with_rivals = replace(request.sampling, logprobs=max(request.sampling.logprobs or 0, RIVALS))
+
+    @cached_property
+    def _with_logprobs(self) -> SamplingParams:
+        return replace(self._sampling, logprobs=self._sampling.logprobs or 0)
+
+    @cached_property
+    def _with_rivals(self) -> SamplingParams:
+        return replace(self._sampling, logprobs=max(self._sampling.logprobs or 0, RIVALS))
 
     def scores_forced_token(self, value: Value | None) -> bool:
         """Whether a forced token needs a logit row."""
@@ -43,8 +50,10 @@ class Scoring:
 
     def token(self, choice: Choice, value: Value | None) -> Token:
         scores, wanted = choice.scores, self._sampling.logprobs
-        logprobs = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
-        belief = self._belief(choice.token, scores, value) if scores and self._evidence else None
+        if scores is None:
+            return Token(choice.token, choice.origin, self._pieces[choice.token])
+        logprobs = None if wanted is None else Logprobs(scores.chosen, scores.top[:wanted])
+        belief = self._belief(choice.token, scores, value) if self._evidence else None
         return Token(choice.token, choice.origin, self._pieces[choice.token], logprobs, belief)
 
     def _belief(self, chosen: int, scores: Logprobs, value: Value | None) -> Belief:

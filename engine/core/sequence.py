@@ -3,11 +3,9 @@
 import logging
 import secrets
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum, auto
 from hashlib import blake2b
-from time import thread_time
 
 from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
@@ -18,7 +16,7 @@ from formwork.engine.core.unmeant_quotes import UnmeantQuotes, may_be_nulled
 from formwork.engine.errors import EngineError
 from formwork.engine.events import Token
 from formwork.engine.output.processor import OutputProcessor
-from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Sample, SampleRow
+from formwork.engine.protocols import BAD_LOGITS, Sample, SampleRow
 from formwork.engine.request import Request
 from formwork.grammar.errors import GrammarError
 from formwork.grammar.protocols import Bitmask, Value
@@ -39,6 +37,21 @@ class SequenceStatus(Enum):
     FINISHED = auto()
 
 
+# A global is read several times as fast as an enum's attribute.
+NEW, WAITING, RUNNING, IN_FLIGHT, FINISHED = SequenceStatus
+
+
+@dataclass(slots=True)
+class Priority:
+    """Only the policy changes it."""
+
+    deadline: int = -1
+    """Negative until the sequence is queued."""
+    is_prefilling: bool = False
+    """Whether it has its prompt to compute, or has been preempted since it last chose."""
+    is_heavy: bool = False
+
+
 def keyed_uniform(seed: int, choice: int, position: int, retry: int) -> float:
     """Randomness with no state, so that drafts, batching and preemption can't change a reply."""
     digest = blake2b(f"{seed} {choice} {position} {retry}".encode(), digest_size=8).digest()
@@ -46,7 +59,10 @@ def keyed_uniform(seed: int, choice: int, position: int, retry: int) -> float:
 
 
 class Sequence:
-    """Between steps, `tokens` is the prompt and the reply, and at least the last of them is uncomputed."""
+    """Between steps, `tokens` is the prompt and the reply, and at least the last of them is uncomputed.
+
+    While steps run ahead, the last may be a placeholder for a token that is still being sampled.
+    """
 
     def __init__(
         self,
@@ -60,7 +76,8 @@ class Sequence:
         self.state = state
         self.output = output
         self.allocation = allocation
-        self.status = SequenceStatus.NEW
+        self.status = NEW
+        self.priority = Priority()
         self.tokens = list(request.prompt)
         self.num_settled = len(request.prompt)
         """How many of `tokens` will never be taken back."""
@@ -72,10 +89,15 @@ class Sequence:
         """How often a value check has refused a token."""
         self.num_cuts = 0
         """How often tokens were taken back, for that or any other reason."""
-        self.host_time = HostTime()
+        self.host_time = HostTime(is_measured=state.grammar is not None)
         self.next_mask: Bitmask | None = None
         """Filled ahead of its step, for a sequence whose constraint is slow."""
         self.error: Exception | None = None
+        self.unscored = (
+            range(0) if request.score_from is None else range(request.score_from, len(request.prompt))
+        )
+        """The prompt's positions whose logprobs are still wanted."""
+        self._prompt_length = len(request.prompt)
         self._vocabulary = vocabulary
         self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self._unsettled: list[Token] = []
@@ -93,13 +115,6 @@ class Sequence:
         return self.num_settled - (self.state.grammar is not None)
 
     @property
-    def unscored(self) -> range:
-        """The prompt's positions whose logprobs are still wanted."""
-        if self.request.score_from is None:
-            return range(0)
-        return range(self.request.score_from + len(self.output.prompt_logprobs), len(self.request.prompt))
-
-    @property
     def scores_next_token(self) -> bool:
         """Whether a forced token would need a logit row here."""
         return self._scoring.scores_forced_token(self.state.value())
@@ -114,16 +129,18 @@ class Sequence:
 
     def sample_row(self, fixed: int | None) -> SampleRow:
         """How to choose the token that follows the reply as it stands, drafts included."""
-        sampling, state = self.request.sampling, self.state
-        value = state.value()
+        request, state = self.request, self.state
+        sampling, position = request.sampling, len(state.tokens)
+        uniform = (
+            0.0 if sampling.greedy else keyed_uniform(self._seed, self.output.choice, position, self.retries)
+        )
+        prompt, output = (request.prompt, list(state.tokens)) if sampling.penalized else ((), ())
+        if not state.constrained:
+            banned = self._vocabulary.stop_tokens if position < request.min_tokens else ()
+            return SampleRow(sampling, uniform, prompt, output, banned, fixed)
+        value, scoring = state.value(), self._scoring
         return SampleRow(
-            self._scoring.sampling(value) if state.constrained else sampling,
-            keyed_uniform(self._seed, self.output.choice, len(state.tokens), self.retries),
-            prompt=self.request.prompt if sampling.penalized else (),
-            output=list(state.tokens) if sampling.penalized else (),
-            banned=self._vocabulary.stop_tokens if state.holds_back_stop and not state.constrained else (),
-            fixed=fixed,
-            measures_mask=state.constrained and self._scoring.measures_mask(value),
+            scoring.sampling(value), uniform, prompt, output, (), fixed, scoring.measures_mask(value)
         )
 
     def open(self) -> None:
@@ -132,10 +149,16 @@ class Sequence:
         self.settle()
         self.send()
 
+    def take_prompt_score(self, sample: Sample) -> None:
+        _check_logits(sample)
+        assert sample.logprobs
+        self.output.prompt_logprobs.append(sample.logprobs)
+        self.unscored = self.unscored[1:]
+
     def take(self, sample: Sample, drafted: bool) -> None:
         """Append a sampled token and the run that it forces, or go back if the grammar refuses."""
-        check_logits(sample)
-        if sample.token == NO_LEGAL_TOKEN:
+        if sample.token < 0:
+            _check_logits(sample)
             self._recover(None)
         elif self.pending_forced:
             self._append(Choice(self.pending_forced.popleft(), "forced", sample.logprobs))
@@ -144,21 +167,23 @@ class Sequence:
         else:
             self.healing_text = b""
             self._append(Choice(sample.token, "drafted" if drafted else "sampled", sample.logprobs))
-        self._coalesce()
+        if self.state.may_force or self.pending_forced:
+            self._coalesce()
 
     def settle(self) -> None:
         """Hand the output the tokens that can't be taken back. For any thread."""
-        first, answer_start = self.num_settled - len(self.request.prompt), self.state.thinking.answer_start
-        ended, count = self.state.ended, 0
-        settled = (
-            min(self.state.settled, self._search.start) if self._search and not ended else self.state.settled
-        )
-        settled = self._quotes.settle(first, self._unsettled, settled, ended)
-        while first + count < settled and not self.output.hit_stop:
-            self.output.add(self._unsettled[count], answer_start is None or first + count < answer_start)
-            count += 1
-        del self._unsettled[:count]
-        self.num_settled += count
+        state, output, unsettled = self.state, self.output, self._unsettled
+        first, answer_start = self.num_settled - self._prompt_length, state.thinking.answer_start
+        position, settled = first, state.settled
+        if state.grammar:
+            if self._search and not state.ended:
+                settled = min(settled, self._search.start)
+            settled = self._quotes.settle(first, unsettled, settled, state.ended)
+        while position < settled and not output.hit_stop:
+            output.add(unsettled[position - first], answer_start is None or position < answer_start)
+            position += 1
+        del unsettled[: position - first]
+        self.num_settled += position - first
 
     def send(self) -> None:
         """Stream what has settled, and finish if the reply has ended."""
@@ -169,21 +194,15 @@ class Sequence:
         else:
             output.flush()
 
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Whatever goes wrong within is kept in `error`, to fail this sequence alone. For any thread."""
-        started = thread_time()
-        try:
-            yield
-        except (EngineError, GrammarError) as error:
+    def note_failure(self, error: Exception) -> None:
+        """Keep what went wrong in `error`, to fail this sequence alone. For any thread."""
+        if isinstance(error, EngineError | GrammarError):
             self.error = error
-        except Exception as error:
-            logger.exception("A sequence failed")
+        else:
+            logger.error("A sequence failed", exc_info=error)
             self.error = EngineError(
                 f"Generation failed: {type(error).__name__}. The server's log has the cause."
             )
-        finally:
-            self.host_time.charge(thread_time() - started)
 
     def _coalesce(self) -> None:
         """Append whatever is forced from here."""
@@ -196,7 +215,8 @@ class Sequence:
             self._append(Choice(self.pending_forced.popleft(), "forced", None))
 
     def _append(self, choice: Choice) -> None:
-        position, value = len(self.state.tokens), self.state.value()
+        state = self.state
+        position, value = len(state.tokens), state.value() if state.constrained else None
         if not self._accept(choice, value):
             return
         if value is None or not self._scoring.searches(value):
@@ -218,7 +238,7 @@ class Sequence:
             return False
         self.tokens.append(choice.token)
         self._unsettled.append(self._scoring.token(choice, value))
-        if may_be_nulled(value):
+        if value and may_be_nulled(value):
             self._quotes.observe(len(self.state.tokens) - 1, value, choice, self.state.value())
         return True
 
@@ -234,10 +254,10 @@ class Sequence:
         self._quotes.truncate(len(self.state.tokens))
         self.pending_forced.clear()
         self.healing_text = b""
-        del self.tokens[len(self.request.prompt) + len(self.state.tokens) :]
+        del self.tokens[self._prompt_length + len(self.state.tokens) :]
         del self._unsettled[len(self.tokens) - self.num_settled :]
 
 
-def check_logits(sample: Sample) -> None:
+def _check_logits(sample: Sample) -> None:
     if sample.token == BAD_LOGITS:
         raise EngineError("The model gave logits that are not finite. Try another --dtype.")

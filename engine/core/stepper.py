@@ -2,24 +2,24 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from formwork.engine.core.acceptor import Acceptor
-from formwork.engine.core.masks import fill_masks, lay_out_masks, masks_for_head
-from formwork.engine.core.scheduled import ScheduledRequest
+from formwork.engine.core.masks import MaskFiller, masks_for_head
+from formwork.engine.core.scheduled import LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget, Scheduler
 from formwork.engine.errors import EngineError
-from formwork.engine.protocols import Masks, Runner, Sample, Sampler
+from formwork.engine.protocols import AheadRunner, Masks, Runner, Sample, Sampler
 from formwork.engine.stats import Totals
 
 MIN_STEP_TOKENS = 16
-MASK_THREADS = min(1 + (os.cpu_count() or 1) // 4, 4)
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -28,89 +28,137 @@ class Speculator(Protocol):
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         """Give each sequence that chooses its logit rows, and spend what is left of the budget on drafts."""
 
-    def observe(self, tokens: int, rows: int, seconds: float) -> None:
-        """What a step held, and how long it took."""
+    def is_worth_waiting(self, sequences: int) -> bool:
+        """Whether drafts and forced runs would save more than the device loses by waiting for the host."""
+
+    def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
+        """A step has ended, and took so long."""
+
+
+class _Launched(NamedTuple):
+    batch: list[ScheduledRequest]
+    samples: Callable[[], list[Sample]]
 
 
 class Stepper:
-    """Several `step`s may run at once, on different sequences. The device takes their work in order."""
+    """Every pass holds the whole batch. A step either goes through to its samples, or runs ahead.
+
+    To run ahead is to launch a pass before the last one's tokens have reached the host: the device feeds
+    them in itself. All the host's work then overlaps a pass, but there can be no drafts, and a forced run
+    is computed one pass later.
+    """
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, speculator: Speculator, acceptor: Acceptor, totals: Totals
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        scheduler: Scheduler,
+        speculator: Speculator,
+        acceptor: Acceptor,
+        totals: Totals,
     ) -> None:
         self._runner = runner
+        self._ahead_runner = runner if isinstance(runner, AheadRunner) else None
+        self._sampler = sampler
         self._scheduler = scheduler
         self._speculator = speculator
         self._acceptor = acceptor
         self._totals = totals
+        self._masks = MaskFiller(sampler, totals)
         self._device = ThreadPoolExecutor(1, "formwork-device")
-        self._host = ThreadPoolExecutor(MASK_THREADS + runner.info.batches_in_flight, "formwork-host")
-        self._pipelined = runner.info.batches_in_flight > 1
-        # A batch may read blocks that the one before it fills. And only if that one's sampling is
-        # ahead on the device can its results be worked on during this one's pass.
-        self._launching = asyncio.Lock()
+        self._launched: _Launched | None = None
+        """The pass whose samples have not been accepted, while steps run ahead."""
+        self._started = 0.0
 
-    async def step(self, sampler: Sampler) -> bool:
+    async def step(self) -> bool:
         """Returns False if there was nothing to do."""
-        async with self._launching:
-            started = time.perf_counter()
-            batch, budget = self._scheduler.schedule()
-            if not batch:
-                return False
-            self._speculator.extend(batch, budget)
-            masks = lay_out_masks(batch, sampler)
-            launch = self._device.submit(self._launch, batch, masks, self._start_masks(batch), sampler)
-            try:
-                result = await asyncio.wrap_future(launch)
-            except MemoryError:
-                self._retry_smaller(batch)
-                return True
-        # With another batch in flight, waiting elsewhere leaves the loop free to launch it.
-        samples = await asyncio.wrap_future(self._host.submit(result)) if self._pipelined else result()
-        self._acceptor.accept(batch, samples)
-        self._speculator.observe(
-            sum(each.size for each in batch), len(samples), time.perf_counter() - started
-        )
+        residency = self._scheduler.residency
+        sequences = min(len(residency.running) + len(residency.waiting), residency.max_running)
+        runs_ahead = self._ahead_runner is not None and not self._speculator.is_worth_waiting(sequences)
+        if not runs_ahead:
+            await self._accept_launched()
+        if not self._launched:
+            self._started = time.perf_counter()
+        batch, budget = self._scheduler.schedule()
+        if not batch:
+            return await self._accept_launched() is not None
+        try:
+            await (self._run_ahead(batch) if runs_ahead else self._run_through(batch, budget))
+        except MemoryError:
+            await self._accept_launched()
+            self._retry_smaller(batch)
         return True
 
     def close(self) -> None:
         self._device.shutdown()
-        self._host.shutdown()
+        self._masks.close()
         self._acceptor.close()
-        # Whoever still holds the engine must not keep the weights alive.
-        del self._runner
+        # Whoever still holds the engine must not keep the device's memory alive.
+        del self._runner, self._ahead_runner, self._sampler, self._masks, self._launched
 
-    def _start_masks(self, batch: list[ScheduledRequest]) -> list[Future[float]]:
-        masked = [scheduled for scheduled in batch if scheduled.masks is not None]
-        self._totals.masks += sum(row.constrained for scheduled in masked for row in scheduled.rows)
-        shares = [masked[thread::MASK_THREADS] for thread in range(min(MASK_THREADS, len(masked)))]
-        return [self._host.submit(fill_masks, share) for share in shares]
+    async def _run_through(self, batch: list[ScheduledRequest], budget: Budget) -> None:
+        self._speculator.extend(batch, budget)
+        rows = [row for scheduled in batch for row in scheduled.logit_rows]
+        samples = await self._on_device(self._whole_pass, batch, rows, self._masks.start(batch, rows))
+        self._accept(batch, samples, ran_ahead=False)
 
-    def _launch(
-        self,
-        batch: list[ScheduledRequest],
-        masks: Masks | None,
-        fillings: list[Future[float]],
-        sampler: Sampler,
-    ) -> Callable[[], list[Sample]]:
-        """All of a step's work for the device is one job, since each trip back to the loop leaves it idle."""
+    async def _run_ahead(self, batch: list[ScheduledRequest]) -> None:
+        hidden = await self._on_device(self._forward, batch)
+        samples = await self._accept_launched() or []
+        for scheduled in batch:
+            scheduled.catch_up(samples)
+        rows = [row for scheduled in batch for row in scheduled.logit_rows]
+        result = await self._on_device(self._sample, hidden, rows, self._masks.start(batch, rows))
+        self._launched = _Launched(batch, result)
+        self._scheduler.run_ahead(batch)
+
+    async def _accept_launched(self) -> list[Sample] | None:
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return None
+        samples = await self._on_device(launched.samples)
+        self._accept(launched.batch, samples, ran_ahead=True)
+        return samples
+
+    def _accept(self, batch: list[ScheduledRequest], samples: list[Sample], ran_ahead: bool) -> None:
+        self._acceptor.accept(batch, samples)
+        started, self._started = self._started, time.perf_counter()
+        self._speculator.observe(batch, self._started - started, ran_ahead)
+
+    def _on_device(self, work: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
+        return asyncio.wrap_future(self._device.submit(work, *arguments))
+
+    def _whole_pass(
+        self, batch: list[ScheduledRequest], rows: list[LogitRow], masks: Masks | None
+    ) -> list[Sample]:
+        """One job, since each trip back to the loop leaves the device idle."""
         try:
             hidden = self._forward(batch)
         finally:
             # Even after a failure, no sequence may return to the loop while its masks are being filled.
-            seconds = sum(filling.result() for filling in fillings)
-            self._totals.mask_seconds += seconds
-        rows = [row.sample for scheduled in batch for row in scheduled.logit_rows]
-        if not rows:
-            return list
-        return sampler.sample(self._runner.logits(hidden, masks_for_head(masks, rows)), rows, masks)
+            self._masks.wait()
+        return self._sample(hidden, rows, masks)()
 
     def _forward(self, batch: list[ScheduledRequest]) -> Tensor:
-        started = time.perf_counter()
-        hidden = self._runner.forward([scheduled.segment() for scheduled in batch])
+        started, segments = time.perf_counter(), [scheduled.segment() for scheduled in batch]
+        if self._launched and self._ahead_runner:
+            hidden = self._ahead_runner.forward_after(segments, self._sampler.sampled)
+        else:
+            hidden = self._runner.forward(segments)
         self._totals.forward_passes += 1
         self._totals.forward_seconds += time.perf_counter() - started
         return hidden
+
+    def _sample(
+        self, hidden: Tensor, rows: list[LogitRow], masks: Masks | None
+    ) -> Callable[[], list[Sample]]:
+        self._masks.wait()
+        if not rows:
+            return list
+        choices = [row.sample for row in rows]
+        return self._sampler.sample(
+            self._runner.logits(hidden, masks_for_head(masks, choices)), choices, masks
+        )
 
     def _retry_smaller(self, batch: list[ScheduledRequest]) -> None:
         """After running out of memory, try again with half as much, or fail what can't be made smaller."""

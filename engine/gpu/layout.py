@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from formwork.engine.gpu.transfer import staged
 from formwork.engine.models.batch import Batch, Indexes
@@ -64,7 +65,8 @@ class PassBuffers:
         """Make the pass all padding, which touches no cache."""
         self._upload([(0, _SPLIT_STEP, max_splits(padded_tokens))], ())
 
-    def load(self, batch: Batch, padded_tokens: int) -> None:
+    def load(self, batch: Batch, padded_tokens: int, sampled: Tensor | None = None) -> None:
+        """`sampled` has the tokens that the batch's placeholders stand for: see `AheadRunner`."""
         if batch.tables.size > len(self.tables):
             raise MemoryError("The pass holds more sequences than its block tables have room for")
         splits, window = max_splits(padded_tokens), self._layers.convolution_window
@@ -72,26 +74,28 @@ class PassBuffers:
         rows = (batch.tokens, batch.positions, batch.rope_positions[0], batch.adapters, batch.logit_rows)
         window_slots = batch.window_slots(self._layers.pool(window), window)
         slots = map(batch.row_slots, range(len(self.slots)))
-        sections = [(len(tiles), split_keys, splits), *rows, np.ravel(tiles), window_slots.ravel(), *slots]
+        sections = [(len(tiles), split_keys, splits), *rows, tiles.ravel(), window_slots.ravel(), *slots]
         self._upload(sections, batch.tables.ravel())
+        if sampled is not None and batch.tokens.min() < 0:
+            tokens = self.tokens[: len(batch.tokens)]
+            chosen = sampled.index_select(0, (~tokens).clamp_(min=0)).clamp_(min=0)
+            tokens.copy_(chosen.where(tokens < 0, tokens))
 
-    def _cut(self, batch: Batch, splits: int) -> tuple[list[Tile], int]:
-        """Cut sequences into runs of tokens, and their contexts into enough splits for a full load."""
-        positions, width = batch.positions.tolist(), batch.tables[0].size
-        runs = [
-            (first, min(self._tile_tokens, end - first), positions[first], segment * width)
-            for segment, (start, end) in enumerate(pairwise(batch.row_starts.tolist()))
-            for first in range(start, end, self._tile_tokens)
-        ]
-        contexts = [position + tokens for _, tokens, position, _ in runs]
-        shortest = max(-(-sum(contexts) // self.full_load), -(-max(contexts) // splits))
+    def _cut(self, batch: Batch, splits: int) -> tuple[Indexes, int]:
+        """Cut sequences into runs of tokens, and their contexts into enough splits for a full load.
+
+        Each line of the result is a `Tile`.
+        """
+        starts, ends = batch.row_starts[:-1], batch.row_starts[1:]
+        segments, runs = _enumerate(-((starts - ends) // self._tile_tokens))
+        firsts = starts[segments] + runs * self._tile_tokens
+        tokens, positions = np.minimum(ends[segments] - firsts, self._tile_tokens), batch.positions[firsts]
+        contexts = positions + tokens
+        shortest = max(-(-int(contexts.sum()) // self.full_load), -(-int(contexts.max()) // splits))
         split_keys = -(-shortest // _SPLIT_STEP) * _SPLIT_STEP
-        tiles = [
-            Tile(*run, split)
-            for run, context in zip(runs, contexts, strict=True)
-            for split in range(-(-context // split_keys))
-        ]
-        return tiles, split_keys
+        owners, split = _enumerate(-(-contexts // split_keys))
+        columns = (column[owners] for column in (firsts, tokens, positions, segments * batch.tables[0].size))
+        return np.stack([*columns, split], 1), split_keys
 
     def _upload(self, sections: list, tables: Indexes | tuple[()]) -> None:
         """One copy, which ends where the block tables do."""
@@ -102,3 +106,9 @@ class PassBuffers:
         for start, section in zip(self._starts, sections, strict=False):
             host[start : start + len(section)] = section
         self._buffer[: len(host)].copy_(staged(host, self._buffer.device), non_blocking=True)
+
+
+def _enumerate(counts: Indexes) -> tuple[Indexes, Indexes]:
+    """For so many items of each owner: every item's owner, and its number within that owner's."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[owners]

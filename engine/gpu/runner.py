@@ -13,7 +13,7 @@ from formwork.engine.gpu.attention import BLOCK_SIZE, TritonAttention, tile_toke
 from formwork.engine.gpu.graphs import Pass, Recorder, token_buckets
 from formwork.engine.gpu.layout import PassBuffers, Tiling
 from formwork.engine.models.attention import TorchAttention, looks_ahead
-from formwork.engine.models.batch import pack
+from formwork.engine.models.batch import BlockTables, pack
 from formwork.engine.models.caches import Caches, cache_costs
 from formwork.engine.models.context import ForwardContext
 from formwork.engine.models.decoder import PagedDecoder
@@ -43,6 +43,7 @@ class TritonRunner:
         capture: bool = True,
     ) -> None:
         self._decoder = decoder
+        self._tables = BlockTables()
         self._has_adapters = bool(options.lora)
         layers, step_tokens = decoder.layers, options.step_tokens or STEP_TOKENS
         with running_on(decoder.device):
@@ -64,19 +65,21 @@ class TritonRunner:
             block_size=BLOCK_SIZE,
             step_tokens=step_tokens,
             max_logit_rows=min(step_tokens, max(LOGIT_ROWS, options.max_running)),
-            batches_in_flight=2,
             **sizes._asdict(),
         )
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
-        batch, decoder = pack(segments, BLOCK_SIZE), self._decoder
+        return self.forward_after(segments, None)
+
+    def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
+        batch, decoder = pack(segments, BLOCK_SIZE, self._tables), self._decoder
         tokens = len(batch.tokens)
         bucket = self._buckets[bisect_left(self._buckets, tokens)]
         with running_on(decoder.device):
             images = image_rows(batch, decoder.device, decoder.dtype)
             graph = None if images else self._graphs.get(bucket)
             # All of this is queued on one stream, so the next pass's inputs can't overtake this one.
-            self._buffers.load(batch, bucket if graph else tokens)
+            self._buffers.load(batch, bucket if graph else tokens, sampled)
             if graph:
                 hidden = graph()
             else:

@@ -1,7 +1,7 @@
 """A pass's segments as flat arrays."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -49,32 +49,58 @@ class Batch(NamedTuple):
         return np.where(positions < 0, -1, slots)
 
 
-def pack(segments: Sequence[Segment], block_size: int) -> Batch:
-    lengths = [len(segment.tokens) for segment in segments]
+class BlockTables:
+    """Keeps the last pass's block tables as one array, so that the next need add only the new blocks."""
+
+    def __init__(self) -> None:
+        self._array = np.zeros((0, 0, 0), np.int32)
+        self._segments: Sequence[Segment] = ()
+        """Holds the lists, so that no other can take the id of one."""
+        self._rows: dict[tuple[int, ...], int] = {}
+        self._lengths = np.zeros((0, 0), np.intp)
+
+    def update(self, segments: Sequence[Segment]) -> Indexes:
+        """Shape (segments, blocks, pools), padded with zeros."""
+        pools = [[segment.blocks for segment in segments]]
+        pools += map(list, zip(*[segment.window_blocks for segment in segments], strict=True))
+        lengths = np.array([list(map(len, pool)) for pool in pools]).T
+        tables = np.zeros((len(segments), lengths.max(), len(pools)), np.int32)
+        keys = list(zip(*(map(id, pool) for pool in pools), strict=True))
+        earlier = np.array([self._rows.get(key, -1) for key in keys])
+        known, copied = earlier >= 0, np.zeros_like(lengths)
+        if known.any():
+            width = min(tables.shape[1], self._array.shape[1])
+            tables[known, :width] = self._array[earlier[known], :width]
+            copied[known] = self._lengths[earlier[known]]
+        for row, pool in np.argwhere(copied < lengths).tolist():
+            blocks, first = pools[pool][row], copied[row, pool]
+            tables[row, first : len(blocks), pool] = blocks[first:]
+        self._array, self._segments, self._lengths = tables, segments, lengths
+        self._rows = dict(zip(keys, range(len(keys)), strict=True))
+        return tables
+
+
+def pack(segments: Sequence[Segment], block_size: int, tables: BlockTables | None = None) -> Batch:
+    tokens, starts, _, offsets, _, _, _, images = zip(*segments, strict=True)
+    lengths = list(map(len, tokens))
     row_starts = np.cumsum([0, *lengths], dtype=np.int32)
     row_segments = np.repeat(np.arange(len(segments), dtype=np.int32), lengths)
-    shifts = np.array([segment.start for segment in segments], np.int32) - row_starts[:-1]
+    shifts = np.array(starts, np.int32) - row_starts[:-1]
     positions = np.arange(len(row_segments), dtype=np.int32) + shifts[row_segments]
     rotated = np.tile(positions, (3, 1))
-    logit_rows: list[int] = []
-    width = max(len(blocks) for segment in segments for blocks in (segment.blocks, *segment.window_blocks))
-    tables = np.zeros((len(segments), width, 1 + len(segments[0].window_blocks)), np.int32)
-    for segment, first, table in zip(segments, row_starts.tolist(), tables, strict=False):
-        logit_rows += [first + offset for offset in segment.logit_offsets]
-        for pool, blocks in enumerate((segment.blocks, *segment.window_blocks)):
-            table[: len(blocks), pool] = blocks
-        if segment.images:
-            rotated[:, first : first + len(segment.tokens)] = rope_positions(segment)
+    for index in compress(range(len(segments)), images):
+        rotated[:, row_starts[index] : row_starts[index + 1]] = rope_positions(segments[index])
+    logit_starts = np.repeat(row_starts[:-1], list(map(len, offsets)))
     return Batch(
         segments=segments,
         block_size=block_size,
-        tokens=np.fromiter(chain.from_iterable(segment.tokens for segment in segments), np.int32),
+        tokens=np.fromiter(chain.from_iterable(tokens), np.int32),
         positions=positions,
         rope_positions=rotated,
         row_segments=row_segments,
-        logit_rows=np.array(logit_rows, np.int32),
+        logit_rows=logit_starts + np.fromiter(chain.from_iterable(offsets), np.int32),
         row_starts=row_starts,
-        tables=tables,
+        tables=(tables or BlockTables()).update(segments),
     )
 
 

@@ -19,6 +19,7 @@ class Channels:
         """`may_end` says whether a stop string may end the reply after the content that it is given."""
         thinking = request.thinking
         self._vocabulary = vocabulary
+        self._special_tokens = vocabulary.special_tokens
         self._constrained = request.constraint is not None
         # Other constraints own every byte of their text.
         self._may_be_prose = isinstance(request.constraint, ToolCalls | None)
@@ -31,28 +32,30 @@ class Channels:
         self._content = IncrementalDetokenizer(choice, "content", request.stop, may_end)
 
     @property
-    def hit_stop_string(self) -> bool:
-        return self._content.stopped
-
-    @property
     def stop_string(self) -> str | None:
         return self._content.stop_string
 
-    def add(self, token: Token, thinking: bool) -> None:
-        """`token.piece` is the vocabulary's. `thinking` says whether it comes before the answer's start."""
-        if token.id in self._vocabulary.stop_tokens:
-            return
+    def add(self, token: Token, thinking: bool) -> bool:
+        """Returns whether a stop string has ended the content.
+
+        `token.piece` is the vocabulary's. `thinking` says whether it comes before the answer's start.
+        """
+        is_special = token.id in self._special_tokens
+        if is_special and token.id in self._vocabulary.stop_tokens:
+            return False
         if thinking:
             self._add_reasoning(token)
-        elif token.id in self._vocabulary.special_tokens and not self._constrained:
-            self._add_content(replace(token, piece=b""))
         else:
-            self._add_content(token)
+            self._add_content(replace(token, piece=b"") if is_special and not self._constrained else token)
+        return self._content.stop_string is not None
 
     def take(self, last: bool = False) -> list[Delta]:
         """What can be sent now, or with `last` all that is left."""
-        deltas = self._reasoning.take(last), self._content.take(last)
-        return [delta for delta in deltas if delta]
+        deltas = []
+        for channel in self._reasoning, self._content:
+            if channel.held and (delta := channel.take(last)):
+                deltas.append(delta)
+        return deltas
 
     def _add_reasoning(self, token: Token) -> None:
         self._after_thinking = self._may_be_prose

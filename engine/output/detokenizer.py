@@ -26,9 +26,10 @@ class IncrementalDetokenizer:
         self._stops = [stop.encode() for stop in stops]
         self._may_end = may_end
         self._bytes = bytearray()
-        self._held: list[Token] = []
+        self.held: list[Token] = []
+        """The tokens that have not been taken."""
         self._released = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._unfinished_character = b""
         self._failures = 0
 
     @property
@@ -37,9 +38,11 @@ class IncrementalDetokenizer:
 
     def add(self, token: Token) -> bytes:
         """If the token completes a stop string, returns what it holds after that."""
+        self.held.append(token)
+        if not self._stops:
+            return b""
         searched = len(self._bytes)
         self._bytes += token.piece
-        self._held.append(token)
         for start, end in sorted(self._stops_ending_after(searched)):
             if self._may_end(bytes(self._bytes[:start])):
                 rest = bytes(self._bytes[end:])
@@ -50,16 +53,24 @@ class IncrementalDetokenizer:
 
     def take(self, last: bool = False) -> Delta | None:
         """The tokens that no stop string can reach any more. A character that never ends is left out."""
-        safe = len(self._bytes) if last or self.stopped else self._first_possible_stop()
+        if self._stops:
+            tokens = self._release(len(self._bytes) if last or self.stopped else self._first_possible_stop())
+        else:
+            tokens, self.held = self.held, []
+        text = ""
+        for token in tokens:
+            text += self._decode(token.piece)
+        return Delta(self._choice, self._channel, text, tuple(tokens)) if tokens else None
+
+    def _release(self, safe: int) -> list[Token]:
         tokens: list[Token] = []
-        for token in self._held:
+        for token in self.held:
             if self._released + len(token.piece) > safe:
                 break
             self._released += len(token.piece)
             tokens.append(token)
-        del self._held[: len(tokens)]
-        text = "".join(self._decode(token.piece) for token in tokens)
-        return Delta(self._choice, self._channel, text, tuple(tokens)) if tokens else None
+        del self.held[: len(tokens)]
+        return tokens
 
     def _stops_ending_after(self, offset: int) -> Iterable[tuple[int, int]]:
         for stop in self._stops:
@@ -70,7 +81,7 @@ class IncrementalDetokenizer:
 
     def _first_possible_stop(self) -> int:
         end = len(self._bytes)
-        for start in range(self._released, end) if self._stops else ():
+        for start in range(self._released, end):
             tail = self._bytes[start:]
             if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
                 return start
@@ -78,14 +89,19 @@ class IncrementalDetokenizer:
 
     def _cut(self, length: int) -> None:
         while (excess := len(self._bytes) - length) > 0:
-            token = self._held.pop()
+            token = self.held.pop()
             del self._bytes[len(self._bytes) - min(excess, len(token.piece)) :]
             if excess < len(token.piece):
-                self._held.append(replace(token, piece=token.piece[:-excess]))
+                self.held.append(replace(token, piece=token.piece[:-excess]))
 
     def _decode(self, piece: bytes) -> str:
+        if piece.isascii() and piece and not self._unfinished_character:
+            self._failures = 0
+            return piece.decode()
+        piece = self._unfinished_character + piece
         # Escaping first tells broken bytes from a U+FFFD that the model really wrote.
-        escaped = self._decoder.decode(piece)
+        escaped, used = codecs.utf_8_decode(piece, "surrogateescape", False)
+        self._unfinished_character = piece[used:]
         text = escaped.encode(errors="surrogateescape").decode(errors="replace")
         if text != escaped:
             self._failures += 1

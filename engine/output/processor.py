@@ -31,33 +31,27 @@ class OutputProcessor:
         self._totals = totals
         self._channels = Channels(request, choice, vocabulary, self._may_end)
         self._answer = bytearray()
-        self._hit_stop_token = False
-        self._finished = False
-
-    @property
-    def finished(self) -> bool:
+        self.finished = False
         """Whether nothing more will be sent: the choice has ended or failed, or its client has left."""
-        return self._finished or self.stream.closed
-
-    @property
-    def hit_stop(self) -> bool:
+        self.hit_stop = False
         """Whether one of the request's own stop strings or tokens has ended the reply."""
-        return self._hit_stop_token or self._channels.hit_stop_string
 
     def add(self, token: Token, thinking: bool) -> None:
-        self.usage.completion_tokens += 1
-        self.usage.reasoning_tokens += thinking
-        self.usage.forced_tokens += token.origin == "forced"
-        self.usage.drafted_tokens += token.origin == "drafted"
+        usage = self.usage
+        usage.completion_tokens += 1
         self._totals.generation_tokens += 1
-        self._totals.forced_tokens += token.origin == "forced"
-        if self._request.stop_tokens and not thinking:
-            self._hit_stop_token = token.id in self._request.stop_tokens and self._may_end(
-                bytes(self._answer)
-            )
+        if token.origin == "forced":
+            usage.forced_tokens += 1
+            self._totals.forced_tokens += 1
+        elif token.origin == "drafted":
+            usage.drafted_tokens += 1
+        if thinking:
+            usage.reasoning_tokens += 1
+        elif self._request.stop_tokens:
+            self.hit_stop = token.id in self._request.stop_tokens and self._may_end(bytes(self._answer))
             self._answer += token.piece
-        if not self._hit_stop_token:
-            self._channels.add(token, thinking)
+        if not self.hit_stop:
+            self.hit_stop = self._channels.add(token, thinking)
 
     def flush(self, last: bool = False) -> None:
         for delta in self._channels.take(last):
@@ -65,13 +59,13 @@ class OutputProcessor:
 
     def finish(self, reason: FinishReason, interventions: tuple[Intervention, ...]) -> None:
         self.flush(last=True)
-        self._finished = True
+        self.finished = True
         scores, stop_string = tuple(self.prompt_logprobs), self._channels.stop_string
         self.stream.put(Finish(self.choice, reason, self.usage, scores, interventions, stop_string))
 
     def fail(self, error: Exception) -> None:
-        if not self._finished:
-            self._finished = True
+        if not self.finished:
+            self.finished = True
             self.stream.put(error)
 
     def _may_end(self, before_stop: bytes) -> bool:

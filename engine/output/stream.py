@@ -1,6 +1,7 @@
 """One request's events, on their way to its one consumer."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from formwork.engine.events import Event, Finish
@@ -11,32 +12,58 @@ class Stream:
 
     def __init__(self, choices: int, on_close: Callable[["Stream"], None]) -> None:
         self.choices = choices
-        self._on_close = on_close
-        self._queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue()
-        self._claimed = False
         self.closed = False
+        self._on_close = on_close
+        self._items: deque[Event | Exception] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+        self._sink: Callable[[Event | Exception], None] | None = None
+        self._claimed = False
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        if self._claimed:
-            raise RuntimeError("A stream has one consumer, and this one is taken.")
-        self._claimed = True
+        self._claim()
         return self._events()
 
+    def divert(self, sink: Callable[[Event | Exception], None]) -> None:
+        """Be the consumer without a task: `sink` gets each item as it comes. The caller closes the stream."""
+        self._claim()
+        self._sink = sink
+        while self._items:
+            sink(self._items.popleft())
+
     def put(self, item: Event | Exception) -> None:
-        if not self.closed:
-            self._queue.put_nowait(item)
+        if self.closed:
+            return
+        if self._sink:
+            self._sink(item)
+        else:
+            self._items.append(item)
+            self._wake()
 
     def close(self) -> None:
         """Drop whatever of the request still runs."""
         if not self.closed:
             self.closed = True
-            self._queue.put_nowait(None)
+            self._wake()
             self._on_close(self)
 
+    def _claim(self) -> None:
+        if self._claimed:
+            raise RuntimeError("A stream has one consumer, and this one is taken.")
+        self._claimed = True
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
     async def _events(self) -> AsyncIterator[Event]:
-        unfinished = self.choices
+        unfinished, items, loop = self.choices, self._items, asyncio.get_running_loop()
         try:
-            while unfinished and (item := await self._queue.get()) is not None:
+            while unfinished and (items or not self.closed):
+                if not items:
+                    self._waiter = loop.create_future()
+                    await self._waiter
+                    continue
+                item = items.popleft()
                 if isinstance(item, Exception):
                     raise item
                 unfinished -= isinstance(item, Finish)

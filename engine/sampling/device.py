@@ -14,6 +14,7 @@ from formwork.engine.events import Logprobs
 from formwork.engine.gpu.transfer import MaskBuffer, download, upload
 from formwork.engine.models.device import running_on
 from formwork.engine.protocols import Masks, Sample, SampleRow
+from formwork.engine.request import SamplingParams
 from formwork.engine.sampling.adjust import adjust
 from formwork.engine.sampling.rows import failure, logit_scale, mask_of
 from formwork.grammar.protocols import Bitmask
@@ -32,11 +33,16 @@ class Settings(NamedTuple):
     min_p: float
 
 
+_MASK_ROW, _UNIFORM = map(Settings._fields.index, ("mask_row", "uniform"))
+
+
 class DeviceSampler(ABC):
     def __init__(self, device: torch.device, vocab_size: int) -> None:
         self._device = device
         self._vocab_size = vocab_size
         self._masks = MaskBuffer(device, vocab_size)
+        self._parameters: dict[int, tuple[SamplingParams, bytes]] = {}
+        self.sampled: Tensor | None = None
 
     @abstractmethod
     def _choose(self, logits: Tensor, bits: Tensor | None, settings: Tensor, truncates: bool) -> Tensor:
@@ -50,41 +56,60 @@ class DeviceSampler(ABC):
     ) -> Callable[[], list[Sample]]:
         if not rows:
             return list
+        asking = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
         with running_on(self._device):
-            wait = download(self._launch(logits, rows, masks))
-        return lambda: self._unpack(wait(), rows, masks)
+            wait = download(self._launch(logits, rows, masks, asking))
+        return lambda: self._unpack(wait(), rows, masks, asking)
 
-    def _launch(self, logits: Tensor, rows: Sequence[SampleRow], masks: Masks | None) -> Tensor:
+    def _launch(
+        self, logits: Tensor, rows: Sequence[SampleRow], masks: Masks | None, asking: list[int]
+    ) -> Tensor:
         """Every row's token, followed by the reports of the rows that ask for logprobs."""
-        mask_rows = masks.rows if masks else [-1] * len(rows)
-        bits = self._masks.upload(masks.bits) if masks and max(mask_rows) >= 0 else None
-        table = list(map(self._settings, rows, mask_rows))
-        truncates = any(row.scale and (row.top_k or row.top_p < 1 or row.min_p) for row in table)
-        settings = upload(np.array(table, np.float32), self._device)
+        bits = self._masks.upload(masks.bits) if masks and max(masks.rows) >= 0 else None
+        table = self._settings(rows, masks)
+        columns = Settings(*table.T)
+        truncated = (columns.scale > 0) & ((columns.top_k > 0) | (columns.top_p < 1) | (columns.min_p > 0))
+        settings = upload(table, self._device)
 
         logits = adjust(logits, rows)
-        result = self._choose(logits, bits, settings, truncates)
-        if any(row.sampling.logprobs is not None for row in rows):
-            result = torch.cat([result, self._logprobs(logits, bits, settings, rows, result).flatten()])
-        return result
+        self.sampled = tokens = self._choose(logits, bits, settings, bool(np.any(truncated)))
+        if not asking:
+            return tokens
+        return torch.cat([tokens, self._logprobs(logits, bits, settings, rows, asking, tokens).flatten()])
 
-    def _settings(self, row: SampleRow, mask_row: int) -> Settings:
-        sampling = row.sampling
+    def _settings(self, rows: Sequence[SampleRow], masks: Masks | None) -> NDArray[np.float32]:
+        """A row's parameters seldom change from one step to the next, so their columns are kept."""
+        earlier, kept, parameters = self._parameters, {}, []
+        for row in rows:
+            key = id(row.sampling)
+            # The entry holds the object, so that no other can take its id.
+            kept[key] = entry = earlier.get(key) or (row.sampling, self._columns(row.sampling))
+            parameters.append(entry[1])
+        self._parameters = kept
+        table = np.frombuffer(bytearray().join(parameters), np.float32).reshape(len(rows), -1)
+        table[:, _MASK_ROW] = masks.rows if masks else -1
+        table[:, _UNIFORM] = np.minimum([row.uniform for row in rows], _LARGEST_UNIFORM)
+        return table
+
+    def _columns(self, sampling: SamplingParams) -> bytes:
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
-        uniform = min(row.uniform, _LARGEST_UNIFORM)
         top_p = max(sampling.top_p, 1e-30)  # At zero, not even the best token would be kept.
-        return Settings(mask_row, logit_scale(sampling), uniform, top_k, top_p, sampling.min_p)
+        return np.array(
+            Settings(-1, logit_scale(sampling), 0, top_k, top_p, sampling.min_p), np.float32
+        ).tobytes()
 
     def _logprobs(
-        self, logits: Tensor, bits: Tensor | None, settings: Tensor, rows: Sequence[SampleRow], chosen: Tensor
+        self,
+        logits: Tensor,
+        bits: Tensor | None,
+        settings: Tensor,
+        rows: Sequence[SampleRow],
+        asking: list[int],
+        chosen: Tensor,
     ) -> Tensor:
         """For each row that asks: the floats and then the ids that `_read_logprobs` reads, all as int32."""
-        asking = [
-            (index, -1 if row.fixed is None else row.fixed)
-            for index, row in enumerate(rows)
-            if row.sampling.logprobs is not None
-        ]
-        indexes, fixed = upload(np.array(asking), self._device).unbind(1)
+        wanted = [(index, -1 if rows[index].fixed is None else rows[index].fixed) for index in asking]
+        indexes, fixed = upload(np.array(wanted), self._device).unbind(1)
         legal = masked(logits[indexes], bits, settings[indexes, 0])
         logprobs = legal.log_softmax(1)
         peak, favourite = logits[indexes].float().max(1, keepdim=True)
@@ -96,17 +121,17 @@ class DeviceSampler(ABC):
         values = torch.cat([logprobs.gather(1, tokens[:, None]), *unmasked, top.values], 1)
         return torch.cat([values.view(torch.int32), blocked.int(), top.indices.int()], 1)
 
-    def _unpack(self, result: NDArray, rows: Sequence[SampleRow], masks: Masks | None) -> list[Sample]:
-        asking = sum(row.sampling.logprobs is not None for row in rows)
-        reports = iter(result[len(rows) :].reshape(asking, -1) if asking else ())
-        samples = []
-        for index, (row, token) in enumerate(zip(rows, result[: len(rows)].tolist(), strict=True)):
-            count = row.sampling.logprobs
-            logprobs = None if count is None else _read_logprobs(next(reports), count, row.measures_mask)
-            if token < 0:
-                samples.append(failure(row, mask_of(masks, index), self._vocab_size))
-            else:
-                samples.append(Sample(token if row.fixed is None else row.fixed, logprobs))
+    def _unpack(
+        self, result: NDArray, rows: Sequence[SampleRow], masks: Masks | None, asking: list[int]
+    ) -> list[Sample]:
+        tokens = result[: len(rows)]
+        chosen = zip(rows, tokens.tolist(), strict=True)
+        samples = [Sample(token if row.fixed is None else row.fixed) for row, token in chosen]
+        for index, report in zip(asking, result[len(rows) :].reshape(len(asking) or 1, -1), strict=False):
+            row = rows[index]
+            samples[index].logprobs = _read_logprobs(report, row.sampling.logprobs or 0, row.measures_mask)
+        for index in np.flatnonzero(tokens < 0).tolist():
+            samples[index] = failure(rows[index], mask_of(masks, index), self._vocab_size)
         return samples
 
 

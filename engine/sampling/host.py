@@ -33,6 +33,11 @@ class HostSampler:
         self._vocab_size = vocab_size
         self._masks = MaskBuffer(torch.device("cpu"), vocab_size)
         self._scratch = np.empty(-(-vocab_size // 32) * 32, np.float32)
+        self._samples: list[Sample] = []
+
+    @property
+    def sampled(self) -> Tensor:
+        return torch.tensor([sample.token for sample in self._samples], dtype=torch.int32)
 
     def mask_buffer(self, rows: int) -> Bitmask:
         return self._masks.rows(rows)
@@ -44,6 +49,7 @@ class HostSampler:
         values = adjust(logits.float(), rows).numpy()
         with np.errstate(over="ignore"):
             samples = [self._sample(values[i], row, mask_of(masks, i)) for i, row in enumerate(rows)]
+        self._samples = samples
         return lambda: samples
 
     def _sample(self, logits: Floats, row: SampleRow, mask: Bitmask | None) -> Sample:

@@ -4,6 +4,25 @@ import numpy as np
 
 RETENTION = 0.998
 WARM_UP_STEPS = 8
+GUESS_SECONDS = 25e-6
+"""About what the host takes to forecast one position."""
+HOST_STEP_SECONDS = 300e-6
+HOST_SEQUENCE_SECONDS = 100e-6
+"""About what the host takes between two passes that draft: for the step, and for each sequence."""
+
+
+class Savings:
+    """How many passes drafts and forced runs have lately saved a sequence in a step."""
+
+    def __init__(self) -> None:
+        self.passes = 1.0
+
+    def observe(self, passes: float) -> None:
+        self.passes += (passes - self.passes) / 10
+
+    def fade(self) -> None:
+        """A step that runs ahead shows nothing, so the estimate drifts back until drafts get another try."""
+        self.passes += (1 - self.passes) / 1000
 
 
 class CostModel:
@@ -26,6 +45,14 @@ class CostModel:
             ridged = self._gram + 1e-4 * np.diag(self._gram.diagonal() + 1)
             fixed, self._per_token, self._per_row = np.linalg.solve(ridged, self._moments).clip(0).tolist()
             self._fixed = max(fixed, self._per_token + self._per_row)
+
+    def may_pay(self, sequences: int) -> bool:
+        """Whether even a sure guess would save more than it costs the host to make."""
+        return self._fixed > GUESS_SECONDS * sequences
+
+    def is_worth_waiting(self, passes_saved: float, sequences: int) -> bool:
+        """Whether saving each sequence so many passes is worth a device that idles while the host works."""
+        return passes_saved * self._fixed > HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
 
     def pays(self, chance: float, tokens: int, sequences: int) -> bool:
         """Whether to feed a guess and its forced run, `tokens` in all, in a batch of `sequences`.

@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 from formwork.engine.cache.manager import CacheManager
 from formwork.engine.core.constraint_state import ConstraintState
-from formwork.engine.core.scheduled import LogitRow, ScheduledRequest
+from formwork.engine.core.scheduled import Draft, LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget
 from formwork.engine.core.sequence import Sequence
-from formwork.engine.speculative.cost_model import CostModel
+from formwork.engine.speculative.cost_model import CostModel, Savings
 from formwork.engine.speculative.history import History
 from formwork.engine.speculative.proposer import Forecast, Guess, Proposer
 from formwork.grammar.vocabulary import Vocabulary
@@ -21,6 +21,7 @@ MAX_ROWS = 24
 class Drafter:
     def __init__(self, vocabulary: Vocabulary, cache: CacheManager) -> None:
         self._cost_model = CostModel()
+        self._savings = Savings()
         self._history = History()
         self._cache = cache
         self._vocabulary = vocabulary
@@ -29,34 +30,55 @@ class Drafter:
 
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         choosing = [scheduled for scheduled in batch if scheduled.chooses]
+        may_guess = self._cost_model.may_pay(len(choosing))
         for scheduled in choosing:
             sequence, known = scheduled.sequence, len(scheduled.sequence.tokens)
+            guesses = may_guess and sequence.request.speculate
+            if not guesses and not sequence.pending_forced:
+                scheduled.set_single_row()
+                continue
             max_tokens = min(budget.tokens, self._cache.room_for_draft(sequence.allocation, known))
             max_rows = 1 if sequence.host_time.slow else min(1 + budget.logit_rows, MAX_ROWS)
-            with sequence.isolated():
-                self._draft(scheduled, max_tokens, max_rows, len(choosing))
-            if sequence.error:
-                scheduled.draft_token_ids, scheduled.rows = [], []
-            elif scheduled.draft_token_ids:
-                self._cache.allocate(sequence.allocation, known + len(scheduled.draft_token_ids))
-                budget.tokens -= len(scheduled.draft_token_ids)
-                budget.logit_rows -= len(scheduled.rows) - 1
+            try:
+                with sequence.host_time:
+                    proposer = self._proposer(sequence) if guesses else None
+                    rows, draft = self._draft(sequence, proposer, max_tokens, max_rows, len(choosing))
+            except Exception as error:
+                sequence.note_failure(error)
+                scheduled.chooses = False
+                continue
+            scheduled.set_rows(rows, draft)
+            if draft.token_ids:
+                self._cache.allocate(sequence.allocation, known + len(draft.token_ids))
+                budget.tokens -= len(draft.token_ids)
+                budget.logit_rows -= len(rows) - 1
 
-    def observe(self, tokens: int, rows: int, seconds: float) -> None:
+    def is_worth_waiting(self, sequences: int) -> bool:
+        return self._cost_model.is_worth_waiting(self._savings.passes, sequences)
+
+    def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
+        tokens, rows = sum([each.size for each in batch]), sum([len(each.logit_rows) for each in batch])
         self._cost_model.observe(tokens, rows, seconds)
+        if ran_ahead:
+            self._savings.fade()
+        elif saved := [_passes_saved(scheduled) for scheduled in batch if scheduled.num_taken]:
+            self._savings.observe(sum(saved) / len(saved))
 
-    def _draft(self, scheduled: ScheduledRequest, max_tokens: int, max_rows: int, batch_size: int) -> None:
+    def _draft(
+        self, sequence: Sequence, proposer: Proposer | None, max_tokens: int, max_rows: int, batch_size: int
+    ) -> tuple[list[LogitRow], Draft]:
         """Leaves the constraint at the draft's end."""
-        sequence, state = scheduled.sequence, scheduled.sequence.state
+        state = sequence.state
         known = len(state.tokens)
-        proposer = self._proposer(sequence)
+        rows: list[LogitRow] = []
+        guesses: dict[int, bool] = {}
         pending, healing_text, chance = deque(sequence.pending_forced), sequence.healing_text, 1.0
         while True:
             position = len(state.tokens)
             forecast = proposer.forecast(state, healing_text) if proposer and not pending else None
             row = sequence.sample_row(fixed=pending[0] if pending else None)
-            scheduled.rows.append(LogitRow(position, row, state.constrained, forecast))
-            if len(scheduled.rows) >= max_rows:
+            rows.append(LogitRow(position, row, state.constrained, forecast))
+            if len(rows) >= max_rows:
                 break
             guess = None
             if pending:
@@ -76,9 +98,9 @@ class Drafter:
             if not self._cost_model.pays(chance, len(state.tokens) - position, batch_size):
                 break
             if guess:
-                scheduled.guesses[position] = guess.predicted
-        state.truncate(scheduled.rows[-1].position)
-        scheduled.draft_token_ids = state.tokens[known:]
+                guesses[position] = guess.predicted
+        state.truncate(rows[-1].position)
+        return rows, Draft(state.tokens[known:], guesses)
 
     def _accept_best(
         self, state: ConstraintState, forecast: Forecast, chance: float, batch_size: int
@@ -95,15 +117,19 @@ class Drafter:
             legal *= 1 - guess.chance
         return None
 
-    def _proposer(self, sequence: Sequence) -> Proposer | None:
-        if not sequence.request.speculate:
-            return None
+    def _proposer(self, sequence: Sequence) -> Proposer:
         if sequence not in self._proposers:
             pieces = self._vocabulary.pieces
             self._proposers[sequence] = Proposer(sequence.request, self._history, self._retokenizer, pieces)
         proposer = self._proposers[sequence]
         proposer.study(sequence.state)
         return proposer
+
+
+def _passes_saved(scheduled: ScheduledRequest) -> int:
+    """Running ahead would have taken a pass for each row, and one more for each forced run."""
+    forced = len(scheduled.sequence.tokens) - scheduled.end - scheduled.num_taken
+    return scheduled.num_taken - 1 + min(max(forced, 0), scheduled.num_taken)
 
 
 def _accept_unscored(sequence: Sequence, pending: deque[int]) -> bool:

@@ -144,6 +144,19 @@ class ScriptedRunner:
         return torch.from_numpy(np.stack([self.script(context) for context in hidden]))
 
 
+class AheadRunner(ScriptedRunner):
+    """One that takes placeholders, as a GPU's does."""
+
+    placeholders = 0
+
+    def forward_after(self, segments, sampled):
+        def filled(token):
+            self.placeholders += token < 0
+            return token if token >= 0 else max(int(sampled[~token]), 0)
+
+        return self.forward([each._replace(tokens=list(map(filled, each.tokens))) for each in segments])
+
+
 @cache
 def load_tokenizer():
     from transformers import AutoTokenizer

@@ -42,6 +42,7 @@ def features(random):
 def eager(monkeypatch):
     """Every guess is fed to the model, so that the tests don't depend on timings."""
     monkeypatch.setattr(CostModel, "pays", lambda *_: True)
+    monkeypatch.setattr(CostModel, "may_pay", lambda *_: True)
 
 
 async def outcome(engine, request):
@@ -138,3 +139,12 @@ def test_a_guess_must_be_likelier_under_load_and_where_tokens_are_dear():
     assert not dear.pays(0.5, 1, sequences=16)
     assert not dear.pays(0.5, 10, sequences=1)
     assert dear.pays(0.9, 1, sequences=16)
+
+
+async def test_nothing_is_guessed_where_even_a_sure_guess_would_not_pay(monkeypatch):
+    assert paced(0.005, 0.00002).may_pay(sequences=32)
+    assert not paced(0.005, 0.00002).may_pay(sequences=512)
+    monkeypatch.setattr(CostModel, "may_pay", lambda *_: False)
+    monkeypatch.delattr("formwork.engine.speculative.drafter.Proposer")
+    async with scripted_engine(says("la la la la")) as engine:
+        assert (await generate(engine, ask("la la la la"))).text == "la la la la"

@@ -26,8 +26,8 @@ ENDLESS = {"min_tokens": 500, "max_tokens": 500}
         {"max_logit_rows": 2},
         {"block_count": 24},
         {"windows": (WindowSpec(3, 64), WindowSpec(10, 64)), "step_tokens": 16},
-        {"recurrent": RecurrentSpec(8, 4, 12), "batches_in_flight": 2},
-        {"block_count": 24, "step_tokens": 7, "batches_in_flight": 2},
+        {"recurrent": RecurrentSpec(8, 4, 12)},
+        {"block_count": 24, "step_tokens": 7},
     ],
     ids=str,
 )
@@ -163,9 +163,7 @@ async def test_others_go_on_while_a_slow_mask_is_filled(monkeypatch, leaves):
         assert_nothing_held(engine)
 
 
-@pytest.mark.parametrize(
-    "shape", [{}, {"block_count": 20, "step_tokens": 7, "batches_in_flight": 2}], ids=str
-)
+@pytest.mark.parametrize("shape", [{}, {"block_count": 20, "step_tokens": 7}], ids=str)
 async def test_being_set_aside_does_not_change_a_reply(monkeypatch, shape):
     schema = JsonSchema('{"type": "array", "items": {"enum": ["one", "two", 3, 4]}, "uniqueItems": true}')
     script = babbles(["[", "]", ",", '"', "one", "two", "3", "4", " "])

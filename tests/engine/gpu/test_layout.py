@@ -1,4 +1,5 @@
-from itertools import pairwise
+from itertools import count, islice, pairwise
+from operator import itemgetter
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from formwork.engine.gpu.graphs import token_buckets
 from formwork.engine.gpu.layout import PassBuffers, Tile, Tiling
-from formwork.engine.models.batch import pack
+from formwork.engine.models.batch import BlockTables, pack
 from formwork.engine.models.layers import StatefulLayers
 from formwork.engine.protocols import Segment
 
@@ -34,8 +35,8 @@ def test_tiles_cover_each_token_once_in_each_of_its_splits(spans, tile_tokens, f
     buffers = PassBuffers(StatefulLayers(), CPU, padded, 600 * len(spans), Tiling(tile_tokens, full_load))
     buffers.load(batch, padded)
 
-    count, split_keys, max_splits = buffers.header[:3].tolist()
-    tiles = map(Tile._make, buffers.tiles[: count * len(Tile._fields)].view(count, -1).tolist())
+    length, split_keys, max_splits = buffers.header[:3].tolist()
+    tiles = map(Tile._make, buffers.tiles[: length * len(Tile._fields)].view(length, -1).tolist())
     covered = [
         (tile.first_token + n, tile.position + n, tile.split) for tile in tiles for n in range(tile.tokens)
     ]
@@ -47,6 +48,24 @@ def test_tiles_cover_each_token_once_in_each_of_its_splits(spans, tile_tokens, f
         for split in range(position // split_keys + 1)
     }
     assert buffers.slots[0][len(batch.tokens) : padded].tolist() == [-1] * padding
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3)), min_size=1, unique_by=itemgetter(0)))
+)
+def test_kept_block_tables_follow_sequences_that_grow_leave_and_start_again(passes):
+    kept, lists, blocks = BlockTables(), {}, count(1)
+    for members in passes:
+        for name, growth in members:
+            if growth == 3 or name not in lists:
+                lists[name] = [next(blocks)], [next(blocks)]
+            for pool, table in enumerate(lists[name]):
+                table += islice(blocks, max(growth - pool, 0))
+        segments = [Segment([1], 0, lists[name][0], [], lists[name][1:]) for name, _ in members]
+        tables = kept.update(segments).transpose(0, 2, 1).tolist()
+        assert [tuple(list(filter(None, pool)) for pool in table) for table in tables] == [
+            lists[name] for name, _ in members
+        ]
 
 
 def test_one_long_sequence_is_split_to_fill_the_device():

@@ -54,7 +54,7 @@ def assert_follows_stock(model):
         [each._replace(window_blocks=(each.blocks,) * len(runner.info.windows)) for each in part]
         for part in passes
     ]
-    # Every pass is launched before any logits are asked for, as with several batches in flight.
+    # Every pass is launched before any logits are asked for.
     for hidden, rows in zip([runner.forward(segments) for segments in passes], expected, strict=True):
         torch.testing.assert_close(list(runner.logits(hidden, None)), rows, rtol=0, atol=2e-4)
     return runner
@@ -82,6 +82,16 @@ def test_windows_shared_kv_convolutions_and_recurrences(name):
     sequence.roll_back(2)
     logits = tiny.run(runner, caches.sequence(other).next(), sequence.next())
     assert_close(logits, torch.cat([other_expected, expected[26:]]))
+
+
+def test_a_placeholder_takes_its_token_from_the_device():
+    runner = runner_for(tiny_model())
+    sampled = torch.tensor([-1, 9, 7], dtype=torch.int32, device=KERNEL_DEVICE)
+
+    def segments(first, second):
+        return [Segment([5, first], 0, [0], [1]), Segment([second], 0, [1], [0])]
+
+    assert torch.equal(runner.forward_after(segments(~2, ~0), sampled), runner.forward(segments(7, 0)))
 
 
 def test_adapters_share_a_padded_pass():

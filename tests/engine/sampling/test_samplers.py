@@ -181,7 +181,7 @@ def test_logprobs_come_after_the_mask_and_penalties_and_before_temperature(sampl
     assert samples[2].token == 12
     for index, count in [(0, 3), (2, 0), (3, 2)]:
         expected = logprobs(logits[index], rows[index], legal[index])
-        token, reported = samples[index]
+        token, reported = samples[index].token, samples[index].logprobs
         assert reported.chosen == pytest.approx(float(expected[token]), abs=1e-4)
         best = pytest.approx(expected.topk(count).values.tolist(), abs=1e-4)
         assert [value for _, value in reported.top] == best

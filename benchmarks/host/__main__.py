@@ -1,0 +1,133 @@
+import argparse
+import asyncio
+import gc
+import json
+import random
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from itertools import count, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from benchmarks.host.trees import Subject, build
+from benchmarks.host.workload import SCHEMA, Exchange, conversations, orders
+
+TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+"""It has Llama 3's 128,256 tokens."""
+STOP = "<|im_end|>"
+WORKLOADS = {"free": (conversations, None), "JSON": (orders, json.dumps(SCHEMA))}
+FLOOR = 3
+
+
+class Encoded(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+    text: str
+
+
+class Reading(NamedTuple):
+    host_seconds: float
+    device_seconds: float
+    wall_seconds: float
+    tokens: int
+
+
+def read(subject: Subject) -> Reading:
+    device, tokens = subject.device, subject.engine.totals.generation_tokens
+    return Reading(time.process_time() - device.own_seconds, device.busy_seconds, time.perf_counter(), tokens)
+
+
+async def measure(subject: Subject, work: list[Encoded], schema: str | None, clients: int) -> Reading:
+    """From when half of the first requests have ended until the last is sent: the batch is full."""
+    pending, ended, readings = iter(work), count(1), []
+
+    async def client() -> None:
+        for each in pending:
+            stream = await subject.engine.submit(subject.request(each.prompt, schema))
+            if "".join([getattr(event, "text", "") async for event in stream]) != each.text:
+                sys.exit(f"The engine did not give this reply: {each.text}")
+            if next(ended) == clients // 2 + 1:
+                readings.append(read(subject))
+        readings.append(read(subject))
+
+    for each in work:
+        subject.device.expect(each.prompt, each.reply)
+    tasks = [asyncio.create_task(client()) for _ in range(clients)]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    done.pop().result()
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return Reading._make(after - before for before, after in zip(*readings[:2], strict=True))
+
+
+def encode(
+    exchanges: Iterator[Exchange], tokenizer: Tokenizer, first_tokens: Iterator[int]
+) -> Iterator[Encoded]:
+    for exchange, first in zip(exchanges, first_tokens, strict=False):
+        prompt, reply = (tokenizer.encode(text, add_special_tokens=False).ids for text in exchange)
+        yield Encoded([first, *prompt], reply, exchange.reply)
+
+
+def report(name: str, tree: str, readings: list[Reading]) -> float:
+    micros = [1e6 * each.host_seconds / each.tokens for each in readings]
+    rate = statistics.median(each.tokens / each.wall_seconds for each in readings)
+    busy = statistics.median(each.device_seconds / each.wall_seconds for each in readings)
+    median = statistics.median(micros)
+    print(
+        f"{name}, {tree}: {median:.1f} us a token ({min(micros):.1f} to {max(micros):.1f}); "
+        f"simulated: {rate:,.0f} tokens a second, device busy {busy:.0%}",
+        flush=True,
+    )
+    return median
+
+
+async def count_misses(arguments: argparse.Namespace) -> int:
+    tokenizer = Tokenizer.from_file(hf_hub_download(arguments.tokenizer, "tokenizer.json"))
+    clients, misses, first_tokens = arguments.sequences, 0, count(256)
+    trees = {"now": None} | ({"c5ec40e": arguments.released} if arguments.released else {})
+    subjects = {
+        tree: build(tokenizer, tokenizer.token_to_id(STOP), clients, path) for tree, path in trees.items()
+    }
+    async with AsyncExitStack() as stack:
+        for subject in subjects.values():
+            await stack.enter_async_context(subject.engine)
+        for name in arguments.workloads:
+            exchanges, schema = WORKLOADS[name]
+            encoded = encode(exchanges(random.Random(0)), tokenizer, first_tokens)
+            readings: dict[str, list[Reading]] = {tree: [] for tree in subjects}
+            for _ in range(arguments.rounds):
+                work = list(islice(encoded, clients + clients // 2 + arguments.requests))
+                gc.freeze()  # As the server does once it has loaded.
+                for tree, subject in subjects.items():
+                    readings[tree].append(await measure(subject, work, schema, clients))
+            ours, *theirs = (report(name, tree, each) for tree, each in readings.items())
+            for released in theirs:
+                print(f"{name}: {released / ours:.2f} times less (the floor is {FLOOR})", flush=True)
+                misses += released / ours < FLOOR
+    gc.unfreeze()
+    return misses
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.host", description="Time the host's share of a token."
+    )
+    parser.add_argument("--released", type=Path, help="the source of commit c5ec40e, to compare with")
+    parser.add_argument("--sequences", type=int, default=256)
+    parser.add_argument("--requests", type=int, default=256, help="that end within each timed round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--tokenizer", default=TOKENIZER, help=f"a Hugging Face id; it must have {STOP}")
+    if misses := asyncio.run(count_misses(parser.parse_args())):
+        sys.exit(f"{misses} floors were missed.")
+
+
+if __name__ == "__main__":
+    main()
