@@ -69,7 +69,8 @@ def judged(case: Case, choice: Json) -> Iterator[tuple[Json, Any, bool]]:
     """Each evidence item whose value is not null, the value, and whether the fact that holds it is right."""
     document, true = document_in(choice), facts(case.expected)
     for item in choice.get("evidence", ()) if document else ():
-        value, path, fact = document, (), None
+        path: tuple[str, ...] = ()
+        value, fact = document, None
         for step in item["pointer"].split("/")[1:]:
             if isinstance(value, list):
                 value = value[int(step)]

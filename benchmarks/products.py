@@ -52,7 +52,7 @@ def onednn_int8(weight: Tensor) -> Product:
     """It has one scale for each output, so it could not hold a quantized file's values."""
     reordered = torch.ops.onednn.qlinear_prepack((weight * 20).to(torch.int8), None)
     scales, zeros = torch.ones(OUTPUTS), torch.zeros(OUTPUTS, dtype=torch.int64)
-    rest = (1.0, 0, reordered, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
+    rest: tuple[object, ...] = (1.0, 0, reordered, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")
     return lambda inputs: partial(torch.ops.onednn.qlinear_pointwise, inputs.abs().byte(), *rest)
 
 

@@ -45,7 +45,7 @@ def main(
     cases = load_workload(workload)[:count]
     reports = {}
     for stage, flags in STAGES.items():
-        report = reports[stage] = run(launch("serve", model, *flags), cases, clients)
+        report = reports[stage] = run(launch("serve", model, *flags), cases, clients, busy=False).report
         print(
             f"{stage:24} {report.docs_per_s:.2f} documents/s, {report.tokens_per_pass:.2f} tokens a pass, "
             f"{report.valid} of {report.requests} valid, field accuracy {report.field_accuracy}",

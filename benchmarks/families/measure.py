@@ -118,7 +118,7 @@ def measure_peer(binary: Path, gguf: Path, threads: int) -> dict[int, Speeds]:
         flags = (
             f"-t {threads} -tb {threads} -c {count * CONTEXT} -npp {length} -ntg {DECODE_PASSES} -npl {count}"
         )
-        command = [binary, "-m", gguf, *flags.split(), "--output-format", "jsonl"]
+        command = [str(binary), "-m", str(gguf), *flags.split(), "--output-format", "jsonl"]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         result = json.loads(output[output.index("{") : output.rindex("}") + 1])
         speeds[count] = Speeds(result["speed_pp"], result["speed_tg"])

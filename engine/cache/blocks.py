@@ -42,7 +42,7 @@ class BlockPool:
 
     def share(self, block: int, block_hash: bytes) -> None:
         """Let others find a held block. Its contents must not change again."""
-        if (twin := self._by_hash.get(block_hash)) in self._idle:
+        if (twin := self._by_hash.get(block_hash)) is not None and twin in self._idle:
             # The held copy takes over, or the hash would be lost with the idle one's eviction.
             del self._idle[twin], self._hash_of[twin], self._by_hash[block_hash]
             self._empty.append(twin)

@@ -35,7 +35,8 @@ class Batch:
         self._steps = 0
         if sum(len(segment.tokens) for segment in segments) > info.step_tokens:
             raise ValueError(f"a pass may hold at most {info.step_tokens} tokens")
-        structs, rows, starts, logit_rows, logit_starts = [], [], [0], [], [0]
+        rows: list[Any] = []
+        structs, starts, logit_rows, logit_starts = [], [0], [], [0]
         for index, segment in enumerate(segments):
             _check(segment, info, adapter_count)
             structs.append(self._segment(segment, info, len(rows)))

@@ -40,7 +40,7 @@ class WordStarts:
     @cached_property
     def _marks(self) -> dict[int, tuple[int, ...]]:
         lowered, shapes = self._prompt.lower(), self._prompt.translate(SHAPES)
-        marks = {}
+        marks: dict[int, tuple[int, ...]] = {}
         first = last = second_last = max(len(lowered) - MAX_SOURCE_BYTES, 0)
         for word in _WORD.finditer(lowered, first):
             start = word.start()

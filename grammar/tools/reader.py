@@ -68,7 +68,7 @@ class Reader:
         self._triggers = (
             tuple(each.trigger.encode() for each in form.variants if each.trigger) or self._first_heads
         )
-        self._trigger_start: bytes = commonprefix(self._triggers)  # noqa: RUF071 (bytes, not paths)
+        self._trigger_start = commonprefix(self._triggers) or b""  # noqa: RUF071 (bytes, not paths)
         name = re.escape(form.before_name) + "(.+?)" + (re.escape(form.before_arguments) or "(?=<)")
         openings = "|".join(re.escape(each.opening.lstrip()) for each in form.variants)
         self._first_head = re.compile(rf"\s*(?:{openings}){name}".encode())

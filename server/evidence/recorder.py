@@ -80,7 +80,7 @@ class EvidenceRecorder:
 
     def items(self) -> list[dict[str, Any]]:
         """One for each finished leaf of the answer, or of the calls' arguments."""
-        documents: dict[int | None, _Document] = {**self._calls}
+        documents: dict[int | None, _Document] = dict(self._calls.items())
         if self._answers_in_json and not documents:
             documents[None] = _Document()
             documents[None].add(bytes(self._reply), 0, len(self._reply))

@@ -184,7 +184,7 @@ def _with_arguments(messages: list[Json], convert: Callable[[Json], object]) -> 
 
 
 def _arguments_object(call: Json) -> Json:
-    arguments = call["function"].get("arguments") or {}
+    arguments: Any = call["function"].get("arguments") or {}
     with suppress(TypeError, ValueError):
         arguments = from_json(arguments)
     # A call that was cut off is not JSON. Its text is kept as one argument.

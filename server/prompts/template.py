@@ -76,7 +76,7 @@ class Template:
             tool_format = choose_format(
                 self._try(*basic.arrange(write_calls(loop), [])) if listing == "note" else prompt
             )
-            if tool_format.native and probes.TOOL["description"] in prompt:
+            if tool_format.native and str(probes.TOOL["description"]) in prompt:
                 yield replace(shaping, tool_format=tool_format)
                 as_text = partial(history.with_calls_as_text, tool_format=tool_format)
                 yield replace(shaping, tool_format=tool_format, write_calls=as_text)

@@ -45,6 +45,7 @@ def _feed_forward(builder: Builder, layer: Any, activation: str) -> Part:
     shared = getattr(layer, "shared_mlp", None)
     shared = shared and joined_mlp(builder, activation, shared.input_linear, shared.output_linear)
     if not (sparse := layer.block_sparse_moe):
+        assert shared
         return shared
     experts = gated_experts(builder, activation, sparse.experts)
     return mixture(builder, sparse.router, experts, sparse.router.top_k, shared)

@@ -93,7 +93,8 @@ class Packer:
             raise ValueError(f"a matrix has {inputs} inputs, which is not a multiple of {GRAIN}")
         order = None
         if isinstance(weight, PermutedMatrix):
-            weight, order = weight.stored, weight.inputs.numpy().astype(np.int32)
+            order = weight.inputs.numpy().astype(np.int32)
+            weight = weight.stored
         read = self._readers.choose(weight, precision)
         layout, size = self._lay_out(read(slice(0, 1)), outputs, order is not None)
         data = self._arena.empty(size, dtype=torch.uint8).numpy()

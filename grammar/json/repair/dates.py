@@ -76,7 +76,7 @@ def _parses(text: str) -> Iterator[tuple[datetime, datetime]]:
             yield first, second
 
 
-def _offset(name: str, seconds: int) -> int:
+def _offset(name: str | None, seconds: int | None) -> int | None:
     """dateutil gives None for a zone that only has a name. `CST` and `IST` have several meanings."""
     return seconds
 
