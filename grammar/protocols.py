@@ -1,5 +1,6 @@
 """How the engine sees a constraint, and how a guide sees a backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -124,11 +125,18 @@ class Grammar(Protocol):
     def checked_on_close(self) -> tuple[str, ...]:
         """JSON pointers of the keywords that value checks enforce, and the mask does not."""
 
-    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
+    def guide(
+        self,
+        close_within: int | None = None,
+        source: str = "",
+        leading_space: bool = False,
+        descriptions: Sequence[str] = (),
+    ) -> Guide:
         """Check out a guide at position 0.
 
         Quotes are passages of `source`. It also shows which repeats and number formats to expect.
         With `leading_space`, the first token may start with a space that is no part of the text.
+        `descriptions` were shown to the model, and are not taken as values.
 
         With `close_within`, its masks steer to a valid ending within that many tokens, the stop
         token included. Raises `ConstraintRefused` if even the shortest document is longer.

@@ -153,7 +153,7 @@ def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
 def start_guide(request: Request, grammar: Grammar, written: tuple[int, ...], room: int) -> Guide:
     """A guide at the end of `written`, for an answer of at most `room` more tokens."""
     close_within = room + len(written) if request.close_on_length else None
-    guide = grammar.guide(close_within, request.source, request.leading_space)
+    guide = grammar.guide(close_within, request.source, request.leading_space, request.descriptions)
     if not all(map(guide.accept, written)):
         guide.release()
         raise InvalidRequest("The message to continue is not the start of a valid reply.", "written")

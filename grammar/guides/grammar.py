@@ -1,5 +1,7 @@
 """A compiled constraint over any matcher. It puts together the guides of its sequences."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from formwork.grammar.backends import Backends, MatcherPool
@@ -19,12 +21,18 @@ class MatcherGrammar:
         self.pool = pool
         self.backends = backends
 
-    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
+    def guide(
+        self,
+        close_within: int | None = None,
+        source: str = "",
+        leading_space: bool = False,
+        descriptions: Sequence[str] = (),
+    ) -> Guide:
         plain = self.plain_guide(Passages(source))
-        guide = self.wrap(plain, close_within)
+        guide = self.wrap(plain, close_within, descriptions)
         return LeadingSpaceGuide(guide, self.backends) if leading_space else guide
 
-    def wrap(self, plain: MatcherGuide, close_within: int | None) -> Guide:
+    def wrap(self, plain: MatcherGuide, close_within: int | None, descriptions: Sequence[str]) -> Guide:
         return plain if close_within is None else ClosingGuide(plain, close_within, self.find_ending)
 
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:

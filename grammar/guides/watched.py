@@ -118,6 +118,10 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         self.truncate(min(self.position_of(len(prefix) - 1) for prefix in dead if text.startswith(prefix)))
         return len(self.tokens)
 
+    def forbid(self, prefix: bytes) -> None:
+        """Rule out a valid text that goes on from the present one."""
+        self._dead.add({prefix}, self.offsets[self._floor])
+
     def _rest_of_word(self) -> list[int]:
         cursor = self.cursor()
         text, needed = cursor.continuation() if cursor else (b"", 0)

@@ -1,5 +1,7 @@
 """The grammar of a JSON schema."""
 
+from collections.abc import Sequence
+
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.guides.grammar import MatcherGrammar
@@ -22,9 +24,11 @@ class JsonGrammar(MatcherGrammar):
         # The tables are built here, and not in the middle of a step.
         free_tokens(backends.vocabulary)
 
-    def wrap(self, plain: MatcherGuide, close_within: int | None) -> Guide:
+    def wrap(self, plain: MatcherGuide, close_within: int | None, descriptions: Sequence[str]) -> Guide:
         assert isinstance(plain, WatchedGuide)
-        return RepairingGuide(super().wrap(plain, close_within), plain, close_within)
+        return RepairingGuide(
+            super().wrap(plain, close_within, descriptions), plain, close_within, descriptions
+        )
 
 
 class SchemaGrammar(JsonGrammar):

@@ -5,13 +5,13 @@ import dataclasses
 from pydantic import AliasChoices, Field
 
 from formwork.engine.request import Request
-from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
+from formwork.grammar.constraints import Constraint, JsonSchema, Tool, ToolCalls
 from formwork.server.api.constraints import GivenConstraint, Index, schema_text
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.tools import Offer, ToolFields
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
-from formwork.server.prompts.descriptions import describe_schema
+from formwork.server.prompts.descriptions import Description, list_descriptions, missing_descriptions
 from formwork.server.prompts.prompter import Conversation, Prompter
 from formwork.server.prompts.thinking import Effort, ThinkingWish
 
@@ -49,7 +49,7 @@ class ConversationBody(GenerationBody, ToolFields):
         constraint = calls or (answer.constraint if answer else None)
         # The plain tool format's prompt shows the answer's schema itself.
         schema = calls.answer if calls and prompter.tool_format.native else constraint
-        notes = self._schema_notes(schema, messages, bool(calls)) if isinstance(schema, JsonSchema) else ""
+        notes, descriptions = self._schema_notes(schema, messages, bool(calls))
         conversation = Conversation(
             messages,
             functions,
@@ -63,6 +63,7 @@ class ConversationBody(GenerationBody, ToolFields):
         prompt = prompter.render(conversation, self.PROMPT_FIELD)
         return dataclasses.replace(
             self.engine_request(prompt.tokens, constraint, logprobs),
+            descriptions=tuple(description.text for description in descriptions),
             thinking=prompt.thinking,
             written=prompt.written,
             leading_space=prompter.leading_space and not prefill,
@@ -111,11 +112,15 @@ class ConversationBody(GenerationBody, ToolFields):
             quote=options.quote,
         )
 
-    def _schema_notes(self, schema: JsonSchema, messages: list[Json], beside_tools: bool) -> str:
-        if self.show_schema is False:
-            return ""
+    def _schema_notes(
+        self, schema: Constraint | None, messages: list[Json], beside_tools: bool
+    ) -> tuple[str, list[Description]]:
+        """What to add to the prompt, and the descriptions that the model has from there alone."""
+        if self.show_schema is False or not isinstance(schema, JsonSchema):
+            return "", []
         purpose = "".join(given.purpose for given in self.formats().values())
+        missing = missing_descriptions(schema.text, purpose, "\n".join(each["content"] for each in messages))
         if beside_tools or self.show_schema:
             lead = "Call a tool if you need one. Give your final answer as" if beside_tools else "Answer in"
-            return f"{lead} JSON that follows this schema. {purpose}".strip() + f"\n{schema.text}"
-        return describe_schema(schema.text, purpose, "\n".join(message["content"] for message in messages))
+            return f"{lead} JSON that follows this schema. {purpose}".strip() + f"\n{schema.text}", missing
+        return list_descriptions(missing), missing

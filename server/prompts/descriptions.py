@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "then", "else")
@@ -12,17 +12,24 @@ _SEARCH_BUDGET = 2**27
 """Descriptions times characters of prompt. Past it, repeating a description is cheaper than finding it."""
 
 
-def describe_schema(schema_text: str, purpose: str, prompt: str) -> str:
-    """The descriptions that `prompt` lacks, or "" if there are none."""
+class Description(NamedTuple):
+    label: str
+    """The path of its value."""
+    text: str
+
+
+def missing_descriptions(schema_text: str, purpose: str, prompt: str) -> list[Description]:
+    """Those that `prompt` lacks."""
     described = [("", purpose)]
     if '"description"' in schema_text:
         described += _descriptions(json.loads(schema_text))
     searched = prompt if len(described) * len(prompt) <= _SEARCH_BUDGET else ""
-    lines = [
-        f"- {label}: {text}" if label else text
-        for label, text in dict.fromkeys((label, text.strip()) for label, text in described)
-        if text not in searched
-    ]
+    distinct = dict.fromkeys(Description(label, text.strip()) for label, text in described)
+    return [description for description in distinct if description.text not in searched]
+
+
+def list_descriptions(descriptions: list[Description]) -> str:
+    lines = [f"- {label}: {text}" if label else text for label, text in descriptions]
     return "\n".join(["Answer in JSON, as described here.", *lines]) if lines else ""
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count, groupby
+from typing import Any
 
 from pydantic_core import from_json
 

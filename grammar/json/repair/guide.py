@@ -5,11 +5,12 @@ Only the mask is wider than the schema. A token outside the schema is refused li
 never sees them. When the value ends, `recover` goes back, and the text is held to its readings.
 """
 
+import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.guides.wrapper import GuideWrapper
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
+from formwork.grammar.json.repair.echoes import Echo, Echoes
 from formwork.grammar.json.repair.free import FreeValue, Misstep, free_tokens
 from formwork.grammar.json.repair.loops import Loop, find_loop, held_by_loops
 from formwork.grammar.json.repair.places import free_value
@@ -47,13 +49,16 @@ class _Replacement(NamedTuple):
 
 
 class RepairingGuide(GuideWrapper):
-    def __init__(self, inner: Guide, plain: WatchedGuide[Any], limit: int | None) -> None:
+    def __init__(
+        self, inner: Guide, plain: WatchedGuide[Any], limit: int | None, descriptions: Sequence[str]
+    ) -> None:
         """`inner` is `plain`, or wraps it in order to close within `limit` tokens."""
         super().__init__(inner)
         self._plain = plain
         self._limit = limit
         self._vocabulary = plain.backends.vocabulary
         self._free_tokens = free_tokens(self._vocabulary)
+        self._echoes = Echoes(descriptions) if descriptions else None
         self._detour: _Detour | None = None
         self._replacement = _Replacement(0, [])
         self._repaired: dict[Hashable, tuple[int, Intervention] | None] = {}
@@ -101,7 +106,7 @@ class RepairingGuide(GuideWrapper):
                 return False
         if not self.inner.accept(token):
             return False
-        if self._loop():
+        if self._loop() or self._echo():
             self.inner.truncate(self._position - 1)
             return False
         return True
@@ -116,7 +121,7 @@ class RepairingGuide(GuideWrapper):
             return self._position
         if refused is not None:
             if self.inner.accept(refused):
-                return self._end_loop()
+                return self._end_echo(echo) if (echo := self._echo()) else self._end_loop()
             if (value := self._free_value()) and self._was_widened_for(value, refused):
                 detour = self._detour = _Detour(value, refused)
                 return (
@@ -164,11 +169,19 @@ class RepairingGuide(GuideWrapper):
         loop = find_loop(cursor, self._plain.offsets[-2]) if cursor else None
         return loop if loop and loop not in self._repaired else None
 
+    def _echo(self) -> Echo | None:
+        """One that the last token has completed."""
+        if self._echoes is None or (cursor := self._cursor()) is None:
+            return None
+        echo = self._echoes.find(cursor, self._plain.offsets[-2])
+        return echo if echo and echo not in self._repaired else None
+
     def _held(self) -> int:
         if (cursor := self._cursor()) is None:
             return NOTHING_HELD
         value = free_value(cursor)
-        return min(held_by_loops(cursor), value.start if value else NOTHING_HELD)
+        by_echo = self._echoes.held(cursor) if self._echoes else NOTHING_HELD
+        return min(held_by_loops(cursor), by_echo, value.start if value else NOTHING_HELD)
 
     def _rests(self) -> list[bytes]:
         """What may come next, while a replacement is being written."""
@@ -217,6 +230,18 @@ class RepairingGuide(GuideWrapper):
         self._repaired[loop] = loop.end, Intervention(loop.pointer, "loop_ended", call=cursor.call)
         # After a member, whitespace can lead only to the closing bracket.
         return self._replace(loop.end, [loop.closer, b" ", b"\n"], loop)
+
+    def _end_echo(self, echo: Echo) -> int:
+        cursor, text = self._cursor(), bytes(self._plain.text)
+        assert cursor
+        original = json.loads(text[echo.start : echo.end])
+        kind: Literal["nulled", "rewritten"] = "nulled" if echo.may_be_null else "rewritten"
+        self._repaired[echo] = echo.start, Intervention(echo.pointer, kind, original, cursor.call)
+        if echo.may_be_null:
+            return self._replace(echo.start, [b"null"], echo)
+        self.inner.truncate(self._plain.position_of(echo.start + 1))
+        self._plain.forbid(text[: echo.start] + echo.beginning)
+        return self._position
 
     def _forget_from(self, offset: int) -> None:
         """The text from here on has been taken back, so its repairs are no longer reported."""

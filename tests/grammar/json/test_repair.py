@@ -15,11 +15,12 @@ STATUS = {"enum": ["done", "in_progress", "blocked"]}
 
 @pytest.fixture(params=[True, False], ids=["forced runs", "masks alone"])
 def reply_to(request, grammar_of, vocabulary):
-    def reply_to(schema, *values, source="", limit=None):
+    def reply_to(schema, *values, source="", limit=None, descriptions=()):
         """The model tries each of the values' texts, for the key `a`."""
         grammar = grammar_of(record(a=schema, z={"const": 0}), strict=True)
         model = meaning(vocabulary, *(f'{{"a": {value}, "z": 0}}' for value in values))
-        reply = generate(grammar.guide(limit, source), vocabulary, model, limit or 900, request.param)
+        guide = grammar.guide(limit, source, descriptions=descriptions)
+        reply = generate(guide, vocabulary, model, limit or 900, request.param)
         reply.value = json.loads(decode(vocabulary, reply.tokens))["a"]
         return reply
 
@@ -75,6 +76,34 @@ def test_a_value_in_form_takes_no_more_samples_than_without_repairs(grammar_of, 
     model = meaning(vocabulary, f'{{"a": {written}, "b": "x"}}')
     repaired = generate(grammar.guide(source=f"It says {written}."), vocabulary, model, 50)
     assert vars(repaired) == vars(generate(grammar.plain_guide(None), vocabulary, model, 50))
+
+
+DESCRIPTIONS = ("Country", "The name of the business that sent it, as printed.")
+
+
+@pytest.mark.parametrize("limit", [None, 60])
+@pytest.mark.parametrize("echo", ["country", DESCRIPTIONS[1], "The name of the business"])
+def test_a_description_is_not_a_value(reply_to, echo, limit):
+    asked = {"source": "From The Body Shop.", "descriptions": DESCRIPTIONS, "limit": limit}
+    reply = reply_to(TEXT, f'"{echo}"', '"The Body Shop"', **asked)
+    assert (reply.value, reply.interventions) == ("The Body Shop", (Intervention("/a", "rewritten", echo),))
+    reply = reply_to({"type": ["string", "null"]}, f'"{echo}"', **asked)
+    assert (reply.value, reply.interventions) == (None, (Intervention("/a", "nulled", echo),))
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "source"),
+    [
+        (TEXT, "Country", "She sings country."),
+        (TEXT, "The name", ""),
+        (TEXT, "Country Life", ""),
+        ({"enum": ["Country", "Rock"]}, "Country", ""),
+        (TEXT | {"pattern": "^Country$"}, "Country", ""),
+    ],
+)
+def test_a_value_may_resemble_a_description(reply_to, schema, value, source):
+    reply = reply_to(schema, f'"{value}"', source=source, descriptions=DESCRIPTIONS)
+    assert (reply.value, reply.interventions) == (value, ())
 
 
 def test_only_the_mask_is_wider(grammar_of, vocabulary):

@@ -2,7 +2,7 @@ import json
 
 from pydantic import BaseModel, Field
 
-from formwork.server.prompts.descriptions import describe_schema
+from formwork.server.prompts.descriptions import list_descriptions, missing_descriptions
 
 
 class Person(BaseModel):
@@ -19,7 +19,7 @@ class Team(BaseModel):
 
 
 def lines(schema, purpose="", prompt=""):
-    return describe_schema(json.dumps(schema), purpose, prompt).splitlines()[1:]
+    return list_descriptions(missing_descriptions(json.dumps(schema), purpose, prompt)).splitlines()[1:]
 
 
 def test_descriptions_are_listed_by_path_through_references_and_recursion():
@@ -34,7 +34,7 @@ def test_descriptions_are_listed_by_path_through_references_and_recursion():
 def test_what_the_prompt_already_says_is_left_out():
     schema = Team.model_json_schema()
     assert lines(schema, prompt="As on the door. Someone on the team.") == ["- members.age: In years"]
-    assert describe_schema(json.dumps(schema), "", json.dumps(schema)) == ""
+    assert missing_descriptions(json.dumps(schema), "", json.dumps(schema)) == []
 
 
 def test_a_described_constant_is_shown_with_its_value():
