@@ -1,21 +1,32 @@
 """The playground: static files that use the same routes as any other client."""
 
+import json
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, Response
+
+from formwork.grammar.schema.reading import keywords
+from formwork.server.media import limits
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
 # Not left to `mimetypes`, which follows the machine's settings: a browser runs no mislabelled module.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
+}
+_CONSTANTS = {
+    "KEYWORDS": sorted(keywords.KEYWORDS),
+    "HOLD_SCHEMAS": sorted(keywords.ONE_CHILD | keywords.CHILD_LIST),
+    "MAP_TO_SCHEMAS": sorted(keywords.CHILD_MAP | {"$defs", "definitions"}),
+    "IMAGE_FORMATS": limits.FORMATS,
+    "IMAGE_BYTES": limits.IMAGE_BYTES,
 }
 
 router = APIRouter(include_in_schema=False)
@@ -24,6 +35,13 @@ router = APIRouter(include_in_schema=False)
 @router.api_route("/", methods=["GET", "HEAD"])
 async def page() -> FileResponse:
     return await asset("index.html")
+
+
+@router.api_route("/playground/constants.js", methods=["GET", "HEAD"])
+async def constants() -> Response:
+    """What the page checks before it sends a request, so that it keeps no copy of the server's tables."""
+    module = "".join(f"export const {name} = {json.dumps(value)};\n" for name, value in _CONSTANTS.items())
+    return Response(module, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)
 
 
 @router.api_route("/playground/{name}", methods=["GET", "HEAD"])

@@ -1,9 +1,18 @@
-// One answer's card: its tokens, their origins, and what they cost.
+// One answer's card: its fields, its tokens with their origins, and what they cost.
 
 import { element, withCode } from "./dom.js";
 
+const INTERVENTIONS = {
+  rewritten: "was put into the schema's format by the server.",
+  loop_ended: "kept repeating itself, so the server ended it.",
+  closed: "was ended by the server, to fit the token limit.",
+  nulled: "was set to null by the server.",
+};
+
 export class Answer {
   root = document.querySelector("#answer").content.firstElementChild.cloneNode(true);
+  text = "";
+  evidence = null;
   seconds = null;
   tokens = null;
   passes = null;
@@ -12,10 +21,6 @@ export class Answer {
   constructor(title, state = "idle", label = "") {
     this.#part("h2").textContent = title;
     this.setState(state, label);
-  }
-
-  get text() {
-    return this.#part(".content").textContent;
   }
 
   get ended() {
@@ -28,8 +33,9 @@ export class Answer {
   }
 
   /** Shows the chunks as they come. `send` starts the request, so that the time includes all of it. */
-  async receive(send, { constrained }) {
+  async receive(send, { kind, limit }) {
     const started = performance.now();
+    let lastUsage = null;
     let finishReason = null;
     this.setState("streaming", "Generating");
     for await (const {
@@ -37,13 +43,28 @@ export class Answer {
       usage,
     } of await send()) {
       this.#addTokens(choice?.token_origins ?? []);
+      this.text += choice?.delta.content ?? "";
+      this.evidence = choice?.evidence ?? this.evidence;
+      for (const intervention of choice?.interventions ?? []) this.warn(describe(intervention));
       finishReason = choice?.finish_reason ?? finishReason;
       this.seconds = (performance.now() - started) / 1000;
       this.#setFigure("time", `${this.seconds.toFixed(2)} s`);
-      if (usage) this.#showUsage(usage);
+      if (usage) this.#showUsage((lastUsage = usage));
     }
-    if (finishReason === "stop") this.setState("complete", constrained ? "✓ Valid" : "Complete");
-    else this.setState("cut", "Cut off at the limit");
+    if (finishReason === "stop") return this.setState("complete", kind === "none" ? "Complete" : "✓ Valid");
+    this.setState("cut", "Cut off");
+    this.warn(whyCutOff(lastUsage, limit));
+  }
+
+  warn(message) {
+    this.#part(".warnings").append(element("li", {}, ...withCode(message)));
+  }
+
+  /** Puts `rows` in front of the tokens, with a switch between the two. */
+  showFields(rows) {
+    this.#part(".fields").replaceChildren(rows);
+    this.#part(".views").hidden = false;
+    this.#part(".sheet").scrollTop = 0;
   }
 
   fail(label, message) {
@@ -85,6 +106,21 @@ export class Answer {
   #part(selector) {
     return this.root.querySelector(selector);
   }
+}
+
+function describe({ pointer, kind, original }) {
+  const subject = pointer ? `\`${pointer}\`` : "The answer";
+  return `${subject} ${INTERVENTIONS[kind]}${original ? ` The model wrote \`${original}\`.` : ""}`;
+}
+
+function whyCutOff({ completion_tokens: tokens, total_tokens: total, completion_tokens_details }, limit) {
+  const thinking = completion_tokens_details.reasoning_tokens;
+  const cause =
+    limit && tokens >= limit
+      ? `The answer reached ${limit} tokens. Raise Token limit, or clear it, and run again.`
+      : `The prompt and the answer filled the context, at ${total} tokens. Shorten the prompt, or start ` +
+        "the server with a higher `--max-context` or `--kv-cache-tokens`.";
+  return thinking ? `${cause} Thinking took ${thinking} tokens.` : cause;
 }
 
 /** A headline and a sentence on how two finished answers compare. */

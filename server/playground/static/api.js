@@ -2,6 +2,9 @@
 
 export const BASE_URL = new URL("v1", document.baseURI).href;
 
+const UNREACHABLE = "The server can't be reached. Check that it is running, and run again.";
+const LOST = "The connection to the server was lost before the answer ended. Run again once it is back.";
+
 export class ApiError extends Error {
   constructor(error, status) {
     super(error.message);
@@ -9,15 +12,17 @@ export class ApiError extends Error {
   }
 }
 
+/** Browsers report a network failure as a TypeError, in words that say nothing to a user. */
+const explain = (message) => (error) => {
+  throw error instanceof TypeError ? new Error(message) : error;
+};
+
 /** A POST where there is a `body`, and otherwise a GET. */
 export async function call(route, { key, body, signal }) {
+  if (/[^ -~]/.test(key)) throw new ApiError({ message: "An API key has only ASCII characters." }, 401);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(`${BASE_URL}/${route}`, {
-    method: body ? "POST" : "GET",
-    headers,
-    body,
-    signal,
-  });
+  const request = { method: body ? "POST" : "GET", headers, body, signal };
+  const response = await fetch(`${BASE_URL}/${route}`, request).catch(explain(UNREACHABLE));
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   throw new ApiError(error ?? { message: `The server answered ${response.status}.` }, response.status);
@@ -25,8 +30,9 @@ export async function call(route, { key, body, signal }) {
 
 export async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const next = () => reader.read().catch(explain(LOST));
   let pending = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  for (let read = await next(); !read.done; read = await next()) {
     const lines = (pending + read.value).split("\n");
     pending = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
@@ -37,5 +43,5 @@ export async function* chunksOf(response) {
       yield chunk;
     }
   }
-  throw new Error("The connection closed before the answer ended.");
+  throw new Error(LOST);
 }

@@ -1,3 +1,5 @@
+export const $ = (selector) => document.querySelector(selector);
+
 /** Strings among the children become text, never markup. */
 export function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -8,4 +10,13 @@ export function element(tag, properties, ...children) {
 /** The server's messages put names between backticks. */
 export function withCode(message) {
   return message.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
+}
+
+let toastTimer = null;
+
+/** Shows a message for about as long as it takes to read. */
+export function toast(message) {
+  $("#toast").textContent = message;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => $("#toast").replaceChildren(), 1500 + 60 * message.length);
 }

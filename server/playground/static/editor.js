@@ -38,10 +38,9 @@ export class Editor {
     this.#input.ariaInvalid = null;
   }
 
-  /** Shows the reason under the line of `place`, or under the last line where there is no place. */
-  refuse(reason, place) {
+  /** Marks `place` as far as its first line goes, and shows the reason under it. */
+  refuse(reason, { start, end }) {
     const text = this.#input.value;
-    const { start, end } = place ?? { start: text.length, end: text.length };
     const linesBefore = text.slice(0, start).split("\n");
     const line = this.#mirror.children[linesBefore.length - 1];
     const from = linesBefore.at(-1).length;

@@ -25,6 +25,24 @@ export const EXAMPLES = [
 }`,
   },
   {
+    name: "Quotes",
+    system: "Extract the invoice as JSON.",
+    prompt:
+      "Harbour Lane Print Works\nInvoice number: INV-20417\nBill to: Northfield Cycling Club\n" +
+      "500 race posters, 310.00\nTotal due: 372.00",
+    kind: "json",
+    constraint: `{
+  "type": "object",
+  "properties": {
+    "seller": {"type": "string", "x-quote": true},
+    "invoice_number": {"type": "string", "x-quote": true},
+    "bill_to": {"type": "string", "x-quote": true},
+    "total_due": {"type": "number"}
+  },
+  "required": ["seller", "invoice_number", "bill_to", "total_due"]
+}`,
+  },
+  {
     name: "Nested list",
     system: "Extract the order as JSON.",
     prompt: "Sam Rivera ordered pizza (quantity 2), salad (quantity 1) and lemonade (quantity 3).",

@@ -1,7 +1,10 @@
 // A request, as JSON text and as code. It is an object of field names to JSON *text*, so that a schema
 // travels exactly as it was typed.
 
+import { InputError } from "./errors.js";
 import { asPython } from "./json.js";
+import { checkRegex } from "./regex.js";
+import { readSchema } from "./schema.js";
 
 const quote = JSON.stringify;
 const indent = (text, by) => text.replaceAll("\n", `\n${by}`);
@@ -15,39 +18,49 @@ export function encode(values) {
   return Object.fromEntries(Object.entries(values).map(([name, value]) => [name, quote(value)]));
 }
 
-/** Throws a SyntaxError where a schema is not JSON. */
-export function constraintFields({ kind, constraint, strict }) {
-  if (kind === "none") return {};
-  if (kind === "json") {
-    // A byte-order mark comes along with text pasted from some files.
-    const schema = constraint.replace(/^\uFEFF/, " ");
-    JSON.parse(schema);
-    const named = asJson({ ...encode({ name: "answer", strict }), schema: schema.trim() });
-    return { response_format: asJson({ type: quote("json_schema"), json_schema: named }) };
+/** The fields that carry the form's constraint, and warnings about it. Throws an InputError. */
+export function readConstraint({ kind, constraint, strict, quotes }) {
+  if (kind === "none") return { fields: {}, warnings: [] };
+  if (!constraint.trim()) {
+    throw new InputError("No constraint", "The constraint is empty. Write one, or choose None.", "constraint");
   }
+  if (kind === "json") {
+    const { schema, warnings } = readSchema(constraint);
+    const named = asJson({ ...encode({ name: "answer", strict }), schema });
+    const fields = {
+      response_format: asJson({ type: quote("json_schema"), json_schema: named }),
+      ...(quotes && encode({ structured_outputs: { quote: true } })),
+    };
+    return { fields, warnings };
+  }
+  if (kind === "regex") checkRegex(constraint);
   const options = constraint
     .split("\n")
     .map((line) => line.trim())
     .filter(Boolean);
   const value = { regex: constraint.replace(/\n+$/, ""), choice: options, grammar: constraint }[kind];
-  return encode({ structured_outputs: { [kind]: value } });
+  return { fields: encode({ structured_outputs: { [kind]: value } }), warnings: [] };
 }
 
-export function requestFields(form) {
+/** All fields but the constraint's. Throws an InputError. */
+export function promptFields({ model, system, prompt, images, temperature, limit }) {
+  if (!prompt.trim() && !images.length) {
+    throw new InputError("No prompt", "The prompt is empty. Write one, or add an image.", "prompt");
+  }
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
   const messages = [
-    { role: "system", content: form.system },
-    { role: "user", content: form.prompt },
+    ...(system.trim() ? [["system", system]] : []),
+    ["user", parts.length ? [...parts, { type: "text", text: prompt }] : prompt],
   ];
-  const lines = messages
-    .filter(({ content }) => content.trim())
-    .map(({ role, content }) => `{"role": "${role}", "content": ${quote(content)}}`);
+  const lines = messages.map(([role, content]) => `{"role": "${role}", "content": ${quote(content)}}`);
   return {
-    model: quote(form.model),
+    model: quote(model),
     messages: `[${block(lines)}]`,
-    ...encode({ temperature: form.temperature, max_tokens: form.limit }),
-    ...constraintFields(form),
+    ...encode({ temperature, ...(limit && { max_tokens: limit }) }),
   };
 }
+
+export const evidenceField = ({ kind }) => (kind === "json" ? encode({ evidence: true }) : {});
 
 // Copied code reads the key from the environment, since code gets pasted in public.
 
@@ -57,12 +70,14 @@ export function curlCode(fields, baseUrl, needsKey) {
     `curl ${shellQuote(`${baseUrl}/chat/completions`)}`,
     "-H 'Content-Type: application/json'",
     ...(needsKey ? ['-H "Authorization: Bearer $FORMWORK_API_KEY"'] : []),
-    `-d ${shellQuote(asJson(fields))}\n`,
+    // An image is too long for an argument.
+    `--data-binary @- <<'EOF'\n${asJson(fields)}\nEOF\n`,
   ].join(" \\\n  ");
 }
 
-export function pythonCode({ structured_outputs, ...known }, baseUrl, needsKey) {
-  const keywords = structured_outputs ? { ...known, extra_body: asJson({ structured_outputs }) } : known;
+export function pythonCode({ structured_outputs, evidence, ...known }, baseUrl, needsKey) {
+  const extra = { ...(structured_outputs && { structured_outputs }), ...(evidence && { evidence }) };
+  const keywords = Object.keys(extra).length ? { ...known, extra_body: asJson(extra) } : known;
   return [
     ...(needsKey ? ["import os", ""] : []),
     "from openai import OpenAI",
@@ -71,6 +86,8 @@ export function pythonCode({ structured_outputs, ...known }, baseUrl, needsKey) 
     "reply = client.chat.completions.create(",
     ...Object.entries(keywords).map(([name, json]) => `    ${name}=${indent(asPython(json), "    ")},`),
     ")",
-    "print(reply.choices[0].message.content)\n",
+    "print(reply.choices[0].message.content)",
+    ...(evidence ? ["print(reply.choices[0].evidence)"] : []),
+    "",
   ].join("\n");
 }
