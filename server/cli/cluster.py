@@ -11,8 +11,9 @@ from formwork.server.cluster.settings import ClusterSettings
 @with_settings(ClusterSettings, argument="model")
 def cluster(settings: ClusterSettings) -> None:
     """Serve a model from several replicas, on Ray Serve."""
-    from formwork.server.cli.loading import fail, report
+    from formwork.server.cli.loading import fail
     from formwork.server.http.listener import bind
+    from formwork.server.observability.logs import report
 
     if not find_spec("ray"):
         fail('this command needs the cluster extra. In the checkout, run: pip install ".[cluster]"')
@@ -21,9 +22,12 @@ def cluster(settings: ClusterSettings) -> None:
     # Otherwise Ray drops one replica's log lines where they resemble another's.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     report("Joining Ray" if settings.address else "Starting Ray")
-    from formwork.server.cluster.running import run
+    from formwork.server.cluster.running import ClusterFailed, run
 
-    run(with_absolute_paths(settings))
+    try:
+        run(with_absolute_paths(settings))
+    except ClusterFailed as error:
+        fail(str(error))
 
 
 def with_absolute_paths(settings: ClusterSettings) -> ClusterSettings:

@@ -8,10 +8,10 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
-from formwork.server.cli.loading import freeze_heap, report
 from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.relay import Relayed, play
-from formwork.server.observability.logs import configure_logging
+from formwork.server.heap import freeze_heap
+from formwork.server.observability.logs import configure_logging, report
 from formwork.server.settings import Settings
 
 REPLICA_HEADER = b"x-formwork-replica"

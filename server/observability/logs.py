@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
@@ -10,6 +11,11 @@ from formwork.server.settings import Settings
 
 logger = logging.getLogger("formwork")
 request_fields: ContextVar[dict[str, Any] | None] = ContextVar("request_fields", default=None)
+
+
+def report(message: str) -> None:
+    """A line of progress for whoever started the process, whatever the log's level and format."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def note(**fields: Any) -> None:

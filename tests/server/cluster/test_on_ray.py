@@ -1,14 +1,16 @@
 """`formwork cluster` with two replicas of the real model, on a Ray of its own."""
 
 import json
+import os
 import shutil
 import time
 from ipaddress import ip_address
+from unittest.mock import patch
 
 import httpx
 import psutil
 import pytest
-from openai import APIError, BadRequestError, OpenAI
+from openai import APIError, BadRequestError, NotFoundError, OpenAI
 from pydantic import BaseModel
 
 from benchmarks.launch import MODEL, launch
@@ -31,7 +33,9 @@ def cluster(tmp_path_factory):
     for name in ("server", "engine", "grammar"):
         (folder / f"{name}.py").write_text("raise SystemExit('The wrong module was imported.')")
     flags = ["--replicas=2", "--device=cpu", "--kv-cache-tokens=4096", f"--api-key={KEY}"]
-    with launch("cluster", MODEL, *flags, cwd=folder) as server:
+    # As on an overloaded machine, Serve loses patience with its first proxy and kills it.
+    impatient = patch.dict(os.environ, RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="0.2")
+    with impatient, launch("cluster", MODEL, *flags, cwd=folder) as server:
         wait_until(lambda: httpx.get(f"{server.url}/health").json().get("replicas") == 2, 200)
         yield server
 
@@ -73,6 +77,10 @@ def test_an_earlier_response_is_found_again(client):
             previous_response_id=earlier and earlier.id,
         )
         assert earlier.output_text
+        assert client.responses.retrieve(earlier.id).output_text == earlier.output_text
+    client.responses.delete(earlier.id)
+    with pytest.raises(NotFoundError):
+        client.responses.retrieve(earlier.id)
 
 
 def test_tokens_arrive_as_they_are_made_and_leaving_frees_the_engine(cluster, client):

@@ -1,0 +1,43 @@
+"""What the command says when Ray fails it. No Ray is started."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.launch import free_port
+from formwork.server.cli.main import app
+
+running = pytest.importorskip("formwork.server.cluster.running", reason="the cluster extra is not installed")
+exceptions = pytest.importorskip("ray.exceptions")
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    serve = Mock(status=lambda: SimpleNamespace(proxies={}, applications={}))
+    monkeypatch.setattr(running, "serve", serve)
+    monkeypatch.setattr(running, "connect", lambda address: nullcontext())
+    monkeypatch.setattr(running, "live_nodes", lambda: [{"CPU": 2}])
+    monkeypatch.setattr(running, "signal", Mock())
+    monkeypatch.setattr(running, "PROXY_SECONDS", 0)
+    return serve
+
+
+def last_words():
+    result = CliRunner().invoke(app, ["cluster", f"--port={free_port()}"])
+    assert result.exit_code == 1 and isinstance(result.exception, SystemExit)
+    return result.stderr.splitlines()[-1]
+
+
+def test_a_proxy_that_never_starts_is_explained_and_serve_is_shut_down(serve):
+    serve.start.side_effect = exceptions.ActorDiedError()
+    assert last_words().startswith("formwork: a process of Ray Serve died or did not answer. The machine may")
+    serve.run.assert_not_called()
+    serve.shutdown.assert_called_once()
+
+
+def test_a_ray_that_does_not_start_is_explained(serve, monkeypatch):
+    monkeypatch.setattr(running, "connect", Mock(side_effect=Exception("The current node timed out.")))
+    assert last_words() == "formwork: Ray did not start. The current node timed out."
