@@ -5,6 +5,7 @@ from functools import partial
 
 import xgrammar
 
+from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.backends.source import MAX_FORCED_BYTES, Source
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.protocols import Bitmask, Matcher
@@ -21,8 +22,10 @@ class XgrammarBackend:
         info = xgrammar.TokenizerInfo(
             pieces, vocab_size=vocabulary.size, stop_token_ids=list(vocabulary.stop_tokens)
         )
+        # A mask over single bytes costs too little to keep, in the server and in each worker.
+        cache_bytes = 0 if vocabulary is byte_vocabulary() else RULE_CACHE_BYTES
         self.compiler = xgrammar.GrammarCompiler(
-            info, max_threads=1, cache_limit_bytes=RULE_CACHE_BYTES, enable_dynamic_compilation=True
+            info, max_threads=1, cache_limit_bytes=cache_bytes, enable_dynamic_compilation=True
         )
         self._size = vocabulary.size
         self._textless = frozenset(token for token, piece in enumerate(pieces) if not piece).difference(
