@@ -1,1 +1,1 @@
-"""Overloads a small server with good, malformed and abandoned requests, and checks every answer."""
+"""Overloads a small server with good, malformed and abandoned requests, and checks answers and memory."""

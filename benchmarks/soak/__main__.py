@@ -1,34 +1,83 @@
-"""python -m benchmarks.soak [--requests 2000]. Exits 1 on a fault, a leak or growing memory."""
+"""python -m benchmarks.soak [--rounds 6]. Exits 1 on a fault, an unfilled store, or growing memory."""
 
-import asyncio
-import time
+from collections import Counter
 
 import typer
 
-from benchmarks.launch import MODEL, launch
-from benchmarks.soak.run import CLIENTS, SERVER_FLAGS, Soak
+from benchmarks.launch import MODEL, Launched
+from benchmarks.soak.run import Soak
+from benchmarks.soak.server import Census, soak_server, take_census
+from benchmarks.soak.stores import FILLERS, NEVER_FULL
 
-FLAT = 0.02
-"""How much memory may grow over the second half of the run, once the caches have filled."""
+ROUND_REQUESTS = 100
+MAX_BATCHES = 100
+FLAT = 0.01
+"""How much resident memory may grow once the stores are full."""
 
 
-def main(requests: int = 2000, seed: int = 0, model: str = MODEL) -> None:
-    with launch("serve", model, *SERVER_FLAGS) as server:
-        started = time.monotonic()
-        report = asyncio.run(Soak(server, requests, seed).run())
-        print(f"{requests} requests from {CLIENTS} clients in {time.monotonic() - started:.0f} s")
-        print(f"{report.overloaded} retried 429s, {server.metric('num_preemptions_total'):.0f} preemptions")
+def fill_stores(soak: Soak, server: Launched) -> None:
+    for filler in FILLERS:
+        for _ in range(MAX_BATCHES):
+            if all(map(take_census(server).is_full, filler.stores)):
+                break
+            soak.fill(filler)
 
-    for (kind, outcome), count in sorted(report.outcomes.items()):
-        print(f"  {kind:18}{outcome:18}{count:5}")
-    for fault in report.faults:
+
+def measure(label: str, soak: Soak, server: Launched) -> Census:
+    census = take_census(server)
+    print(
+        f"{label:10}{soak.report.outcomes.total():9}{census.server_megabytes:11.1f}"
+        f"{census.worker_megabytes:12.1f}{census.malloc_bytes / 2**20:11.1f}{census.python_blocks:15}",
+        flush=True,
+    )
+    return census
+
+
+def report_stores(rounds: list[Census]) -> bool:
+    """Whether every store that can fill was full after every round."""
+    print(f"{'Store':36}{'least held':>12}{'most held':>12}{'bound':>12}")
+    passed = True
+    for name, (_, bound) in rounds[-1].stores.items():
+        held = [census.stores.get(name, (0, bound))[0] for census in rounds]
+        is_full = all(census.is_full(name) for census in rounds)
+        verdict = "full" if is_full else NEVER_FULL.get(name, "NOT FULL")
+        print(f"{name:36}{min(held):12.0f}{max(held):12.0f}{bound:12.0f}  {verdict}")
+        passed &= is_full or name in NEVER_FULL
+    return passed
+
+
+def report_growth(first: Census, last: Census) -> bool:
+    """Whether memory stayed flat, in the server and in its workers."""
+    own = last.server_megabytes / first.server_megabytes - 1
+    workers = last.worker_megabytes / first.worker_megabytes - 1
+    print(f"Resident memory since the first round: server {own:+.2%}, workers {workers:+.2%}")
+    print("Objects that became more:", dict((Counter(last.objects) - Counter(first.objects)).most_common(8)))
+    return max(own, workers) <= FLAT
+
+
+def main(rounds: int = typer.Option(6, min=2), seed: int = 0, model: str = MODEL) -> None:
+    with soak_server(model) as server:
+        soak = Soak(server, seed)
+        print(f"{'After':10} requests  server MB  workers MB  malloc MB  Python blocks")
+        measure("start", soak, server)
+        soak.overload(ROUND_REQUESTS)
+        measure("warming", soak, server)
+        fill_stores(soak, server)
+        measure("filling", soak, server)
+        censuses = []
+        for number in range(1, rounds + 1):
+            soak.overload(ROUND_REQUESTS)
+            for filler in FILLERS:
+                soak.fill(filler)
+            censuses.append(measure(f"round {number}", soak, server))
+        preemptions = server.metric("num_preemptions_total")
+
+    for (kind, outcome), count in sorted(soak.report.outcomes.items()):
+        print(f"{kind:22}{outcome:18}{count:5}")
+    print(f"{soak.report.overloaded} retried 429s, {preemptions:.0f} preemptions")
+    for fault in soak.report.faults:
         print("FAULT", fault)
-    print("Held afterwards:", report.held)
-    print("Resident MB by requests done:", {done: round(size) for done, size in report.megabytes.items()})
-    sizes = list(report.megabytes.values())
-    growth = sizes[-1] / sizes[len(sizes) // 2] - 1
-    print(f"Growth over the second half: {growth:.1%}")
-    if report.faults or any(report.held.values()) or growth > FLAT:
+    if not all([report_stores(censuses), report_growth(censuses[0], censuses[-1]), not soak.report.faults]):
         raise typer.Exit(1)
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,11 @@ from typing import Any
 import jsonschema_rs
 
 CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+DECISIONS = "/v1/systemone"
+CHECK = "/v1/grammar/check"
 TOWNS = ("Oslo", "Lima", "Cairo", "Perth", "Kyoto", "Quito", "Accra", "Porto")
 TOWN = {
     "type": "object",
@@ -27,10 +33,18 @@ class Case:
     route: str
     body: dict[str, Any] | bytes
     is_right: Callable[[str], object] | None = None
-    """Judges each choice's text. None means that the request must be refused."""
+    """Judges each choice's text, or the whole body where nothing is generated. None demands a refusal."""
     may_be_cut: bool = False
     """A reply that says `length` need not pass `is_right`."""
     leave_after: float | None = None
+    method: str = "POST"
+    then: "Callable[[Any], list[Case]] | None" = None
+    """The requests that follow, given this one's reply."""
+
+
+def word(rng: random.Random) -> str:
+    """One that no earlier request had."""
+    return "".join(rng.choices(string.ascii_lowercase, k=6))
 
 
 def chat(text: str, **fields: Any) -> dict[str, Any]:
@@ -52,35 +66,97 @@ def _document(kind: str, text: str, schema: dict[str, Any], **fields: Any) -> Ca
     return Case(kind, CHAT, body, conforms(schema), may_be_cut="on_length" not in fields)
 
 
-def _good(rng: random.Random, canaries: Mapping[str, str]) -> Case:
-    town, number = rng.choice(TOWNS), rng.randrange(10**6)
-    text = f"{number}: describe {town}."
-    novel = {**TOWN, "properties": {f"n{number}": {"type": "string"}}, "required": [f"n{number}"]}
-    tool = {"type": "function", "function": {"name": "visit", "parameters": TOWN}}
+def _object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _quote(rng: random.Random) -> Case:
+    source, key = f"{word(rng)} left {rng.choice(TOWNS)}.", word(rng)
+    schema = _object({key: {"type": "string", "x-quote": True}}, [key])
+    case = _document("quote with evidence", source, schema, evidence=True, max_tokens=60)
+    return replace(case, is_right=lambda text: conforms(schema)(text) and json.loads(text)[key] in source)
+
+
+def _key_order(rng: random.Random, text: str) -> Case:
+    order, keys = rng.choice(["auto", "declared", "any"]), rng.sample(TOWNS, 3)
+    schema = _object({key: {"type": "boolean"} for key in keys}, keys[1:])
+    in_order = {"declared": keys, "auto": keys[1:], "any": []}[order]
+
+    def is_right(reply: str) -> bool:
+        places = [keys.index(key) for key in json.loads(reply) if key in in_order]
+        return conforms(schema)(reply) and places == sorted(places)
+
+    body = chat(text, structured_outputs={"json": schema, "key_order": order})
+    return Case("key order", CHAT, body, is_right, may_be_cut=True)
+
+
+def _grammar(kind: str, template: str, text: str, name: str) -> Case:
+    body = chat(text, structured_outputs={"grammar": template.format(name)})
+    return Case(kind, CHAT, body, re.compile(f"{name}=[0-9]").fullmatch)
+
+
+def _decision(text: str, options: list[str]) -> Case:
+    def is_right(reply: str) -> bool:
+        answer = json.loads(reply)["answers"]["town"]
+        return answer["choice"] in options and abs(sum(answer["probabilities"].values()) - 1) < 0.01
+
+    question = {"type": "choice", "instructions": "Which town?", "criteria": dict.fromkeys(options)}
+    return Case("decision", DECISIONS, {"state": text, "questions": {"town": question}}, is_right)
+
+
+def _stored_response(body: dict[str, Any]) -> Case:
+    def then(reply: Any) -> list[Case]:
+        path, following = f"{RESPONSES}/{reply['id']}", {"input": "Why?", "max_output_tokens": 2}
+        kind = "stored response"
+        return [
+            Case(kind, RESPONSES, following | {"previous_response_id": reply["id"]}, len, may_be_cut=True),
+            Case(kind, path, b"", lambda text: json.loads(text) == reply, method="GET"),
+            Case(kind, path, b"", lambda text: json.loads(text)["deleted"], method="DELETE"),
+        ]
+
+    return Case("responses", RESPONSES, body, conforms(TOWN), may_be_cut=True, then=then)
+
+
+def _good(rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
+    """One of each kind."""
+    town, number, name = rng.choice(TOWNS), rng.randrange(10**6), word(rng)
+    text = f"{name}: describe {town}."
+    novel = _object({name: {"type": "string", "pattern": f"^{name}[a-z ]+$"}}, [name])
+    plain = _object({name: {"enum": [f"{name} {each}" for each in TOWNS]}, "why": {"type": "string"}}, [name])
+    tool = {"type": "function", "function": {"name": name, "parameters": TOWN}}
     call = chat(text, tools=[tool], tool_choice="required", parallel_tool_calls=False, max_tokens=60)
-    form = {"format": {"type": "json_schema", "name": "town", "schema": TOWN}}
-    response = {"model": "soak", "input": text, "text": form, "max_output_tokens": 40, "show_schema": False}
-    completion = {"model": "soak", "prompt": text, "n": 2, "min_tokens": 6, "max_tokens": 6}
+    form = {"type": "json_schema", "schema": TOWN}
+    response = {"input": text, "instructions": "Be brief.", "text": {"format": form | {"name": "town"}}}
+    message = {"messages": [{"role": "user", "content": text}], "system": "Be brief.", "max_tokens": 40}
+    message |= {"model": "soak", "output_config": {"format": form}}
+    completion = {"prompt": text, "n": 2, "min_tokens": 6, "max_tokens": 6}
     # The long ones outgrow the cache, and cause preemptions.
     length = rng.choice([8, 80])
     code = r"[A-Z]{2}-[0-9]{3}"
-    case = rng.choice(
-        [
-            Case("canary", CHAT, canary(town), lambda reply: reply.startswith(canaries[town])),
-            Case("free", CHAT, chat(text, min_tokens=length, max_tokens=length), len),
-            _document("schema", text, TOWN),
-            _document("new schema", text, novel, max_tokens=20, on_length="close"),
-            _document("checked on close", text, ROUTE),
-            Case("regex", CHAT, chat(text, structured_outputs={"regex": code}), re.compile(code).fullmatch),
-            Case("choice", CHAT, chat(text, structured_outputs={"choice": TOWNS}), TOWNS.__contains__),
-            Case("tool", CHAT, call, conforms(TOWN), may_be_cut=True),
-            Case("responses", "/v1/responses", response, conforms(TOWN), may_be_cut=True),
-            Case("completions", "/v1/completions", completion, len),
-        ]
-    )
+    cases = [
+        Case("canary", CHAT, canary(town), lambda reply: reply.startswith(canaries[town])),
+        Case("free", CHAT, chat(text, min_tokens=length, max_tokens=length), len),
+        _document("schema", text, TOWN),
+        _document("new pattern", text, novel, max_tokens=24, on_length="close"),
+        _document("new enum", text, plain, max_tokens=24, temperature=0),
+        _document("checked on close", text, ROUTE),
+        _quote(rng),
+        _key_order(rng, text),
+        Case("regex", CHAT, chat(text, structured_outputs={"regex": code}), re.compile(code).fullmatch),
+        Case("choice", CHAT, chat(text, structured_outputs={"choice": TOWNS}), TOWNS.__contains__),
+        _grammar("Lark", 'start: "{}=" /[0-9]/', text, name),
+        _grammar("EBNF", 'root ::= "{}=" [0-9]', text, name),
+        Case("tool", CHAT, call, conforms(TOWN), may_be_cut=True),
+        _stored_response(response | {"max_output_tokens": 40}),
+        Case("messages", MESSAGES, message, conforms(TOWN), may_be_cut=True),
+        Case("completions", COMPLETIONS, completion, len),
+    ]
+    return [*(_varied(case, number, rng) for case in cases), _decision(text, rng.sample(TOWNS, 2))]
+
+
+def _varied(case: Case, seed: int, rng: random.Random) -> Case:
     assert isinstance(case.body, dict)
-    seed = {} if case.kind == "responses" else {"seed": number}
-    return replace(case, body={**case.body, **seed, "stream": rng.random() < 0.5})
+    return replace(case, body={**case.body, "seed": seed, "stream": rng.random() < 0.5})
 
 
 def _leaving(rng: random.Random) -> Case:
@@ -99,7 +175,7 @@ def _malformed(rng: random.Random) -> Case:
         b"[" * 5000 + b"]" * 5000,
         {"model": "soak"},
         chat("Hi", temperature="warm"),
-        chat("Hi", max_tokens=-1),
+        chat("Hi", max_tokens=-2),
         chat("Hi", n=10**6),
         chat("Hi", logit_bias={"99999999": 1}),
         chat("word " * 9000, stream=True),
@@ -112,11 +188,11 @@ def _malformed(rng: random.Random) -> Case:
     return Case("malformed", CHAT, rng.choice(bodies))
 
 
-def make_cases(count: int, seed: int, canaries: Mapping[str, str]) -> list[Case]:
+def mixed_cases(count: int, rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
     """`canaries` gives, for each town, how the idle server's answer began."""
-    rng = random.Random(seed)
     tenth = count // 10
     cases = [_leaving(rng) for _ in range(tenth)] + [_malformed(rng) for _ in range(tenth)]
-    cases += [_good(rng, canaries) for _ in range(count - 2 * tenth)]
+    while len(cases) < count:
+        cases += _good(rng, canaries)[: count - len(cases)]
     rng.shuffle(cases)
     return cases

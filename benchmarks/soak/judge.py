@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.soak.cases import Case
+from benchmarks.soak.cases import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Case
 
 
 class Fault(Exception):
@@ -37,14 +37,33 @@ def _outcome(case: Case, response: httpx.Response) -> str:
     if case.is_right is None:
         raise Fault("a malformed request was served")
 
-    assert isinstance(case.body, dict)
-    choices = _response(events[-1]) if case.route == "/v1/responses" else _choices(events)
-    if len(choices) != case.body.get("n", 1):
+    body = case.body if isinstance(case.body, dict) else {}
+    read = {CHAT: _choices, COMPLETIONS: _choices, RESPONSES: _response, MESSAGES: _message}.get(case.route)
+    choices = read(events) if read else [(response.text, False)]
+    if len(choices) != body.get("n", 1):
         raise Fault(f"{len(choices)} finished choices")
     judged = [text for text, cut in choices if not (cut and case.may_be_cut)]
     if not all(map(case.is_right, judged)):
         raise Fault(f"wrong answer {judged!r}")
+    if judged and body.get("evidence"):
+        _check_evidence(json.loads(judged[0]), events[-1]["choices"][0]["evidence"], body["messages"])
     return "right" if judged else "cut at its limit"
+
+
+def last_response(response: httpx.Response) -> Any:
+    """The finished object of a reply on /v1/responses, streamed or not."""
+    last = _events(response)[-1]
+    return last.get("response", last)
+
+
+def _check_evidence(quotes: dict[str, str], evidence: list[Any], messages: list[Any]) -> None:
+    passages = {
+        item["pointer"][1:]: messages[span["message"]]["content"][span["start"] : span["end"]] if span else ""
+        for item in evidence
+        for span in [item["span"]]
+    }
+    if passages != quotes or not all(0 <= item["confidence"] <= 1 for item in evidence):
+        raise Fault(f"wrong evidence {evidence!r}")
 
 
 def _events(response: httpx.Response) -> list[Any]:
@@ -66,7 +85,13 @@ def _choices(events: list[Any]) -> list[tuple[str, bool]]:
     return finished
 
 
-def _response(last_event: Any) -> list[tuple[str, bool]]:
-    response = last_event.get("response", last_event)
+def _message(events: list[Any]) -> list[tuple[str, bool]]:
+    parts = [event["delta"] for event in events if "delta" in event] or [*events[0]["content"], events[0]]
+    text = "".join(part.get("text", "") for part in parts)
+    return [(text, {"end_turn": False, "max_tokens": True}[parts[-1]["stop_reason"]])]
+
+
+def _response(events: list[Any]) -> list[tuple[str, bool]]:
+    response = events[-1].get("response", events[-1])
     text = "".join(part["text"] for item in response["output"] for part in item["content"])
     return [(text, {"completed": False, "incomplete": True}[response["status"]])]

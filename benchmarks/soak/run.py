@@ -12,13 +12,12 @@ from itertools import takewhile
 import httpx
 
 from benchmarks.launch import Launched
-from benchmarks.soak.cases import CHAT, TOWNS, Case, canary, make_cases
-from benchmarks.soak.judge import Fault, judge
+from benchmarks.soak.cases import CHAT, TOWNS, Case, canary, mixed_cases
+from benchmarks.soak.judge import Fault, judge, last_response
+from benchmarks.soak.server import PLACES
+from benchmarks.soak.stores import Filler
 
-MAX_RUNNING = 8
-MAX_WAITING = 8
-SERVER_FLAGS = (f"--max-running={MAX_RUNNING}", f"--max-waiting={MAX_WAITING}", "--kv-cache-tokens=384")
-CLIENTS = 4 * (MAX_RUNNING + MAX_WAITING)
+CLIENTS = 64
 TRIES = 300
 """Clients retry a 429, or most requests would never reach the engine."""
 HELD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "grammar_matchers_checked_out")
@@ -32,24 +31,24 @@ class Report:
     """By kind of request and outcome."""
     faults: list[str] = field(default_factory=list)
     overloaded: int = 0
-    megabytes: dict[int, float] = field(default_factory=dict)
-    """Resident memory with worker processes, by the number of requests done."""
-    held: dict[str, float] = field(default_factory=dict)
 
 
 class Soak:
-    def __init__(self, server: Launched, requests: int, seed: int) -> None:
+    def __init__(self, server: Launched, seed: int) -> None:
+        self.report = Report()
         self._server = server
-        self._cases = make_cases(requests, seed, {town: self._idle_answer(town) for town in TOWNS})
+        self._canaries = {town: self._idle_answer(town) for town in TOWNS}
         self._rng = random.Random(seed)
-        self._report = Report()
+        # Apart, so that the requests don't depend on how often clients had to retry.
+        self._jitter = random.Random(seed)
 
-    async def run(self) -> Report:
-        self._report.megabytes[0] = self._server.resident_megabytes()
-        cases = iter(self._cases)
-        await asyncio.gather(*(self._client(cases) for _ in range(CLIENTS)))
-        self._report.held = await self._held_once_idle()
-        return self._report
+    def overload(self, requests: int) -> None:
+        """Sends the mix from more clients than the server takes, and waits until it is idle."""
+        asyncio.run(self._send_all(mixed_cases(requests, self._rng, self._canaries), CLIENTS))
+        self._wait_until_idle()
+
+    def fill(self, filler: Filler) -> None:
+        asyncio.run(self._send_all([filler.make(self._rng) for _ in range(filler.batch)], PLACES))
 
     def _idle_answer(self, town: str) -> str:
         body = {**canary(town), "logprobs": True, "top_logprobs": 2}
@@ -58,6 +57,18 @@ class Soak:
         clear = takewhile(lambda t: t["logprob"] - t["top_logprobs"][1]["logprob"] > CLEAR_LEAD, tokens)
         return "".join(token["token"] for token in clear)
 
+    def _wait_until_idle(self) -> None:
+        deadline = time.monotonic() + 20
+        while any((held := {name: self._server.metric(name) for name in HELD}).values()):
+            if time.monotonic() > deadline:
+                self.report.faults.append(f"the idle server still holds {held}")
+                return
+            time.sleep(0.2)
+
+    async def _send_all(self, cases: list[Case], clients: int) -> None:
+        shared = iter(cases)
+        await asyncio.gather(*(self._client(shared) for _ in range(min(clients, len(cases)))))
+
     async def _client(self, cases: Iterator[Case]) -> None:
         headers = {"content-type": "application/json"}
         # There is no TLS here, and loading certificates for each client takes seconds.
@@ -65,41 +76,31 @@ class Soak:
             base_url=self._server.url, headers=headers, timeout=120, verify=False
         ) as http:
             for case in cases:
-                self._report.outcomes[case.kind, await self._outcome(http, case)] += 1
-                done = self._report.outcomes.total()
-                if done % max(1, len(self._cases) // 10) == 0:
-                    self._report.megabytes[done] = self._server.resident_megabytes()
+                await self._try(http, case)
 
-    async def _outcome(self, http: httpx.AsyncClient, case: Case) -> str:
+    async def _try(self, http: httpx.AsyncClient, case: Case) -> None:
+        response = None
         try:
             response = await self._send(http, case)
+            outcome = judge(case, response)
         except TimeoutError:
-            return "left"
-        except httpx.TransportError as error:
-            problem = repr(error)
-        else:
-            try:
-                return judge(case, response)
-            except Fault as fault:
-                problem = f"{fault}; the reply ends {response.text[-400:]!r}"
-        self._report.faults.append(f"{case.kind}: {problem}; the request was {case.body!s:.500}")
-        return "fault"
+            outcome = "left"
+        except (httpx.TransportError, Fault) as fault:
+            outcome, ending = "fault", response and response.text[-400:]
+            problem = f"{fault!r}; the reply ends {ending!r}; the request was {case.body!s:.500}"
+            self.report.faults.append(f"{case.kind}: {problem}")
+        self.report.outcomes[case.kind, outcome] += 1
+        if case.then and response and response.is_success and outcome != "fault":
+            for following in case.then(last_response(response)):
+                await self._try(http, following)
 
     async def _send(self, http: httpx.AsyncClient, case: Case) -> httpx.Response:
         content = case.body if isinstance(case.body, bytes) else json.dumps(case.body)
         for _ in range(TRIES):
             async with asyncio.timeout(case.leave_after):
-                response = await http.post(case.route, content=content)
+                response = await http.request(case.method, case.route, content=content)
             if response.status_code != 429 or "retry-after" not in response.headers:
                 break
-            self._report.overloaded += 1
-            await asyncio.sleep(float(response.headers["retry-after"]) * self._rng.uniform(1, 4))
+            self.report.overloaded += 1
+            await asyncio.sleep(float(response.headers["retry-after"]) * self._jitter.uniform(1, 4))
         return response
-
-    async def _held_once_idle(self) -> dict[str, float]:
-        deadline = time.monotonic() + 5
-        while True:
-            held = {name: self._server.metric(name) for name in HELD}
-            if not any(held.values()) or time.monotonic() > deadline:
-                return held
-            await asyncio.sleep(0.2)

@@ -48,7 +48,8 @@ def test_every_alert_is_tested_and_explained():
     assert alerts == set(re.findall(r"`(Formwork\w+)`", MANUAL.read_text()))
 
 
-def test_every_metric_is_explained(soaked):
+def test_every_metric_is_explained_and_drawn(soaked):
     names = re.findall(r"^# TYPE formwork_(\w+)", soaked.metrics_page, re.MULTILINE)
     assert names
     assert [name for name in names if f"`{name}`" not in MANUAL.read_text()] == []
+    assert [name for name in names if not any(name in query for query in QUERIES.values())] == []

@@ -3,11 +3,13 @@ import pytest
 
 from benchmarks.soak.cases import CHAT, TOWN, Case, conforms
 from benchmarks.soak.judge import Fault, judge
+from benchmarks.soak.server import take_census
+from benchmarks.soak.stores import FILLERS, NEVER_FULL
 
 
-def test_every_request_gets_a_right_answer_or_a_clear_refusal(soaked):
+def test_every_request_gets_a_right_answer_or_a_clear_refusal_and_nothing_stays_held(soaked):
     assert soaked.report.faults == []
-    assert len({kind for kind, outcome in soaked.report.outcomes if outcome == "right"}) >= 10
+    assert len({kind for kind, outcome in soaked.report.outcomes if outcome == "right"}) >= 15
 
 
 def test_the_soak_really_strains_the_server(soaked):
@@ -17,12 +19,23 @@ def test_the_soak_really_strains_the_server(soaked):
     assert soaked.server.metric("num_preemptions_total") > 0
 
 
-def test_nothing_is_held_afterwards(soaked):
-    assert set(soaked.report.held.values()) == {0}
+def test_every_bounded_store_has_requests_that_fill_it_or_a_reason(soaked):
+    filled = {store for filler in FILLERS for store in filler.stores}
+    assert take_census(soaked.server).stores.keys() - NEVER_FULL.keys() == filled
 
 
-def answer(content, reason="stop"):
-    choice = {"index": 0, "message": {"content": content}, "finish_reason": reason}
+@pytest.mark.parametrize("filler", FILLERS, ids=lambda filler: filler.stores[0])
+def test_a_filler_adds_to_its_stores(soaked, filler):
+    faults, before = len(soaked.report.faults), take_census(soaked.server)
+    soaked.soak.fill(filler._replace(batch=min(filler.batch, 4)))
+    after = take_census(soaked.server)
+    assert soaked.report.faults[faults:] == []
+    for store in filler.stores:
+        assert after.is_full(store) or after.stores[store] > before.stores[store], store
+
+
+def answer(content, reason="stop", **more):
+    choice = {"index": 0, "message": {"content": content}, "finish_reason": reason, **more}
     return httpx.Response(200, json={"choices": [choice]})
 
 
@@ -31,6 +44,7 @@ def refusal(status):
 
 
 GOOD = Case("schema", CHAT, {}, conforms(TOWN), may_be_cut=True)
+QUOTE = Case("quote", CHAT, {"evidence": True, "messages": [{"content": "To Oslo"}]}, len)
 MALFORMED = Case("malformed", CHAT, b"")
 
 
@@ -40,6 +54,8 @@ MALFORMED = Case("malformed", CHAT, b"")
         (GOOD, answer('{"town": "Oslo"}')),
         (GOOD, answer('{"town": "Os')),
         (GOOD, answer('{"town": "Oslo", "coastal": true}', reason=None)),
+        (QUOTE, answer('{"town": "Oslo"}', evidence=[])),
+        (QUOTE, answer('{"town": "Oslo"}', evidence=[{"pointer": "/town", "confidence": 1, "span": None}])),
         (GOOD, refusal(400)),
         (GOOD, refusal(429)),
         (MALFORMED, refusal(500)),

@@ -1,0 +1,134 @@
+"""Cheap requests that fill the server's bounded stores, and why the others stay as they are."""
+
+import json
+import random
+import re
+import string
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from benchmarks.soak.cases import CHECK, COMPLETIONS, RESPONSES, TOWN, Case, conforms, word
+from benchmarks.soak.server import KV_CACHE_TOKENS, MAX_RUNNING
+
+NEVER_FULL = {
+    **dict.fromkeys(
+        (
+            *("decoding.lettered_tokens", "free.free_tokens", "guides.telling_tokens", "lexer.lexer_for"),
+            *("leading_space._spaced_tokens", "retokenizer.retokenizer_for", "thinking._encode_markup"),
+            *("translation.literal_tokens", "trial._sorted_tokens"),
+        ),
+        "has an entry for each vocabulary, layout or marker",
+    ),
+    "scanner._merge_slots": "belongs to one grammar, and leaves the grammar cache with it",
+    "kinds._parse": "serves models that write a call's arguments in tags",
+    "ImageEncoder._recent": "serves models that take images",
+}
+
+
+class Filler(NamedTuple):
+    stores: tuple[str, ...]
+    make: Callable[[random.Random], Case]
+    batch: int
+    """How many to send in one round."""
+
+
+def _check(kind: str, constraint: dict[str, Any], *texts: str) -> Case:
+    body = {"structured_outputs": constraint, "texts": texts}
+    accepted = [{"accepted": True, "offset": None}] * len(texts)
+    return Case(kind, CHECK, body, lambda reply: json.loads(reply)["results"] == accepted)
+
+
+def _large_response(rng: random.Random) -> Case:
+    """A response is stored with its metadata, which the model never reads."""
+    metadata = {"note": "x" * rng.randrange(500_000)}
+    body = {"input": word(rng), "truncate_prompt_tokens": 2, "max_output_tokens": 1, "metadata": metadata}
+    return Case("large response", RESPONSES, body, len, may_be_cut=True)
+
+
+def _tenant(rng: random.Random) -> Case:
+    """A new tenant's reply copies a value that follows its key in the prompt."""
+    pattern = '"a":1,[0-9]'
+    body = {"prompt": "a 1", "structured_outputs": {"regex": pattern}, "cache_salt": word(rng)}
+    return Case("new tenant", COMPLETIONS, body, re.compile(pattern).fullmatch)
+
+
+def _new_text(rng: random.Random) -> Case:
+    """Of a few tokens only, so that it repeats itself and drafts are proposed."""
+    bias = dict.fromkeys(rng.sample(range(1000, 9000), 5), 100)
+    body = {"prompt": "a", "max_tokens": 23, "temperature": 2, "logit_bias": bias, "cache_salt": word(rng)}
+    return Case("new text", COMPLETIONS, body, len)
+
+
+def _new_options(rng: random.Random) -> Case:
+    options = [word(rng) for _ in range(128)]
+    return _check("new options", {"choice": options}, options[0])
+
+
+def _new_enums(rng: random.Random) -> Case:
+    """A greedy reply compares an enum's whole values."""
+    enums = [{"enum": rng.sample(string.ascii_letters, 3)} for _ in range(4)]
+    schema = {"type": "array", "prefixItems": enums, "minItems": len(enums), "items": False}
+    body = {"prompt": "a", "structured_outputs": {"json": schema, "whitespace": "compact"}, "temperature": 0}
+    return Case("new enums", COMPLETIONS, body | {"max_tokens": 40}, conforms(schema))
+
+
+def _no_room_to_close(rng: random.Random) -> Case:
+    constraint = {"structured_outputs": {"regex": f"{word(rng)}[0-9]{{4}}"}, "on_length": "close"}
+    return Case("no room to close", COMPLETIONS, {"prompt": "a", "max_tokens": 1, **constraint})
+
+
+def _new_rules(rng: random.Random) -> Case:
+    """xgrammar keeps a mask for each state of a rule."""
+    banned = ["".join(rng.sample(string.ascii_lowercase[1:], 8)) for _ in range(8)]
+    rules = [f"r{index} ::= [^{letters}.]*" for index, letters in enumerate(banned)]
+    root = "root ::= " + " ".join(f'r{index} "."' for index in range(len(rules)))
+    return _check("new rules", {"grammar": "\n".join([root, *rules])}, "a." * len(rules))
+
+
+def _deep_document(rng: random.Random) -> Case:
+    """The lexer has a state for each depth, and for each length of a number or of a gap."""
+    text = json.dumps(" ".join(word(rng) for _ in range(100)))
+    for _ in range(rng.randrange(8, 40)):
+        gap = rng.choice(["", " ", "\n", "\n\n"]) + " " * rng.randrange(4)
+        text = f"[{gap}{rng.randrange(10 ** rng.randrange(1, 6))},{gap}{text}]"
+    return _check("deep document", {"json": {"type": "array"}}, text)
+
+
+def _new_patterns(rng: random.Random) -> Case:
+    """These are compiled in a worker."""
+    names = [word(rng) for _ in range(8)]
+    properties = {name: {"type": "string", "pattern": f"^{name}[0-9]$"} for name in names}
+    schema = {"type": "object", "properties": properties, "required": names}
+    return _check("new patterns", {"json": schema}, json.dumps({name: f"{name}1" for name in names}))
+
+
+def _new_bounds(rng: random.Random) -> Case:
+    numbers = [{"type": "number", "maximum": rng.randrange(10**5) + 0.5} for _ in range(8)]
+    return _check("new bounds", {"json": {"type": "array", "prefixItems": numbers}}, "[0]")
+
+
+def _many_choices(rng: random.Random) -> Case:
+    body = {"prompt": word(rng), "structured_outputs": {"json": TOWN}, "n": MAX_RUNNING, "max_tokens": 4}
+    return Case("many choices", COMPLETIONS, body, conforms(TOWN), may_be_cut=True)
+
+
+def _long_prompt(rng: random.Random) -> Case:
+    body = {"prompt": [rng.randrange(100, 1000) for _ in range(KV_CACHE_TOKENS - 1)], "max_tokens": 1}
+    return Case("long prompt", COMPLETIONS, body, len, may_be_cut=True)
+
+
+# The last two go last, since other requests take from what they fill.
+FILLERS = (
+    Filler(("Store._entries",), _large_response, 32),
+    Filler(("History.key_gaps", "History.start_marks"), _tenant, 48),
+    Filler(("History.counts", "retokenizer._encode_after"), _new_text, 16),
+    Filler(("retokenizer._split",), _new_options, 4),
+    Filler(("enum_search._sorted",), _new_enums, 8),
+    Filler(("Compiler._cache", "patterns.shortest_match"), _no_room_to_close, 16),
+    Filler(("patterns.translate",), _new_patterns, 4),
+    Filler(("scalars.backend_verdict",), _new_bounds, 4),
+    Filler(("XgrammarBackend",), _new_rules, 4),
+    Filler(("Lexer._verdicts", "lexer._after", "lexer._after_byte"), _deep_document, 4),
+    Filler(("MatcherPool",), _many_choices, 1),
+    Filler(("BlockPool",), _long_prompt, 1),
+)
