@@ -1,11 +1,9 @@
 """`formwork cluster` with two replicas of the real model, on a Ray of its own."""
 
 import json
-import os
 import shutil
 import time
 from ipaddress import ip_address
-from unittest.mock import patch
 
 import httpx
 import psutil
@@ -33,9 +31,7 @@ def cluster(tmp_path_factory):
     for name in ("server", "engine", "grammar"):
         (folder / f"{name}.py").write_text("raise SystemExit('The wrong module was imported.')")
     flags = ["--replicas=2", "--device=cpu", "--kv-cache-tokens=4096", f"--api-key={KEY}"]
-    # As on an overloaded machine, Serve loses patience with its first proxy and kills it.
-    impatient = patch.dict(os.environ, RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="0.2")
-    with impatient, launch("cluster", MODEL, *flags, cwd=folder) as server:
+    with launch("cluster", MODEL, *flags, cwd=folder) as server:
         wait_until(lambda: httpx.get(f"{server.url}/health").json().get("replicas") == 2, 200)
         yield server
 

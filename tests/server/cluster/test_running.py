@@ -31,6 +31,20 @@ def last_words():
     return result.stderr.splitlines()[-1]
 
 
+def test_the_application_is_deployed_once_a_killed_proxy_is_replaced(serve, monkeypatch):
+    states = iter([{}, {"head": running.ProxyStatus.STARTING}, {"head": running.ProxyStatus.HEALTHY}])
+    serve.status = lambda: SimpleNamespace(proxies=next(states, {}), applications={})
+    serve.start.side_effect = exceptions.ActorDiedError()
+    serve.run.side_effect = lambda *_, **__: pytest.fail("deployed early") if list(states) else None
+    running.signal.pause.side_effect = KeyboardInterrupt
+    monkeypatch.setattr(running, "PROXY_SECONDS", 60)
+    monkeypatch.setattr(running, "time", Mock(monotonic=lambda: 0))
+    monkeypatch.setattr(running, "application", Mock())
+    result = CliRunner().invoke(app, ["cluster", f"--port={free_port()}"])
+    assert result.exit_code == 0
+    assert "slow to start" in result.stderr and "Serving" in result.stderr
+
+
 def test_a_proxy_that_never_starts_is_explained_and_serve_is_shut_down(serve):
     serve.start.side_effect = exceptions.ActorDiedError()
     assert last_words().startswith("formwork: a process of Ray Serve died or did not answer. The machine may")
