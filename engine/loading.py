@@ -1,6 +1,10 @@
 """From a model's name to an engine, by way of the best runner for the model and its device."""
 
+import logging
+import os
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -22,25 +26,35 @@ from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import STEP_TOKENS, GenericRunner
 from formwork.engine.models.support import check_fits, check_supported
 from formwork.engine.options import EngineOptions
+from formwork.engine.parallel.checkpoint import ShardedCheckpoint
+from formwork.engine.parallel.cuts import Rank
+from formwork.engine.parallel.group import Group
+from formwork.engine.parallel.hooks import join_ranks
+from formwork.engine.parallel.runner import ParallelRunner, rank_devices, start_ranks
 from formwork.engine.protocols import Runner
 from formwork.engine.sampling import create_sampler
 from formwork.engine.vision.encoder import ImageEncoder, open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
-from formwork.engine.weights.lora import load_adapters
+from formwork.engine.weights.lora import Adapter, load_adapters
 from formwork.engine.weights.stock import streamed_model
 from formwork.grammar.vocabulary import Vocabulary
 
 Progress = Callable[[str], None]
 
 LEAST_WEIGHT_BYTES = 0.5
-NVIDIA_DEVICE = Path("/dev/nvidiactl")
+GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
+"""On Linux, and under WSL."""
+
+logger = logging.getLogger(__name__)
 
 
 def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> Engine:
     device = choose_device(options.device)
-    if options.device == "auto" and device.type == "cpu" and torch.version.cuda and NVIDIA_DEVICE.exists():
-        progress(
-            f"Using the CPU: torch can't use the GPU, whose driver must support CUDA {torch.version.cuda}"
+    if options.device == "auto" and device.type == "cpu" and _expects_gpu():
+        logger.warning(
+            "Serving from the CPU, as torch sees no GPU that it can use. The driver must support CUDA %s, "
+            "and a container needs --gpus. To use the CPU on purpose, pass --device cpu.",
+            torch.version.cuda,
         )
     progress(f"Loading {options.model}")
     checkpoint = open_checkpoint(options)
@@ -56,7 +70,14 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
     sampler = partial(create_sampler, options.sampler, device, vocabulary.size)
     defaults = sampling_defaults(checkpoint) if options.generation_config == "auto" else None
-    return Engine(runner, sampler, tokenizer, vocabulary, options, vision=vision, generation_config=defaults)
+    engine = Engine(
+        runner, sampler, tokenizer, vocabulary, options, vision=vision, generation_config=defaults
+    )
+    if isinstance(runner, ParallelRunner):
+        # Weakly, or the threads that watch the ranks would keep a dropped engine and its ranks alive.
+        fail = weakref.WeakMethod(engine.fail)
+        runner.followers.on_failure(lambda reason: call(reason) if (call := fail()) else None)
+    return engine
 
 
 def build_runner(
@@ -64,6 +85,12 @@ def build_runner(
 ) -> Runner:
     """The runner alone. It has been checked against the model's stock forward pass."""
     return _choose_runner(checkpoint, _prepare(checkpoint, options, progress), options, progress)
+
+
+def _expects_gpu() -> bool:
+    """The machine has a card, or this is a container whose image asks for one."""
+    has_sign = any(path.exists() for path in GPU_DEVICES) or "NVIDIA_DRIVER_CAPABILITIES" in os.environ
+    return has_sign and torch.version.cuda is not None
 
 
 def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> PreTrainedModel:
@@ -78,7 +105,9 @@ def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress)
         check_fits(skeleton, LEAST_WEIGHT_BYTES, free_host_bytes(), "this machine")
     else:
         weight_bytes = choose_dtype(checkpoint, options, device).itemsize
-        check_fits(skeleton, weight_bytes, torch.cuda.mem_get_info(device)[0], str(device))
+        cards = len(rank_devices(device, options.tensor_parallel))
+        place = f"a set of {cards} cards like {device}" if cards > 1 else str(device)
+        check_fits(skeleton, weight_bytes, cards * torch.cuda.mem_get_info(device)[0], place)
     return skeleton
 
 
@@ -86,7 +115,9 @@ def _choose_runner(
     checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions, progress: Progress
 ) -> Runner:
     config, device = checkpoint.config, choose_device(options.device)
-    if device.type == "cpu" and options.fused:
+    if device.type == "cpu" and options.tensor_parallel > 1 and options.quantize:
+        refuse(config, f"on the CPU, --quantize {options.quantize} and --tensor-parallel exclude each other")
+    if device.type == "cpu" and options.fused and options.tensor_parallel == 1:
         progress("Preparing the fused CPU layers")
         try:
             return build_fused_runner(checkpoint, options)
@@ -96,21 +127,55 @@ def _choose_runner(
             progress(f"Using the slower generic layers, not the fused ones: {reason}")
     elif options.quantize:
         refuse(config, f"{options.quantize} needs the fused layers, on the CPU")
-    return _build_on_stock_layers(checkpoint, skeleton, options, device)
+    adapters = load_adapters(options, checkpoint)
+    if options.tensor_parallel == 1:
+        return _build_on_stock_layers(checkpoint, skeleton, adapters, options, device)
+    shard = ShardedCheckpoint(checkpoint, Rank(0, options.tensor_parallel))
+    progress(f"Starting {options.tensor_parallel} tensor-parallel ranks")
+    return start_ranks(
+        rank_devices(device, options.tensor_parallel),
+        partial(build_shard_runner, shard, adapters, options),
+        partial(_build_follower, options),
+    )
+
+
+def build_shard_runner(
+    shard: ShardedCheckpoint, adapters: list[Adapter], options: EngineOptions, group: Group
+) -> Runner:
+    """One rank's runner. All ranks must build theirs at once."""
+    options = options.model_copy(update={"device": str(group.device)})
+    adapters = [shard.shard_adapter(adapter) for adapter in adapters]
+    join = partial(join_ranks, shard, group)
+    return _build_on_stock_layers(shard, shard.skeleton, adapters, options, group.device, join)
+
+
+def _build_follower(options: EngineOptions, group: Group) -> Runner:
+    checkpoint = open_checkpoint(options)
+    if options.max_context:
+        set_max_context(checkpoint.config, options.max_context)
+    shard = ShardedCheckpoint(checkpoint, group.rank)
+    return build_shard_runner(shard, load_adapters(options, checkpoint), options, group)
 
 
 def _build_on_stock_layers(
-    checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions, device: torch.device
+    checkpoint: Checkpoint,
+    skeleton: PreTrainedModel,
+    adapters: list[Adapter],
+    options: EngineOptions,
+    device: torch.device,
+    join: Callable[[PreTrainedModel], ExitStack] = lambda _: ExitStack(),
 ) -> Runner:
+    """`join` hooks a shard to the other ranks'. It is done twice, since packing replaces modules."""
     on_cpu, half = device.type == "cpu", options.dtype != "float32"
     if on_cpu:
         check_fits(skeleton, 2 if half else 4, free_host_bytes(), "this machine")
-    adapters = load_adapters(options, checkpoint)
     model = streamed_model(checkpoint) if on_cpu else load_whole_model(checkpoint, options)
     try:
-        reference = Reference(model)
+        with join(model):
+            reference = Reference(model)
         precision = pack_matrices(model, half) if on_cpu else None
         attach_adapters(model, adapters)
+        join(model)
         decoder = PagedDecoder(model)
         if on_cpu:
             runner: Runner = GenericRunner(decoder, options, precision)

@@ -16,6 +16,9 @@ class EngineOptions(BaseModel):
         description="A Hugging Face id, a folder, a .gguf file or REPO:QUANT.",
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    tensor_parallel: int = Field(
+        default=1, ge=1, description="Split the model across this many cards, from --device on."
+    )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         default="auto", description="The precision of the weights."
     )

@@ -11,7 +11,11 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from formwork.engine.options import EngineOptions
 
 ENV_PREFIX = "FORMWORK_"
-_VLLM_NAMES = {"served_model_name": "served_name", "max_model_len": "max_context"}
+_VLLM_NAMES = {
+    "served_model_name": "served_name",
+    "max_model_len": "max_context",
+    "tensor_parallel_size": "tensor_parallel",
+}
 
 
 class EngineSettings(BaseSettings, EngineOptions):
@@ -25,6 +29,7 @@ class EngineSettings(BaseSettings, EngineOptions):
     )
     served_model_name: str | None = Field(None, description="vLLM's name for --served-name.")
     max_model_len: int | None = Field(None, ge=2, description="vLLM's name for --max-context.")
+    tensor_parallel_size: int | None = Field(None, ge=1, description="vLLM's name for --tensor-parallel.")
 
     @model_validator(mode="before")
     @classmethod

@@ -12,9 +12,10 @@ def replica_resources(settings: ClusterSettings, nodes: Sequence[Resources]) -> 
     """Ray also takes a replica's thread count from its CPUs."""
     gpus = settings.gpus_per_replica
     if gpus is None:
-        gpus = int(
-            settings.device.startswith("cuda") or (settings.device == "auto" and _total(nodes, "GPU") > 0)
+        on_gpu = settings.device.startswith("cuda") or (
+            settings.device == "auto" and _total(nodes, "GPU") > 0
         )
+        gpus = settings.tensor_parallel if on_gpu else 0
     hosts = [node for node in nodes if node.get("CPU") and node.get("GPU", 0) >= gpus]
     return {
         "num_cpus": settings.cpus_per_replica or _cpu_share(hosts, settings.most_replicas),

@@ -20,7 +20,9 @@ class ClusterSettings(Settings):
     cpus_per_replica: float | None = Field(
         None, gt=0, description="By default, an equal share of the smallest node."
     )
-    gpus_per_replica: float | None = Field(None, ge=0, description="By default, 1 if the cluster has GPUs.")
+    gpus_per_replica: float | None = Field(
+        None, ge=0, description="By default, --tensor-parallel if the cluster has GPUs."
+    )
     affinity: bool = Field(
         True, description="Prefer the replica that holds the schema or the prompt's prefix."
     )

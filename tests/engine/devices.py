@@ -16,3 +16,10 @@ KERNEL_DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 NEEDS_KERNELS = [pytest.mark.interpreted] if INTERPRETED else NEEDS_GPU
+
+
+def needs_cards(count):
+    return [
+        pytest.mark.gpu,
+        pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPUs"),
+    ]

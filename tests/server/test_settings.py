@@ -36,6 +36,8 @@ def test_the_engines_options_are_all_settings_with_the_same_defaults():
         ("generation-config", "auto", "generation_config", "auto"),
         ("max-context", "512", "max_context", 512),
         ("max-model-len", "512", "max_context", 512),
+        ("tensor-parallel", "2", "tensor_parallel", 2),
+        ("tensor-parallel-size", "2", "tensor_parallel", 2),
         ("served-model-name", "org/x", "name", "org/x"),
     ],
 )

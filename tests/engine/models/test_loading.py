@@ -5,6 +5,7 @@ import torch
 from transformers import T5Config
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.loading import load_engine
 from formwork.engine.models.loading import load_whole_model
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
@@ -78,3 +79,13 @@ def test_a_models_own_code_does_not_run_unasked(folder):
     edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
     with pytest.raises(ModelRefused, match="--trust-remote-code"):
         load(folder)
+
+
+@pytest.mark.parametrize(("device", "warns"), [("auto", True), ("cpu", False)])
+def test_the_cuda_image_warns_when_it_falls_back_on_the_cpu(monkeypatch, caplog, tmp_path, device, warns):
+    monkeypatch.setenv("NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ModelRefused, match="no config"):
+        load_engine(EngineOptions(model=str(tmp_path), device=device))
+    assert ("Serving from the CPU" in caplog.text and "CUDA 13.0" in caplog.text) == warns

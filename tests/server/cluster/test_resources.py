@@ -13,6 +13,7 @@ GPU_NODES = [{"CPU": 2}, {"CPU": 32, "GPU": 4}]
         ({"replicas": 1, "max_replicas": 3}, [{"CPU": 2}], 0.666, 0),
         ({"replicas": 3}, [{}, {"CPU": 8}, {"CPU": 8}], 4, 0),
         ({"replicas": 4}, GPU_NODES, 8, 1),
+        ({"replicas": 2, "tensor_parallel": 2}, GPU_NODES, 16, 2),
         ({"replicas": 2, "device": "cpu"}, GPU_NODES, 2, 0),
         ({"cpus_per_replica": 3, "gpus_per_replica": 0.5}, GPU_NODES, 3, 0.5),
     ],

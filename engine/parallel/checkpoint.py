@@ -1,0 +1,105 @@
+"""One rank's shard of a checkpoint. To whatever loads it, it is just a narrower model."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from formwork.engine.models.architecture import refuse
+from formwork.engine.parallel.config import shard_config
+from formwork.engine.parallel.cuts import Rank, joined_parts, take_columns, take_rows
+from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
+from formwork.engine.weights.lora import Adapter, LoraMatrix
+from formwork.engine.weights.quantized import Matrix, dense
+
+
+class ShardedCheckpoint(LazyCheckpoint):
+    """A weight is cut along the axis on which the narrower model's differs from the whole one's."""
+
+    fingerprint = None
+
+    def __init__(self, whole: Checkpoint, rank: Rank) -> None:
+        self.whole, self.rank = whole, rank
+        self.name = whole.name
+        if whole.trust_remote_code and getattr(whole.config, "auto_map", None):
+            refuse(
+                whole.config, "--tensor-parallel can't cut a model's own code, so drop --trust-remote-code"
+            )
+        self.config = self.outer_config = shard_config(whole.config, rank.count)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.whole.tokenizer
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return self.whole.generation_config
+
+    @property
+    def skeleton(self) -> PreTrainedModel:
+        return self._skeleton
+
+    @cached_property
+    def summed_modules(self) -> list[str]:
+        """Those that read a part of their inputs, so that the ranks' outputs add up to the whole one."""
+        weights = [name for name in self.shapes if self._is_map(name) and self._cuts_inputs(name)]
+        return [name.rpartition(".")[0] for name in weights]
+
+    def shard_adapter(self, adapter: Adapter) -> Adapter:
+        def shard(name: str, update: LoraMatrix) -> LoraMatrix:
+            if self._cuts_inputs(name):
+                return replace(update, a=dense(self._cut(name, update.a)))
+            return replace(update, b=dense(self._cut(name, update.b)))
+
+        return replace(adapter, matrices={name: shard(name, each) for name, each in adapter.matrices.items()})
+
+    def _find_weights(self) -> dict[str, Reader | Experts]:
+        return {
+            name: Experts(shape[0], partial(self._read, name))
+            if len(shape) == 3 and self._is_map(name)
+            else partial(self._read, name)
+            for name, shape in self.shapes.items()
+            if name in self.whole
+        }
+
+    def _read(self, name: str, expert: int | None = None) -> Matrix:
+        is_matrix = expert is not None or len(self.shapes[name]) == 2
+        weight = self.whole.matrix(name, expert) if is_matrix else self.whole.tensor(name)
+        module, _, attribute = name.rpartition(".")
+        if attribute in ("bias", "down_proj_bias") and module in self.summed_modules and self.rank.number:
+            return torch.zeros_like(dense(weight))  # The sum must hold it once.
+        return weight if self.shapes[name] == self.whole.shapes[name] else self._cut(name, weight)
+
+    def _cut(self, name: str, weight: Matrix) -> Matrix:
+        whole, own = self._axes(name)
+        if self._cuts_inputs(name):
+            return take_columns(weight, self.rank.part(whole[1], own[1]))
+        wholes, owns = (
+            joined_parts(name, whole[0], self.whole.config),
+            joined_parts(name, own[0], self.config),
+        )
+        parts = zip(accumulate(wholes, initial=0), map(self.rank.part, wholes, owns), strict=False)
+        return take_rows(weight, [slice(first + part.start, first + part.stop) for first, part in parts])
+
+    def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The whole shape and this rank's, as `matrix` gives them: for experts, those of one."""
+        whole, own = self.whole.shapes[name], self.shapes[name]
+        if len(own) == 3 and self._is_map(name):
+            axes = slice(None, 0, -1) if self._is_transposed(name) else slice(1, None)
+            return whole[axes], own[axes]
+        return whole, own
+
+    def _cuts_inputs(self, name: str) -> bool:
+        whole, own = self._axes(name)
+        return whole[1:] != own[1:]
+
+    def _is_map(self, name: str) -> bool:
+        """Whether it is the matrix of a linear map, or those of a stack of experts."""
+        module, axes = self._skeleton.get_submodule(name.rpartition(".")[0]), len(self.shapes[name])
+        return (axes == 2 and isinstance(module, nn.Linear)) or (
+            axes == 3 and hasattr(module, "is_transposed")
+        )

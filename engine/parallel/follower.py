@@ -1,0 +1,87 @@
+"""A rank other than 0: a process that repeats each of rank 0's calls on its own shard."""
+
+import os
+import select
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NamedTuple, NoReturn, cast
+
+import torch
+import torch.distributed as dist
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.models.device import running_on
+from formwork.engine.parallel.cuts import Rank
+from formwork.engine.parallel.group import Group
+from formwork.engine.protocols import AheadRunner, Runner, Segment
+
+
+class Assignment(NamedTuple):
+    """The first message. The answers are None before it joins the group, and then its `RunnerInfo`."""
+
+    rendezvous: str
+    """The file in which the ranks find each other."""
+    rank: Rank
+    device: torch.device
+    build: Callable[[Group], Runner]
+
+
+class Call(NamedTuple):
+    segments: list[Segment] | None
+    """Those of a pass. None asks for logits."""
+    tensor: tuple[torch.Size, torch.dtype] | None
+    """What rank 0 broadcasts next: the hidden states for logits, or the samples that a pass goes on from."""
+
+
+class Failure(NamedTuple):
+    """A follower's last message."""
+
+    reason: str
+    refused: bool
+
+
+def main() -> NoReturn:
+    leader = Connection(0)
+    threading.Thread(target=_exit_with_leader, daemon=True).start()
+    try:
+        _follow(leader)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except Exception as error:
+        refused, cause = isinstance(error, ModelRefused), str(error).partition("\n")[0]
+        if not refused:
+            traceback.print_exc()
+        with suppress(OSError):
+            leader.send(Failure(cause if refused else f"{type(error).__name__}: {cause}", refused))
+    os._exit(1)  # An orderly exit would wait for collectives that can never end.
+
+
+def _follow(leader: Connection) -> NoReturn:
+    rendezvous, rank, device, build = leader.recv()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    leader.send(None)
+    group = Group(dist.FileStore(rendezvous, rank.count), rank, device)
+    runner = build(group)
+    leader.send(runner.info)
+    while True:
+        segments, coming = leader.recv()
+        with running_on(device):
+            tensor = coming and group.broadcast(torch.empty(coming[0], dtype=coming[1], device=device))
+        if segments is None:
+            runner.logits(tensor, None)
+        elif tensor is None:
+            runner.forward(segments)
+        else:
+            cast(AheadRunner, runner).forward_after(segments, tensor)
+
+
+def _exit_with_leader() -> None:
+    """The main thread may be loading, or waiting for its card, when the other end closes."""
+    hangup = select.poll()
+    hangup.register(0, select.POLLHUP)
+    hangup.poll()
+    os._exit(0)

@@ -1,0 +1,68 @@
+"""The ranks' collectives: NCCL between cards, and gloo on the CPU. Both stay on loopback."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
+
+from formwork.engine.parallel.cuts import Rank
+
+TIMEOUT = timedelta(minutes=30)
+"""One rank may load far longer than another. A dead one is noticed at once, by its process."""
+
+
+class Group:
+    """It is not torch's default group, which belongs to the program that Formwork may be a part of."""
+
+    def __init__(self, store: dist.Store, rank: Rank, device: torch.device) -> None:
+        """Waits for all ranks."""
+        self.rank, self.device = rank, device
+        self._backend = (_nccl if device.type == "cuda" else _gloo)(store, rank)
+        self.sum(torch.zeros(1, device=device))  # NCCL connects at first use, which a graph can't hold.
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place, if it is contiguous. Every rank gets the same bits."""
+        tensor = tensor.contiguous()
+        _run(self._backend.allreduce, dist.AllreduceOptions(), [tensor])
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's, stacked."""
+        stacked = tensor.new_empty(self.rank.count, *tensor.shape)
+        _run(self._backend._allgather_base, AllgatherOptions(), stacked.view(-1), tensor.reshape(-1))
+        return stacked
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's."""
+        tensor = tensor.contiguous()
+        _run(self._backend.broadcast, dist.BroadcastOptions(), [tensor])
+        return tensor
+
+    def abort(self) -> None:
+        """From any thread. A card would wait for a dead rank for ever, where gloo sees its socket close."""
+        if self.device.type == "cuda":
+            self._backend.abort()
+
+
+def _run(collective: Any, options: Any, *tensors: Any) -> None:
+    options.asyncOp = False  # NCCL then queues it on the caller's stream, and the host does not wait.
+    if (work := collective(*tensors, options)) is not None:
+        work.wait()
+
+
+def _gloo(store: dist.Store, rank: Rank) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], TIMEOUT
+    return gloo(store, rank.number, rank.count, options)
+
+
+def _nccl(store: dist.Store, rank: Rank) -> Any:
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = TIMEOUT
+    return dist.ProcessGroupNCCL(store, rank.number, rank.count, options)

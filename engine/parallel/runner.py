@@ -1,0 +1,143 @@
+"""The runner of rank 0, which has every other rank do as it does."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.models.device import running_on
+from formwork.engine.parallel.cuts import Rank
+from formwork.engine.parallel.follower import Assignment, Call
+from formwork.engine.parallel.followers import Followers, RankFailed
+from formwork.engine.parallel.group import Group
+from formwork.engine.protocols import AheadRunner, Masks, Runner, RunnerInfo, Segment
+
+Build = Callable[[Group], Runner]
+
+
+def rank_devices(first: torch.device, count: int) -> list[torch.device]:
+    """Consecutive cards, from `first` on."""
+    if first.type == "cpu":
+        return [first] * count
+    start, cards = first.index or 0, torch.cuda.device_count()
+    if start + count > cards:
+        raise ModelRefused(
+            f"--tensor-parallel {count} needs cuda:{start} to cuda:{start + count - 1}, "
+            f"and the last card that torch sees is cuda:{cards - 1}."
+        )
+    return [torch.device("cuda", start + number) for number in range(count)]
+
+
+def start_ranks(devices: Sequence[torch.device], build_own: Build, build_other: Build) -> "ParallelRunner":
+    """`build_other` is pickled. Both must run the same passes, in the same order."""
+    ranks = [Rank(number, len(devices)) for number in range(len(devices))]
+    with TemporaryDirectory(prefix="formwork-ranks-") as folder:
+        rendezvous = str(Path(folder, "store"))
+        others = [Assignment(rendezvous, rank, devices[rank.number], build_other) for rank in ranks[1:]]
+        followers = Followers(others, max(1, torch.get_num_threads() // len(ranks)))
+        try:
+            followers.answers()
+            group = Group(dist.FileStore(rendezvous, len(ranks)), ranks[0], devices[0])
+            followers.on_failure(lambda _: group.abort())
+            own = build_own(group)
+            info = _common_info(own.info, followers.answers())
+        except BaseException as error:
+            cause = followers.cause_of_error() if isinstance(error, Exception) else None
+            followers.fail("Rank 0 did not start.")
+            if cause:
+                raise ModelRefused(cause) from error
+            raise
+    return (_ParallelAheadRunner if isinstance(own, AheadRunner) else ParallelRunner)(
+        own, info, group, followers
+    )
+
+
+class ParallelRunner:
+    """The other ranks' processes end when it is freed."""
+
+    def __init__(self, own: Runner, info: RunnerInfo, group: Group, followers: Followers) -> None:
+        self.info, self.followers = info, followers
+        self._own, self._group = own, group
+        weakref.finalize(self, _close, followers, group)
+
+    def forward(self, segments: Sequence[Segment]) -> Tensor:
+        with self._in_step():
+            self._share(segments, None)
+            return self._own.forward(segments)
+
+    def logits(self, hidden: Tensor, masks: Masks | None) -> Tensor:
+        with self._in_step():
+            if len(hidden):
+                self._share(None, hidden)
+            return self._own.logits(hidden, masks)
+
+    def _share(self, segments: Sequence[Segment] | None, tensor: Tensor | None) -> None:
+        sent = None if segments is None else list(map(_for_followers, segments))
+        self.followers.send(Call(sent, None if tensor is None else (tensor.shape, tensor.dtype)))
+        if tensor is not None:
+            with running_on(self._group.device):
+                self._group.broadcast(tensor)
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """A rank that leaves a pass midway is out of step for good, so not even `MemoryError` is retried."""
+        try:
+            yield
+        except Exception as error:
+            reason = (
+                self.followers.cause_of_error() or f"Tensor-parallel rank 0 failed ({type(error).__name__})."
+            )
+            self.followers.fail(reason)
+            raise RankFailed(reason) from error
+
+
+class _ParallelAheadRunner(ParallelRunner):
+    def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
+        with self._in_step():
+            self._share(segments, sampled)
+            return cast(AheadRunner, self._own).forward_after(segments, sampled)
+
+
+def _close(followers: Followers, group: Group) -> None:
+    followers.close()
+    group.abort()
+
+
+def _common_info(own: RunnerInfo, others: Sequence[RunnerInfo]) -> RunnerInfo:
+    """Each rank sized its caches from its own free memory. The scheduler gets what all of them have."""
+    infos = [own, *others]
+    recurrent = own.recurrent and replace(
+        own.recurrent,
+        slot_count=min(info.recurrent.slot_count for info in infos if info.recurrent),
+        ring_count=min(info.recurrent.ring_count for info in infos if info.recurrent),
+    )
+    pools = zip(*(info.windows for info in infos), strict=True)
+    return replace(
+        own,
+        description=f"{own.description}, on {len(infos)} tensor-parallel ranks",
+        block_count=min(info.block_count for info in infos),
+        windows=tuple(min(specs, key=lambda spec: spec.block_count) for specs in pools),
+        recurrent=recurrent,
+    )
+
+
+def _for_followers(segment: Segment) -> Segment:
+    """With only the images that lie in it, and those on the host."""
+    if segment.images is None:
+        return segment
+    spans = tuple(
+        replace(
+            span, embeddings=span.embeddings.cpu(), deepstack=tuple(each.cpu() for each in span.deepstack)
+        )
+        for span in segment.images.spans
+        if span.start < segment.start + len(segment.tokens) and segment.start < span.end
+    )
+    return segment._replace(images=replace(segment.images, spans=spans))

@@ -1,0 +1,144 @@
+"""Shards against the whole model. The ranks are threads here, joined by gloo."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from threading import Lock
+
+import gguf
+import pytest
+import torch
+import torch.distributed as dist
+
+from formwork.engine import loading
+from formwork.engine.errors import ModelRefused
+from formwork.engine.options import EngineOptions
+from formwork.engine.parallel.checkpoint import ShardedCheckpoint
+from formwork.engine.parallel.config import FAMILIES
+from formwork.engine.parallel.cuts import Rank, take_columns
+from formwork.engine.parallel.group import Group
+from formwork.engine.parallel.runner import rank_devices
+from formwork.engine.weights.memory import MemoryCheckpoint
+from formwork.engine.weights.quantized import (
+    ConcatenatedMatrix,
+    Float8Matrix,
+    GgmlMatrix,
+    IntegerMatrix,
+    PermutedMatrix,
+    dequantize,
+)
+from formwork.engine.weights.skeleton import language_config
+from tests.engine.models import tiny
+from tests.engine.models.adapters import merged, random_adapter
+from tests.engine.models.caches import Caches
+
+OPTIONS = EngineOptions(device="cpu", dtype="float32", kv_cache_tokens=128)
+# Each rank's first and last tokens, and those that both hold.
+TOKENS = [*tiny.random_tokens(10), 0, 50, 51, 100, 101, 102, 152, 153, 199]
+MODELS = {
+    **{name: {} for name in tiny.TEXT_MODELS if tiny.TEXT_MODELS[name][0] in FAMILIES},
+    "qwen2": {"num_attention_heads": 6},
+    "deepseek_v3": {"first_k_dense_replace": 1, "n_routed_experts": 16, "moe_intermediate_size": 32},
+    "ministral3": {},
+}
+
+
+@pytest.fixture(autouse=True)
+def as_threads(monkeypatch):
+    """transformers patches torch while it builds a model, so the ranks do that in turn."""
+    lock, load = Lock(), loading.streamed_model
+
+    def load_in_turn(checkpoint):
+        with lock:
+            return load(checkpoint)
+
+    monkeypatch.setattr(loading, "streamed_model", load_in_turn)
+    monkeypatch.setattr("formwork.engine.parallel.group.TIMEOUT", timedelta(seconds=60))
+
+
+def logits_of_ranks(model, count, adapters=(), **fields):
+    store, whole = dist.HashStore(), MemoryCheckpoint(model)
+    shards = [ShardedCheckpoint(whole, Rank(number, count)) for number in range(count)]
+    assert all("lm_head.weight" in shard for shard in shards)
+
+    def run(shard):
+        group = Group(store, shard.rank, torch.device("cpu"))
+        runner = loading.build_shard_runner(shard, list(adapters), OPTIONS, group)
+        sequence = Caches(runner).sequence(TOKENS, **fields)
+        return torch.cat([tiny.run(runner, sequence.next(tokens)) for tokens in (11, None)])
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(run, shards))
+
+
+def assert_all_give(logits, expected):
+    torch.testing.assert_close(logits, [expected] * len(logits), rtol=0, atol=5e-4)
+
+
+def test_every_listed_family_is_compared():
+    assert {language_config(tiny.tiny_config(name)).model_type for name in MODELS} == FAMILIES
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_two_ranks_give_the_whole_models_logits(name):
+    model = tiny.tiny_model(name, **MODELS[name])
+    assert_all_give(logits_of_ranks(model, 2), tiny.stock_logits(model, TOKENS))
+
+
+def test_more_ranks_than_kv_heads():
+    model = tiny.tiny_model("phi3")
+    assert_all_give(logits_of_ranks(model, 4), tiny.stock_logits(model, TOKENS))
+
+
+def test_an_adapter_is_cut_with_its_weights():
+    model = tiny.tiny_model("phi3")
+    adapter = random_adapter(model, ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], 0)
+    expected = tiny.stock_logits(merged(model, adapter), TOKENS)
+    assert_all_give(logits_of_ranks(model, 2, [adapter], adapter=0), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "qwen3_5", "gpt_oss"])
+def test_a_rank_holds_its_share_of_the_weights(name):
+    whole = MemoryCheckpoint(tiny.tiny_model(name))
+    shard = ShardedCheckpoint(whole, Rank(1, 2))
+    own, total = (sum(each.tensor(key).numel() for key in each.shapes) for each in (shard, whole))
+    assert 0.5 < own / total < 0.51
+
+
+def test_quantized_columns_keep_their_values_and_where_possible_their_form():
+    torch.manual_seed(0)
+    values, scales = torch.randint(16, (6, 192), dtype=torch.uint8), torch.rand(6, 3)
+    integers = IntegerMatrix(values, scales, torch.randint(16, (6, 3), dtype=torch.int16), 64, 4)
+    floats = Float8Matrix(values.to(torch.float8_e4m3fn), scales[:, :1], 192)
+    kind = gguf.GGMLQuantizationType.Q8_0
+    blocks = GgmlMatrix(torch.from_numpy(gguf.quantize(torch.randn(6, 192).numpy(), kind)), kind)
+    cases = [(each, slice(96, 192), type(each)) for each in (integers, floats, blocks)] + [
+        (ConcatenatedMatrix((integers, floats)), slice(48, 96), ConcatenatedMatrix),
+        (blocks, slice(48, 96), torch.Tensor),
+        (PermutedMatrix(integers, torch.randperm(192)), slice(0, 96), torch.Tensor),
+    ]
+    for matrix, run, form in cases:
+        columns = take_columns(matrix, run)
+        assert type(columns) is form
+        assert torch.equal(dequantize(columns), matrix.dequantize()[:, run])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "options", "reason"),
+    [
+        ("gpt2", {}, {}, "does not support this architecture"),
+        ("llama", {}, {"tensor_parallel": 3}, "3 does not divide its 4 attention heads"),
+        ("llama", {"num_attention_heads": 6, "num_key_value_heads": 3}, {}, "its 3 KV heads"),
+        ("llama", {"intermediate_size": 417}, {}, "its 417 MLP channels"),
+        ("llama", {}, {"quantize": "int8"}, "exclude each other"),
+    ],
+)
+def test_one_sentence_refuses_what_cannot_be_sharded(name, settings, options, reason):
+    with pytest.raises(ModelRefused, match=rf"^Can't serve [^\n.]*{reason}\.$"):
+        tiny.runner_for(tiny.tiny_model(name, **settings), **{"tensor_parallel": 2} | options)
+
+
+def test_ranks_take_consecutive_cards(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert [device.index for device in rank_devices(torch.device("cuda:2"), 2)] == [2, 3]
+    with pytest.raises(ModelRefused, match="needs cuda:3 to cuda:4"):
+        rank_devices(torch.device("cuda:3"), 2)
