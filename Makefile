@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: serve extract test test-lowest lint bench gpu
+.PHONY: serve extract test test-lowest lint bench gpu gpu-kit
 
 # make serve ARGS="Qwen/Qwen3-4B --port 9000"
 serve: .venv/.installed
@@ -37,9 +37,13 @@ bench: .venv/.installed
 	$(if $(and $(PEER),$(GGUF)),,$(error Give PEER=path/to/llama-server and GGUF=path/to/model.gguf: see docs/performance.md))
 	$(BIN)/python -m benchmarks.peer --peer $(PEER) --gguf $(GGUF) $(ARGS)
 
+# make gpu [ARGS="tests bench serve"]
 gpu: .venv/.installed-for-tests
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu tests/engine/sampling tests/engine/gpu
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu.stages $(ARGS)
+
+# The same checks, for a machine with no network: see docs/gpu.md.
+gpu-kit: .venv/.installed-for-tests
+	$(BIN)/python -m benchmarks.gpu.kit
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

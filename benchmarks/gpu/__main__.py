@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import gc
+import math
 import sys
 from collections.abc import AsyncIterator
 from functools import partial
@@ -12,37 +13,45 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks.gpu.baseline import baseline_documents_a_second
 from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.sampling import measure_sampling
-from benchmarks.gpu.serving import measure_serving
-from benchmarks.gpu.workload import FULL, TINY, Plan, invented_tokenizer, random_model
+from benchmarks.gpu.steps import measure_steps, measure_throughput
+from benchmarks.gpu.timing import bytes_a_second
+from benchmarks.gpu.workload import FULL, TINY, Plan, RandomCheckpoint, invented_tokenizer
 from formwork.engine.engine import Engine
-from formwork.engine.gpu.build import build_cuda_runner
 from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.gpu.support import triton_obstacle
+from formwork.engine.loading import build_runner
 from formwork.engine.models.decoder import PagedDecoder
-from formwork.engine.models.parity import Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.sampling import create_sampler
+from formwork.engine.weights.stock import whole_model
 from formwork.grammar.vocabulary import Vocabulary
 
 
 async def measure_model(
-    plan: Plan, architecture: str, tokenizer: PreTrainedTokenizerFast, device: torch.device
+    plan: Plan, checkpoint: RandomCheckpoint, tokenizer: PreTrainedTokenizerFast, device: torch.device
 ) -> AsyncIterator[Figure]:
-    model = random_model(plan, architecture, device)
-    baseline = baseline_documents_a_second(model, tokenizer, plan, plan.batches[1])
-    reference = Reference(model)
-    options = EngineOptions(max_running=plan.batches[-1])
-    runner = (build_cuda_runner if device.type == "cuda" else TritonRunner)(PagedDecoder(model), options)
-    print(f"\n{architecture}: {runner.info.description}")
-    yield Figure(
-        "logits' error against transformers'", reference.error(runner), "", at_most=reference.tolerance
-    )
+    if not checkpoint.fits:
+        yield Figure("steps", math.nan, "not measured: the model does not fit this card")
+        return
+    memory_speed = bytes_a_second(device)
+    yield Figure("the device's memory, terabytes a second", memory_speed / 1e12, "")
+    stock = partial(whole_model, checkpoint, device, plan.dtype)
+    baseline = baseline_documents_a_second(stock(), tokenizer, plan, plan.batches[1])
+    _free_memory()
 
+    options = EngineOptions(device=str(device), max_running=plan.batches[-1])
+    on_gpu = device.type == "cuda"
+    runner = build_runner(checkpoint, options) if on_gpu else TritonRunner(PagedDecoder(stock()), options)
+    print(runner.info.description)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, plan.vocab_size, [tokenizer.eos_token_id])
     sampler = partial(create_sampler, "triton", device, plan.vocab_size)
     async with Engine(runner, sampler, tokenizer, vocabulary, options) as engine:
-        async for figure in measure_serving(engine, plan, baseline, device.type == "cuda"):
+        gc.freeze()  # As the server does once it has loaded.
+        async for figure in measure_steps(engine, plan, checkpoint, memory_speed):
             yield figure
+        async for figure in measure_throughput(engine, plan, baseline, on_gpu):
+            yield figure
+        gc.unfreeze()
 
 
 async def count_misses(plan: Plan, device: torch.device) -> int:
@@ -53,15 +62,18 @@ async def count_misses(plan: Plan, device: torch.device) -> int:
         print(figure, flush=True)
         misses += figure.missed
     tokenizer = invented_tokenizer(plan.vocab_size)
-    gc.freeze()  # As the server does once it has loaded.
-    for architecture in plan.architectures:
-        async for figure in measure_model(plan, architecture, tokenizer, device):
+    for name in plan.architectures:
+        print(f"\n{name}", flush=True)
+        _free_memory()
+        async for figure in measure_model(plan, RandomCheckpoint(plan, name, device), tokenizer, device):
             print(figure, flush=True)
             misses += figure.missed
-        gc.collect()
-        torch.cuda.empty_cache()
-    gc.unfreeze()  # Or Triton's bindings report leaks at exit.
     return misses
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def main() -> None:

@@ -1,15 +1,13 @@
 """The Triton sampler against xgrammar's mask kernel with torch's softmax and multinomial."""
 
-import statistics
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
-import triton.testing
 import xgrammar
 from torch import Tensor
 
 from benchmarks.gpu.figures import Figure
+from benchmarks.gpu.timing import device_time, wall_time
 from benchmarks.gpu.workload import Plan
 from formwork.engine.protocols import Masks, SampleRow
 from formwork.engine.request import SamplingParams
@@ -38,7 +36,7 @@ def _against_xgrammar(logits: Tensor, bits: Tensor) -> Iterator[Figure]:
         xgrammar.apply_token_bitmask_inplace(overwritten, bits)
         return overwritten.softmax(1, dtype=torch.float32).multinomial(1)
 
-    theirs, ours = _device_time(lambda: baseline(bits), device), _kernel_time(logits, bits, _PLAIN)
+    theirs, ours = device_time(lambda: baseline(bits), device), _kernel_time(logits, bits, _PLAIN)
     detail = f"{ours:.0f} us against {theirs:.0f}"
     yield Figure(f"masked sampling, speed-up, batch {batch}", theirs / ours, detail, at_least=2)
 
@@ -46,8 +44,8 @@ def _against_xgrammar(logits: Tensor, bits: Tensor) -> Iterator[Figure]:
     masks = Masks(sampler.mask_buffer(batch), list(range(batch)))
     masks.bits[:] = bits.cpu().numpy()
     rows = [SampleRow(SamplingParams(), 0.5)] * batch
-    theirs = _wall_time(lambda: baseline(torch.from_numpy(masks.bits).to(device)).tolist())
-    ours = _wall_time(lambda: sampler.sample(logits, rows, masks)())
+    theirs = wall_time(lambda: baseline(torch.from_numpy(masks.bits).to(device)).tolist())
+    ours = wall_time(lambda: sampler.sample(logits, rows, masks)())
     yield Figure("  with the host's work and copies", theirs / ours, f"{ours:.0f} us against {theirs:.0f}")
 
     truncated = _kernel_time(logits, bits, _PLAIN._replace(top_k=50, top_p=0.9), truncates=True)
@@ -55,7 +53,7 @@ def _against_xgrammar(logits: Tensor, bits: Tensor) -> Iterator[Figure]:
 
 
 def _against_one_read(logits: Tensor, bits: Tensor) -> Iterator[Figure]:
-    read = min(_device_time(reduce, logits.device) for reduce in (logits.sum, lambda: logits.amax(1)))
+    read = min(device_time(reduce, logits.device) for reduce in (logits.sum, lambda: logits.amax(1)))
     for name, scale in [("greedy", 0), ("temperature", 1 / 0.7)]:
         ours = _kernel_time(logits, bits, _PLAIN._replace(scale=scale))
         detail = f"{ours:.0f} us against {read:.0f}"
@@ -67,18 +65,4 @@ def _against_one_read(logits: Tensor, bits: Tensor) -> Iterator[Figure]:
 def _kernel_time(logits: Tensor, bits: Tensor, row: Settings, truncates: bool = False) -> float:
     table = [row._replace(mask_row=index) for index in range(len(logits))]
     settings = torch.tensor(table, dtype=torch.float32, device=logits.device)
-    return _device_time(lambda: choose_tokens(logits, bits, settings, truncates), logits.device)
-
-
-def _device_time(launch: Callable[[], object], device: torch.device) -> float:
-    """Median microseconds between CUDA events, with the L2 cache flushed before each launch."""
-    if device.type != "cuda":
-        return _wall_time(launch)
-    return 1000 * triton.testing.do_bench(launch, return_mode="median")
-
-
-def _wall_time(call: Callable[[], object]) -> float:
-    """Median microseconds, over about a fifth of a second."""
-    call()
-    repeats = 1 + int(0.2 / timeit.timeit(call, number=1))
-    return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=repeats))
+    return device_time(lambda: choose_tokens(logits, bits, settings, truncates), logits.device)

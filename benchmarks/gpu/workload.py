@@ -1,16 +1,27 @@
 """Models, a tokenizer and documents that need no download."""
 
 import json
+import math
 import random
+import zlib
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jsonschema_rs
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
+from torch import Tensor
+from transformers import GenerationConfig, LlamaConfig, PreTrainedTokenizerFast
+
+from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
 
 STOP = "<|end|>"
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}assistant\n"
+)
+_WORKING_BYTES = 4 << 30
+"""What a model needs beside its weights, for its passes and a small cache."""
 
 # Random weights never choose to close a string or a number, so each is bounded.
 _FIELDS = {
@@ -23,14 +34,25 @@ _FIELDS = {
 MAX_DOCUMENT_TOKENS = 512
 
 
+class Architecture(NamedTuple):
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    most_reads: float | None = None
+    """The floor of a free step, in reads of the weights and KV. A small model's is bound by its launches."""
+
+
 @dataclass(frozen=True)
 class Plan:
-    architectures: dict[str, tuple[int, int, int, int, int]]
-    """Layers, hidden size, MLP size, heads and KV heads."""
+    architectures: dict[str, Architecture]
+    """The largest first."""
     vocab_size: int
     dtype: torch.dtype
     batches: tuple[int, int, int]
     prompt_tokens: int
+    long_prompt_tokens: int
     steps: int
     rounds: int
     fields: tuple[str, ...] = tuple(_FIELDS)
@@ -47,40 +69,73 @@ class Plan:
 
 
 FULL = Plan(
-    {"Llama 3.2 1B": (16, 2048, 8192, 32, 8), "Llama 3.1 8B": (32, 4096, 14336, 32, 8)},
+    {
+        "Llama 3.1 8B": Architecture(32, 4096, 14336, 32, 8, most_reads=1.3),
+        "Llama 3.2 1B": Architecture(16, 2048, 8192, 32, 8),
+    },
     vocab_size=128256,
     dtype=torch.bfloat16,
     batches=(1, 32, 256),
     prompt_tokens=128,
+    long_prompt_tokens=2048,
     steps=96,
     rounds=3,
 )
 TINY = Plan(
-    {"tiny": (1, 32, 32, 2, 1)},
+    {"tiny": Architecture(1, 32, 32, 2, 1)},
     vocab_size=2000,
     dtype=torch.float32,
     batches=(1, 2, 3),
     prompt_tokens=4,
+    long_prompt_tokens=20,
     steps=4,
     rounds=1,
     fields=("priority",),
 )
 
 
-def random_model(plan: Plan, architecture: str, device: torch.device) -> PreTrainedModel:
-    layers, hidden, mlp, heads, kv_heads = plan.architectures[architecture]
-    config = LlamaConfig(
-        vocab_size=plan.vocab_size,
-        num_hidden_layers=layers,
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        max_position_embeddings=8192,
-    )
-    torch.manual_seed(0)
-    with device:
-        return AutoModelForCausalLM.from_config(config, dtype=plan.dtype).eval().requires_grad_(False)
+class RandomCheckpoint(LazyCheckpoint):
+    """Each weight is drawn as it is read, so that loading takes the server's own way and no more memory."""
+
+    fingerprint = tokenizer = None
+
+    def __init__(self, plan: Plan, name: str, device: torch.device) -> None:
+        self.name, self.architecture, self._device = name, plan.architectures[name], device
+        self.generation_config = GenerationConfig()
+        self.config = self.outer_config = LlamaConfig(
+            vocab_size=plan.vocab_size,
+            num_hidden_layers=self.architecture.layers,
+            hidden_size=self.architecture.hidden_size,
+            intermediate_size=self.architecture.mlp_size,
+            num_attention_heads=self.architecture.heads,
+            num_key_value_heads=self.architecture.kv_heads,
+            max_position_embeddings=8192,
+            bos_token_id=None,
+            eos_token_id=0,
+            dtype=plan.dtype,
+        )
+
+    @property
+    def fits(self) -> bool:
+        needed = self.config.dtype.itemsize * sum(map(math.prod, self.shapes.values())) + _WORKING_BYTES
+        return self._device.type == "cpu" or needed < torch.cuda.mem_get_info(self._device)[0]
+
+    def step_bytes(self, context_tokens: float) -> float:
+        """What a step must read: every weight but the embeddings' table, and the KV of so many tokens."""
+        config = self.config
+        weights = sum(math.prod(shape) for name, shape in self.shapes.items() if "embed_tokens" not in name)
+        kv = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        return config.dtype.itemsize * (weights + kv * context_tokens)
+
+    def _find_weights(self) -> dict[str, Reader | Experts]:
+        return {name: partial(self._draw, name) for name in self.shapes}
+
+    def _draw(self, name: str) -> Tensor:
+        weight = torch.ones(self.shapes[name], dtype=self.config.dtype, device=self._device)
+        if weight.ndim == 2:
+            generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+            weight.normal_(0, self.config.initializer_range, generator=generator)
+        return weight.cpu()
 
 
 def invented_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
@@ -104,7 +159,7 @@ def invented_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
         show_progress=False,
     )
     tokenizer.train_from_iterator([ticket() for _ in range(vocab_size // 5)], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=STOP)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=STOP, chat_template=_TEMPLATE)
 
 
 def random_prompts(plan: Plan, count: int) -> list[list[int]]:

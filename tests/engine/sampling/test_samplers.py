@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from scipy import stats
 
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, SampleRow
 from formwork.engine.request import SamplingParams
@@ -93,8 +92,10 @@ def test_draws_have_the_right_distribution(sample, sampling):
     assert counts[expected == 0].sum() == 0
     # The test needs several draws in each class, so the rare tokens join the least of the common ones.
     common = expected > expected[expected >= 5].min()
-    pooled = [[*values[common], values[~common].sum()] for values in (counts, expected)]
-    assert stats.chisquare(*pooled).pvalue > 0.001
+    seen, due = (torch.cat([values[common], values[~common].sum()[None]]) for values in (counts, expected))
+    chi_square = ((seen - due) ** 2 / due).sum()
+    p_value = torch.special.gammaincc(chi_square.new_tensor((len(due) - 1) / 2), chi_square / 2)
+    assert p_value > 0.001
 
 
 @pytest.mark.parametrize("vocab_size", [64, 4133])

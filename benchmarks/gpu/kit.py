@@ -1,0 +1,84 @@
+"""Packs the GPU checks for a machine with Python 3.12, torch 2.11 and no network: `make gpu-kit`."""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+import tomllib
+import zipfile
+from collections.abc import Iterable
+from importlib.metadata import requires
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+KIT = ROOT / ".gpu-kit"
+MOST_BYTES = 50 * 2**20
+PYTHON = "3.12"
+PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(5, 32))]
+
+TEST_TOOLS = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout"]
+PARALLEL_TESTS = ["pytest-xdist>=3.8,<4", "execnet>=2.1,<3"]
+WITH_TORCH = {"torch", "triton", "numpy", "filelock", "fsspec", "jinja2"}
+UNUSED = {
+    *("bm25s", "inscriptis", "lxml", "openpyxl", "pypdfium2"),  # They read documents for `extract`.
+    *("hf-xet", "requests", "watchfiles", "websockets"),  # For downloads, reloading and WebSockets.
+}
+
+
+def needed_packages() -> set[str]:
+    """The project's dependencies and theirs, by the metadata of those that are installed here."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    found: set[str] = set()
+
+    def add(lines: Iterable[str], extras: Iterable[str]) -> None:
+        targets = [
+            {"python_version": PYTHON, "sys_platform": "linux", "extra": extra} for extra in ("", *extras)
+        ]
+        for needed in map(Requirement, lines):
+            name = canonicalize_name(needed.name)
+            applies = needed.marker is None or any(map(needed.marker.evaluate, targets))
+            if applies and name not in found | WITH_TORCH | UNUSED:
+                found.add(name)
+                add(requires(name) or (), needed.extras)
+
+    add(project["dependencies"] + TEST_TOOLS, ())
+    return found
+
+
+def download_wheels(folder: Path) -> list[Path]:
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    target = [f"--python-version={PYTHON}", *(f"--platform={platform}" for platform in PLATFORMS)]
+    places = [f"--constraint={ROOT / 'constraints.txt'}", f"--dest={folder}"]
+    subprocess.run([*download, *target, *places, *sorted(needed_packages()), *PARALLEL_TESTS], check=True)
+    return sorted(folder.glob("*.whl"))
+
+
+def repack(wheels: list[Path], archive: Path) -> None:
+    """Wheels compress each file alone. As one stream they are a third smaller."""
+    with tarfile.open(archive, "w:xz", preset=3) as packed:
+        for path in wheels:
+            with zipfile.ZipFile(path) as wheel:
+                for file in (file for file in wheel.infolist() if not file.is_dir()):
+                    entry = tarfile.TarInfo(file.filename)
+                    entry.size = file.file_size
+                    packed.addfile(entry, wheel.open(file))
+
+
+def main() -> None:
+    shutil.rmtree(KIT, ignore_errors=True)
+    KIT.mkdir()
+    with TemporaryDirectory() as folder:
+        repack(wheels := download_wheels(Path(folder)), KIT / "packages.tar.xz")
+    shutil.copy(Path(__file__).with_name("run.sh"), KIT / "run")
+    size = sum(file.stat().st_size for file in KIT.iterdir())
+    print(f"{KIT} holds {len(wheels)} packages in {size / 2**20:.1f} MiB.")
+    if size > MOST_BYTES:
+        sys.exit(f"That is over its limit of {MOST_BYTES >> 20} MiB.")
+
+
+if __name__ == "__main__":
+    main()
