@@ -26,8 +26,9 @@ from tests.server.prompts.families import (
 )
 from tests.server.scripting import tokenizer_with
 
-MODELS = Path(os.environ.get("FORMWORK_TEST_LLAMA_CPP_MODELS", ""))
-pytestmark = pytest.mark.skipif(not MODELS.name, reason="FORMWORK_TEST_LLAMA_CPP_MODELS is not set")
+SOURCE = os.environ.get("LLAMA_CPP_SOURCE", "")
+MODELS = Path(SOURCE, "models")
+pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE is not set")
 
 NOT_FOR_CHAT = ("tts", "ASR", "translategemma", "firefunction")
 """The last needs variables that only its own provider sets."""
