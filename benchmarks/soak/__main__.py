@@ -1,6 +1,7 @@
 """python -m benchmarks.soak [--rounds 6]. Exits 1 on a fault, an unfilled store, or growing memory."""
 
 from collections import Counter
+from statistics import fmean
 
 import typer
 
@@ -9,18 +10,18 @@ from benchmarks.soak.run import Soak
 from benchmarks.soak.server import Census, soak_server, take_census
 from benchmarks.soak.stores import FILLERS, NEVER_FULL
 
-ROUND_REQUESTS = 100
-MAX_BATCHES = 100
+ROUND_REQUESTS = 64
 FLAT = 0.01
 """How much resident memory may grow once the stores are full."""
 
 
 def fill_stores(soak: Soak, server: Launched) -> None:
+    """Each filler goes on until a batch adds nothing to its stores."""
     for filler in FILLERS:
-        for _ in range(MAX_BATCHES):
-            if all(map(take_census(server).is_full, filler.stores)):
-                break
+        most, share = -1.0, 0.0
+        while most < share < 1:
             soak.fill(filler)
+            most, share = share, fmean(map(take_census(server).share, filler.stores))
 
 
 def measure(label: str, soak: Soak, server: Launched) -> Census:

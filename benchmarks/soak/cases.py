@@ -106,8 +106,8 @@ def _decision(text: str, options: list[str]) -> Case:
 
 def _stored_response(body: dict[str, Any]) -> Case:
     def then(reply: Any) -> list[Case]:
-        path, following = f"{RESPONSES}/{reply['id']}", {"input": "Why?", "max_output_tokens": 2}
-        kind = "stored response"
+        kind, path = "stored response", f"{RESPONSES}/{reply['id']}"
+        following = {"input": "Why?", "min_tokens": 2, "max_output_tokens": 2}
         return [
             Case(kind, RESPONSES, following | {"previous_response_id": reply["id"]}, len, may_be_cut=True),
             Case(kind, path, b"", lambda text: json.loads(text) == reply, method="GET"),

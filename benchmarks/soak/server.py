@@ -17,8 +17,8 @@ MAX_RUNNING = 16
 MAX_WAITING = 8
 PLACES = MAX_RUNNING + MAX_WAITING
 KV_CACHE_TOKENS = 384
-FULL = 0.95
-"""A store that is bounded by its entries' sizes stops short of its bound."""
+FULL = 0.9
+"""A store of large entries evicts short of its bound: xgrammar's levels off at about 95%."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,12 @@ class Census:
     server_megabytes: float
     worker_megabytes: float
 
-    def is_full(self, store: str) -> bool:
+    def share(self, store: str) -> float:
         held, bound = self.stores.get(store, (0, 1))
-        return held >= FULL * bound
+        return held / bound
+
+    def is_full(self, store: str) -> bool:
+        return self.share(store) >= FULL
 
 
 @contextmanager

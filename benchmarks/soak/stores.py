@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.soak.cases import CHECK, COMPLETIONS, RESPONSES, TOWN, Case, conforms, word
 from benchmarks.soak.server import KV_CACHE_TOKENS, MAX_RUNNING
+from formwork.grammar.schema.forms import MAX_DEPTH
 
 NEVER_FULL = {
     **dict.fromkeys(
@@ -41,8 +42,8 @@ def _check(kind: str, constraint: dict[str, Any], *texts: str) -> Case:
 def _large_response(rng: random.Random) -> Case:
     """A response is stored with its metadata, which the model never reads."""
     metadata = {"note": "x" * rng.randrange(500_000)}
-    body = {"input": word(rng), "truncate_prompt_tokens": 2, "max_output_tokens": 1, "metadata": metadata}
-    return Case("large response", RESPONSES, body, len, may_be_cut=True)
+    body = {"input": word(rng), "truncate_prompt_tokens": 2, "max_output_tokens": 1, "min_tokens": 1}
+    return Case("large response", RESPONSES, body | {"metadata": metadata}, len, may_be_cut=True)
 
 
 def _tenant(rng: random.Random) -> Case:
@@ -53,15 +54,22 @@ def _tenant(rng: random.Random) -> Case:
 
 
 def _new_text(rng: random.Random) -> Case:
-    """Of a few tokens only, so that it repeats itself and drafts are proposed."""
-    bias = dict.fromkeys(rng.sample(range(1000, 9000), 5), 100)
-    body = {"prompt": "a", "max_tokens": 23, "temperature": 2, "logit_bias": bias, "cache_salt": word(rng)}
+    body = {"prompt": "a", "max_tokens": 23, "ignore_eos": True, "temperature": 2, "cache_salt": word(rng)}
     return Case("new text", COMPLETIONS, body, len)
 
 
+def _too_short(kind: str, constraint: dict[str, Any]) -> Case:
+    """The search for the shortest ending fills the store, and the refusal spares the model."""
+    body = {"prompt": "a", "structured_outputs": constraint, "on_length": "close", "max_tokens": 1}
+    return Case(kind, COMPLETIONS, body)
+
+
 def _new_options(rng: random.Random) -> Case:
-    options = [word(rng) for _ in range(128)]
-    return _check("new options", {"choice": options}, options[0])
+    return _too_short("new options", {"choice": [word(rng) for _ in range(128)]})
+
+
+def _new_regex(rng: random.Random) -> Case:
+    return _too_short("new regex", {"regex": f"{word(rng)}[0-9]{{4}}"})
 
 
 def _new_enums(rng: random.Random) -> Case:
@@ -70,11 +78,6 @@ def _new_enums(rng: random.Random) -> Case:
     schema = {"type": "array", "prefixItems": enums, "minItems": len(enums), "items": False}
     body = {"prompt": "a", "structured_outputs": {"json": schema, "whitespace": "compact"}, "temperature": 0}
     return Case("new enums", COMPLETIONS, body | {"max_tokens": 40}, conforms(schema))
-
-
-def _no_room_to_close(rng: random.Random) -> Case:
-    constraint = {"structured_outputs": {"regex": f"{word(rng)}[0-9]{{4}}"}, "on_length": "close"}
-    return Case("no room to close", COMPLETIONS, {"prompt": "a", "max_tokens": 1, **constraint})
 
 
 def _new_rules(rng: random.Random) -> Case:
@@ -86,11 +89,10 @@ def _new_rules(rng: random.Random) -> Case:
 
 
 def _deep_document(rng: random.Random) -> Case:
-    """The lexer has a state for each depth, and for each length of a number or of a gap."""
-    text = json.dumps(" ".join(word(rng) for _ in range(100)))
-    for _ in range(rng.randrange(8, 40)):
-        gap = rng.choice(["", " ", "\n", "\n\n"]) + " " * rng.randrange(4)
-        text = f"[{gap}{rng.randrange(10 ** rng.randrange(1, 6))},{gap}{text}]"
+    """The lexer has a state for each length of a number at each depth."""
+    numbers = [f"{rng.randrange(10**23, 10**24)}," for _ in range(16)]
+    openers = ["["] * rng.randrange(MAX_DEPTH - len(numbers)) + [f"[{number}" for number in numbers]
+    text = "".join(openers) + json.dumps("".join(word(rng) for _ in range(40))) + "]" * len(openers)
     return _check("deep document", {"json": {"type": "array"}}, text)
 
 
@@ -114,21 +116,21 @@ def _many_choices(rng: random.Random) -> Case:
 
 def _long_prompt(rng: random.Random) -> Case:
     body = {"prompt": [rng.randrange(100, 1000) for _ in range(KV_CACHE_TOKENS - 1)], "max_tokens": 1}
-    return Case("long prompt", COMPLETIONS, body, len, may_be_cut=True)
+    return Case("long prompt", COMPLETIONS, body | {"min_tokens": 1}, len, may_be_cut=True)
 
 
 # The last two go last, since other requests take from what they fill.
 FILLERS = (
     Filler(("Store._entries",), _large_response, 32),
-    Filler(("History.key_gaps", "History.start_marks"), _tenant, 48),
-    Filler(("History.counts", "retokenizer._encode_after"), _new_text, 16),
-    Filler(("retokenizer._split",), _new_options, 4),
+    Filler(("History.key_gaps", "History.start_marks"), _tenant, 32),
+    Filler(("History.counts",), _new_text, 16),
+    Filler(("retokenizer._split", "retokenizer._encode_after"), _new_options, 8),
     Filler(("enum_search._sorted",), _new_enums, 8),
-    Filler(("Compiler._cache", "patterns.shortest_match"), _no_room_to_close, 16),
+    Filler(("Compiler._cache", "patterns.shortest_match"), _new_regex, 16),
     Filler(("patterns.translate",), _new_patterns, 4),
     Filler(("scalars.backend_verdict",), _new_bounds, 4),
     Filler(("XgrammarBackend",), _new_rules, 4),
-    Filler(("Lexer._verdicts", "lexer._after", "lexer._after_byte"), _deep_document, 4),
+    Filler(("Lexer._verdicts", "lexer._after", "lexer._after_byte"), _deep_document, 2),
     Filler(("MatcherPool",), _many_choices, 1),
     Filler(("BlockPool",), _long_prompt, 1),
 )
