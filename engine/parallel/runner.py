@@ -1,5 +1,6 @@
 """The runner of rank 0, which has every other rank do as it does."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -48,16 +49,16 @@ def start_ranks(devices: Sequence[torch.device], build_own: Build, build_other: 
             group = Group(dist.FileStore(rendezvous, len(ranks)), ranks[0], devices[0])
             followers.on_failure(lambda _: group.abort())
             own = build_own(group)
-            info = _common_info(own.info, followers.answers())
+            infos = [own.info, *followers.answers()]
+            _check_alike(infos)
         except BaseException as error:
             cause = followers.cause_of_error() if isinstance(error, Exception) else None
             followers.fail("Rank 0 did not start.")
             if cause:
                 raise ModelRefused(cause) from error
             raise
-    return (_ParallelAheadRunner if isinstance(own, AheadRunner) else ParallelRunner)(
-        own, info, group, followers
-    )
+    kind = _ParallelAheadRunner if isinstance(own, AheadRunner) else ParallelRunner
+    return kind(own, _common_info(infos), group, followers)
 
 
 class ParallelRunner:
@@ -111,9 +112,15 @@ def _close(followers: Followers, group: Group) -> None:
     group.abort()
 
 
-def _common_info(own: RunnerInfo, others: Sequence[RunnerInfo]) -> RunnerInfo:
+def _check_alike(infos: Sequence[RunnerInfo]) -> None:
+    """A graph pads its pass, so a rank that lacked one would sum tensors of another size than the rest."""
+    if len(ways := sorted({re.sub(r"cuda:\d+", "its card", info.description) for info in infos})) > 1:
+        raise ModelRefused(f"Tensor-parallel ranks must run alike, but one has {ways[0]}, and one {ways[1]}.")
+
+
+def _common_info(infos: Sequence[RunnerInfo]) -> RunnerInfo:
     """Each rank sized its caches from its own free memory. The scheduler gets what all of them have."""
-    infos = [own, *others]
+    own = infos[0]
     recurrent = own.recurrent and replace(
         own.recurrent,
         slot_count=min(info.recurrent.slot_count for info in infos if info.recurrent),

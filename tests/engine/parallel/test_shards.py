@@ -1,13 +1,8 @@
-"""Shards against the whole model. The ranks are threads here, joined by gloo."""
-
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from threading import Lock
+"""Shards against the whole model."""
 
 import gguf
 import pytest
 import torch
-import torch.distributed as dist
 
 from formwork.engine import loading
 from formwork.engine.errors import ModelRefused
@@ -15,8 +10,8 @@ from formwork.engine.options import EngineOptions
 from formwork.engine.parallel.checkpoint import ShardedCheckpoint
 from formwork.engine.parallel.config import FAMILIES
 from formwork.engine.parallel.cuts import Rank, take_columns
-from formwork.engine.parallel.group import Group
-from formwork.engine.parallel.runner import rank_devices
+from formwork.engine.parallel.runner import _check_alike, rank_devices
+from formwork.engine.protocols import RunnerInfo
 from formwork.engine.weights.memory import MemoryCheckpoint
 from formwork.engine.weights.quantized import (
     ConcatenatedMatrix,
@@ -30,6 +25,7 @@ from formwork.engine.weights.skeleton import language_config
 from tests.engine.models import tiny
 from tests.engine.models.adapters import merged, random_adapter
 from tests.engine.models.caches import Caches
+from tests.engine.parallel.threads import on_ranks
 
 OPTIONS = EngineOptions(device="cpu", dtype="float32", kv_cache_tokens=128)
 # Each rank's first and last tokens, and those that both hold.
@@ -42,32 +38,13 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def as_threads(monkeypatch):
-    """transformers patches torch while it builds a model, so the ranks do that in turn."""
-    lock, load = Lock(), loading.streamed_model
-
-    def load_in_turn(checkpoint):
-        with lock:
-            return load(checkpoint)
-
-    monkeypatch.setattr(loading, "streamed_model", load_in_turn)
-    monkeypatch.setattr("formwork.engine.parallel.group.TIMEOUT", timedelta(seconds=60))
-
-
 def logits_of_ranks(model, count, adapters=(), **fields):
-    store, whole = dist.HashStore(), MemoryCheckpoint(model)
-    shards = [ShardedCheckpoint(whole, Rank(number, count)) for number in range(count)]
-    assert all("lm_head.weight" in shard for shard in shards)
-
-    def run(shard):
-        group = Group(store, shard.rank, torch.device("cpu"))
+    def run(shard, group):
         runner = loading.build_shard_runner(shard, list(adapters), OPTIONS, group)
         sequence = Caches(runner).sequence(TOKENS, **fields)
         return torch.cat([tiny.run(runner, sequence.next(tokens)) for tokens in (11, None)])
 
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(run, shards))
+    return on_ranks(model, count, run)
 
 
 def assert_all_give(logits, expected):
@@ -142,3 +119,14 @@ def test_ranks_take_consecutive_cards(monkeypatch):
     assert [device.index for device in rank_devices(torch.device("cuda:2"), 2)] == [2, 3]
     with pytest.raises(ModelRefused, match="needs cuda:3 to cuda:4"):
         rank_devices(torch.device("cuda:3"), 2)
+
+
+def test_ranks_that_would_pad_their_passes_differently_are_refused():
+    def infos(*graphs):
+        return [
+            RunnerInfo(f"cuda:{n} with {each} graphs", 9, 64, 8, 8, 8, 8) for n, each in enumerate(graphs)
+        ]
+
+    _check_alike(infos(7, 7))
+    with pytest.raises(ModelRefused, match="with 6 graphs"):
+        _check_alike(infos(7, 6))
