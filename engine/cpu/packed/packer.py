@@ -10,8 +10,8 @@ import torch
 
 from formwork.engine.cpu.arena import ALIGNMENT, Arena
 from formwork.engine.cpu.packed.cache import WeightCache
-from formwork.engine.cpu.packed.codes import Codes
 from formwork.engine.cpu.packed.readers import GRAIN, Precision, Readers
+from formwork.engine.weights.codes import Codes
 from formwork.engine.weights.quantized import ALL_ROWS, Matrix, PermutedMatrix
 
 CACHE_BYTES = 20 * 10**9

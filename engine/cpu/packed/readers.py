@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from formwork.engine.cpu.packed import ggml
-from formwork.engine.cpu.packed.codes import Codes, Factors
+from formwork.engine.weights import ggml
+from formwork.engine.weights.codes import Codes, Factors
 from formwork.engine.weights.quantized import Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix, dequantize
 
 Precision: TypeAlias = Literal["float32", "16-bit", "int8", "int4"]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from formwork.engine.cpu.library import ffi, load_kernels
-from formwork.engine.cpu.packed import ggml
 from formwork.engine.cpu.packed.packer import Packer
+from formwork.engine.weights import ggml
 from formwork.engine.weights.quantized import (
     Float8Matrix,
     GgmlMatrix,

@@ -1,4 +1,4 @@
-"""The form that every weight takes on its way to the packer: a code for each weight, and their scales."""
+"""The form that every weight takes on its way to a packer: a code for each weight, and their scales."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Codes:
     """A weight is `scale * (level - zero) - minimum`. Its level is its code, or that entry of `table`."""
 
     format: str
-    """The name of one of the formats in `kernels/linear_api.h`."""
+    """The name of one of the formats in `cpu/kernels/linear_api.h`."""
     values: np.ndarray
     """[outputs, inputs], with at least a byte for each code."""
     scales: Factors | None = None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from formwork.engine.cpu.packed.codes import Codes, Factors
+from formwork.engine.weights.codes import Codes, Factors
 
 Bytes = np.ndarray
 """uint8, [blocks, bytes]."""
