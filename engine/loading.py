@@ -15,11 +15,12 @@ from formwork.engine.cpu.build import build_fused_runner
 from formwork.engine.cpu.compiler import NotFusable
 from formwork.engine.engine import Engine
 from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu.build import build_cuda_runner, load_model
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.generation import find_stop_tokens, read_template, sampling_defaults
 from formwork.engine.models.linear import pack_matrices
-from formwork.engine.models.loading import choose_device, choose_dtype, load_whole_model
+from formwork.engine.models.loading import choose_device, choose_dtype
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.memory import free_host_bytes
 from formwork.engine.models.parity import Reference
@@ -104,7 +105,8 @@ def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress)
     if device.type == "cpu":
         check_fits(skeleton, LEAST_WEIGHT_BYTES, free_host_bytes(), "this machine")
     else:
-        weight_bytes = choose_dtype(checkpoint, options, device).itemsize
+        packs = options.fused and (options.quantize or checkpoint.quantized)
+        weight_bytes = LEAST_WEIGHT_BYTES if packs else choose_dtype(checkpoint, options, device).itemsize
         cards = len(rank_devices(device, options.tensor_parallel))
         place = f"a set of {cards} cards like {device}" if cards > 1 else str(device)
         check_fits(skeleton, weight_bytes, cards * torch.cuda.mem_get_info(device)[0], place)
@@ -115,6 +117,8 @@ def _choose_runner(
     checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions, progress: Progress
 ) -> Runner:
     config, device = checkpoint.config, choose_device(options.device)
+    if device.type == "cpu" and options.quantize == "fp8":
+        refuse(config, "--quantize fp8 needs a GPU, and the CPU takes int8 or int4")
     if device.type == "cpu" and options.tensor_parallel > 1 and options.quantize:
         refuse(config, f"on the CPU, --quantize {options.quantize} and --tensor-parallel exclude each other")
     if device.type == "cpu" and options.fused and options.tensor_parallel == 1:
@@ -125,8 +129,8 @@ def _choose_runner(
             if options.quantize:
                 refuse(config, f"{options.quantize} needs the fused CPU layers, but {reason}")
             progress(f"Using the slower generic layers, not the fused ones: {reason}")
-    elif options.quantize:
-        refuse(config, f"{options.quantize} needs the fused layers, on the CPU")
+    elif device.type == "cpu" and options.quantize:
+        refuse(config, f"{options.quantize} needs the fused layers, which --no-fused turns off")
     adapters = load_adapters(options, checkpoint)
     if options.tensor_parallel == 1:
         return _build_on_stock_layers(checkpoint, skeleton, adapters, options, device)
@@ -169,7 +173,7 @@ def _build_on_stock_layers(
     on_cpu, half = device.type == "cpu", options.dtype != "float32"
     if on_cpu:
         check_fits(skeleton, 2 if half else 4, free_host_bytes(), "this machine")
-    model = streamed_model(checkpoint) if on_cpu else load_whole_model(checkpoint, options)
+    model = streamed_model(checkpoint) if on_cpu else load_model(checkpoint, options, device)
     try:
         with join(model):
             reference = Reference(model)
@@ -180,9 +184,7 @@ def _build_on_stock_layers(
         if on_cpu:
             runner: Runner = GenericRunner(decoder, options, precision)
         else:
-            from formwork.engine.gpu.build import build_cuda_runner
-
-            runner = build_cuda_runner(decoder, options)
+            runner = build_cuda_runner(decoder, options, reference)
         deviation = reference.error(runner)
     except ModelRefused:
         raise

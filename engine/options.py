@@ -22,8 +22,8 @@ class EngineOptions(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         default="auto", description="The precision of the weights."
     )
-    quantize: Literal["int8", "int4"] | None = Field(
-        default=None, description="Trade some accuracy for speed and memory on the CPU."
+    quantize: Literal["int8", "int4", "fp8"] | None = Field(
+        default=None, description="Trade some accuracy for speed and memory. fp8 needs a GPU."
     )
     weight_cache_gb: float = Field(
         default=20,
@@ -45,7 +45,7 @@ class EngineOptions(BaseModel):
     sampler: Literal["auto", "torch", "triton"] = Field(
         default="auto", description="The implementation that picks tokens."
     )
-    fused: bool = Field(default=True, description="Use the fused CPU layers where the model allows.")
+    fused: bool = Field(default=True, description="Use the fused layers where the model allows.")
     trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
     coalesce: bool = Field(default=True, description="Append forced text without sampling it.")
     speculate: bool = Field(default=True, description="Draft tokens, and verify them in one pass.")

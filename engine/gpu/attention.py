@@ -18,8 +18,6 @@ _MERGED_HEADS = 4
 def attention_obstacle(layers: Sequence[AttentionLayer]) -> str | None:
     """Why the kernels can't serve these layers, or None where they can."""
     for layer in layers:
-        if layer.sinks is not None:
-            return "the model has attention sinks"
         if layer.key_dim != layer.value_dim:
             return "the model's keys and values differ in size"
         if layer.key_dim > _MAX_DIM:
@@ -48,17 +46,7 @@ class TritonAttention:
         partial = cache.new_empty((tokens, heads, splits, dim), dtype=torch.float32)
         log_weights = partial.new_empty((tokens, heads, splits))
 
-        if layer.stores_kv:
-            kernels.store_kv[tokens,](
-                *_with_strides(key, cache.dtype),
-                *_with_strides(value, cache.dtype),
-                buffers.slots[pool],
-                cache,
-                KV_HEADS=layer.kv_heads,
-                DIM=dim,
-                PADDED_HEADS=triton.next_power_of_2(layer.kv_heads),
-                PADDED_DIM=padded_dim,
-            )
+        self.store(layer, key, value)
         kernels.attend_tiles[min(tokens * splits, 2 * buffers.full_load), layer.kv_heads](
             *_with_strides(query, cache.dtype),
             cache,
@@ -87,12 +75,28 @@ class TritonAttention:
             output,
             partial,
             log_weights,
+            layer.sinks,
             HEADS=heads,
             DIM=dim,
             MERGED_HEADS=_MERGED_HEADS,
             PADDED_DIM=padded_dim,
         )
         return output
+
+    def store(self, layer: AttentionLayer, key: Tensor, value: Tensor) -> None:
+        if not layer.stores_kv:
+            return
+        cache = self._caches[layer.cache]
+        kernels.store_kv[len(key),](
+            *_with_strides(key, cache.dtype),
+            *_with_strides(value, cache.dtype),
+            self._buffers.slots[self._layers.pool(layer.window)],
+            cache,
+            KV_HEADS=layer.kv_heads,
+            DIM=layer.key_dim,
+            PADDED_HEADS=triton.next_power_of_2(layer.kv_heads),
+            PADDED_DIM=triton.next_power_of_2(layer.key_dim),
+        )
 
 
 def _tile_rows(layer: AttentionLayer) -> int:

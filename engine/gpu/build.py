@@ -1,28 +1,56 @@
-"""Chooses the runner for a model on a GPU."""
+"""Loads a model on a GPU, and chooses its runner. Triton may be missing, so its users are imported late."""
 
 import logging
 from collections.abc import Callable
 from functools import partial
 
+import torch
+from transformers import PreTrainedModel
+
 from formwork.engine.cache.sizing import CacheCosts, CacheSizes, size_caches
 from formwork.engine.errors import ModelRefused
 from formwork.engine.gpu.memory import spare_device_bytes
 from formwork.engine.gpu.support import triton_obstacle
+from formwork.engine.models.architecture import refuse
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.device import running_on
-from formwork.engine.models.parity import lone_segment
+from formwork.engine.models.loading import choose_dtype
+from formwork.engine.models.parity import Reference, lone_segment
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Runner
+from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.stock import whole_model
 
 logger = logging.getLogger(__name__)
 
 
-def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions) -> Runner:
+def load_model(checkpoint: Checkpoint, options: EngineOptions, device: torch.device) -> PreTrainedModel:
+    """Quantized weights stay small, unless the kernels can't run or `--no-fused` rules them out."""
+    dtype = choose_dtype(checkpoint, options, device)
+    if obstacle := triton_obstacle(device) if options.fused else "--no-fused is given":
+        if options.quantize:
+            refuse(checkpoint.config, f"{options.quantize} needs Triton's kernels, but {obstacle}")
+        if checkpoint.quantized:
+            logger.warning("The quantized weights are widened: Triton's kernels don't run, as %s", obstacle)
+        return whole_model(checkpoint, device, dtype)
+    from formwork.engine.gpu.packed.loading import packed_model
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton launches there, from here on in the stock forward pass too.
+    return packed_model(checkpoint, device, dtype, options.quantize)
+
+
+def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions, reference: Reference) -> Runner:
     """Its caches are sized from what the device has left after the largest pass."""
     try:
         with running_on(decoder.device):
             build, build_trial = _choose_runner(decoder)
+            if options.fused and not triton_obstacle(decoder.device):
+                from formwork.engine.gpu.fused.build import fuse_checked
+
+                trial = partial(build_trial, decoder, options, size_caches=_one_pass)
+                fuse_checked(decoder, reference, trial, whole_layers=build is not GenericRunner)
             spare = _spare_bytes(build_trial(decoder, options, size_caches=_one_pass), decoder, options)
             return build(decoder, options, size_caches=partial(size_caches, spare_bytes=spare))
     except MemoryError as error:
@@ -36,10 +64,12 @@ def _choose_runner(decoder: PagedDecoder) -> tuple[Callable[..., Runner], Callab
     """The runner, and one like it that is quick to build."""
     if not (obstacle := triton_obstacle(decoder.device)):
         from formwork.engine.gpu.attention import attention_obstacle
+        from formwork.engine.gpu.libraries.choice import choose_library
         from formwork.engine.gpu.runner import TritonRunner
 
         if not (obstacle := attention_obstacle(decoder.layers.attention)):
-            return TritonRunner, partial(TritonRunner, capture=False)
+            library = choose_library(decoder.layers.attention, decoder.dtype, decoder.device)
+            return partial(TritonRunner, library=library), partial(TritonRunner, capture=False)
     logger.warning("Steps will be much slower: the Triton attention can't run, as %s", obstacle)
     return GenericRunner, GenericRunner
 

@@ -142,6 +142,7 @@ def merge_splits(
     output,
     partial,
     log_weights,
+    sinks,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     MERGED_HEADS: tl.constexpr,
@@ -157,6 +158,9 @@ def merge_splits(
     best = tl.full((MERGED_HEADS, 1), _UNSEEN, tl.float32)
     total = tl.zeros((MERGED_HEADS, 1), tl.float32)
     result = tl.zeros((MERGED_HEADS, PADDED_DIM), tl.float32)
+    if sinks is not None:  # Like a split with one key, whose value is zero.
+        best = tl.load(sinks + heads, mask=heads < HEADS, other=0.0).to(tl.float32) * _LOG2_E
+        total += 1.0
     for split in tl.range(splits, num_stages=4):
         places = (token * HEADS + heads) * max_splits + split
         log_weight = tl.load(log_weights + places, mask=heads < HEADS, other=0.0)

@@ -1,4 +1,4 @@
-"""The runner for CUDA: transformers' layers around the Triton attention, replayed from graphs."""
+"""The runner for CUDA: the decoder's layers around the Triton attention, replayed from graphs."""
 
 import logging
 from bisect import bisect_left
@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 
 from formwork.engine.gpu.attention import BLOCK_SIZE, TritonAttention, tile_tokens
+from formwork.engine.gpu.convolution import convolve
 from formwork.engine.gpu.graphs import Pass, Recorder, token_buckets
 from formwork.engine.gpu.layout import PassBuffers, Tiling
+from formwork.engine.gpu.libraries.attention import Library, LibraryAttention, has_long_prompt
+from formwork.engine.gpu.packed.weight import describe_weights
+from formwork.engine.gpu.recurrence import TritonRecurrence
 from formwork.engine.models.attention import TorchAttention, looks_ahead
 from formwork.engine.models.batch import BlockTables, pack
 from formwork.engine.models.caches import Caches, cache_costs
@@ -32,7 +36,8 @@ LOGIT_ROWS = 512
 class TritonRunner:
     """Under Triton's interpreter it also runs on the CPU, with the same buckets and buffers.
 
-    A pass runs without a graph where it holds an image's tokens, or the model has recurrent layers.
+    A pass runs without a graph where it holds an image's tokens, or a long prompt for the attention
+    `library`, or the model has recurrent layers that are not fused.
     """
 
     def __init__(
@@ -41,8 +46,9 @@ class TritonRunner:
         options: EngineOptions,
         size_caches: SizeCaches = host_cache_sizes,
         capture: bool = True,
+        library: Library | None = None,
     ) -> None:
-        self._decoder = decoder
+        self._decoder, self._library = decoder, library
         self._tables = BlockTables()
         self._has_adapters = bool(options.lora)
         layers, step_tokens = decoder.layers, options.step_tokens or STEP_TOKENS
@@ -52,14 +58,17 @@ class TritonRunner:
             sizes = size_caches(costs, options, BLOCK_SIZE, step_tokens, decoder.max_context)
             self._caches = Caches(layers, sizes, BLOCK_SIZE, decoder.dtype, decoder.device)
             self._attention = TritonAttention(layers, self._caches.kv, self._buffers)
+            spec = sizes.recurrent if decoder.fused else None
+            self._scan = TritonRecurrence(self._caches.recurrent, spec) if spec else None
             self._buckets = token_buckets(step_tokens)
-            self._graphs = self._capture() if capture and not layers.recurrent else {}
+            self._graphs = self._capture() if capture and (self._scan or not layers.recurrent) else {}
         launch = (
             f"with {len(self._graphs) or 'no'} graphs" if decoder.device.type == "cuda" else "interpreted"
         )
-        precision = str(decoder.dtype).removeprefix("torch.")
+        path = "fused Triton layers" if decoder.fused else "Triton attention"
+        path += f" and {library.name}" if library else ""
         self.info = RunnerInfo(
-            description=f"Triton attention on {decoder.device} {launch}, {precision} weights",
+            description=f"{path} on {decoder.device} {launch}, {describe_weights(decoder.model)} weights",
             vocab_size=decoder.vocab_size,
             max_context=decoder.max_context,
             block_size=BLOCK_SIZE,
@@ -77,16 +86,25 @@ class TritonRunner:
         bucket = self._buckets[bisect_left(self._buckets, tokens)]
         with running_on(decoder.device):
             images = image_rows(batch, decoder.device, decoder.dtype)
-            graph = None if images else self._graphs.get(bucket)
+            library = self._library if self._library and has_long_prompt(batch) else None
+            graph = None if images or library else self._graphs.get(bucket)
             # All of this is queued on one stream, so the next pass's inputs can't overtake this one.
             self._buffers.load(batch, bucket if graph else tokens, sampled)
+            if self._scan:
+                self._scan.load(batch)
             if graph:
                 hidden = graph()
             else:
                 context = self._buffered_context(tokens)
-                context = replace(context, recurrence=self._caches.recurrence(batch), images=images)
+                recurrence = None if self._scan else self._caches.recurrence(batch)
+                context = replace(context, recurrence=recurrence, images=images)
                 if any(map(looks_ahead, segments)):  # The kernels are strictly causal.
                     context = replace(context, attend=TorchAttention(decoder.layers, self._caches.kv, batch))
+                elif library:
+                    attend = LibraryAttention(
+                        library, self._attention, decoder.layers, self._caches.kv, batch
+                    )
+                    context = replace(context, attend=attend)
                 hidden = _run(decoder, self._buffers, tokens, context)
             return hidden.index_select(0, self._buffers.logit_rows[: len(batch.logit_rows)])
 
@@ -98,7 +116,8 @@ class TritonRunner:
         """Nothing in it may depend on the pass but through the buffers: a graph would freeze it."""
         return ForwardContext(
             attend=self._attention,
-            convolve=partial(self._caches.convolve, self._buffers.window_slots[:tokens]),
+            convolve=partial(convolve, self._caches.convolution_inputs, self._buffers.window_slots[:tokens]),
+            scan=self._scan,
             adapters=self._buffers.adapters[:tokens] if self._has_adapters else None,
         )
 

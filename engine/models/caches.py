@@ -49,10 +49,10 @@ class Caches:
             return torch.empty(pools[layers.pool(window)] * block_size + 1, width, dtype=dtype, device=device)
 
         self.kv = [paged(layer.window, _kv_width(layer)) for layer in layers.attention if layer.stores_kv]
-        self._inputs = {each: paged(each.window, each.channels) for each in layers.convolutions}
+        self.convolution_inputs = {each: paged(each.window, each.channels) for each in layers.convolutions}
         spec = sizes.recurrent
         self._ring_tokens = spec.ring_tokens if spec else 0
-        self._recurrent = {
+        self.recurrent = {
             each: RecurrentCache(each, spec, dtype, device) for each in layers.recurrent if spec
         }
 
@@ -68,7 +68,7 @@ class Caches:
         )
 
     def recurrence(self, batch: Batch) -> RecurrentPass | None:
-        return RecurrentPass(self._recurrent, self._ring_tokens, batch) if self._recurrent else None
+        return RecurrentPass(self.recurrent, self._ring_tokens, batch) if self.recurrent else None
 
     def window_slots(self, batch: Batch) -> Indexes:
         """The slots that each row's convolutions read."""
@@ -77,7 +77,7 @@ class Caches:
 
     def convolve(self, slots: Tensor, convolution: Convolution, inputs: Tensor) -> Tensor:
         """Its shapes depend only on the number of rows, so a CUDA graph can hold it."""
-        cache = self._inputs[convolution]
+        cache = self.convolution_inputs[convolution]
         cache[slots[:, -1]] = inputs
         return convolution(cache[slots].masked_fill(slots[:, :, None] < 0, 0)).to(inputs.dtype)
 

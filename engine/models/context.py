@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from formwork.engine.models.images import ImageRows
-from formwork.engine.models.layers import Attend, Convolution
+from formwork.engine.models.layers import Attend, Convolution, Scan
 from formwork.engine.models.recurrence import RecurrentPass
 
 
@@ -17,6 +17,8 @@ class ForwardContext:
     convolve: Callable[[Convolution, Tensor], Tensor]
     """Stores a convolution's inputs, of shape (tokens, channels), and gives its outputs."""
     recurrence: RecurrentPass | None = None
+    scan: Scan | None = None
+    """What fused layers use in place of `recurrence`."""
     adapters: Tensor | None = None
     """Each token's adapter, or -1 for the base model."""
     images: ImageRows | None = None

@@ -41,7 +41,9 @@ class PagedDecoder:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.layers = StatefulLayers()
-        self._model = model
+        self.fused: Callable[[Tensor, Tensor, ForwardContext], Tensor] | None = None
+        """If set, it runs in place of the stock body."""
+        self.model = model
         body = model.get_decoder()
         self._body = body.forward
         model.set_attn_implementation(IMPLEMENTATION)
@@ -60,17 +62,19 @@ class PagedDecoder:
     def hidden(self, tokens: Tensor, rope_positions: Tensor, context: ForwardContext) -> Tensor:
         if context.images:
             # Gemma's image token may lie beyond its tables, and its per-layer table reads the pad token.
-            pad_token = getattr(self._model.config, "pad_token_id", None) or 0
+            pad_token = getattr(self.model.config, "pad_token_id", None) or 0
             tokens = tokens.index_fill(0, context.images.rows, pad_token % self.vocab_size)
         layers = iter(self.layers.attention)
         with _set(forward_context, context):
+            if self.fused:
+                return self.fused(tokens, rope_positions, context)
             output = self._run_body(
                 tokens, rope_positions, lambda _, __, *states: context.attend(next(layers), *states)
             )
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        return self.model(inputs_embeds=hidden[None], use_cache=False).logits[0]
 
     def _run_body(self, tokens: Tensor, positions: Tensor, attention: Callable[..., Tensor]) -> Any:
         with _set(_current_attention, attention):
@@ -94,7 +98,7 @@ class PagedDecoder:
                 key_dim=key_dim,
                 value_dim=value.shape[2],
                 scale=settings.get("scaling") or key_dim**-0.5,
-                window=settings.get("sliding_window") or sliding_window(self._model.config, index),
+                window=settings.get("sliding_window") or sliding_window(self.model.config, index),
                 softcap=settings.get("softcap"),
                 sinks=settings.get("s_aux"),
                 stores_kv=stores_kv,

@@ -63,6 +63,27 @@ class RecurrentLayer:
     value_dim: int
 
 
+@dataclass(frozen=True, eq=False)
+class ScanRule:
+    """How a recurrent layer's inputs drive its scan, for a kernel that convolves and scans in one.
+
+    The first gate of each head gives its time step, `softplus(gate + step_bias)`. Under the delta rule a
+    second gives its `beta`. Tensors are in fp32, with a number for each head.
+    """
+
+    layer: RecurrentLayer
+    delta: bool
+    """The gated delta rule, or else Mamba2's."""
+    key_heads: int
+    starts: tuple[int, int, int]
+    """The first channel of the queries, of the keys and of the values."""
+    decay_rates: Tensor
+    step_bias: Tensor
+    step_limits: tuple[float, float]
+    skip: Tensor | None = None
+    """The share of each value that goes straight to the output."""
+
+
 @dataclass
 class StatefulLayers:
     attention: list[AttentionLayer] = field(default_factory=list)
@@ -87,3 +108,6 @@ class StatefulLayers:
 
 Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
 """Stores a layer's keys and values, and attends. Every tensor is (tokens, heads, dim)."""
+
+Scan = Callable[[ScanRule, Tensor], Tensor]
+"""From (tokens, channels and gates) to (tokens, heads times value_dim) in fp32, by the segments' plans."""

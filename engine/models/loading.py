@@ -1,17 +1,10 @@
-"""Chooses the device and the precision of a stock model, and loads it there."""
+"""Chooses the device and the precision of a stock model."""
 
 import torch
-from transformers import PreTrainedModel
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.stock import whole_model
-
-
-def load_whole_model(checkpoint: Checkpoint, options: EngineOptions) -> PreTrainedModel:
-    device = choose_device(options.device)
-    return whole_model(checkpoint, device, choose_dtype(checkpoint, options, device))
 
 
 def choose_device(name: str) -> torch.device:

@@ -24,7 +24,7 @@ class ShardedCheckpoint(LazyCheckpoint):
 
     def __init__(self, whole: Checkpoint, rank: Rank) -> None:
         self.whole, self.rank = whole, rank
-        self.name = whole.name
+        self.name, self.quantized = whole.name, whole.quantized
         if whole.trust_remote_code and getattr(whole.config, "auto_map", None):
             refuse(
                 whole.config, "--tensor-parallel can't cut a model's own code, so drop --trust-remote-code"

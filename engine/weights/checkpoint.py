@@ -30,6 +30,8 @@ class Checkpoint(Protocol):
     outer_config: PreTrainedConfig
     """The multimodal model's, or else `config` itself."""
     trust_remote_code: bool
+    quantized: bool
+    """Whether its matrices may be. This too is known before they are downloaded."""
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase: ...

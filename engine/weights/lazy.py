@@ -31,6 +31,7 @@ class LazyCheckpoint(ABC):
     config: PreTrainedConfig
     outer_config: PreTrainedConfig
     trust_remote_code = False
+    quantized = False
 
     @abstractmethod
     def _find_weights(self) -> dict[str, Reader | Experts]:

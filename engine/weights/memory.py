@@ -27,6 +27,7 @@ class MemoryCheckpoint(LazyCheckpoint):
         self.tokenizer = tokenizer
         self.generation_config = getattr(model, "generation_config", None) or GenerationConfig()
         self._model, self._replaced = model, replaced or {}
+        self.quantized = bool(replaced)
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
         weights = _readers(self._model.state_dict())

@@ -30,6 +30,7 @@ class PretrainedCheckpoint(LazyCheckpoint):
         self.outer_config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         self._quantization = _take_quantization(self.outer_config)
         self._method = choose_method(self._quantization) if self._quantization else None
+        self.quantized = self._method is not None
         self.config = language_config(self.outer_config)
 
     @cached_property

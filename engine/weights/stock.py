@@ -13,11 +13,26 @@ from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix
 from formwork.engine.weights.streaming import StreamedWeight
 
 
-def whole_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-    """The language model with all its weights on the device. Quantized ones are widened to `dtype`."""
+def whole_model(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    pack: Callable[[str, nn.Module, Tensor], Tensor | None] = lambda *_: None,
+) -> PreTrainedModel:
+    """The language model with all its weights on the device.
+
+    `pack` may give a weight in a form of its own, from its name, its module and its empty stand-in.
+    Other quantized ones are widened to `dtype`.
+    """
+
+    def load(name: str, empty: Tensor) -> Tensor:
+        packed = pack(name, model.get_submodule(name.rpartition(".")[0]), empty)
+        return copy(name, empty) if packed is None else packed
+
     with refusing(checkpoint.name):
         model = build_skeleton(checkpoint.config, dtype, checkpoint.trust_remote_code)
-        _fill(model, checkpoint, _copier(checkpoint, model, device, dtype), device)
+        copy = _copier(checkpoint, model, device, dtype)
+        _fill(model, checkpoint, load, device)
         model.generation_config = checkpoint.generation_config
     return model
 

@@ -34,6 +34,7 @@ class GgufCheckpoint(LazyCheckpoint):
         self.config = self.outer_config = AutoConfig.for_model(**self._family.config(metadata))
         self.config.name_or_path = name
         self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
+        self.quantized = any(tensor.type not in DENSE_TYPES for tensor in tensors.values())
         self.fingerprint = fingerprint_files(paths, self.config.to_json_string())
 
     @cached_property

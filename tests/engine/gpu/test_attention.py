@@ -32,7 +32,10 @@ def dense(layer, query, keys, values):
     positions = torch.arange(keys.shape[1])
     distances = positions[-query.shape[1] :, None] - positions
     visible = (distances >= 0) & (distances < (layer.window or len(positions)))
-    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values).transpose(0, 1)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks.cpu()[:, None, None].expand(*scores.shape[:2], 1)], -1)
+    return (scores.softmax(-1)[..., : len(positions)] @ values).transpose(0, 1)
 
 
 def check(layer, spans, dtype=torch.float32, padding=0, full_load=4):
@@ -113,6 +116,10 @@ def test_a_sliding_window_within_and_across_splits(window):
 
 def test_soft_capping():
     check(replace(LAYER, softcap=1.5, scale=1.0), [(130, 3), (0, 5)])
+
+
+def test_sinks():
+    check(replace(LAYER, sinks=torch.linspace(-2, 6, 6, device=KERNEL_DEVICE)), [(130, 1), (0, 2)], padding=1)
 
 
 def test_more_tiles_than_programs():

@@ -7,10 +7,12 @@ from formwork.engine.errors import ModelRefused
 from formwork.engine.gpu import build
 from formwork.engine.gpu.memory import spare_device_bytes
 from formwork.engine.gpu.support import triton_obstacle
+from formwork.engine.loading import build_runner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.gpu.models import tiny_model
 
 GIB = 2**30
@@ -37,10 +39,11 @@ def test_without_the_kernels_the_generic_runner_serves_with_a_cache_sized_for_th
 
     monkeypatch.setattr(build, "spare_device_bytes", spare)
     monkeypatch.setattr(build, "triton_obstacle", lambda _: None)
-    model = tiny_model("gpt_oss", device="cpu", num_local_experts=2, num_experts_per_tok=1)
-    reference = Reference(model)
-    runner = build.build_cuda_runner(PagedDecoder(model), EngineOptions())
-    assert "attention sinks" in caplog.text
+    model = tiny_model(device="cpu")
+    reference, decoder = Reference(model), PagedDecoder(model)
+    monkeypatch.setattr("formwork.engine.gpu.attention._MAX_DIM", 8)
+    runner = build.build_cuda_runner(decoder, EngineOptions(), reference)
+    assert "heads are wider than 8" in caplog.text
     assert runner.info.block_count * runner.info.block_size == 400
     assert reference.error(runner) < reference.tolerance
 
@@ -50,8 +53,18 @@ def test_a_model_that_does_not_fit_is_refused_with_the_flag_to_lower(monkeypatch
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(build, "spare_device_bytes", exhaust)
+    model = tiny_model(device="cpu")
+    reference = Reference(model)
     with pytest.raises(ModelRefused, match="--kv-cache-tokens"):
-        build.build_cuda_runner(PagedDecoder(tiny_model(device="cpu")), EngineOptions())
+        build.build_cuda_runner(PagedDecoder(model), EngineOptions(), reference)
+
+
+def test_rounding_is_refused_where_no_kernel_could_read_the_result():
+    model = tiny_model(device="cpu")
+    with pytest.raises(ModelRefused, match="int4 needs Triton's kernels, but --no-fused"):
+        build.load_model(MemoryCheckpoint(model), EngineOptions(quantize="int4", fused=False), model.device)
+    with pytest.raises(ModelRefused, match="fp8 needs a GPU"):
+        build_runner(MemoryCheckpoint(model), EngineOptions(device="cpu", quantize="fp8"))
 
 
 def test_the_generic_runner_goes_on_after_running_out_of_memory():

@@ -123,8 +123,8 @@ def test_half_precision_passes_the_start_up_check_with_a_cache_sized_from_free_m
         )
     model = tiny_model(dtype=dtype)
     reference = Reference(model)
-    runner = build_cuda_runner(PagedDecoder(model), EngineOptions(step_tokens=8, max_running=3))
-    assert isinstance(runner, TritonRunner)
+    runner = build_cuda_runner(PagedDecoder(model), EngineOptions(step_tokens=8, max_running=3), reference)
+    assert runner.info.description.startswith("fused Triton layers")
     assert runner.info.block_count * runner.info.block_size == 3 * 512
     assert reference.error(runner) < reference.tolerance
 

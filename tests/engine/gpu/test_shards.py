@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from formwork.engine.gpu.fused.build import fused_body
-from formwork.engine.gpu.fused.experts import fuse_experts
 
 from formwork.engine.gpu.build import load_model
+from formwork.engine.gpu.fused.build import fused_body
+from formwork.engine.gpu.fused.experts import fuse_experts
 from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.parallel.hooks import join_ranks
@@ -18,7 +18,7 @@ pytestmark = NEEDS_KERNELS
 
 TOKENS = [3, 199]
 FAMILIES = {"qwen3_5_moe": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}}
-if not INTERPRETED or __import__("os").environ.get("ALL"):
+if not INTERPRETED:
     FAMILIES |= {
         name: {} for name in ("llama3", "phi3", "gemma4", "gemma4_moe", "gpt_oss", "granite4_h", "nemotron_h")
     }

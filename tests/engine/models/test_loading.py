@@ -6,10 +6,11 @@ from transformers import T5Config
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.loading import load_engine
-from formwork.engine.models.loading import load_whole_model
+from formwork.engine.models.loading import choose_device, choose_dtype
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import open_checkpoint
+from formwork.engine.weights.stock import whole_model
 from tests.engine.models.tiny import tiny_model
 
 
@@ -17,7 +18,8 @@ def load(model, **options):
     options = EngineOptions(model=str(model), **{"device": "cpu"} | options)
     checkpoint = open_checkpoint(options)
     check_supported(checkpoint)
-    return load_whole_model(checkpoint, options)
+    device = choose_device(options.device)
+    return whole_model(checkpoint, device, choose_dtype(checkpoint, options, device))
 
 
 def edit_config(folder, **changes):

@@ -1,0 +1,46 @@
+"""Fuses a decoder's layers, and takes that back if they don't compute what the stock ones do."""
+
+import logging
+from collections.abc import Callable
+
+from formwork.engine.gpu.fused.body import FusedBody, NotFusable
+from formwork.engine.gpu.fused.experts import fuse_experts, restore_experts
+from formwork.engine.gpu.fused.families import FAMILIES
+from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.parity import Reference
+from formwork.engine.protocols import Runner
+
+logger = logging.getLogger(__name__)
+
+
+def fuse_checked(
+    decoder: PagedDecoder, reference: Reference, build_trial: Callable[[], Runner], whole_layers: bool = True
+) -> None:
+    """Experts are fused in any family. `whole_layers` needs a runner with the Triton attention."""
+    fuse_experts(decoder.model)
+    try:
+        decoder.fused = fused_body(decoder) if whole_layers else None
+    except NotFusable as reason:
+        logger.warning("Steps will be slower: the fused layers can't run, as %s", reason)
+    try:
+        if (error := reference.error(build_trial())) <= reference.tolerance:
+            return
+        failure = f"their logits are {error:.0%} off the model's stock forward pass"
+    except MemoryError:
+        raise
+    except Exception as cause:
+        first_line = str(cause).strip().partition("\n")[0]
+        failure = f"their first pass failed ({type(cause).__name__}: {first_line})"
+    logger.warning("Steps will be slower: the stock layers run in place of the fused ones, as %s", failure)
+    decoder.fused = None
+    restore_experts(decoder.model)
+
+
+def fused_body(decoder: PagedDecoder) -> FusedBody:
+    """Its experts must be fused already. Raises `NotFusable`."""
+    model, model_type = decoder.model, decoder.model.config.model_type
+    if model_type not in FAMILIES:
+        raise NotFusable(f"they don't cover the architecture {model_type}")
+    if not type(model).__module__.startswith("transformers.models."):
+        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
+    return FAMILIES[model_type](model.get_decoder(), iter(decoder.layers.attention))

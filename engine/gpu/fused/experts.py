@@ -1,0 +1,92 @@
+"""All experts of a layer in a fixed number of launches, so that a CUDA graph can hold them."""
+
+# Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from formwork.engine.gpu.packed.matrix import PackedMatrix
+from formwork.engine.gpu.packed.packing import pack_plain
+from formwork.engine.gpu.packed.products import Grouping, multiply_experts, tile_tokens
+from formwork.engine.gpu.packed.weight import PackedWeight
+
+_CHOICES_AT_ONCE = 1024
+
+
+class Experts:
+    """The `forward` of a module that transformers' `use_experts_implementation` has marked."""
+
+    def __init__(self, stock: Any) -> None:
+        self._count = stock.down_proj.shape[0]
+        self._up = _stack(stock, "gate_up_proj" if stock.has_gate else "up_proj")
+        self._down = _stack(stock, "down_proj")
+        self.activate: Callable[[Tensor], Tensor] = stock._apply_gate if stock.has_gate else stock.act_fn
+
+    def __call__(self, states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        (up, up_bias), (down, down_bias) = self._up, self._down
+        grouping = group_choices(choices, self._count)
+        inner = self.activate(multiply_experts(states, up, self._count, up_bias, grouping))
+        outputs = multiply_experts(inner, down, self._count, down_bias, grouping, weights.contiguous())
+        return outputs.unflatten(0, choices.shape).sum(1)
+
+
+def fuse_experts(model: PreTrainedModel) -> None:
+    """For any family. The modules stay where they are, with their hooks."""
+    for module in model.modules():
+        if hasattr(module, "is_transposed") and not module.has_post_expert_norm:
+            module.forward = Experts(module)
+
+
+def restore_experts(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        if isinstance(module.forward, Experts):
+            del module.forward
+            model.set_experts_implementation("eager")  # Only that takes packed experts one at a time.
+
+
+def group_choices(choices: Tensor, experts: int) -> Grouping:
+    count = choices.numel()
+    tokens = tile_tokens(triton.cdiv(count, experts), most=128)
+    order = choices.new_empty(count, dtype=torch.int32)
+    tiles = order.new_empty(min(count, count // tokens + experts), 3)
+    _group_choices[experts,](choices.contiguous(), count, order, tiles, TOKENS=tokens, BLOCK=_CHOICES_AT_ONCE)
+    return Grouping(order, tiles, tokens)
+
+
+def _stack(stock: Any, name: str) -> tuple[PackedMatrix, Tensor | None]:
+    weight = getattr(stock, name)
+    if not isinstance(weight, PackedWeight):
+        matrix = pack_plain(weight.mT if stock.is_transposed else weight)
+        setattr(stock, name, weight := PackedWeight(matrix, weight, stock.is_transposed))
+    return weight.matrix, getattr(stock, f"{name}_bias").contiguous() if stock.has_bias else None
+
+
+@triton.jit(do_not_specialize=["count"])
+def _group_choices(choices, count, order, tiles, TOKENS: tl.constexpr, BLOCK: tl.constexpr):
+    """List one expert's choices behind those of all earlier experts, and cut them into tiles.
+
+    Where its tiles start follows from those choices alone, so no program waits for another. That leaves
+    up to one empty tile for each expert, and never more tiles than choices.
+    """
+    expert, offsets = tl.program_id(0), tl.arange(0, BLOCK)
+    start = 0
+    for first in range(0, count, BLOCK):
+        chosen = tl.load(choices + first + offsets, first + offsets < count, expert)
+        start += tl.sum((chosen < expert).to(tl.int32))
+    end = start
+    for first in range(0, count, BLOCK):
+        own = (tl.load(choices + first + offsets, first + offsets < count, -1) == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(own, 0) - 1, first + offsets, mask=own > 0)
+        end += tl.sum(own)
+    first_tile = tl.minimum(start, start // TOKENS + expert)
+    for tile in range(first_tile, tl.minimum(end, end // TOKENS + expert + 1)):
+        tl.store(tiles + tile * 3, expert)
+        tl.store(tiles + tile * 3 + 1, start + (tile - first_tile) * TOKENS)
+        tl.store(tiles + tile * 3 + 2, end)

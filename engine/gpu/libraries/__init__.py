@@ -1,0 +1,1 @@
+"""Attention from other packages, for long prompts, where one is installed."""

@@ -1,0 +1,89 @@
+"""A pass's attention through a library, which reads our caches as pages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from formwork.engine.gpu.attention import TritonAttention
+from formwork.engine.models.batch import Batch, Indexes
+from formwork.engine.models.layers import AttentionLayer, StatefulLayers
+
+LONG_PROMPT_TOKENS = 512
+"""A library's pass has no graph. With so many tokens, the host launches it faster than the card runs it."""
+_DIMS = (64, 128, 256)
+
+
+class Pages(NamedTuple):
+    """Each segment's queries are those of its last keys."""
+
+    row_starts: Indexes
+    tables: Indexes
+    """Shape (segments, pages), padded."""
+    lengths: Indexes
+    """How many keys each segment's pages hold."""
+    page_size: int
+
+
+Planned = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries, and from keys and values of shape (pages, page size, KV heads, dim)."""
+
+
+class Library(Protocol):
+    name: str
+
+    def plan(self, kind: AttentionLayer, pages: Pages) -> Planned:
+        """The result serves all layers of the kind, until the next plan for it."""
+
+
+def has_long_prompt(batch: Batch) -> bool:
+    return len(batch.tokens) >= LONG_PROMPT_TOKENS and np.diff(batch.row_starts).max() >= LONG_PROMPT_TOKENS
+
+
+def layer_kind(layer: AttentionLayer) -> AttentionLayer | None:
+    """What layers with one plan have in common. None for a layer that stays with our own kernels."""
+    return (
+        replace(layer, cache=0, stores_kv=False) if layer.sinks is None and layer.key_dim in _DIMS else None
+    )
+
+
+def find_pages(batch: Batch, pool: int, window: int | None) -> Pages:
+    """Blocks that lie behind the window are stale, and are left out."""
+    size, starts = batch.block_size, batch.positions[batch.row_starts[:-1]]
+    skipped = np.maximum(starts + 1 - window, 0) // size if window else np.zeros_like(starts)
+    lengths = starts + np.diff(batch.row_starts) - skipped * size
+    columns = np.minimum(skipped[:, None] + np.arange(-(-lengths.max() // size)), batch.tables.shape[1] - 1)
+    return Pages(batch.row_starts, np.take_along_axis(batch.tables[:, :, pool], columns, 1), lengths, size)
+
+
+def as_pages(cache: Tensor, layer: AttentionLayer, page_size: int) -> Sequence[Tensor]:
+    """Its keys and its values. A cache has one more row than its pages."""
+    return cache[:-1].view(-1, page_size, 2, layer.kv_heads, layer.key_dim).unbind(2)
+
+
+class LibraryAttention:
+    """An `Attend` for one pass, which `own` has been loaded with too."""
+
+    def __init__(
+        self,
+        library: Library,
+        own: TritonAttention,
+        layers: StatefulLayers,
+        caches: Sequence[Tensor],
+        batch: Batch,
+    ) -> None:
+        self._own, self._caches, self._page_size = own, caches, batch.block_size
+        self._plans = {
+            kind: library.plan(kind, find_pages(batch, layers.pool(kind.window), kind.window))
+            for kind in set(map(layer_kind, layers.attention))
+            if kind
+        }
+
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if not (kind := layer_kind(layer)):
+            return self._own(layer, query, key, value)
+        self._own.store(layer, key, value)
+        cache = self._caches[layer.cache]
+        return self._plans[kind](query.to(cache.dtype).contiguous(), *as_pages(cache, layer, self._page_size))

@@ -1,0 +1,124 @@
+"""A few rows of a matrix with a byte for each code: read from a quantized one, or rounded."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from formwork.engine.gpu.packed.matrix import STEP, Format
+from formwork.engine.weights import ggml
+from formwork.engine.weights.codes import Factors
+from formwork.engine.weights.methods.compressed import FP4_MAGNITUDES
+from formwork.engine.weights.quantized import Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix
+
+_LEAST_GROUP = 16
+_ROUNDED_GROUP = 32
+_REFITS = 3
+_NVFP4_GROUP = 16
+_TABLES = {"SMALL_TABLE": Format("fp4", 4, 32), "WIDE_TABLE": Format("iq4", 4, 32)}
+
+
+class Rows(NamedTuple):
+    format: Format
+    codes: Tensor
+    scales: Tensor
+    minimums: Tensor | None = None
+
+
+def read_exactly(matrix: Matrix, device: torch.device) -> Rows | None:
+    """None where no format holds the matrix's values."""
+    if isinstance(matrix, GgmlMatrix) and matrix.type in ggml.READERS:
+        return _read_ggml(matrix, device)
+    if not isinstance(matrix, IntegerMatrix | Float8Matrix):
+        return None
+    inputs = matrix.shape[1]
+    group = STEP if matrix.group_size >= inputs else math.gcd(matrix.group_size, STEP)
+    if group < _LEAST_GROUP:
+        return None
+    owners = torch.arange(0, inputs, group, device=device) // matrix.group_size
+    values, scales = matrix.values.to(device), matrix.scales.to(device)[:, owners]
+    if isinstance(matrix, IntegerMatrix):
+        return _integers(values, matrix.bits, group, scales, matrix.zeros.to(device)[:, owners])
+    if values.dtype != torch.float8_e4m3fn:
+        return None
+    codes = values.view(torch.uint8)
+    if group == _NVFP4_GROUP and (nibbles := _as_fp4(codes)) is not None:
+        return Rows(Format("fp4", 4, group), nibbles, scales)
+    return Rows(Format("fp8", 8, group), codes, scales)
+
+
+def round_rows(weights: Tensor, precision: str) -> Rows:
+    """`weights` is fp32, and `precision` a value of `--quantize`."""
+    group = STEP if precision == "fp8" else _ROUNDED_GROUP
+    groups = pad(weights, (0, -weights.shape[1] % group)).unflatten(1, (-1, group))
+    if precision == "int4":
+        scales, minimums = _fit_four_bits(groups)
+        codes = _nearest(groups + minimums, scales).clamp(0, 15).to(torch.uint8)
+        return _integers(codes.flatten(1), 4, group, scales[..., 0], 0, minimums[..., 0])
+    peaks = groups.abs().amax(-1, keepdim=True)
+    if precision == "int8":
+        codes = (_nearest(groups, peaks / 127) + 128).to(torch.uint8)
+        return Rows(Format("integer", 8, group), codes.flatten(1), peaks[..., 0] / 127)
+    scales = peaks / torch.finfo(torch.float8_e4m3fn).max
+    codes = (groups / scales.clamp(min=1e-30)).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Rows(Format("fp8", 8, group), codes.flatten(1), scales[..., 0])
+
+
+def _nearest(values: Tensor, scales: Tensor) -> Tensor:
+    return (values / scales.clamp(min=1e-30)).round()
+
+
+def _fit_four_bits(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Starts from each group's range, and fits its scale and minimum to its codes by least squares."""
+    minimums, mean = -groups.amin(-1, keepdim=True), groups.mean(-1, keepdim=True)
+    scales = (groups.amax(-1, keepdim=True) + minimums) / 15
+    for _ in range(_REFITS):
+        codes = _nearest(groups + minimums, scales).clamp(0, 15)
+        middle = codes.mean(-1, keepdim=True)
+        spread = (codes - middle).square().sum(-1, keepdim=True)
+        scales = ((codes - middle) * groups).sum(-1, keepdim=True) / spread.clamp(min=1e-30)
+        minimums = scales * middle - mean
+    return scales, minimums
+
+
+def _integers(
+    codes: Tensor, bits: int, group: int, scales: Tensor, zeros: Tensor | int, minimums: Tensor | int = 0
+) -> Rows:
+    """Moves the codes to the middle of the next width that the kernels read, and zero points to minimums."""
+    width, center = max(4, bits + bits % 2), 1 << bits - 1
+    offsets = minimums + scales * (zeros - center)
+    codes = codes + ((1 << width - 1) - center)
+    return Rows(Format("integer", width, group), codes, scales, offsets if offsets.any() else None)
+
+
+def _read_ggml(matrix: GgmlMatrix, device: torch.device) -> Rows:
+    split = ggml.split_blocks(matrix.blocks.numpy(), matrix.type)
+    assert split.scales
+    codes, scales = torch.from_numpy(split.values).to(device), _factors(split.scales, device)
+    if table := _TABLES.get(split.format):
+        # ggml's table of FP4 holds twice the values.
+        return Rows(table, codes, scales * 2 if table.kind == "fp4" else scales)
+    bits, group = int(split.format.removeprefix("UINT")), codes.shape[1] // scales.shape[1]
+    minimums = _factors(split.minimums, device) if split.minimums else 0
+    return _integers(codes, bits, group, scales, split.zero, minimums)
+
+
+def _factors(factors: Factors, device: torch.device) -> Tensor:
+    coarse = torch.from_numpy(factors.coarse).to(device)
+    coarse = (coarse.int() << 23).view(torch.float32) if factors.coarse.dtype == np.uint8 else coarse.float()
+    if factors.fine is None:
+        return coarse
+    fine = torch.from_numpy(factors.fine).to(device)
+    return coarse.repeat_interleave(fine.shape[1] // coarse.shape[1], 1) * fine
+
+
+def _as_fp4(codes: Tensor) -> Tensor | None:
+    """NVFP4 is read as FP8. This gives its nibbles back, or None if some value has none."""
+    levels = torch.tensor([sign * value for sign in (1, -1) for value in FP4_MAGNITUDES])
+    table = torch.full((256,), len(levels), dtype=torch.uint8)
+    table[levels.to(torch.float8_e4m3fn).view(torch.uint8).int()] = torch.arange(len(levels)).byte()
+    nibbles = table.to(codes.device)[codes.int()]
+    return nibbles if nibbles.max() < len(levels) else None

@@ -1,0 +1,90 @@
+"""Loads transformers' model on the device with its matrices packed."""
+
+import logging
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu.packed.matrix import Format, PackedMatrix
+from formwork.engine.gpu.packed.packing import join_all, pack
+from formwork.engine.gpu.packed.products import multiply, widen
+from formwork.engine.gpu.packed.weight import PackedWeight
+from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.stock import whole_model
+
+logger = logging.getLogger(__name__)
+
+_NEVER_ROUNDED = re.compile(r"\.(router|gate|shared_expert_gate|in_proj_[ab])\.")
+"""Routers and the recurrences' gates: they are small, and a little noise in them goes far."""
+_PROBE_ROWS = 64
+_PROBE_TOLERANCE = 0.02
+_ROUNDED_PROBE_TOLERANCE = 0.25
+"""Four bits move a matrix by about 0.08, and unrelated weights are off by 1.4."""
+
+
+def packed_model(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, precision: str | None
+) -> PreTrainedModel:
+    """`precision` is what weights are rounded to that are not quantized yet."""
+    packer = _Packer(checkpoint, device, dtype, precision)
+    model = whole_model(checkpoint, device, dtype, packer.load)
+    if packer.widened:
+        logger.warning(
+            "%d quantized weights, such as %s, are widened to %s: the GPU's kernels don't read their format",
+            len(packer.widened),
+            packer.widened[0],
+            str(dtype).removeprefix("torch."),
+        )
+    if any(isinstance(weight, PackedWeight) and weight.ndim == 3 for weight in model.parameters()):
+        model.set_experts_implementation("eager")  # Only that takes experts one at a time.
+    return model
+
+
+class _Packer:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, precision: str | None
+    ) -> None:
+        self._checkpoint, self._device, self._dtype, self._precision = checkpoint, device, dtype, precision
+        self._checked: set[Format] = set()
+        self.widened: list[str] = []
+
+    def load(self, name: str, module: Any, empty: Tensor) -> Tensor | None:
+        """None leaves the weight to be loaded whole."""
+        is_stack = empty.ndim == 3 and hasattr(module, "is_transposed")
+        if not is_stack and not (empty.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding)):
+            return None
+        precision = None if _NEVER_ROUNDED.search(name) else self._precision
+        if precision and (isinstance(module, nn.Embedding) or name.startswith("lm_head.")):
+            precision = "int8"
+        experts = range(len(empty)) if is_stack else [None]
+        matrix = join_all(self._pack(self._checkpoint.matrix(name, each), precision) for each in experts)
+        if matrix is not None:
+            return PackedWeight(matrix, empty, is_stack and module.is_transposed)
+        if not isinstance(self._checkpoint.matrix(name, experts[0]), Tensor):
+            self.widened.append(name)
+        return None
+
+    def _pack(self, source: Matrix, precision: str | None) -> PackedMatrix | None:
+        matrix = pack(source, self._device, self._dtype, precision)
+        if matrix is not None and matrix.format not in self._checked:
+            self._check(matrix, source, _ROUNDED_PROBE_TOLERANCE if precision else _PROBE_TOLERANCE)
+            self._checked.add(matrix.format)
+        return matrix
+
+    def _check(self, matrix: PackedMatrix, source: Matrix, tolerance: float) -> None:
+        """The stock forward pass reads packed weights through the same kernels, so it can't check them."""
+        rows = slice(_PROBE_ROWS)
+        weights = dequantize(source, rows)
+        states = torch.randn(4, matrix.inputs, generator=torch.Generator().manual_seed(0))
+        product = multiply(states.to(self._device, self._dtype), matrix[rows])
+        for found, expected in (widen(matrix[rows], self._dtype), weights), (product, states @ weights.T):
+            if not (found.float().cpu() - expected).norm() <= tolerance * expected.norm():
+                raise ModelRefused(
+                    f"The kernels for {matrix.format} weights give wrong results on {self._device}. "
+                    "--no-fused, without --quantize, serves the weights widened."
+                )
