@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from formwork.engine.core.host_time import Stopwatch
 from formwork.engine.core.scheduled import ScheduledRequest
 from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.core.verification import take_draft
@@ -27,7 +28,7 @@ class Acceptor:
         self._aside = ThreadPoolExecutor(1, "formwork-slow")
 
     def accept(self, batch: list[ScheduledRequest], samples: list[Sample]) -> None:
-        first = 0
+        first, stopwatch = 0, Stopwatch()
         for scheduled in batch:
             sequence, own = scheduled.sequence, samples[first : (first := first + len(scheduled.logit_rows))]
             if scheduled.rows and sequence.state.grammar:
@@ -37,11 +38,9 @@ class Acceptor:
                     taking = asyncio.wrap_future(self._aside.submit(self._take_and_mask, scheduled, own))
                     taking.add_done_callback(partial(self._return_late, scheduled))
                     continue
-                with sequence.host_time:
-                    self._take(scheduled, own)
-            else:
-                self._take(scheduled, own)
+            self._take(scheduled, own)
             self._return(scheduled)
+            stopwatch.end_turn(sequence.host_time)
 
     def close(self) -> None:
         self._aside.shutdown(cancel_futures=True)
@@ -72,17 +71,17 @@ class Acceptor:
             self._totals.grammar_retries += sequence.retries - retries
 
     def _take_and_mask(self, scheduled: ScheduledRequest, samples: list[Sample]) -> None:
-        sequence, state = scheduled.sequence, scheduled.sequence.state
-        with sequence.host_time:
-            self._take(scheduled, samples)
-            started = time.perf_counter()
-            if state.constrained and not (sequence.output.finished or sequence.error or state.ended):
-                try:
-                    sequence.next_mask = state.new_mask()
-                except Exception as error:
-                    sequence.note_failure(error)
-        seconds = time.perf_counter() - started
+        sequence, state, stopwatch = scheduled.sequence, scheduled.sequence.state, Stopwatch()
+        self._take(scheduled, samples)
+        started = time.thread_time()
+        if state.constrained and not (sequence.output.finished or sequence.error or state.ended):
+            try:
+                sequence.next_mask = state.new_mask()
+            except Exception as error:
+                sequence.note_failure(error)
+        seconds = time.thread_time() - started
         self._totals.mask_seconds += seconds
+        stopwatch.end_turn(sequence.host_time)
 
     def _return_late(self, scheduled: ScheduledRequest, _: object) -> None:
         self._return(scheduled)

@@ -1,31 +1,46 @@
 """How much of the host's time one sequence takes, which shows whether its constraint is slow to match."""
 
-from time import thread_time
+from time import perf_counter, thread_time
 
 STEP_ALLOWANCE_SECONDS = 0.01
 """About twenty times what a usual sequence takes in a step."""
 SLOW_OVERTIME_SECONDS = 0.04
 MAX_OVERTIME_SECONDS = 1.0
 """Bounds how long a sequence stays slow after one very slow step: a hundred steps."""
+NEGLIGIBLE_SECONDS = 0.0005
 
 
 class HostTime:
-    """A context manager that charges what its block takes. For one thread at a time."""
-
-    def __init__(self, is_measured: bool) -> None:
+    def __init__(self) -> None:
         self.slow = False
-        self._is_measured = is_measured
         self._overtime = 0.0
-        self._started = 0.0
 
-    def __enter__(self) -> None:
-        if self._is_measured:
-            self._started = thread_time()
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_measured:
-            self._overtime += thread_time() - self._started
+    def charge(self, seconds: float) -> None:
+        self._overtime += seconds
 
     def end_step(self) -> None:
-        self._overtime = min(max(self._overtime - STEP_ALLOWANCE_SECONDS, 0), MAX_OVERTIME_SECONDS)
+        if self._overtime:
+            self._overtime = min(max(self._overtime - STEP_ALLOWANCE_SECONDS, 0), MAX_OVERTIME_SECONDS)
         self.slow = self._overtime > SLOW_OVERTIME_SECONDS
+
+
+class Stopwatch:
+    """Charges sequences that one thread works on in turn.
+
+    Only the thread's own time counts, not its waits. That clock takes a system call, so it is read only
+    after a turn that was long by the wall clock.
+    """
+
+    def __init__(self) -> None:
+        self._restart(thread_time())
+
+    def end_turn(self, host_time: HostTime) -> None:
+        started, self._turn_started = self._turn_started, perf_counter()
+        if self._turn_started - started > NEGLIGIBLE_SECONDS:
+            used, short_turns = thread_time(), started - self._restarted
+            host_time.charge(max(used - self._used - short_turns, 0))
+            self._restart(used)
+
+    def _restart(self, used: float) -> None:
+        self._used = used
+        self._restarted = self._turn_started = perf_counter()

@@ -4,6 +4,7 @@ import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from formwork.engine.core.host_time import Stopwatch
 from formwork.engine.core.scheduled import LogitRow, ScheduledRequest
 from formwork.engine.protocols import Masks, Sampler, SampleRow
 from formwork.engine.stats import Totals
@@ -64,20 +65,20 @@ def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
 
 def _fill(masks: Masks, share: list[tuple[ScheduledRequest, int]]) -> float:
     """Each request comes with the end of its masks. Returns the processor time that it took."""
-    started = time.thread_time()
+    started, stopwatch = time.thread_time(), Stopwatch()
     for scheduled, index in share:
         sequence = scheduled.sequence
         if sequence.next_mask is not None:
             masks.bits[index - 1] = sequence.next_mask
             continue
         try:
-            with sequence.host_time:
-                # Drafting left the constraint at the draft's end, so the masks are filled walking back.
-                for row in reversed(scheduled.rows):
-                    if row.constrained:
-                        index -= 1
-                        sequence.state.truncate(row.position)
-                        sequence.state.fill_mask(masks.bits[index])
+            # Drafting left the constraint at the draft's end, so the masks are filled walking back.
+            for row in reversed(scheduled.rows):
+                if row.constrained:
+                    index -= 1
+                    sequence.state.truncate(row.position)
+                    sequence.state.fill_mask(masks.bits[index])
         except Exception as error:
             sequence.note_failure(error)
+        stopwatch.end_turn(sequence.host_time)
     return time.thread_time() - started

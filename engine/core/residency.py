@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 
 from formwork.engine.cache.manager import CacheManager
+from formwork.engine.core.host_time import Stopwatch
 from formwork.engine.core.policy import FairPolicy
 from formwork.engine.core.sequence import FINISHED, NEW, RUNNING, WAITING, Sequence
 from formwork.engine.output.stream import Stream
@@ -85,11 +86,12 @@ class Residency:
     def _open(self, sequence: Sequence) -> bool:
         sequence.status = WAITING
         self._totals.prompt_tokens += len(sequence.request.prompt)
+        stopwatch = Stopwatch()
         try:
-            with sequence.host_time:
-                sequence.open()
+            sequence.open()
         except Exception as error:
             sequence.note_failure(error)
+        stopwatch.end_turn(sequence.host_time)
         if sequence.error or sequence.output.finished:
             self.remove(sequence)
         return sequence.status is WAITING

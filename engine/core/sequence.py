@@ -89,7 +89,7 @@ class Sequence:
         """How often a value check has refused a token."""
         self.num_cuts = 0
         """How often tokens were taken back, for that or any other reason."""
-        self.host_time = HostTime(is_measured=state.grammar is not None)
+        self.host_time = HostTime()
         self.next_mask: Bitmask | None = None
         """Filled ahead of its step, for a sequence whose constraint is slow."""
         self.error: Exception | None = None

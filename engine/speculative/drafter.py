@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from formwork.engine.cache.manager import CacheManager
 from formwork.engine.core.constraint_state import ConstraintState
+from formwork.engine.core.host_time import Stopwatch
 from formwork.engine.core.scheduled import Draft, LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget
 from formwork.engine.core.sequence import Sequence
@@ -30,7 +31,7 @@ class Drafter:
 
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         choosing = [scheduled for scheduled in batch if scheduled.chooses]
-        may_guess = self._cost_model.may_pay(len(choosing))
+        may_guess, stopwatch = self._cost_model.may_pay(len(choosing)), Stopwatch()
         for scheduled in choosing:
             sequence, known = scheduled.sequence, len(scheduled.sequence.tokens)
             guesses = may_guess and sequence.request.speculate
@@ -40,13 +41,13 @@ class Drafter:
             max_tokens = min(budget.tokens, self._cache.room_for_draft(sequence.allocation, known))
             max_rows = 1 if sequence.host_time.slow else min(1 + budget.logit_rows, MAX_ROWS)
             try:
-                with sequence.host_time:
-                    proposer = self._proposer(sequence) if guesses else None
-                    rows, draft = self._draft(sequence, proposer, max_tokens, max_rows, len(choosing))
+                proposer = self._proposer(sequence) if guesses else None
+                rows, draft = self._draft(sequence, proposer, max_tokens, max_rows, len(choosing))
             except Exception as error:
                 sequence.note_failure(error)
                 scheduled.chooses = False
                 continue
+            stopwatch.end_turn(sequence.host_time)
             scheduled.set_rows(rows, draft)
             if draft.token_ids:
                 self._cache.allocate(sequence.allocation, known + len(draft.token_ids))
