@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from formwork.engine.protocols import BAD_LOGITS, NO_LEGAL_TOKEN, Masks, Sample, SampleRow
 from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
+from formwork.grammar.vocabulary import tokens
 
 
 def logit_scale(sampling: SamplingParams) -> float:
@@ -18,10 +19,8 @@ def mask_of(masks: Masks | None, index: int) -> Bitmask | None:
 
 
 def legal_ids(mask: Bitmask, vocab_size: int) -> NDArray[np.intp]:
-    """In ascending order. The cost follows the number of words that hold a legal token."""
-    words = (mask != 0).nonzero()[0]
-    bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(bool).nonzero()[0]
-    ids = words[bits >> 5] * 32 + (bits & 31)
+    """In ascending order."""
+    ids = tokens.legal_ids(mask)
     return ids[: ids.searchsorted(vocab_size)]
 
 

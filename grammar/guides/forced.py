@@ -26,11 +26,21 @@ class Coalescer:
         """The run after the accepted `tokens`. With a `place`, it also continues the layout of JSON."""
         if tokens and tokens[-1] in self._vocabulary.stop_tokens:
             return ForcedRun([])
+        text = self.forced_text(matcher, place)
+        return self.run_over(matcher, text, self.encode(tokens, text))
+
+    def forced_text(self, matcher: Matcher, place: Place | None) -> bytes:
         with Probe(matcher, self._retokenizer) as probe:
-            text = matcher.forced_bytes() if place is None else settled_text(probe, place)
+            return matcher.forced_bytes() if place is None else settled_text(probe, place)
+
+    def encode(self, before: Sequence[int], text: bytes) -> tuple[int, ...]:
+        return self._retokenizer.encode(before[-CONTEXT_TOKENS:], text) if text else ()
+
+    def run_over(self, matcher: Matcher, text: bytes, encoded: tuple[int, ...]) -> ForcedRun:
+        """The start of a forced text's tokens that no longer token could span."""
         run: list[int] = []
         with Probe(matcher, self._retokenizer) as probe:
-            for token in self._retokenizer.encode(tokens[-CONTEXT_TOKENS:], text) if text else ():
+            for token in encoded:
                 piece = self._vocabulary.pieces[token]
                 if self._could_be_spanned(probe, piece, text) or not probe.take(token):
                     break

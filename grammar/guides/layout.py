@@ -5,12 +5,14 @@ it began with, so forced runs continue it. The masks stay as they are.
 """
 
 import re
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 from formwork.grammar.guides.probe import Probe
 
 MAX_SETTLED_BYTES = 256
+CACHED_STEPS = 4096
 
 VALUE_STARTS = b'"0123456789-tfn[{'
 _SCALAR_BYTES = b"0123456789.eE+-"
@@ -61,8 +63,13 @@ class Place(NamedTuple):
         ending = text[body.end() : body.end() + 1]
         if not ending and not self.escaped:
             return self, len(text)
-        return self._replace(in_string=ending != b'"', escaped=ending == b"\\"), body.end() + 1
+        return self._after_string_byte(ending), body.end() + 1
 
+    @lru_cache(CACHED_STEPS)  # noqa: B019 (a place is a small value)
+    def _after_string_byte(self, byte: bytes) -> "Place":
+        return self._replace(in_string=byte != b'"', escaped=byte == b"\\")
+
+    @lru_cache(CACHED_STEPS)  # noqa: B019
     def _after_byte(self, byte: bytes) -> "Place":
         container, last, gap, _, _, _, margin, after_colon, after_comma = self
         if byte in WHITESPACE:

@@ -8,7 +8,7 @@ from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, TokenRejected
 from formwork.grammar.guides.forced import Coalescer
 from formwork.grammar.guides.watcher import Cursor
-from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Matcher, Value
 
 SLOW_MASK_SECONDS = 0.02
 MAX_OVERRUN_SECONDS = 2.0
@@ -24,9 +24,10 @@ class MatcherGuide:
     def __init__(self, pool: MatcherPool, backends: Backends) -> None:
         self.backends = backends
         self.coalescer = Coalescer(backends)
-        self.matcher = pool.checkout()
+        self.matcher: Matcher = pool.checkout()
         self.tokens: list[int] = []
         self._pool: MatcherPool | None = pool
+        self._stop_tokens = backends.vocabulary.stop_tokens
         self._overrun = 0.0
 
     @property
@@ -39,7 +40,7 @@ class MatcherGuide:
 
     @property
     def has_stopped(self) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in self.backends.vocabulary.stop_tokens
+        return bool(self.tokens) and self.tokens[-1] in self._stop_tokens
 
     def cursor(self) -> Cursor | None:
         return None
@@ -53,6 +54,9 @@ class MatcherGuide:
         return cursor.continuation()[0] if cursor else b""
 
     def fill_mask(self, mask: Bitmask) -> None:
+        self.fill_matcher_mask(mask)
+
+    def fill_matcher_mask(self, mask: Bitmask) -> None:
         started = thread_time()
         self.matcher.fill_mask(mask)
         self._overrun += max(0.0, thread_time() - started - SLOW_MASK_SECONDS)

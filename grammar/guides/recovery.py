@@ -26,12 +26,16 @@ class DeadPrefixes:
         self._prefixes = {prefix for prefix in self._prefixes | prefixes if len(prefix) > floor}
         self._longest = max(map(len, self._prefixes), default=0)
 
+    def reach(self, length: int) -> bool:
+        """Whether any of them is longer than a text of this length."""
+        return length < self._longest
+
     def cover(self, text: bytes | bytearray, start: int) -> bool:
         """Whether the bytes from `start` on complete one of them."""
         return start < self._longest and any(map(text.startswith, self._prefixes))
 
     def narrow(self, text: bytearray, mask: Bitmask) -> None:
-        if len(text) >= self._longest:
+        if not self.reach(len(text)):
             return
         for prefix in self._prefixes:
             if prefix.startswith(text):

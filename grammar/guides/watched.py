@@ -42,8 +42,9 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         """The offset from which a guide around this one may take text back."""
         self._layout = layout
         self._pieces = backends.vocabulary.pieces
-        self._stop_tokens = backends.vocabulary.stop_tokens
         self._dead = DeadPrefixes(backends)
+        self._foreseen: list[tuple[State, int, State]] = []
+        """What the watcher made of the last forced run: a state, a token and the next state. Last first."""
         self._floor = 0
         self._retries = 0
         self._failures: dict[tuple[str | None, int], int] = {}
@@ -71,13 +72,22 @@ class WatchedGuide(MatcherGuide, Generic[State]):
     def accept(self, token: int) -> bool:
         if not self.matcher.accept(token):
             return False
-        state = self._read(self.states[-1], token)
-        if isinstance(state, Violation):
-            del self.text[self.offsets[-1] :]
+        if not (accepted := self.advance(token)):
             self.matcher.rollback(1)
+        return accepted
+
+    def advance(self, token: int) -> bool:
+        """The watcher's part of `accept`, for a token that the matcher allows."""
+        state, foreseen = self.states[-1], self._foreseen
+        following: State | Violation
+        if foreseen and foreseen[-1][0] is state and foreseen[-1][1] == token:
+            following = foreseen.pop()[2]
+            self.text += b"" if token in self._stop_tokens else self._pieces[token]
+        elif isinstance(following := self._read(state, token), Violation):
+            del self.text[self.offsets[-1] :]
             return False
         self.tokens.append(token)
-        self.states.append(state)
+        self.states.append(following)
         self.offsets.append(len(self.text))
         return True
 
@@ -91,16 +101,21 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         """The matcher's run, as far as the watcher agrees with it. In a quote, the rest of the word."""
         if rest := self._rest_of_word():
             return ForcedRun(rest)
-        run = self.coalescer.run(self.matcher, self.tokens, self.place())
-        state = self.states[-1]
-        for count, token in enumerate(run.tokens):
+        run = self.matcher_run()
+        state, foreseen = self.states[-1], []
+        for token in run.tokens:
             following = self._read(state, token)
             if isinstance(following, Violation):
-                run = ForcedRun(run.tokens[:count])
+                run = ForcedRun(run.tokens[: len(foreseen)])
                 break
+            foreseen.append((state, token, following))
             state = following
         del self.text[self.offsets[-1] :]
+        self._foreseen = foreseen[::-1]
         return run
+
+    def matcher_run(self) -> ForcedRun:
+        return self.coalescer.run(self.matcher, self.tokens, self.place())
 
     def recover(self, refused: int | None) -> int:
         violation, text = self._diagnose(refused)
@@ -115,6 +130,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         if dead is None:
             raise violation.error
         self._dead.add(dead, self.offsets[self._floor])
+        self._foreseen = []
         self.truncate(min(self.position_of(len(prefix) - 1) for prefix in dead if text.startswith(prefix)))
         return len(self.tokens)
 
@@ -199,7 +215,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         mask = np.zeros(self.backends.vocabulary.mask_words, np.int32)
         with Probe(self.matcher, self.backends.retokenizer) as probe:
             if probe.take_text(stem[len(self.text) :]):
-                super().fill_mask(mask)
+                self.fill_matcher_mask(mask)
                 state = self._state_after(stem)
                 if not isinstance(state, Violation):
                     self.watcher.narrow(state, bytearray(stem), mask)

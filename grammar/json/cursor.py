@@ -1,7 +1,7 @@
 """A place in a JSON document, and what the schema and the source say of the value there."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from formwork.grammar.guides.passages import Passages
@@ -25,6 +25,12 @@ class JsonCursor:
     slots: list[Slot]
     quotes: Quotes
     validator: Validator
+    _value: Value | None = field(default=None, init=False)
+    _outlook: tuple[Frame, str, bool] | None = None
+    """A frame, with its member's pointer and whether that is independent. It outlasts a move within it."""
+
+    def moved_to(self, scan: Scan) -> "JsonCursor":
+        return JsonCursor(scan, self.text, self.call, self.slots, self.quotes, self.validator, self._outlook)
 
     @property
     def written(self) -> bytes:
@@ -37,14 +43,17 @@ class JsonCursor:
         return frame.member_pointer() if self.scan.slot else frame.pointer
 
     def value(self) -> Value | None:
-        if (slot := self.scan.slot) is None:
-            return None
-        is_closed = slot.types <= {"null", "boolean"}
-        is_independent = all(frame.takes_any_member for frame in self.scan.frame.outwards()) and not any(
-            form.is_validated for form in slot.forms if form.type in ("null", "boolean")
-        )
-        is_quote = bool(self.scan.quoted)
-        return Value(self.pointer, self.written, slot.listed, is_closed, is_quote, self.call, is_independent)
+        if self._value is None and (slot := self.scan.slot):
+            frame = self.scan.frame
+            if self._outlook is None or self._outlook[0] is not frame:
+                is_independent = frame.has_free_members and not slot.validates_literals
+                self._outlook = frame, frame.member_pointer(), is_independent
+            _, pointer, is_independent = self._outlook
+            is_quote = bool(slot.quotes and self.scan.quoted)
+            self._value = Value(
+                pointer, self.written, slot.listed, slot.is_closed, is_quote, self.call, is_independent
+            )
+        return self._value
 
     def continuation(self) -> tuple[bytes, int]:
         quoted = self._open_quote()

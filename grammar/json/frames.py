@@ -63,14 +63,15 @@ class Frame(NamedTuple):
         return form.unique if isinstance(form, ArrayForm) else None
 
     @property
-    def takes_any_member(self) -> bool:
-        """Whether the container stays valid whichever valid value a member has."""
-        if not self.forms:
+    def has_free_members(self) -> bool:
+        """Whether this container and those around it stay valid whichever valid value a member has."""
+        if self.parent is None:
             return True
-        form, *others = self.forms
+        form = self.forms[0]
+        if len(self.forms) > 1 or self.deferred or self.slot.lists_containers or form.is_validated:
+            return False
         relates_items = isinstance(form, ArrayForm) and (form.unique or form.contains is not None)
-        has_listed = any(isinstance(value, dict | list) for value in self.slot.values)
-        return not (others or relates_items or has_listed or self.is_validated)
+        return not relates_items and self.parent.has_free_members
 
     @property
     def held(self) -> int:

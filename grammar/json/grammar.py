@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.constraints import JsonSchema
 from formwork.grammar.guides.grammar import MatcherGrammar
-from formwork.grammar.guides.layout import Layout
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.json.guide import SchemaGuide
 from formwork.grammar.json.repair.free import free_tokens
 from formwork.grammar.json.repair.guide import RepairingGuide
 from formwork.grammar.json.watcher import JsonWatcher
@@ -39,4 +39,4 @@ class SchemaGrammar(JsonGrammar):
         self.watcher = JsonWatcher(self.plan, backends)
 
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:
-        return WatchedGuide(self.pool, self.backends, self.watcher, Layout(), passages)
+        return SchemaGuide(self.pool, self.backends, self.watcher, passages)

@@ -60,7 +60,10 @@ class Lexer:
         self._of_byte = backends.tokens.of_byte
         words = backends.vocabulary.mask_words
         self._stops = mask_of(backends.vocabulary.stop_tokens, words)
-        self._plain = self._stops | mask_of([t for t, p in enumerate(self._pieces) if _is_plain(p)], words)
+        plain = [token for token, piece in enumerate(self._pieces) if _is_plain(piece)]
+        self._plain = self._stops | mask_of(plain, words)
+        self.plain = self._plain & ~mask_of(list(backends.vocabulary.special_tokens), words)
+        """The tokens that any string holds as they are."""
         self._unspaced = ~mask_of(
             [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )

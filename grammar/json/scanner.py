@@ -59,7 +59,7 @@ class Scanner:
                 if index == end or text[index] == 92:
                     break
                 index += is_string
-                if is_string:
+                if is_string and frame.member and frame.member.quotes:
                     self._check_quote(Scan(frame, index, passages, scalar), text, index, is_closed=True)
                 frame, scalar = self._close_scalar(frame, text, scalar, index), None
                 continue
@@ -74,7 +74,7 @@ class Scanner:
                 scalar = index
             index += 1
         scan = Scan(frame, index, passages, scalar)
-        if scalar is not None and text[scalar] == 34:
+        if scalar is not None and frame.member and frame.member.quotes and text[scalar] == 34:
             self._check_quote(scan, text, end, is_closed=False)
         return scan
 
@@ -85,7 +85,7 @@ class Scanner:
 
     def held(self, scan: Scan) -> int:
         frame, slot = scan.frame, scan.frame.member
-        if scan.scalar is None or slot is None:
+        if scan.scalar is None or slot is None or not (slot.has_checks or slot.quotes):
             return frame.held
         may_fail = any(form.is_validated for form in slot.forms if type(form) is Form) or is_restricted(slot)
         return min(scan.scalar, frame.held) if may_fail else frame.held
@@ -101,7 +101,7 @@ class Scanner:
         forms = tuple(form for form in slot.forms if form.type == name)
         in_listed = parent.in_listed or not forms
         # The text may be following a listed value, of which the forms know nothing.
-        is_listed = any(isinstance(value, dict | list) for value in slot.values)
+        is_listed = slot.lists_containers
         if is_listed or not forms:
             forms = tuple(form for form in self._anything.forms if form.type == name)
         frame = Frame(

@@ -18,6 +18,10 @@ from formwork.grammar.schema.plan import Plan
 from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.vocabulary.tokens import forbid
 
+# A global is read several times as fast as an enum's attribute.
+_DONE, _NUMBER = Mode.DONE, Mode.NUMBER
+_LOOSE_MODES = {Mode.NUMBER, Mode.VALUE, Mode.OPENER}
+
 
 class Progress(NamedTuple):
     start: int
@@ -32,9 +36,11 @@ class JsonWatcher:
     """A `Watcher` for one plan. It stops reading where a string or a container at the root closes."""
 
     def __init__(self, plan: Plan, backends: Backends) -> None:
+        self.identity = object()
+        """Names the plan without keeping it alive."""
         self._slots = plan.slots
         self._tokens = backends.tokens
-        self._lexer = lexer_for(backends, plan.whitespace, plan.max_digits)
+        self.lexer = lexer_for(backends, plan.whitespace, plan.max_digits)
         self._validator = plan.validator()
         self._quotes = Quotes(backends, self._validator)
         self._scanner = Scanner(plan, self._validator, self._quotes)
@@ -44,14 +50,14 @@ class JsonWatcher:
 
     def advance(self, state: Progress, text: bytearray, end: int) -> Progress | Violation:
         start, offset, loose, before, scan = state
-        lexed = self._lexer.after(before, bytes(text[offset:end]))
+        lexed = self.lexer.after(before, bytes(text[offset:end]))
         if lexed is None:
             return Violation(
                 ConstraintUnmet("The reply's whitespace, digits or nesting ran past their bounds."), end
             )
-        if lexed.mode is Mode.DONE:
+        if lexed.mode is _DONE:
             ends = range(offset, end + 1)
-            end = next(n for n in ends if self._lexer.after(before, bytes(text[offset:n])) == lexed)
+            end = next(n for n in ends if self.lexer.after(before, bytes(text[offset:n])) == lexed)
         try:
             scan = self._scanner.read(scan, text, end)
         except Failed as failure:
@@ -72,8 +78,13 @@ class JsonWatcher:
         return Violation(InvalidDocument(message, blame.pointer, blame.keyword), state.offset)
 
     def narrow(self, state: Progress, text: bytearray, mask: Bitmask) -> None:
-        self._lexer.narrow(state.lexed, mask)
+        self.lexer.narrow(state.lexed, mask)
+        self.narrow_by_values(state, text, mask)
+
+    def narrow_by_values(self, state: Progress, text: bytearray, mask: Bitmask) -> None:
         scan = state.scan
+        if (slot := scan.frame.member) is None or not (slot.quotes or slot.is_listed):
+            return
         written = b"" if scan.scalar is None else bytes(text[scan.scalar :])
         if written[:1] in b'"' and (quoted := scan.quoted):
             mask &= self._quotes.mask(*quoted, written)
@@ -102,7 +113,7 @@ class JsonWatcher:
 
 
 def _is_loose(lexed: LexerState) -> bool:
-    return lexed.mode is Mode.NUMBER or (lexed.mode in (Mode.VALUE, Mode.OPENER) and bool(lexed.run))
+    return lexed.mode in _LOOSE_MODES and (bool(lexed.run) or lexed.mode is _NUMBER)
 
 
 def _shared_length(first: bytes, second: bytes) -> int:

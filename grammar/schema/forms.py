@@ -137,6 +137,19 @@ class Slot:
         return frozenset(form.type for form in self.forms)
 
     @cached_property
+    def is_closed(self) -> bool:
+        """Whether `listed` has all that may stand here."""
+        return self.types <= {"null", "boolean"}
+
+    @cached_property
+    def lists_containers(self) -> bool:
+        return any(isinstance(value, dict | list) for value in self.values)
+
+    @cached_property
+    def validates_literals(self) -> bool:
+        return any(form.is_validated for form in self.forms if form.type in ("null", "boolean"))
+
+    @cached_property
     def quotes(self) -> list[Form]:
         """If there are any, a string here must be a passage of the source, or a listed value."""
         return [form for form in self.forms if form.is_quote]

@@ -18,7 +18,14 @@ def is_legal(mask: Bitmask, token: int) -> bool:
 
 
 def legal_tokens(mask: Bitmask) -> list[int]:
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+    return legal_ids(mask).tolist()
+
+
+def legal_ids(mask: Bitmask) -> NDArray[np.intp]:
+    """In ascending order. The cost follows the number of words that hold a legal token."""
+    words = (mask != 0).nonzero()[0]
+    bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(bool).nonzero()[0]
+    return words[bits >> 5] * 32 + (bits & 31)
 
 
 def mask_of(tokens: Sequence[int], words: int) -> Bitmask:

@@ -63,6 +63,8 @@ class RepairingGuide(GuideWrapper):
         self._replacement = _Replacement(0, [])
         self._repaired: dict[Hashable, tuple[int, Intervention] | None] = {}
         """Each place is repaired once. What was done there, if anything, is kept with its offset."""
+        self._found: tuple[JsonCursor | None, FreeValue | None] = None, None
+        """The last cursor that was looked at, and the free value there."""
         plain.also_held = self._held
 
     @property
@@ -160,8 +162,13 @@ class RepairingGuide(GuideWrapper):
 
     def _free_value(self) -> FreeValue | None:
         cursor = self._cursor()
-        value = free_value(cursor) if cursor else None
+        value = self._free_value_at(cursor) if cursor else None
         return value if value and value.key not in self._repaired else None
+
+    def _free_value_at(self, cursor: JsonCursor) -> FreeValue | None:
+        if self._found[0] is not cursor:
+            self._found = cursor, free_value(cursor)
+        return self._found[1]
 
     def _loop(self) -> Loop | None:
         """One that the last token has completed."""
@@ -179,7 +186,7 @@ class RepairingGuide(GuideWrapper):
     def _held(self) -> int:
         if (cursor := self._cursor()) is None:
             return NOTHING_HELD
-        value = free_value(cursor)
+        value = self._free_value_at(cursor)
         by_echo = self._echoes.held(cursor) if self._echoes else NOTHING_HELD
         return min(held_by_loops(cursor), by_echo, value.start if value else NOTHING_HELD)
 

@@ -1,0 +1,98 @@
+"""What matchers have answered in a state that many replies pass through, so that they need not be asked."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from formwork.grammar.backends import Backends
+from formwork.grammar.guides.layout import Place
+from formwork.grammar.guides.matching import rejected
+from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
+
+MAX_BYTES = 32 << 20
+ENTRY_BYTES = 400
+"""About what a state, or any answer but a mask, takes."""
+
+
+@dataclass(slots=True, eq=False)
+class Memo:
+    in_free_string: bool
+    """Whether any plain text is legal here, and leads back to this state."""
+    mask: Bitmask | None = None
+    following: "dict[int, Memo]" = field(default_factory=dict)
+    """Tokens that the matcher accepts, and the state after each."""
+    forced_texts: dict[Place | None, bytes] = field(default_factory=dict)
+    forced_runs: dict[tuple[bytes, tuple[int, ...]], ForcedRun] = field(default_factory=dict)
+    """By the forced text and its tokens."""
+
+
+class Memos:
+    """For any thread. When they outgrow their room all are dropped, and the busy ones soon come back."""
+
+    def __init__(self) -> None:
+        self._memos: dict[Hashable, Memo] = {}
+        self._masks: dict[bytes, Bitmask] = {}
+        self._bytes = 0
+
+    def of(self, state: Hashable, in_free_string: bool) -> Memo:
+        if (memo := self._memos.get(state)) is None:
+            self.charge()
+            memo = self._memos[state] = Memo(in_free_string)
+        return memo
+
+    def keep(self, mask: Bitmask) -> Bitmask:
+        """A copy, which the many states with this mask share."""
+        content = mask.tobytes()
+        if (kept := self._masks.get(content)) is None:
+            self.charge(len(content))
+            kept = self._masks[content] = np.frombuffer(content, np.int32)
+        return kept
+
+    def charge(self, size: int = 0) -> None:
+        self._bytes += ENTRY_BYTES + size
+        if self._bytes > MAX_BYTES:
+            dropped, self._memos, self._masks, self._bytes = self._memos, {}, {}, 0
+            # A reply that stands in one of them must not keep the rest alive.
+            for memo in list(dropped.values()):
+                memo.following = {}
+
+
+@lru_cache(maxsize=4)
+def memos_for(backends: Backends) -> Memos:
+    return Memos()
+
+
+class DeferredMatcher:
+    """A matcher that is given the tokens which are known to be legal only once it is asked something."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.inner = matcher
+        self.deferred: list[int] = []
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        self._caught_up().fill_mask(mask)
+
+    def accept(self, token: int) -> bool:
+        return self._caught_up().accept(token)
+
+    def rollback(self, count: int) -> None:
+        unseen = min(count, len(self.deferred))
+        del self.deferred[len(self.deferred) - unseen :]
+        self.inner.rollback(count - unseen)
+
+    def forced_bytes(self) -> bytes:
+        return self._caught_up().forced_bytes()
+
+    def reset(self) -> None:
+        self.deferred.clear()
+        self.inner.reset()
+
+    def _caught_up(self) -> Matcher:
+        if self.deferred:
+            tokens, self.deferred = self.deferred, []
+            for token in tokens:
+                if not self.inner.accept(token):
+                    raise rejected(token)
+        return self.inner

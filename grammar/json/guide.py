@@ -1,0 +1,102 @@
+"""The guide of a JSON schema. It asks its matcher only what no earlier reply has asked at the same site."""
+
+from formwork.grammar.backends import Backends, MatcherPool
+from formwork.grammar.guides.layout import Layout
+from formwork.grammar.guides.memos import DeferredMatcher, Memo, memos_for
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.json.cursor import JsonCursor
+from formwork.grammar.json.sites import site_of
+from formwork.grammar.json.watcher import JsonWatcher, Progress
+from formwork.grammar.protocols import Bitmask, ForcedRun, Value
+from formwork.grammar.vocabulary.tokens import is_legal
+
+
+class SchemaGuide(WatchedGuide[Progress]):
+    watcher: JsonWatcher
+    matcher: DeferredMatcher
+
+    def __init__(
+        self, pool: MatcherPool, backends: Backends, watcher: JsonWatcher, passages: Passages | None
+    ) -> None:
+        super().__init__(pool, backends, watcher, Layout(), passages)
+        self.matcher = DeferredMatcher(self.matcher)
+        self._store = memos_for(backends)
+        self._memos = [self._memo_here()]
+        """For each position."""
+        self._cursor = watcher.cursor(self.states[0], self.text)
+
+    def cursor(self) -> JsonCursor:
+        if self._cursor.scan is not self.states[-1].scan:
+            self._cursor = self._cursor.moved_to(self.states[-1].scan)
+        return self._cursor
+
+    def value(self) -> Value | None:
+        return self.cursor().value()
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        memo, state = self._memos[-1], self.states[-1]
+        if memo is None or self._dead.reach(len(self.text)):
+            super().fill_mask(mask)
+            return
+        if memo.mask is None:
+            self.fill_matcher_mask(mask)
+            self.watcher.lexer.narrow(state.lexed, mask)
+            memo.mask = self._store.keep(mask)
+        else:
+            mask[:] = memo.mask
+        self.watcher.narrow_by_values(state, self.text, mask)
+
+    def accept(self, token: int) -> bool:
+        memo = self._memos[-1]
+        if memo and memo.in_free_string and is_legal(self.watcher.lexer.plain, token):
+            following: Memo | None = memo
+        elif memo is None or (following := memo.following.get(token)) is None:
+            return self._accept_anew(token, memo)
+        if not self._defer(token):
+            return False
+        self._memos.append(following)
+        return True
+
+    def truncate(self, position: int) -> None:
+        super().truncate(position)
+        del self._memos[position + 1 :]
+
+    def release(self) -> None:
+        if self._pool is not None:
+            self._pool.checkin(self.matcher.inner)
+            self._pool = None
+
+    def matcher_run(self) -> ForcedRun:
+        if (memo := self._memos[-1]) is None:
+            return super().matcher_run()
+        if memo.in_free_string:
+            return ForcedRun([])
+        place, coalescer = self.place(), self.coalescer
+        if (text := memo.forced_texts.get(place)) is None:
+            text = memo.forced_texts[place] = coalescer.forced_text(self.matcher, place)
+            self._store.charge(len(text))
+        encoded = coalescer.encode(self.tokens, text)
+        if (run := memo.forced_runs.get((text, encoded))) is None:
+            run = memo.forced_runs[text, encoded] = coalescer.run_over(self.matcher, text, encoded)
+            self._store.charge(8 * len(encoded))
+        return run
+
+    def _accept_anew(self, token: int, memo: Memo | None) -> bool:
+        is_known = memo and memo.mask is not None and is_legal(memo.mask, token)
+        if not (self._defer(token) if is_known else super().accept(token)):
+            return False
+        self._memos.append(following := self._memo_here())
+        if memo and following:
+            memo.following[token] = following
+            self._store.charge()
+        return True
+
+    def _defer(self, token: int) -> bool:
+        if accepted := self.advance(token):
+            self.matcher.deferred.append(token)
+        return accepted
+
+    def _memo_here(self) -> Memo | None:
+        site = None if self.has_stopped else site_of(self.states[-1], self.text)
+        return site and self._store.of((self.watcher.identity, site), site.in_free_string)

@@ -1,0 +1,61 @@
+"""Names a place in a document by only that which decides what a backend allows next.
+
+Finished values are left out, as is the text of a string or a number that may be anything. So the replies
+under one schema pass through the same few *sites*.
+"""
+
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from formwork.grammar.json.frames import Frame
+from formwork.grammar.json.lexer import LexerState, Mode
+from formwork.grammar.json.watcher import Progress
+from formwork.grammar.schema.forms import ArrayForm, Slot
+
+_DIGITS = re.compile(rb"(?<=\.)\d+|[1-9]\d*")
+
+
+class Site(NamedTuple):
+    containers: Hashable
+    lexed: LexerState
+    scalar: bytes
+    """The key or value that is being read, as far as its text matters."""
+    in_free_string: bool
+
+
+def site_of(state: Progress, text: bytearray) -> Site | None:
+    """None where more of the text may matter: in a union of containers, or a bounded string or number."""
+    scan, lexed = state.scan, state.lexed
+    scalar, slot, in_free_string = b"", scan.frame.member, False
+    if scan.scalar is not None:
+        kind = "string" if lexed.mode is Mode.STRING else "number" if lexed.mode is Mode.NUMBER else None
+        if slot is None or kind not in slot.types:
+            scalar = bytes(text[scan.scalar :])
+        elif not _is_free(slot, kind) or (kind == "string" and lexed.run):
+            return None
+        elif not (in_free_string := kind == "string"):
+            scalar = _DIGITS.sub(b"1", text[scan.scalar :])
+    containers = None if lexed.mode is Mode.DONE else _containers(scan.frame)
+    return None if containers is None else Site(containers, lexed, scalar, in_free_string)
+
+
+def _is_free(slot: Slot, kind: str | None) -> bool:
+    is_unbounded = all(form.keywords.keys() <= {"type"} for form in slot.forms if form.type == kind)
+    return is_unbounded and all(value is None or isinstance(value, bool) for value in slot.values)
+
+
+def _containers(frame: Frame) -> Hashable | None:
+    if frame.parent is None:
+        return frame.has_value
+    form, slot = frame.forms[0], frame.slot
+    is_alone = [other for other in slot.forms if other.type == form.type] == [form]
+    if not is_alone or slot.lists_containers:
+        return None
+    if (outer := _containers(frame.parent)) is None:
+        return None
+    if not isinstance(form, ArrayForm):
+        return outer, frame.has_value, frame.seen, frame.member and frame.key
+    if form.contains is not None:
+        return None
+    return outer, frame.has_value, min(frame.members, max(len(form.prefix), form.fewest, form.most or 0, 1))
