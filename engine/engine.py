@@ -1,4 +1,4 @@
-"""The engine's front: requests in, streams of events out."""
+"""The engine: requests in, streams of events out."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.core.stepper import Stepper
 from formwork.engine.errors import Overloaded, Unavailable
+from formwork.engine.front import STALL_SECONDS
 from formwork.engine.options import EngineOptions
 from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.output.stream import Stream
@@ -25,6 +26,7 @@ from formwork.engine.protocols import Runner, Sampler
 from formwork.engine.request import Request
 from formwork.engine.speculative.drafter import Drafter
 from formwork.engine.stats import Load, Totals
+from formwork.grammar.backends.stats import CompilerStats
 from formwork.grammar.compiler import Compiler
 from formwork.grammar.protocols import Grammar
 from formwork.grammar.vocabulary import Vocabulary
@@ -34,14 +36,11 @@ if TYPE_CHECKING:
 
     from formwork.engine.vision.encoder import ImageEncoder
 
-STALL_SECONDS = 180
-"""A step that has taken this long is taken for hung, until it ends."""
-
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """It serves within `async with`, and all its methods belong to that event loop."""
+    """An `EngineFront` in this process."""
 
     def __init__(
         self,
@@ -94,8 +93,20 @@ class Engine:
             self.vision.close()
 
     @property
+    def obstacle(self) -> str | None:
+        started = self._step_started
+        stalled = started is not None and time.monotonic() - started > STALL_SECONDS
+        return self._refusal or (
+            f"A pass of the model has taken over {STALL_SECONDS} seconds." if stalled else None
+        )
+
+    @property
     def healthy(self) -> bool:
-        return self._obstacle() is None
+        return self.obstacle is None
+
+    @property
+    def grammar_stats(self) -> CompilerStats:
+        return self.compiler.stats
 
     def load(self) -> Load:
         compiling = sum(stream.choices for stream, sequences in self._streams.items() if not sequences)
@@ -147,15 +158,8 @@ class Engine:
             for sequences in self._streams.values()
         )
 
-    def _obstacle(self) -> str | None:
-        started = self._step_started
-        stalled = started is not None and time.monotonic() - started > STALL_SECONDS
-        return self._refusal or (
-            f"A pass of the model has taken over {STALL_SECONDS} seconds." if stalled else None
-        )
-
     def _check_capacity(self, request: Request) -> None:
-        if obstacle := self._obstacle():
+        if obstacle := self.obstacle:
             raise Unavailable(obstacle)
         held = sum(stream.choices for stream in self._streams)
         if held and held + request.choices > self.options.max_running + self.options.max_waiting:

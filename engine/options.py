@@ -19,6 +19,9 @@ class EngineOptions(BaseModel):
     tensor_parallel: int = Field(
         default=1, ge=1, description="Split the model across this many cards, from --device on."
     )
+    engine_process: Literal["auto", "on", "off"] = Field(
+        default="auto", description="Run the engine in a process of its own. auto does so on a GPU."
+    )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         default="auto", description="The precision of the weights."
     )

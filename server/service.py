@@ -28,7 +28,7 @@ from formwork.server.prompts.prompter import Prompter
 from formwork.server.submission import Submission
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 Result = TypeVar("Result")
 
@@ -44,7 +44,7 @@ TRANSLATORS: dict[str, type[Translator]] = {
 class Service:
     """The caller holds `async with engine` on the same event loop."""
 
-    def __init__(self, engine: "Engine", name: str, instance: str = "") -> None:
+    def __init__(self, engine: "EngineFront", name: str, instance: str = "") -> None:
         self.engine = engine
         self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)

@@ -12,7 +12,7 @@ from formwork.engine.output.stream import Stream
 from formwork.engine.request import Request
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 _RETRY_SECONDS = 0.05
 
@@ -23,7 +23,7 @@ class Submission:
     Its events come request by request, with the choices of all requests numbered in one row.
     """
 
-    def __init__(self, engine: "Engine", requests: Iterable[Request], first_alone: bool = False) -> None:
+    def __init__(self, engine: "EngineFront", requests: Iterable[Request], first_alone: bool = False) -> None:
         """With `first_alone`, the others start once the first has put their shared prefix in the cache."""
         self._engine = engine
         self._requests = iter(requests)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import TYPE_CHECKING, Protocol
 
 import torch
 from cachetools import LRUCache
@@ -18,6 +17,7 @@ from formwork.engine.errors import (
     PromptTooLong,
     Unavailable,
 )
+from formwork.engine.front import ImageSource
 from formwork.engine.images import PromptImages
 from formwork.engine.models.architecture import max_context
 from formwork.engine.models.loading import choose_device
@@ -28,21 +28,10 @@ from formwork.engine.vision.tower import VisionTower
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import refusing
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 CACHE_BYTES = 256 * 2**20
 """For the embeddings of recent images, which a conversation sends again with every turn."""
 MAX_REQUESTS = 64
 """How many requests may wait for their images at once."""
-
-
-class ImageSource(Protocol):
-    @property
-    def digest(self) -> bytes: ...
-
-    def pixels(self) -> "Image":
-        """Upright and in RGB. The encoder's thread calls it, so one image is decoded at a time."""
 
 
 class ImageEncoder:

@@ -19,7 +19,7 @@ from formwork.server.prompts.prompter import Prompter
 from formwork.server.updates import Update
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 Body = TypeVar("Body", bound=GenerationBody)
 
@@ -29,7 +29,7 @@ class Context:
     """What all requests share. Translators run on any thread, so they read only the engine's constants."""
 
     model_name: str
-    engine: "Engine"
+    engine: "EngineFront"
     prompter: Prompter
     store: Store
 

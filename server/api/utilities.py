@@ -14,7 +14,7 @@ from formwork.server.errors import ApiError
 from formwork.server.prompts.prompter import Prompter
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 
 class CheckBody(ConstrainedBody, ToolFields):
@@ -50,12 +50,12 @@ class TokenizeBody(Wire):
     """Add what the tokenizer puts around a `prompt`, such as a start token."""
     return_token_strs: bool = False
 
-    def encode(self, engine: "Engine") -> list[int]:
+    def encode(self, engine: "EngineFront") -> list[int]:
         if self.prompt is None:
             raise ApiError("Give `prompt` or `messages`.", "prompt")
         return engine.tokenizer.encode(self.prompt, add_special_tokens=self.add_special_tokens)
 
-    def reply(self, tokens: list[int], engine: "Engine") -> Json:
+    def reply(self, tokens: list[int], engine: "EngineFront") -> Json:
         reply = {"tokens": tokens, "count": len(tokens), "max_model_len": engine.max_length}
         if self.return_token_strs:
             reply["token_strs"] = engine.tokenizer.convert_ids_to_tokens(tokens)
@@ -65,7 +65,7 @@ class TokenizeBody(Wire):
 class DetokenizeBody(Wire):
     tokens: Items[Index] = Field(max_length=limits.TOKENIZED_CHARACTERS)
 
-    def reply(self, engine: "Engine") -> Json:
+    def reply(self, engine: "EngineFront") -> Json:
         vocabulary = engine.vocabulary
         if (highest := max(self.tokens, default=0)) >= vocabulary.size:
             raise ApiError(
@@ -74,7 +74,7 @@ class DetokenizeBody(Wire):
         return {"prompt": vocabulary.tokenizer.decode_batch([self.tokens], skip_special_tokens=False)[0]}
 
 
-def tokenizer_info(engine: "Engine") -> Json:
+def tokenizer_info(engine: "EngineFront") -> Json:
     """lm-evaluation-harness reads this, and then needs no copy of the tokenizer."""
     names = ("bos_token", "eos_token", "pad_token", "chat_template")
     return {name: getattr(engine.tokenizer, name) for name in names}

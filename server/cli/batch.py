@@ -24,7 +24,7 @@ from formwork.server.cli.terminal import (
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 _FORMER_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -111,7 +111,7 @@ def _run(job: Job, settings: EngineSettings) -> float:
     return time.perf_counter() - started
 
 
-async def _run_on(engine: "Engine", job: Job, settings: EngineSettings) -> None:
+async def _run_on(engine: "EngineFront", job: Job, settings: EngineSettings) -> None:
     from formwork.server.service import Service
 
     with (

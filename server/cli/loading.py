@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, NoReturn
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.opening import open_engine
 from formwork.server.heap import freeze_heap
 from formwork.server.observability.logs import report
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 
 def fail(message: str) -> NoReturn:
@@ -16,12 +17,10 @@ def fail(message: str) -> NoReturn:
     raise SystemExit(1)
 
 
-def load(settings: EngineSettings) -> "Engine":
+def load(settings: EngineSettings) -> "EngineFront":
     report("Starting Formwork")
-    from formwork.engine.loading import load_engine
-
     try:
-        engine = load_engine(settings.engine_options(), progress=report)
+        engine = open_engine(settings.engine_options(), progress=report)
     except ModelRefused as error:
         fail(str(error))
     freeze_heap()

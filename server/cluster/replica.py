@@ -8,6 +8,7 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message
 
+from formwork.engine.opening import open_engine
 from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.relay import Relayed, play
 from formwork.server.heap import freeze_heap
@@ -21,13 +22,12 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         self._resources = AsyncExitStack()
         # Here, so that only replicas import torch.
-        from formwork.engine.loading import load_engine
         from formwork.server.http.app import create_app
 
         keep_replica_on_loopback()
         configure_logging(settings)
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._engine = await asyncio.to_thread(load_engine, settings.engine_options(), progress=report)
+        self._engine = await asyncio.to_thread(open_engine, settings.engine_options(), report)
         freeze_heap()
         self._app = create_app(self._engine, settings, instance=self._name)
         await self._resources.enter_async_context(self._engine)
@@ -44,8 +44,8 @@ class Replica:
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a replica that raises."""
-        if not self._engine.healthy:
-            raise RuntimeError("The engine is stalled or dead.")
+        if obstacle := self._engine.obstacle:
+            raise RuntimeError(obstacle)
 
     async def __del__(self) -> None:
         """Serve awaits this once the replica's requests have ended."""

@@ -13,7 +13,7 @@ from formwork.server.errors import ApiError
 from formwork.server.extraction.records import ExtractionError
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 _RETRY_SECONDS = (0.5, 2, 5, 10, 20)
 """The waits for a server that has answered before and now does not, as while it restarts."""
@@ -28,7 +28,7 @@ class Client:
 
 
 @asynccontextmanager
-async def local_client(engine: "Engine", name: str) -> AsyncIterator[Client]:
+async def local_client(engine: "EngineFront", name: str) -> AsyncIterator[Client]:
     from formwork.server.service import Service
 
     with closing(Service(engine, name)) as service:

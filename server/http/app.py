@@ -18,7 +18,7 @@ from formwork.server.settings import Settings
 from formwork.version import VERSION
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 _NOT_SERVED = {
     "/v1/embeddings": "Embeddings are not served: this server only generates text. Use an embedding server.",
@@ -30,7 +30,7 @@ _NOT_SERVED = {
 }
 
 
-def create_app(engine: "Engine", settings: Settings, instance: str = "") -> FastAPI:
+def create_app(engine: "EngineFront", settings: Settings, instance: str = "") -> FastAPI:
     """The caller holds `async with engine` on the loop that serves it. `instance` goes into stored ids."""
     disable_created_metrics()
     app = FastAPI(title="Formwork", version=VERSION, openapi_url=None)

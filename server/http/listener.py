@@ -16,7 +16,7 @@ from formwork.server.observability.logs import logger
 from formwork.server.settings import ENV_PREFIX, Settings
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 _KEY_VARIABLE = f"{ENV_PREFIX}API_KEY"
 _FLUSH_SECONDS = 2
@@ -79,7 +79,7 @@ def ready_message(url: str, settings: Settings) -> str:
 class Server(uvicorn.Server):
     """Runs the engine for as long as it serves, and drains it before it stops listening."""
 
-    def __init__(self, engine: "Engine", settings: Settings) -> None:
+    def __init__(self, engine: "EngineFront", settings: Settings) -> None:
         self._app = create_app(engine, settings)
         config = uvicorn.Config(
             self._app,

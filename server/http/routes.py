@@ -29,8 +29,8 @@ def open_routes(service: Service) -> APIRouter:
     @router.get("/health")
     async def health() -> Response:
         """200 only while the engine can serve."""
-        if not service.engine.healthy:
-            raise ApiError("The engine is shutting down, stalled or dead.", status=503, code="unavailable")
+        if obstacle := service.engine.obstacle:
+            raise ApiError(obstacle, status=503, code="unavailable")
         return JsonReply({"status": "ok"})
 
     @router.get("/metrics")

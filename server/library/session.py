@@ -8,12 +8,13 @@ from concurrent.futures import Future
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from formwork.engine.opening import open_engine
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
     from formwork.server.service import Service
 
 Result = TypeVar("Result")
@@ -40,14 +41,12 @@ class Session:
 
     def start(self) -> None:
         """Loads the model, unless that is done."""
-        from formwork.engine.loading import load_engine
-
         with self._lock:
             if self._closed:
                 raise RuntimeError(_CLOSED)
             if self.started:
                 return
-            engine = load_engine(self.settings.engine_options())
+            engine = open_engine(self.settings.engine_options())
             self.context = engine.max_length
             ready: Future[None] = Future()
             self._thread = threading.Thread(
@@ -108,7 +107,7 @@ class Session:
             raise RuntimeError(_CLOSED)
         return self._service
 
-    async def _serve(self, engine: "Engine", ready: Future[None]) -> None:
+    async def _serve(self, engine: "EngineFront", ready: Future[None]) -> None:
         from formwork.server.service import Service
 
         self._loop = asyncio.get_running_loop()

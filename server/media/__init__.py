@@ -12,17 +12,17 @@ from formwork.server.media import limits
 from formwork.server.media.inline import InlineImage
 
 if TYPE_CHECKING:
-    from formwork.engine.vision.encoder import ImageEncoder
+    from formwork.engine.front import Vision
 
 
-def require_vision(vision: "ImageEncoder | None", field: str) -> "ImageEncoder":
+def require_vision(vision: "Vision | None", field: str) -> "Vision":
     if vision is None:
         raise ApiError("This model takes only text, and the request holds an image.", field)
     return vision
 
 
 async def attach_images(
-    vision: "ImageEncoder | None", request: Request, urls: Sequence[str], field: str
+    vision: "Vision | None", request: Request, urls: Sequence[str], field: str
 ) -> Request:
     """The request with its images encoded. Its prompt has the template's placeholder for each, in order."""
     if not urls:

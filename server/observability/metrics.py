@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from formwork.server.observability.logs import note
 
 if TYPE_CHECKING:
-    from formwork.engine.engine import Engine
+    from formwork.engine.front import EngineFront
 
 PREFIX = "formwork"
 _REQUEST_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -20,7 +20,7 @@ _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 
 class Metrics:
     """Each has its own registry, so that several engines can live in one process."""
 
-    def __init__(self, engine: "Engine", failure_codes: Iterable[str]) -> None:
+    def __init__(self, engine: "EngineFront", failure_codes: Iterable[str]) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self.registry)
@@ -58,12 +58,12 @@ class Metrics:
 class _EngineCollector(Collector):
     """Reads the engine's own counts when scraped, so that they cost a step nothing."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "EngineFront") -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
         engine = self._engine
-        totals, load, grammars = engine.totals, engine.load(), engine.compiler.stats
+        totals, load, grammars = engine.totals, engine.load(), engine.grammar_stats
         gauges = [
             ("engine_healthy", engine.healthy, "1 while the engine can serve."),
             ("num_requests_running", load.running, "Sequences in the running batch."),

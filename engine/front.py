@@ -1,0 +1,77 @@
+"""How the server sees an engine, whether that is in its own process or in another."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from formwork.engine.images import PromptImages
+from formwork.engine.options import EngineOptions
+from formwork.engine.output.stream import Stream
+from formwork.engine.request import Request
+from formwork.engine.stats import Load, Totals
+from formwork.grammar.backends.stats import CompilerStats
+from formwork.grammar.compiler import Compiler
+from formwork.grammar.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from transformers import PreTrainedTokenizerBase
+
+STALL_SECONDS = 180
+"""A step that has taken this long is taken for hung, until it ends."""
+
+
+class ImageSource(Protocol):
+    """It must be picklable."""
+
+    @property
+    def digest(self) -> bytes: ...
+
+    def pixels(self) -> "Image":
+        """Upright and in RGB. The encoder's thread calls it, so one image is decoded at a time."""
+
+
+class Vision(Protocol):
+    async def encode(
+        self, prompt: list[int], images: Sequence[ImageSource], cache_salt: str = ""
+    ) -> tuple[list[int], PromptImages]:
+        """The prompt with its placeholders expanded, and the `Request.images` that go with it."""
+
+
+class EngineFront(Protocol):
+    """It serves within `async with`, and all its methods belong to that event loop."""
+
+    tokenizer: "PreTrainedTokenizerBase"
+    vocabulary: Vocabulary
+    options: EngineOptions
+    generation_config: Mapping[str, Any]
+    """The checkpoint's sampling defaults, under `SamplingParams`' names."""
+    max_length: int
+    compiler: Compiler
+
+    @property
+    def vision(self) -> Vision | None: ...
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it can't serve, if it can't."""
+
+    @property
+    def healthy(self) -> bool: ...
+
+    @property
+    def totals(self) -> Totals: ...
+
+    @property
+    def grammar_stats(self) -> CompilerStats: ...
+
+    async def __aenter__(self) -> Self: ...
+
+    async def __aexit__(self, *_: object) -> None: ...
+
+    def load(self) -> Load: ...
+
+    async def submit(self, request: Request) -> Stream:
+        """Queue a request. Whatever can be refused is refused here, before any event."""
+
+    async def drain(self, seconds: float) -> None:
+        """Stop admission, let what runs finish within the deadline, and fail the rest."""
