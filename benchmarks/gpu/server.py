@@ -37,7 +37,7 @@ def save_model(plan: Plan, device: torch.device, folder: Path) -> PreTrainedToke
 def measure_server(
     url: str, plan: Plan, tokenizer: PreTrainedTokenizerFast, workload: Path
 ) -> Iterator[Figure]:
-    free = ({}, {"max_tokens": plan.steps, "ignore_eos": True})
+    free: tuple[dict, dict] = ({}, {"max_tokens": plan.steps, "ignore_eos": True})
     for kind, (fields, extra) in {"JSON": ({"schema": plan.schema}, {}), "free": free}.items():
         for clients in plan.batches:
             texts = tokenizer.batch_decode(random_prompts(plan, max(2 * clients, plan.rounds)))

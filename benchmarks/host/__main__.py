@@ -92,9 +92,9 @@ async def count_misses(arguments: argparse.Namespace) -> int:
     tokenizer = Tokenizer.from_file(hf_hub_download(arguments.tokenizer, "tokenizer.json"))
     clients, misses, first_tokens = arguments.sequences, 0, count(256)
     trees = {"now": None} | ({"c5ec40e": arguments.released} if arguments.released else {})
-    subjects = {
-        tree: build(tokenizer, tokenizer.token_to_id(STOP), clients, path) for tree, path in trees.items()
-    }
+    if (stop_token := tokenizer.token_to_id(STOP)) is None:
+        sys.exit(f"The tokenizer has no {STOP}.")
+    subjects = {tree: build(tokenizer, stop_token, clients, path) for tree, path in trees.items()}
     async with AsyncExitStack() as stack:
         for subject in subjects.values():
             await stack.enter_async_context(subject.engine)

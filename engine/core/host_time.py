@@ -32,15 +32,13 @@ class Stopwatch:
     """
 
     def __init__(self) -> None:
-        self._restart(thread_time())
+        self._used = thread_time()
+        self._restarted = self._turn_started = perf_counter()
 
     def end_turn(self, host_time: HostTime) -> None:
         started, self._turn_started = self._turn_started, perf_counter()
         if self._turn_started - started > NEGLIGIBLE_SECONDS:
             used, short_turns = thread_time(), started - self._restarted
             host_time.charge(max(used - self._used - short_turns, 0))
-            self._restart(used)
-
-    def _restart(self, used: float) -> None:
-        self._used = used
-        self._restarted = self._turn_started = perf_counter()
+            self._used = used
+            self._restarted = self._turn_started = perf_counter()

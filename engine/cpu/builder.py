@@ -24,6 +24,7 @@ class Builder:
     """Its methods take parts of the streamed `model`, and return what a struct's field holds."""
 
     def __init__(self, checkpoint: Checkpoint, model: nn.Module, options: EngineOptions) -> None:
+        assert options.quantize != "fp8"
         self._checkpoint = checkpoint
         self._precision: Precision = options.quantize or (
             "float32" if options.dtype == "float32" else "16-bit"

@@ -89,8 +89,7 @@ class ShardedCheckpoint(LazyCheckpoint):
         """The whole shape and this rank's, as `matrix` gives them: for experts, those of one."""
         whole, own = self.whole.shapes[name], self.shapes[name]
         if len(own) == 3 and self._is_map(name):
-            axes = slice(None, 0, -1) if self._is_transposed(name) else slice(1, None)
-            return whole[axes], own[axes]
+            return (whole[:0:-1], own[:0:-1]) if self._is_transposed(name) else (whole[1:], own[1:])
         return whole, own
 
     def _cuts_inputs(self, name: str) -> bool:

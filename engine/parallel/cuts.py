@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import gguf
 import torch
@@ -20,7 +19,8 @@ from formwork.engine.weights.quantized import (
 )
 
 
-class Rank(NamedTuple):
+@dataclass(frozen=True)
+class Rank:
     number: int
     count: int
 

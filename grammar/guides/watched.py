@@ -102,7 +102,8 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         if rest := self._rest_of_word():
             return ForcedRun(rest)
         run = self.matcher_run()
-        state, foreseen = self.states[-1], []
+        state = self.states[-1]
+        foreseen: list[tuple[State, int, State]] = []
         for token in run.tokens:
             following = self._read(state, token)
             if isinstance(following, Violation):

@@ -3,7 +3,8 @@
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import triton
 import triton.language as tl
@@ -22,7 +23,8 @@ _KINDS = {
 _COLUMNS = 1024
 
 
-class Activation(NamedTuple):
+@dataclass(frozen=True)
+class Activation:
     kind: str
     alpha: float = 1.0
     limit: float = 0.0

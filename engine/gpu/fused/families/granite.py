@@ -39,7 +39,7 @@ def _mixer(layer: Any, attention: Iterator[AttentionLayer], rotary: Any) -> Part
 def _feed_forward(layer: Any, activation: Activation) -> Part:
     if hasattr(layer, "mlp"):
         return gated_mlp(layer.mlp, activation)
-    shared = getattr(layer, "shared_mlp", None)
+    shared: Any = getattr(layer, "shared_mlp", None)
     shared = shared and Mlp(shared.input_linear, activation.gated, shared.output_linear)
     if not (sparse := layer.block_sparse_moe):
         return shared
