@@ -32,8 +32,9 @@ from formwork.engine.parallel.cuts import Rank
 from formwork.engine.parallel.group import Group
 from formwork.engine.parallel.hooks import join_ranks
 from formwork.engine.parallel.runner import ParallelRunner, rank_devices, start_ranks
-from formwork.engine.protocols import Runner
+from formwork.engine.protocols import Runner, Sampler
 from formwork.engine.sampling import create_sampler
+from formwork.engine.sampling.warm_up import warm_up
 from formwork.engine.vision.encoder import ImageEncoder, open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
 from formwork.engine.weights.lora import Adapter, load_adapters
@@ -69,7 +70,7 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
         options = _with_room_for(vision.family.whole_tokens, options, device)
     runner = _choose_runner(checkpoint, skeleton, options, progress)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
-    sampler = partial(create_sampler, options.sampler, device, vocabulary.size)
+    sampler = partial(_prepare_sampler, runner, options, device, progress)
     defaults = sampling_defaults(checkpoint) if options.generation_config == "auto" else None
     engine = Engine(
         runner, sampler, tokenizer, vocabulary, options, vision=vision, generation_config=defaults
@@ -86,6 +87,16 @@ def build_runner(
 ) -> Runner:
     """The runner alone. It has been checked against the model's stock forward pass."""
     return _choose_runner(checkpoint, _prepare(checkpoint, options, progress), options, progress)
+
+
+def _prepare_sampler(
+    runner: Runner, options: EngineOptions, device: torch.device, progress: Progress
+) -> Sampler:
+    sampler = create_sampler(options.sampler, device, runner.info.vocab_size)
+    if device.type == "cuda":
+        progress("Compiling the sampler")
+        warm_up(sampler, runner)
+    return sampler
 
 
 def _expects_gpu() -> bool:

@@ -6,7 +6,7 @@ top-k, top-p or min-p go through `find_floor` first. The mask is expanded in reg
 uses atomics, so a seed repeats.
 
 `bits` is None in a batch of free rows, and `floors` in a batch without truncation. Triton compiles
-a variant for each case when it first meets it.
+a variant for each case, which `warm_up` has it do at start-up.
 """
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
