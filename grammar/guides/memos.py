@@ -36,9 +36,9 @@ class Memos:
         self._masks: dict[bytes, Bitmask] = {}
         self._bytes = 0
 
-    def of(self, state: Hashable, in_free_string: bool) -> Memo:
+    def of(self, state: Hashable, in_free_string: bool, size: int) -> Memo:
         if (memo := self._memos.get(state)) is None:
-            self.charge()
+            self.charge(size)
             memo = self._memos[state] = Memo(in_free_string)
         return memo
 

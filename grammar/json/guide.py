@@ -99,4 +99,4 @@ class SchemaGuide(WatchedGuide[Progress]):
 
     def _memo_here(self) -> Memo | None:
         site = None if self.has_stopped else site_of(self.states[-1], self.text)
-        return site and self._store.of((self.watcher.identity, site), site.in_free_string)
+        return site and self._store.of((self.watcher.identity, site), site.in_free_string, site.size)

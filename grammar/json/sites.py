@@ -13,6 +13,10 @@ from formwork.grammar.json.lexer import LexerState, Mode
 from formwork.grammar.json.watcher import Progress
 from formwork.grammar.schema.forms import ArrayForm, Slot
 
+MAX_SITE_BYTES = 8192
+"""A larger site, as in a map with many keys, is unlikely to be met again."""
+_PART_BYTES = 80
+"""About what a container or a key takes, beside its text."""
 _DIGITS = re.compile(rb"(?<=\.)\d+|[1-9]\d*")
 
 
@@ -22,6 +26,8 @@ class Site(NamedTuple):
     scalar: bytes
     """The key or value that is being read, as far as its text matters."""
     in_free_string: bool
+    size: int
+    """Roughly, in bytes."""
 
 
 def site_of(state: Progress, text: bytearray) -> Site | None:
@@ -36,8 +42,15 @@ def site_of(state: Progress, text: bytearray) -> Site | None:
             return None
         elif not (in_free_string := kind == "string"):
             scalar = _DIGITS.sub(b"1", text[scan.scalar :])
-    containers = None if lexed.mode is Mode.DONE else _containers(scan.frame)
-    return None if containers is None else Site(containers, lexed, scalar, in_free_string)
+    size = len(scalar) + sum(map(_size, scan.frame.outwards()))
+    containers = None if lexed.mode is Mode.DONE or size > MAX_SITE_BYTES else _containers(scan.frame)
+    return None if containers is None else Site(containers, lexed, scalar, in_free_string, size)
+
+
+def _size(frame: Frame) -> int:
+    keys = () if frame.is_array else frame.seen
+    parts = _PART_BYTES * (1 + len(keys))
+    return parts if parts > MAX_SITE_BYTES else parts + sum(len(str(key)) for key in keys)
 
 
 def _is_free(slot: Slot, kind: str | None) -> bool:

@@ -11,7 +11,6 @@ from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.compiler import Compiler
 from formwork.grammar.constraints import JsonSchema, Regex
 from formwork.grammar.errors import ConstraintRefused
-from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.protocols import Verdict
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import forbid
@@ -74,14 +73,16 @@ def test_many_patterns_are_still_validated_when_compiled_on_first_use(fresh):
 @pytest.mark.parametrize("constraint", [JsonSchema('{"type": "integer"}'), Regex("[0-9]+")])
 def test_check_consults_the_masks(fresh, monkeypatch, constraint):
     """A text that `accept` would take is rejected once a mask leaves out one of its tokens."""
-    grammar, fill_mask = fresh.compile_now(constraint), MatcherGuide.fill_mask
+    grammar = fresh.compile_now(constraint)
+    kind = type(grammar.plain_guide(None))
+    fill_mask = kind.fill_mask
     assert grammar.check("1273").accepted
 
     def without_seven(guide, mask):
         fill_mask(guide, mask)
         forbid(mask, encode(byte_vocabulary(), "7"))
 
-    monkeypatch.setattr(MatcherGuide, "fill_mask", without_seven)
+    monkeypatch.setattr(kind, "fill_mask", without_seven)
     assert grammar.check("1273") == Verdict(False, 2)
 
 
@@ -94,13 +95,13 @@ def test_a_refusal_is_counted_and_not_cached(fresh):
 def test_a_matcher_has_one_owner_and_comes_back_reset(fresh):
     grammar, vocabulary = fresh.compile_now(constant(12)), byte_vocabulary()
     first, second = grammar.plain_guide(None), grammar.plain_guide(None)
-    assert first.matcher is not second.matcher
+    assert first.matcher.inner is not second.matcher.inner
     assert first.accept(encode(vocabulary, "1")[0])
     first.release()
     first.release()
     assert fresh.stats.matchers_checked_out == 1
     third = grammar.plain_guide(None)
-    assert third.matcher is first.matcher
+    assert third.matcher.inner is first.matcher.inner
     assert legal(third, vocabulary) == encode(vocabulary, "1")
 
 

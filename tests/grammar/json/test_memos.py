@@ -1,5 +1,6 @@
 """A guide that answers from what earlier replies asked, against one that always asks its matcher."""
 
+import json
 from random import Random
 
 import pytest
@@ -71,3 +72,11 @@ def test_a_later_reply_with_other_values_asks_for_no_mask(grammar_of, vocabulary
 
     assert masks_asked('{"shop": "Corner Books", "total": 12}') > 0
     assert masks_asked('{"shop": "Another longer name", "total": 97}') == 0
+
+
+def test_the_keys_of_a_large_map_are_not_kept(grammar_of):
+    grammar = grammar_of({"type": "object"})
+    store = memos.memos_for(grammar.backends)
+    assert grammar.check(json.dumps({f"key {number}": 1 for number in range(300)})).accepted
+    sites = [site for identity, site in store._memos if identity is grammar.watcher.identity]
+    assert sites and not any("key 200" in str(site) for site in sites)
