@@ -16,6 +16,7 @@ from typing import Any
 from cachetools import Cache
 
 from formwork.grammar.backends.pool import MAX_IDLE
+from formwork.grammar.guides import memos
 from formwork.server.cli.main import main
 
 Fill = tuple[str, float, float]
@@ -24,6 +25,7 @@ Fill = tuple[str, float, float]
 _MEMO = type(lru_cache(len))
 RULE_SHARE = 1 / 3
 """xgrammar keeps the rest of its limit for whole grammars, which it doesn't store where masks are lazy."""
+_most_held: dict[memos.Memos, int] = {}
 
 
 class _MallocInfo(ctypes.Structure):
@@ -48,6 +50,10 @@ def _fills(owner: Any) -> Iterator[Fill]:
         yield "BlockPool", owner.block_count - len(owner._empty), owner.block_count
     elif kind.__name__ == "MatcherPool":
         yield "MatcherPool", len(owner._idle), MAX_IDLE
+    elif kind is memos.Memos:
+        # They are all dropped when they outgrow their room, so it is their most that shows them full.
+        _most_held[owner] = max(_most_held.get(owner, 0), owner._bytes)
+        yield "Memos", _most_held[owner], memos.MAX_BYTES
     elif kind.__name__ == "XgrammarBackend":
         if limit := owner.compiler.cache_limit_bytes:
             yield "XgrammarBackend", owner.compiler.get_cache_size_bytes(), limit * RULE_SHARE

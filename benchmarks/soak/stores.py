@@ -16,7 +16,8 @@ NEVER_FULL = {
         (
             *("decoding.lettered_tokens", "free.free_tokens", "guides.telling_tokens", "lexer.lexer_for"),
             *("leading_space._spaced_tokens", "retokenizer.retokenizer_for", "thinking._encode_markup"),
-            *("translation.literal_tokens", "trial._sorted_tokens"),
+            *("translation.literal_tokens", "trial._sorted_tokens", "memos.memos_for"),
+            *("layout._after_byte", "layout._after_string_byte"),
         ),
         "has an entry for each vocabulary, layout or marker",
     ),
@@ -96,6 +97,11 @@ def _deep_document(rng: random.Random) -> Case:
     return _check("deep document", {"json": {"type": "array"}}, text)
 
 
+def _new_keys(rng: random.Random) -> Case:
+    """Each token of a new key is a new site."""
+    return _check("new keys", {"json": {"type": "object"}}, json.dumps({word(rng): 1 for _ in range(32)}))
+
+
 def _new_patterns(rng: random.Random) -> Case:
     """These are compiled in a worker."""
     names = [word(rng) for _ in range(8)]
@@ -131,6 +137,7 @@ FILLERS = (
     Filler(("scalars.backend_verdict",), _new_bounds, 4),
     Filler(("XgrammarBackend",), _new_rules, 4),
     Filler(("Lexer._verdicts", "lexer._after", "lexer._after_byte"), _deep_document, 2),
+    Filler(("Memos",), _new_keys, 4),
     Filler(("MatcherPool",), _many_choices, 1),
     Filler(("BlockPool",), _long_prompt, 1),
 )
