@@ -23,7 +23,7 @@ from formwork.engine.models.layers import RecurrentLayer, ScanRule
 from formwork.engine.models.recurrence import RecurrentCache
 
 _CHUNK_TOKENS = 16
-_VALUES_AT_ONCE = 32
+_VALUES_AT_ONCE = 16
 _COLUMNS_AT_ONCE = 256
 
 
@@ -116,7 +116,9 @@ class TritonRecurrence:
             TOKENS=_CHUNK_TOKENS,
             KEYS=max(16, triton.next_power_of_2(layer.key_dim)),
             VALUES=_VALUES_AT_ONCE,
+            num_warps=8 if layer.key_dim > 32 else 4,
             num_stages=1,
+            maxnreg=255,  # Or the assembler may settle for 128, and spill.
         )
         _keep_inputs[triton.cdiv(sizes["WIDTH"], _COLUMNS_AT_ONCE), runs](
             *shared, **sizes, PADDED_TAPS=triton.next_power_of_2(convolution.window), COLUMNS=_COLUMNS_AT_ONCE
@@ -233,7 +235,7 @@ def _scan_runs(
             real = positions < end
             query, key = tl.zeros((TOKENS, KEYS), tl.float32), tl.zeros((TOKENS, KEYS), tl.float32)
             value = tl.zeros((TOKENS, VALUES), tl.float32)
-            for tap in tl.static_range(TAPS):
+            for tap in tl.range(TAPS, loop_unroll_factor=1, disable_licm=True):  # Unrolled, it spills.
                 sources = positions + (tap + 1 - TAPS)
                 rows = _rows(run, inputs, rings, tails, sources, STRIDE, CHANNELS, WIDTH, TAPS, RING_TOKENS)
                 query = _tap(query, rows, weight + tap * CHANNELS, QUERIES_AT + key_columns, real, real_keys)

@@ -120,7 +120,7 @@ def _arguments(matrix: PackedMatrix) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _tuning(tokens: int, dtype: torch.dtype) -> dict[str, int]:
     """As many steps in flight as fit the 99 KiB of shared memory of the smaller cards."""
     stages = 1 if dtype == torch.float32 else {128: 2, 64: 3}.get(tokens, 4)
-    return {"ROWS": _ROWS, "TOKENS": tokens, "num_warps": 4, "num_stages": stages}
+    return {"ROWS": _ROWS, "TOKENS": tokens, "num_warps": 8 if tokens == 128 else 4, "num_stages": stages}
 
 
 def _in_order(states: Tensor, matrix: PackedMatrix) -> Tensor:
