@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
+IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
 .PHONY: serve extract test test-lowest lint bench gpu gpu-kit
 
@@ -14,14 +15,19 @@ extract: .venv/.installed
 	$(BIN)/formwork extract $(ARGS)
 
 test: .venv/.installed-for-tests
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -m "not alone" $(IN_PARALLEL)
+	$(BIN)/pytest -m alone tests/server/cluster
+endif
 
 # The lowest versions that pyproject.toml allows, but for torch: another build of it takes gigabytes.
 test-lowest: .venv/.installed-for-tests
 	rm -rf .venv/lowest
 	$(BIN)/python -m tests.release.lowest > .venv/lowest.txt
 	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/lowest --requirement .venv/lowest.txt
-	PYTHONPATH=.venv/lowest $(BIN)/pytest tests/release/test_first_release.py tests/library \
+	PYTHONPATH=.venv/lowest $(BIN)/pytest $(IN_PARALLEL) tests/release/test_first_release.py tests/library \
 		tests/server/extraction tests/server/cli/test_extract.py tests/server/media \
 		tests/server/api/test_chat.py tests/grammar/schema/test_keywords.py \
 		tests/engine/weights/test_gguf.py tests/engine/test_real_model.py

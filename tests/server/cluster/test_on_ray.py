@@ -16,6 +16,8 @@ from formwork.server.limits import BODY_BYTES
 from tests.operations.tools import run
 
 pytest.importorskip("ray.serve", reason="the cluster extra is not installed")
+# Ray lowers its workers' priority, so other tests would starve them.
+pytestmark = pytest.mark.alone
 
 KEY = "cluster-key"
 HELLO = [{"role": "user", "content": "Tell a story."}]
