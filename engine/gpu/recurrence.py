@@ -23,7 +23,7 @@ from formwork.engine.models.layers import RecurrentLayer, ScanRule
 from formwork.engine.models.recurrence import RecurrentCache
 
 _CHUNK_TOKENS = 16
-_VALUES_AT_ONCE = 16
+_VALUES_AT_ONCE = 32
 _COLUMNS_AT_ONCE = 256
 
 

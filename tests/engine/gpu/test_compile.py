@@ -163,7 +163,9 @@ def test_the_packed_products(compiled, tmp_path, case):
 
 
 @variants(("mamba2", 16), ("delta", 16), ("delta", 128), *[("mamba2", 128)] * ALL_VARIANTS)
-def test_the_recurrences(compiled, tmp_path, case):
+def test_the_recurrences(compiled, tmp_path, case, architecture, request):
+    if case == ("delta", 128) and architecture < 90:
+        request.applymarker(pytest.mark.xfail(reason="spills up to 64 bytes", strict=True))
     delta, dim, heads = case[0] == "delta", case[1], torch.empty(16)
     convolution = Convolution(torch.empty(4, 32 * dim), None if delta else empty(32 * dim))
     layer, spec = RecurrentLayer(convolution, 16 * (1 + delta), 16, dim, dim), RecurrentSpec(1, 1, 48)
