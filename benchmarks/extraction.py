@@ -10,6 +10,7 @@ A workload is a file for `formwork bench` whose requests share their system mess
 import asyncio
 import gzip
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -134,9 +135,12 @@ def throughput(workload: Path, count: int = 32, clients: int = 16, model: str = 
                 *(f"--max-running={clients}", f"--max-tokens={STRUCTURED_TOKENS}"),
                 f"--extra={json.dumps({'cache_salt': salt})}",
             ]
+            # A reply that is cut off makes the command fail, and takes its time in both.
+            result = subprocess.run(command, cwd=folder, check=False, capture_output=True, text=True)
             # As for bench, the command's own clock, which leaves out the start of Python.
-            summary = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
-            return count / float(summary.split()[-3])
+            if not (summary := re.search(r"done in ([\d.]+) s", result.stdout)):
+                raise SystemExit(result.stderr)
+            return float(summary[1])
 
         # This compiles the schema, for both.
         bench("warm-up", cases[:2])
