@@ -86,16 +86,19 @@ INLINE float scale_of_shorts(const float *source, int count) {
                norm_of(source, count) * (1 / INPUT_NORM) + 1e-30f);
 }
 
-INLINE Trailer encode_shorts(const float *restrict source, float scale, int16_t *restrict values) {
+// Trailers are filled in place. A returned one is copied through the stack with a load that spans two
+// stores, which waits for every earlier store, and those miss the cache.
+INLINE void encode_shorts(const float *restrict source, float scale, int16_t *restrict values,
+                          Trailer *restrict trailer) {
     float inverse = 1.0f / scale;
     int32_t total = 0;
     ROLLED for (int i = 0; i < GRAIN; i++) total += values[i] = rounded(source[i] * inverse);
-    return (Trailer){.scale = scale, .negated_total = -total * scale};
+    trailer->scale = scale, trailer->negated_total = -total * scale;
 }
 
 // `unit` is the inverse of the row's scale.
-INLINE Trailer encode_bytes(const int count, int bias, const float *restrict source, float unit,
-                            int8_t *restrict values) {
+INLINE void encode_bytes(const int count, int bias, const float *restrict source, float unit,
+                         int8_t *restrict values, Trailer *restrict trailer) {
     int multiplier = rounded(peak_of(source, count) * unit * (1.0f / INT8_MAX) + 0.5f);
     multiplier = MAX(1, MIN(multiplier, MAX_MULTIPLIER));
     float inverse = unit / multiplier;
@@ -104,14 +107,13 @@ INLINE Trailer encode_bytes(const int count, int bias, const float *restrict sou
     VECTOR(int32_t, 4) sums = {0};
     for (int i = 0; i < count; i += 4) sums += AT(__typeof__(sums), wide + i);
     int32_t front = sums[0] + sums[1], back = sums[2] + sums[3];
-    Trailer trailer = {.negated_total = -(front + back) * (float)multiplier};
+    trailer->negated_total = -(front + back) * (float)multiplier;
     if (BYTE_DOT) {
-        trailer.scale = multiplier, trailer.start = -bias * (front + back);
+        trailer->scale = multiplier, trailer->start = -bias * (front + back);
     } else {
-        trailer.multipliers[0] = trailer.multipliers[1] = multiplier;
-        trailer.starts[0] = -bias * front, trailer.starts[1] = -bias * back;
+        trailer->multipliers[0] = trailer->multipliers[1] = multiplier;
+        trailer->starts[0] = -bias * front, trailer->starts[1] = -bias * back;
     }
-    return trailer;
 }
 
 static void encode(FormatInfo format, const float *source, int inputs, Input input, int row) {
@@ -129,13 +131,13 @@ static void encode(FormatInfo format, const float *source, int inputs, Input inp
             if (operand_bytes(format) == 4)
                 memcpy(record, source, GRAIN * sizeof(float));
             else if (is_scaled_by_chunk(format))
-                *trailer = encode_shorts(source, chunk_scale, (int16_t *)record);
+                encode_shorts(source, chunk_scale, (int16_t *)record, trailer);
             else if (operand_bytes(format) == 2)
-                *trailer = encode_shorts(source, scale_of_shorts(source, GRAIN), (int16_t *)record);
+                encode_shorts(source, scale_of_shorts(source, GRAIN), (int16_t *)record, trailer);
             else if (format.group == GRAIN)
-                *trailer = encode_bytes(GRAIN, level_bias(format), source, unit, (int8_t *)record);
+                encode_bytes(GRAIN, level_bias(format), source, unit, (int8_t *)record, trailer);
             else
-                *trailer = encode_bytes(GRAIN / 2, level_bias(format), source, unit, (int8_t *)record);
+                encode_bytes(GRAIN / 2, level_bias(format), source, unit, (int8_t *)record, trailer);
         }
     }
 }
