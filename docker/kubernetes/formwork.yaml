@@ -39,7 +39,7 @@ spec:
           image: formwork:cuda
           env:
             - name: FORMWORK_MODEL
-              value: HuggingFaceTB/SmolLM2-360M-Instruct
+              value: ibm-granite/granite-4.0-350m
             - name: FORMWORK_API_KEY
               valueFrom:
                 secretKeyRef:

@@ -13,7 +13,7 @@ spec:
       - name: formwork
         import_path: formwork.server.cluster.application:build
         args:
-          model: HuggingFaceTB/SmolLM2-360M-Instruct
+          model: ibm-granite/granite-4.0-350m
           replicas: 2
           max_replicas: 8
           cpus_per_replica: 4
