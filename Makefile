@@ -23,11 +23,13 @@ else
 endif
 
 # The lowest versions that pyproject.toml allows, but for torch: another build of it takes gigabytes.
+# The newer huggingface_hub beneath them registers a pytest plugin that the lowest one lacks.
 test-lowest: .venv/.installed-for-tests
 	rm -rf .venv/lowest
 	$(BIN)/python -m tests.release.lowest > .venv/lowest.txt
 	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/lowest --requirement .venv/lowest.txt
-	PYTHONPATH=.venv/lowest $(BIN)/pytest $(IN_PARALLEL) tests/release/test_first_release.py tests/library \
+	PYTHONPATH=.venv/lowest $(BIN)/pytest $(IN_PARALLEL) -p no:huggingface_hub \
+		tests/release/test_first_release.py tests/library \
 		tests/server/extraction tests/server/cli/test_extract.py tests/server/media \
 		tests/server/api/test_chat.py tests/grammar/schema/test_keywords.py \
 		tests/engine/weights/test_gguf.py tests/engine/test_real_model.py
