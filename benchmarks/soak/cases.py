@@ -130,7 +130,7 @@ def _good(rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
     message = {"messages": [{"role": "user", "content": text}], "system": "Be brief.", "max_tokens": 40}
     message |= {"model": "soak", "output_config": {"format": form}}
     completion = {"prompt": text, "n": 2, "min_tokens": 6, "max_tokens": 6}
-    # The long ones outgrow the cache, and cause preemptions.
+    # The long ones may outgrow the cache, and preempt requests of other kinds.
     length = rng.choice([8, 80])
     code = r"[A-Z]{2}-[0-9]{3}"
     cases = [
@@ -157,6 +157,13 @@ def _good(rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
 def _varied(case: Case, seed: int, rng: random.Random) -> Case:
     assert isinstance(case.body, dict)
     return replace(case, body={**case.body, "seed": seed, "stream": rng.random() < 0.5})
+
+
+def crowd(cache_tokens: int) -> Case:
+    """Choices that outgrow the cache together, so that one is preempted whatever the timing."""
+    choices = 8
+    length = cache_tokens // choices
+    return Case("crowd", CHAT, chat("Tell a story.", n=choices, min_tokens=length, max_tokens=length), len)
 
 
 def _leaving(rng: random.Random) -> Case:

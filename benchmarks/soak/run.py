@@ -12,9 +12,9 @@ from itertools import takewhile
 import httpx
 
 from benchmarks.launch import Launched
-from benchmarks.soak.cases import CHAT, TOWNS, Case, canary, mixed_cases
+from benchmarks.soak.cases import CHAT, TOWNS, Case, canary, crowd, mixed_cases
 from benchmarks.soak.judge import Fault, judge, last_response
-from benchmarks.soak.server import PLACES
+from benchmarks.soak.server import KV_CACHE_TOKENS, PLACES
 from benchmarks.soak.stores import Filler
 
 CLIENTS = 64
@@ -44,6 +44,7 @@ class Soak:
 
     def overload(self, requests: int) -> None:
         """Sends the mix from more clients than the server takes, and waits until it is idle."""
+        asyncio.run(self._send_all([crowd(KV_CACHE_TOKENS)], 1))
         asyncio.run(self._send_all(mixed_cases(requests, self._rng, self._canaries), CLIENTS))
         self._wait_until_idle()
 
