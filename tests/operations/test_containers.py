@@ -60,5 +60,5 @@ def test_every_kuberay_pod_has_the_api_key():
 
 def test_the_images_old_import_path_is_the_manifests_application():
     (application,) = yaml.safe_load(manifest("rayservice.yaml")["spec"]["serveConfigV2"])["applications"]
-    build = runpy.run_path(DOCKER / "aliases/server/cluster/application.py")["build"]
+    build = runpy.run_path(str(DOCKER / "aliases/server/cluster/application.py"))["build"]
     assert application["import_path"] == f"{build.__module__}:{build.__name__}"
