@@ -1,7 +1,5 @@
 import math
-from contextlib import suppress
 
-import psutil
 import pytest
 import torch
 
@@ -10,6 +8,7 @@ from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.kit import needed_packages
 from benchmarks.gpu.steps import busy_share, seconds_a_step
 from benchmarks.gpu.workload import FULL, TINY, RandomCheckpoint, count_valid
+from tests.waiting import has_ended, wait_until
 
 
 def test_overlapping_work_counts_once_and_only_the_middle_of_a_run_counts():
@@ -48,8 +47,8 @@ def test_a_stage_that_runs_out_of_time_is_ended_with_all_that_it_started(tmp_pat
     # A shell's background job ignores the interrupt.
     command = ["sh", "-c", "sleep 60 & echo $!; wait"]
     assert stages.run_stage(command, tmp_path / "log", stages.GRACE_SECONDS + 0.5) == "RAN OUT OF TIME"
-    with suppress(psutil.NoSuchProcess):
-        assert psutil.Process(int((tmp_path / "log").read_text())).status() == psutil.STATUS_ZOMBIE
+    # A killed process takes a moment to end.
+    wait_until(lambda: has_ended(int((tmp_path / "log").read_text())))
 
 
 def test_the_kit_holds_what_dependencies_need_but_not_what_comes_with_torch():

@@ -13,8 +13,8 @@ from pydantic import BaseModel, field_validator
 import formwork
 from formwork import LLM, ApiError, AsyncLLM, ParseError, Quote
 from tests.engine.scripted import says
-from tests.server.harness import wait_until
 from tests.server.scripting import CHAT, HELLO, json_format, scripted_server
+from tests.waiting import wait_until
 
 
 class Person(BaseModel):

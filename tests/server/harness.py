@@ -1,7 +1,6 @@
 """A real server on a real socket, over any engine."""
 
 import threading
-import time
 from contextlib import contextmanager
 
 import httpx
@@ -10,13 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from formwork.server.http.listener import Server, bind, local_url
 from formwork.server.settings import Settings
-
-
-def wait_until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+from tests.waiting import wait_until
 
 
 class Served:

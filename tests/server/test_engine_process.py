@@ -19,8 +19,9 @@ from formwork.server.service import Service
 from tests.engine.scripted import ScriptedRunner, says, scripted_engine
 from tests.engine.vision.cases import Noise, save_multimodal_model
 from tests.model import MODEL
-from tests.server.harness import serving, wait_until
+from tests.server.harness import serving
 from tests.server.media.test_inline import data_url, saved
+from tests.waiting import has_ended, wait_until
 
 OPTIONS = EngineOptions(model=MODEL)
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
@@ -114,7 +115,7 @@ def test_the_process_ends_with_a_client_that_is_killed():
         "process, channel = _spawn(); print(process.pid, flush=True); os.kill(os.getpid(), 9)"
     )
     pid = int(subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE).stdout)
-    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_ended(pid))
 
 
 async def test_a_real_model_reads_an_image_as_it_does_in_one_process(tmp_path):

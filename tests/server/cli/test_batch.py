@@ -11,7 +11,7 @@ from formwork.server.cli.main import app
 from tests.engine.scripted import ScriptedRunner, says, scripted_engine
 from tests.model import MODEL
 from tests.server.cli.conftest import files_limited_to
-from tests.server.harness import wait_until
+from tests.waiting import wait_until
 
 SCHEMA = {"type": "object", "properties": {"cold": {"type": "boolean"}}, "required": ["cold"]}
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")

@@ -19,7 +19,7 @@ from formwork.server.cli.main import app
 from formwork.server.errors import ApiError
 from tests.server.cli.conftest import files_limited_to
 from tests.server.extraction.model import SCHEMA, Model
-from tests.server.harness import wait_until
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
 

@@ -2,11 +2,9 @@
 
 import json
 import shutil
-import time
 from ipaddress import ip_address
 
 import httpx
-import psutil
 import pytest
 from openai import APIError, BadRequestError, NotFoundError, OpenAI
 from pydantic import BaseModel
@@ -14,6 +12,7 @@ from pydantic import BaseModel
 from benchmarks.launch import MODEL, launch
 from formwork.server.limits import BODY_BYTES
 from tests.operations.tools import run
+from tests.waiting import has_ended, wait_until
 
 pytest.importorskip("ray.serve", reason="the cluster extra is not installed")
 # Ray lowers its workers' priority, so other tests would starve them.
@@ -42,13 +41,6 @@ def cluster(tmp_path_factory):
 def client(cluster):
     with OpenAI(base_url=f"{cluster.url}/v1", api_key=KEY, max_retries=0) as client:
         yield client
-
-
-def wait_until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 def endless(client, **options):
@@ -85,11 +77,11 @@ def test_tokens_arrive_as_they_are_made_and_leaving_frees_the_engine(cluster, cl
     with endless(client, stream=True) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
         assert cluster.metric("num_requests_running") == 1
-    wait_until(lambda: cluster.metric("kv_cache_usage_perc") == 0, 5)
+    wait_until(lambda: cluster.metric("kv_cache_usage_perc") == 0, pause=0.2)
 
     with pytest.raises(APIError, match="timed out"):
         endless(client, timeout=1.5)
-    wait_until(lambda: cluster.metric("kv_cache_usage_perc") == 0, 5)
+    wait_until(lambda: cluster.metric("kv_cache_usage_perc") == 0, pause=0.2)
     assert sum(s.value for s in cluster.samples() if s.labels.get("code") == "client_left") == 2
 
 
@@ -127,5 +119,4 @@ def test_sigterm_lets_a_request_finish_and_leaves_no_process(cluster, client):
         cluster.process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
     assert cluster.process.wait(60) == 0
-    _, left = psutil.wait_procs(family, 15)
-    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
+    wait_until(lambda: all(has_ended(process.pid) for process in family))

@@ -8,8 +8,8 @@ import pytest
 from formwork.server.http.listener import bind, ready_message
 from formwork.server.observability.logs import Formatter
 from formwork.server.settings import Settings
-from tests.server.harness import wait_until
 from tests.server.scripting import CHAT, HELLO, refusal, scripted_server
+from tests.waiting import wait_until
 
 KEY = "sésame"
 PAGE = "https://app.example"

@@ -13,8 +13,8 @@ import pytest
 from formwork.grammar.errors import InvalidDocument
 from formwork.server import limits
 from tests.engine.scripted import text_of
-from tests.server.harness import wait_until
 from tests.server.scripting import CHAT, CITY, HELLO, events_of, refusal, scripted_server
+from tests.waiting import wait_until
 
 ENDLESS = {"messages": HELLO, "min_tokens": 4000, "speculate": False}
 

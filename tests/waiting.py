@@ -1,0 +1,20 @@
+"""Waiting for what another thread or process does in its own time."""
+
+import time
+
+import psutil
+
+
+def wait_until(condition, seconds=20, pause=0.005):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(pause)
+
+
+def has_ended(pid):
+    """An orphan stays a zombie where nothing reaps it, as in many containers."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
