@@ -14,7 +14,7 @@ Bitmask = NDArray[np.int32]
 class ForcedRun(NamedTuple):
     tokens: list[int]
     """Tokens to append without sampling. They end with a stop token where only the end is legal."""
-    tail: bytes = b""
+    healing_text: bytes = b""
     """Fixed text after them, left to token healing because a longer token could span its end."""
 
 

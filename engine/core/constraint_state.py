@@ -1,7 +1,5 @@
 """The part of a sequence that can be rewound: its generated tokens and their place in the constraint."""
 
-import numpy as np
-
 from formwork.engine.errors import InvalidRequest
 from formwork.engine.request import Request
 from formwork.engine.thinking import ThinkingState
@@ -123,7 +121,7 @@ class ConstraintState:
                 mask[:] = others
 
     def new_mask(self) -> Bitmask:
-        mask = np.empty(self._vocabulary.mask_words, np.int32)
+        mask = self._vocabulary.empty_mask()
         self.fill_mask(mask)
         return mask
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Protocol
 
-import numpy as np
-
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.backends.pool import MatcherPool
 from formwork.grammar.backends.source import BackendName, Source
@@ -69,7 +67,7 @@ def try_source(source: Source) -> None:
     matcher = byte_backends().backend(source.backend).compile(source)()
     try:
         matcher.forced_bytes()
-        matcher.fill_mask(np.zeros(vocabulary.mask_words, np.int32))
+        matcher.fill_mask(vocabulary.empty_mask())
     except ConstraintUnmet as error:
         raise ConstraintRefused(str(error)) from None
 

@@ -9,7 +9,7 @@ from formwork.grammar.guides.layout import Place, settled_text
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
 from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS
-from formwork.grammar.vocabulary.tokens import legal_tokens
+from formwork.grammar.vocabulary.tokens import are_legal, legal_tokens
 
 FEW_TOKENS = 8
 """This many tokens are tried one by one first, which mostly spares filling a mask."""
@@ -58,9 +58,7 @@ class Coalescer:
         longer = self._retokenizer.index.longer_than(text)
         if any(map(probe.allows, longer[:FEW_TOKENS].tolist())):
             return True
-        return len(longer) > FEW_TOKENS and bool(
-            (self._mask(probe.matcher)[longer >> 5] >> (longer & 31) & 1).any()
-        )
+        return len(longer) > FEW_TOKENS and bool(are_legal(self._mask(probe.matcher), longer).any())
 
     def _may_be_over(self, probe: Probe) -> bool:
         """A quick test that spares a mask in the middle of a document, and in free text."""
@@ -76,6 +74,6 @@ class Coalescer:
         return list(distinct) if len(distinct) == 1 else []
 
     def _mask(self, matcher: Matcher) -> Bitmask:
-        mask = np.empty(self._vocabulary.mask_words, dtype=np.int32)
+        mask = self._vocabulary.empty_mask()
         matcher.fill_mask(mask)
         return mask

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.closing import ClosingGuide
 from formwork.grammar.guides.leading_space import LeadingSpaceGuide
@@ -53,7 +51,7 @@ class MatcherGrammar:
 def check_text(guide: Guide, backends: Backends, text: str) -> Verdict:
     """Feed a text to a fresh guide as generation would: a mask, then a token, and a stop token last."""
     vocabulary = backends.vocabulary
-    mask = np.zeros(vocabulary.mask_words, np.int32)
+    mask = vocabulary.empty_mask()
     encoded = text.encode(errors="surrogatepass")
     passed = 0
 

@@ -19,6 +19,7 @@ _SCALAR_BYTES = b"0123456789.eE+-"
 _CLOSERS = {b"{": b"}", b"[": b"]"}
 STRING_BODY = re.compile(rb'(?:[^"\\]+|\\.)*+', re.DOTALL)
 WHITESPACE = b" \t\r\n"
+QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 
 
 class Container(NamedTuple):

@@ -11,7 +11,7 @@ from formwork.grammar.guides.wrapper import GuideWrapper
 from formwork.grammar.protocols import Bitmask, ForcedRun, Guide
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
-from formwork.grammar.vocabulary.tokens import forbid, mask_of
+from formwork.grammar.vocabulary.tokens import are_legal, forbid, mask_of
 
 
 class LeadingSpaceGuide(GuideWrapper):
@@ -37,7 +37,7 @@ class LeadingSpaceGuide(GuideWrapper):
         if self._first is not None:
             return
         spaced, heads, is_single = _spaced_tokens(self._vocabulary)
-        is_legal = (mask[heads >> 5] >> (heads & 31) & 1).astype(bool)
+        is_legal = are_legal(mask, heads)
         doubtful = spaced[is_legal & ~is_single].tolist()
         legal = spaced[is_legal & is_single].tolist() + [token for token in doubtful if self._allows(token)]
         if mask.any():
@@ -74,9 +74,9 @@ class LeadingSpaceGuide(GuideWrapper):
             return run
         pieces, special = self._vocabulary.pieces, self._vocabulary.special_tokens
         if not run.tokens or run.tokens[0] in special:
-            return ForcedRun(run.tokens, run.tail if run.tokens else b"")
+            return ForcedRun(run.tokens, run.healing_text if run.tokens else b"")
         head = self._retokenizer.split(b" " + pieces[run.tokens[0]])
-        return ForcedRun([*head, *run.tokens[1:]], run.tail)
+        return ForcedRun([*head, *run.tokens[1:]], run.healing_text)
 
     def _allows(self, token: int) -> bool:
         tokens = self._unspaced(token)

@@ -5,12 +5,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import accumulate, pairwise
-from os.path import commonprefix
 from typing import Any, TypeVar
 
 import regex
 
 from formwork.grammar.errors import ConstraintUnmet
+from formwork.grammar.prefixes import common_prefix
 
 Result = TypeVar("Result")
 
@@ -92,7 +92,7 @@ class Passages:
 
     def common_text(self, offsets: list[int], limit: int) -> bytes:
         """The text that follows all of these offsets."""
-        return commonprefix([self.text[offset : offset + limit] for offset in offsets]) or b""  # noqa: RUF071
+        return common_prefix([self.text[offset : offset + limit] for offset in offsets])
 
     def count(self, passage: bytes) -> int:
         """How often the source has these whole words, in any case."""

@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice, product
 from time import thread_time
 
-import numpy as np
-
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.vocabulary.tokens import is_legal
 
@@ -97,7 +95,11 @@ class _Search:
         while len(best) > enough and step < len(path) and self._may_go_on():
             before = path[:step]
             self._replay(before)
-            moves = (m for m in self._legal_moves(before) if m != path[step] and not self._text(m).isspace())
+            moves = (
+                m
+                for m in self._legal_moves(before)
+                if m != path[step] and not self._vocabulary.text_of(m).isspace()
+            )
             others = [self.complete([*before, move]) for move in islice(moves, MAX_ALTERNATIVES)]
             for other in filter(None, others):
                 if len(tokens := self._retokenize(other)) < len(best):
@@ -140,7 +142,7 @@ class _Search:
             if self._closers:
                 yield split(b"\n")
         elif self._closers:
-            if self._text(self._guide.tokens[-2:]).rstrip().endswith((b":", b"[", b",")):
+            if self._vocabulary.text_of(self._guide.tokens[-2:]).rstrip().endswith((b":", b"[", b",")):
                 yield from map(split, (b"]", b"null", b"0"))
             yield from map(split, self._closers)
         # The kinds of byte used least of late come first, which leads out of a pattern's loops.
@@ -149,7 +151,7 @@ class _Search:
             yield split(bytes([byte]))
 
     def _legal_bytes(self) -> list[int]:
-        mask = np.empty(self._vocabulary.mask_words, np.int32)
+        mask = self._vocabulary.empty_mask()
         self._guide.matcher.fill_mask(mask)
         self._tries_left -= TRIES_A_MASK
         of_byte = self._guide.backends.tokens.of_byte
@@ -180,7 +182,7 @@ class _Search:
         return split(b"." * count + b'"') if count else ()
 
     def _since_closer(self, path: list[Move]) -> bytes:
-        text = self._text([move[-1] for move in path[-RECENT_MOVES:]])
+        text = self._vocabulary.text_of([move[-1] for move in path[-RECENT_MOVES:]])
         return text[max((text.rfind(closer) for closer in self._closers), default=-1) + 1 :]
 
     def _retokenize(self, path: list[Move]) -> list[int]:
@@ -189,7 +191,7 @@ class _Search:
         joined: list[int] = []
         for special, run in groupby(stepwise, self._vocabulary.special_tokens.__contains__):
             tokens = list(run)
-            joined += tokens if special else self._retokenizer.fewest_tokens(self._text(tokens))
+            joined += tokens if special else self._retokenizer.fewest_tokens(self._vocabulary.text_of(tokens))
         return joined if self._replay([tuple(joined)]) else stepwise
 
     def _replay(self, path: list[Move]) -> bool:
@@ -209,6 +211,3 @@ class _Search:
         if not taken:
             self._guide.truncate(position)
         return taken
-
-    def _text(self, tokens: Sequence[int]) -> bytes:
-        return b"".join(self._vocabulary.pieces[token] for token in tokens)

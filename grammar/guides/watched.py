@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import Generic
 
-import numpy as np
-
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, GrammarError
 from formwork.grammar.guides.layout import Layout, Place
@@ -213,7 +211,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
 
     def _next_bytes(self, stem: bytes) -> Iterator[bytes]:
         self.truncate(self.position_of(len(stem)))
-        mask = np.zeros(self.backends.vocabulary.mask_words, np.int32)
+        mask = self.backends.vocabulary.empty_mask()
         with Probe(self.matcher, self.backends.retokenizer) as probe:
             if probe.take_text(stem[len(self.text) :]):
                 self.fill_matcher_mask(mask)

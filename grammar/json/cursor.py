@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.frames import Frame, Scan
 from formwork.grammar.json.quotes import Quotes
@@ -79,4 +80,4 @@ class JsonCursor:
 
     def _open_quote(self) -> tuple[Passages, Slot] | None:
         scalar = self.scan.scalar
-        return self.scan.quoted if scalar is not None and self.text[scalar] == 34 else None
+        return self.scan.quoted if scalar is not None and self.text[scalar] == QUOTE else None

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from formwork.grammar.guides.passages import Passages
+from formwork.grammar.pointers import child_pointer
 from formwork.grammar.schema.forms import ArrayForm, Form, ObjectForm, Slot
-from formwork.grammar.schema.reading.document import Blame, child_pointer
+from formwork.grammar.schema.reading.document import Blame
 
 NOTHING_HELD = 1 << 62
 

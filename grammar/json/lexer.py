@@ -15,7 +15,7 @@ from cachetools import LRUCache
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Whitespace
-from formwork.grammar.guides.layout import WHITESPACE
+from formwork.grammar.guides.layout import COLON, COMMA, QUOTE, WHITESPACE
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.forms import MAX_DEPTH
 from formwork.grammar.vocabulary.tokens import is_legal, legal_tokens, mask_of
@@ -139,7 +139,9 @@ class Lexer:
             return LexerState(Mode.VALUE, depth - 1) if depth > 1 else LexerState(Mode.DONE)
         if byte in b"-0123456789":
             return LexerState(Mode.NUMBER, depth, b"" if byte in b"-" else b"0")
-        return LexerState({34: Mode.STRING, 44: Mode.COMMA, 58: Mode.COLON}.get(byte, Mode.VALUE), depth)
+        return LexerState(
+            {QUOTE: Mode.STRING, COMMA: Mode.COMMA, COLON: Mode.COLON}.get(byte, Mode.VALUE), depth
+        )
 
     def _longer_gap(self, state: LexerState, byte: int) -> bytes | None:
         if self._whitespace == "auto":

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from formwork.grammar.backends import Backends, Source, byte_backends
+from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.forms import Slot
@@ -106,7 +107,7 @@ class Quotes:
         schema = json.dumps({"anyOf": [form.keywords for form in slot.quotes]})
         matcher = byte_backends().backend("llguidance").compile(Source("llguidance", "json_schema", schema))()
         of_byte = byte_backends().tokens.of_byte
-        matcher.accept(of_byte[34])
+        matcher.accept(of_byte[QUOTE])
         steps = 0
 
         def can_fit(start: int) -> bool:
@@ -118,7 +119,7 @@ class Quotes:
                 if fits or not matcher.accept(of_byte[byte]):
                     break
                 taken += 1
-                if passages.is_end(start + taken) and matcher.accept(of_byte[34]):
+                if passages.is_end(start + taken) and matcher.accept(of_byte[QUOTE]):
                     matcher.rollback(1)
                     fits = self._is_valid(slot, passages.text[start : start + taken])
             matcher.rollback(taken)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from formwork.grammar.errors import ConstraintUnmet
-from formwork.grammar.guides.layout import STRING_BODY
+from formwork.grammar.guides.layout import BACKSLASH, COMMA, QUOTE, STRING_BODY
 from formwork.grammar.guides.passages import Passages, no_passage
 from formwork.grammar.guides.watcher import Violation
 from formwork.grammar.json.frames import NOTHING_HELD, Frame, Member, Scan
@@ -53,10 +53,10 @@ class Scanner:
         frame, index, passages, scalar = scan
         while index < end:
             if scalar is not None:
-                is_string = text[scalar] == 34
+                is_string = text[scalar] == QUOTE
                 body = (STRING_BODY if is_string else _SCALAR_BODY).match(text, index, end)
                 index = body.end() if body else index
-                if index == end or text[index] == 92:
+                if index == end or text[index] == BACKSLASH:
                     break
                 index += is_string
                 if is_string and frame.member and frame.member.quotes:
@@ -68,13 +68,13 @@ class Scanner:
                 frame = self._open(frame, byte, index)
             elif byte in b"}]":
                 frame = self._close_container(frame, text, index + 1)
-            elif byte == 44:
+            elif byte == COMMA:
                 frame = self._next_member(frame, index)
             elif byte not in b": \t\r\n":
                 scalar = index
             index += 1
         scan = Scan(frame, index, passages, scalar)
-        if scalar is not None and frame.member and frame.member.quotes and text[scalar] == 34:
+        if scalar is not None and frame.member and frame.member.quotes and text[scalar] == QUOTE:
             self._check_quote(scan, text, end, is_closed=False)
         return scan
 

@@ -13,6 +13,7 @@ from formwork.grammar.json.frames import Frame, Scan
 from formwork.grammar.json.lexer import LexerState, Mode, lexer_for
 from formwork.grammar.json.quotes import Quotes
 from formwork.grammar.json.scanner import Failed, Scanner
+from formwork.grammar.prefixes import common_prefix
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.plan import Plan
 from formwork.grammar.schema.reading.values import json_string
@@ -100,22 +101,17 @@ class JsonWatcher:
     def between_values(self, state: Progress) -> bool:
         return state.lexed.mode not in (Mode.STRING, Mode.DONE)
 
-    def _forbid_repeats(self, frame: Frame, typed: bytes, mask: Bitmask) -> None:
+    def _forbid_repeats(self, frame: Frame, written: bytes, mask: Bitmask) -> None:
         """In a set of listed strings, mask each one that is taken from where it parts from all the others."""
         if frame.member is None or not frame.unique or not frame.member.is_listed:
             return
         taken = {json_string(item) for item in frame.seen if isinstance(item, str)}
         free = sorted(text for text in frame.member.listed if text.startswith(b'"') and text not in taken)
-        for string in (string for string in taken if string.startswith(typed)):
+        for string in (string for string in taken if string.startswith(written)):
             index = bisect_left(free, string)
-            shared = [_shared_length(string, other) for other in free[max(index - 1, 0) : index + 1]]
-            forbid(mask, self._tokens.starting_with(string[len(typed) : max(shared, default=0) + 1]))
+            shared = [len(common_prefix([string, other])) for other in free[max(index - 1, 0) : index + 1]]
+            forbid(mask, self._tokens.starting_with(string[len(written) : max(shared, default=0) + 1]))
 
 
 def _is_loose(lexed: LexerState) -> bool:
     return lexed.mode in _LOOSE_MODES and (bool(lexed.run) or lexed.mode is _NUMBER)
-
-
-def _shared_length(first: bytes, second: bytes) -> int:
-    """Of two different strings. Each ends in a quote, so neither starts the other."""
-    return next(index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])

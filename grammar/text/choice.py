@@ -5,7 +5,8 @@ from formwork.grammar.constraints import Choice
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.matching import MatcherGuide
-from formwork.grammar.text.text import check_text_limits, lark_literal
+from formwork.grammar.schema.lark import literal
+from formwork.grammar.text.text import check_text_limits
 
 MAX_OPTIONS = 50_000
 ENDINGS_COMPARED = 64
@@ -20,7 +21,7 @@ def compile_choice(constraint: Choice, backends: Backends) -> MatcherGrammar:
     for option in options:
         if not backends.retokenizer.covers(option.encode()):
             raise ConstraintRefused(f"This model has no tokens for the option {option[:100]!r}.")
-    lark = f"start: OPTION\nOPTION: {' | '.join(map(lark_literal, options))}"
+    lark = f"start: OPTION\nOPTION: {' | '.join(map(literal, options))}"
     return _ChoiceGrammar(backends.compile(Source("llguidance", "lark", lark)), backends, options)
 
 
@@ -31,7 +32,7 @@ class _ChoiceGrammar(MatcherGrammar):
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
         vocabulary = self.backends.vocabulary
-        written = b"".join(vocabulary.pieces[token] for token in guide.tokens)
+        written = vocabulary.text_of(guide.tokens)
         rests = [option[len(written) :] for option in self._options if option.startswith(written)]
         endings = map(self.backends.retokenizer.fewest_tokens, rests[:ENDINGS_COMPARED])
         return [*min(endings, key=len), vocabulary.stop_tokens[0]]

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from formwork.grammar.backends import Backends, Source, byte_backends
 from formwork.grammar.backends.bytes import byte_vocabulary
 from formwork.grammar.constraints import Ebnf
@@ -37,7 +35,7 @@ def _compile_over_bytes(source: Source) -> Callable[[], Matcher]:
 
 def _forced_bytes(over_bytes: Matcher) -> bytes:
     vocabulary = byte_vocabulary()
-    mask = np.zeros(vocabulary.mask_words, np.int32)
+    mask = vocabulary.empty_mask()
     forced = b""
     while len(forced) < MAX_FORCED_BYTES:
         over_bytes.fill_mask(mask)

@@ -1,9 +1,5 @@
 """What the constraints that are given as text have in common."""
 
-import json
-
-import numpy as np
-
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
 
@@ -20,7 +16,7 @@ def check_text_limits(text: str, what: str) -> None:
 
 
 def check_satisfiable(pool: MatcherPool, backends: Backends, what: str) -> None:
-    mask = np.zeros(backends.vocabulary.mask_words, np.int32)
+    mask = backends.vocabulary.empty_mask()
     matcher = pool.checkout()
     try:
         matcher.fill_mask(mask)
@@ -30,7 +26,3 @@ def check_satisfiable(pool: MatcherPool, backends: Backends, what: str) -> None:
         pool.checkin(matcher)
     if not mask.any():
         raise ConstraintRefused(f"The {what} matches no text that this model can write.")
-
-
-def lark_literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

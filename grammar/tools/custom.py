@@ -18,7 +18,7 @@ from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.protocols import Bitmask, Matcher
 from formwork.grammar.tools.decoding import ESCAPES, IN_INPUT, Effect, InputDecoder, Position, lettered_tokens
-from formwork.grammar.vocabulary.tokens import is_legal, legal_tokens, mask_of
+from formwork.grammar.vocabulary.tokens import are_legal, is_legal, legal_tokens, mask_of
 
 
 def with_input_grammars(
@@ -141,7 +141,7 @@ class CustomInputMatcher:
         return legal & (allowed | mask_of(others, len(legal)))
 
     def _mask_after(self, matcher: Matcher, text: bytes) -> Bitmask:
-        mask = np.zeros(self._backends.vocabulary.mask_words, np.int32)
+        mask = self._backends.vocabulary.empty_mask()
         with Probe(matcher, self._backends.retokenizer) as probe:
             if probe.take_text(text):
                 matcher.fill_mask(mask)
@@ -152,7 +152,7 @@ class CustomInputMatcher:
         allowed: list[int] = []
         for letter, (tokens, rests) in lettered_tokens(self._backends).items():
             mask = self._mask_after(matcher, ESCAPES[letter])
-            allowed += tokens[mask[rests >> 5] >> (rests & 31) & 1 == 1].tolist()
+            allowed += tokens[are_legal(mask, rests)].tolist()
         return mask_of(allowed, self._backends.vocabulary.mask_words)
 
     def _allows(self, matcher: Matcher, effect: Effect) -> bool:

@@ -4,10 +4,9 @@ A call and an answer can start alike, and within one grammar llguidance's lexer 
 of them too early.
 """
 
-from os.path import commonprefix
-
 import numpy as np
 
+from formwork.grammar.prefixes import common_prefix
 from formwork.grammar.protocols import Bitmask, Matcher
 
 
@@ -38,7 +37,7 @@ class EitherMatcher:
 
     def forced_bytes(self) -> bytes:
         forced = [matcher.forced_bytes() for matcher in self._alive[-1]]
-        return commonprefix(forced) or b""  # noqa: RUF071 (bytes, not paths)
+        return common_prefix(forced)
 
     def reset(self) -> None:
         for matcher in self._alive[0]:

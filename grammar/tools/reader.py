@@ -2,11 +2,11 @@
 
 import re
 from enum import Enum, auto
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from formwork.grammar.constraints import ToolCalls
 from formwork.grammar.guides.layout import Place
+from formwork.grammar.prefixes import common_prefix
 from formwork.grammar.tools.arguments.scalars import start_of
 from formwork.grammar.tools.formats import FORMATS
 
@@ -68,7 +68,7 @@ class Reader:
         self._triggers = (
             tuple(each.trigger.encode() for each in form.variants if each.trigger) or self._first_heads
         )
-        self._trigger_start = commonprefix(self._triggers) or b""  # noqa: RUF071 (bytes, not paths)
+        self._trigger_start = common_prefix(self._triggers)
         name = re.escape(form.before_name) + "(.+?)" + (re.escape(form.before_arguments) or "(?=<)")
         openings = "|".join(re.escape(each.opening.lstrip()) for each in form.variants)
         self._first_head = re.compile(rf"\s*(?:{openings}){name}".encode())

@@ -9,7 +9,7 @@ from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watcher import Cursor, Violation
 from formwork.grammar.json.watcher import JsonWatcher, Progress
 from formwork.grammar.protocols import Bitmask, Value
-from formwork.grammar.tools.arguments.scalars import json_bytes
+from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.tools.reader import Span
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import mask_of
@@ -77,7 +77,7 @@ class TranslatedWatcher:
 
     def may_hold(self, state: Translation, held: bytes) -> bool:
         """Whether text that was held back in a string can be its end, or a part of it."""
-        as_part = held if held == b"\\" else json_bytes(held.decode(errors="ignore"))[1:-1]
+        as_part = held if held == b"\\" else json_string(held.decode(errors="ignore"))[1:-1]
         texts = (bytearray(state.json + text) for text in (b'"', as_part))
         return any(not isinstance(self._watcher.advance(state.checks, t, len(t)), Violation) for t in texts)
 

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import llguidance
+import numpy as np
 from tokenizers import Tokenizer
+
+from formwork.grammar.protocols import Bitmask
 
 
 class Vocabulary:
@@ -32,3 +35,9 @@ class Vocabulary:
             if token < self.size:
                 pieces[token] = entry.content.encode()
         return pieces
+
+    def text_of(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.pieces.__getitem__, tokens))
+
+    def empty_mask(self) -> Bitmask:
+        return np.zeros(self.mask_words, np.int32)

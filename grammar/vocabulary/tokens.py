@@ -17,6 +17,10 @@ def is_legal(mask: Bitmask, token: int) -> bool:
     return bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
+def are_legal(mask: Bitmask, tokens: NDArray[np.integer]) -> NDArray[np.bool_]:
+    return (mask[tokens >> 5] >> (tokens & 31) & 1).astype(bool)
+
+
 def legal_tokens(mask: Bitmask) -> list[int]:
     return legal_ids(mask).tolist()
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from json import loads
 from typing import NamedTuple
 
+from formwork.grammar.pointers import pointer_of
+
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{},]|[-+.\w]++|"', re.DOTALL)
 
 
@@ -33,5 +35,4 @@ def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
         elif path and path[-1] is None:
             path[-1] = loads(lexeme)
         elif complete or match.end() < len(text) or lexeme.endswith(b'"'):
-            pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
-            yield Leaf(pointer, *match.span())
+            yield Leaf(pointer_of(path), *match.span())

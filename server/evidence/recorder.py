@@ -10,13 +10,13 @@ from typing import Any
 from formwork.engine.events import Delta, Event, Token
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema, ToolCalls
+from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.tools.parser import Arguments
 from formwork.server.evidence.confidence import ScoredToken, confidence, probabilities
 from formwork.server.evidence.leaves import Leaf, leaves
 from formwork.server.evidence.spans import Span, SpanFinder
 
 DIGITS = 6
-QUOTE = ord('"')
 
 
 @dataclass

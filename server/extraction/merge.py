@@ -15,8 +15,9 @@ from typing import Any
 
 import jsonschema_rs
 
+from formwork.grammar.pointers import pointer_of
 from formwork.server.extraction.parts import Part
-from formwork.server.extraction.records import FieldEvidence, Keys, Passage, pointer_of
+from formwork.server.extraction.records import FieldEvidence, Keys, Passage
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Any, Generic
 from pydantic import BaseModel, Field
 from typing_extensions import TypeVar
 
+from formwork.grammar.pointers import pointer_of
+
 Value = TypeVar("Value", default=Any)
 RecordId = str | int
 Keys = tuple[str | int, ...]
@@ -43,10 +45,6 @@ class Record(BaseModel, Generic[Value]):
     value: Value | None = None
     evidence: list[FieldEvidence] = []
     error: str | None = None
-
-
-def pointer_of(keys: Keys) -> str:
-    return "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in keys)
 
 
 def evidence_under(record: Record, keys: Keys) -> Iterator[FieldEvidence]:

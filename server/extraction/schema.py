@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
+from formwork.grammar.pointers import local_target
 from formwork.server.extraction.records import ExtractionError
 from formwork.server.jsontext import NotJson, decode, parse
 
@@ -115,12 +115,8 @@ class RecordSchema:
                 return node
             if len(options) == 1:
                 node = options[0]
-            elif node.get("$ref", "").startswith("#/"):
-                steps = unquote(node["$ref"]).split("/")[1:]
-                node = self.definition
-                for step in steps:
-                    key = step.replace("~1", "/").replace("~0", "~")
-                    node = node[int(key)] if isinstance(node, list) else node[key]
+            elif (target := local_target(self.definition, node.get("$ref"))) is not None:
+                node = target
             else:
                 return node
         return {}

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+
+from formwork.grammar.pointers import local_target
 
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "then", "else")
 _INNER_VALUES = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties")
@@ -49,19 +50,10 @@ def _descriptions(root: Any) -> Iterator[tuple[str, str]]:
 
 
 def _subschemas(root: Any, schema: dict, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    yield path, _local_target(root, schema.get("$ref"))
+    yield path, local_target(root, schema.get("$ref"))
     for keyword in ("properties", "patternProperties"):
         if isinstance(members := schema.get(keyword), dict):
             yield from (((*path, name)[-_LABEL_DEPTH:], member) for name, member in members.items())
     for keyword in _SAME_VALUE + _INNER_VALUES:
         value = schema.get(keyword)
         yield from ((path, each) for each in (value if isinstance(value, list) else [value]))
-
-
-def _local_target(root: Any, reference: Any) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    target = root
-    for step in unquote(reference[2:]).split("/"):
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target

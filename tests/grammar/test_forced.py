@@ -13,7 +13,7 @@ def run_after(compiler, vocabulary):
         assert run == guide.forced_run()
         assert all(map(guide.accept, run.tokens))
         guide.release()
-        return [vocabulary.pieces[token].decode() for token in run.tokens], run.tail.decode()
+        return [vocabulary.pieces[token].decode() for token in run.tokens], run.healing_text.decode()
 
     return run_after
 
@@ -39,6 +39,6 @@ def test_the_stop_token_is_forced_only_where_nothing_else_is_legal(run_after):
 def test_a_run_stops_before_a_character_that_is_not_yet_decided(compiler, vocabulary):
     guide = compiler.compile_now(Choice(("Mood: 🙂", "Mood: 🙃"))).guide()
     run = guide.forced_run()
-    written = b"".join(vocabulary.pieces[token] for token in run.tokens)
-    assert (written, written + run.tail) == (b"Mood:", "Mood: 🙂".encode()[:-1])
+    written = vocabulary.text_of(run.tokens)
+    assert (written, written + run.healing_text) == (b"Mood:", "Mood: 🙂".encode()[:-1])
     guide.release()

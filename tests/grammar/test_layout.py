@@ -67,7 +67,7 @@ def test_only_what_has_been_seen_is_continued(compiler, vocabulary, written, set
     guide = compiler.compile_now(SCHEMA).guide()
     assert all(map(guide.accept, encode(vocabulary, written)))
     run = guide.forced_run()
-    assert decode(vocabulary, run.tokens) + run.tail.decode() == settled
+    assert decode(vocabulary, run.tokens) + run.healing_text.decode() == settled
     guide.release()
 
 

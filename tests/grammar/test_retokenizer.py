@@ -40,7 +40,7 @@ def family(request, vocabulary):
 
 
 def joined(vocabulary, tokens):
-    return b"".join(vocabulary.pieces[token] for token in tokens)
+    return vocabulary.text_of(tokens)
 
 
 def test_text_continues_in_the_tokenizers_own_tokens(family):

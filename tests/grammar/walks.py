@@ -2,8 +2,6 @@
 
 from types import SimpleNamespace
 
-import numpy as np
-
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import legal_tokens
 
@@ -13,7 +11,7 @@ def record(**properties):
 
 
 def legal(guide, vocabulary):
-    mask = np.zeros(vocabulary.mask_words, np.int32)
+    mask = vocabulary.empty_mask()
     guide.fill_mask(mask)
     return legal_tokens(mask)
 
@@ -86,7 +84,7 @@ def meaning(vocabulary, *texts):
     hurried = [*vocabulary.stop_tokens, *(index.of_byte[byte] for byte in b'"}],Z:07')]
 
     def choose(tokens, allowed):
-        written = b"".join(vocabulary.pieces[token] for token in tokens)
+        written = vocabulary.text_of(tokens)
         rests = [script[len(written) :] for script in scripts if script.startswith(written)]
         wishes = [token for rest in rests for token in index.within(rest)[-1:] or vocabulary.stop_tokens]
         return next((token for token in wishes + hurried if token in allowed), allowed[-1])

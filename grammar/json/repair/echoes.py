@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
@@ -34,7 +35,7 @@ class Echoes:
         """An echo that ended after `since`."""
         for frame in cursor.scan.frame.outwards():
             last = frame.last
-            if not last or last.end <= since or cursor.text[last.start] != 34 or not _is_free(last.slot):
+            if not last or last.end <= since or cursor.text[last.start] != QUOTE or not _is_free(last.slot):
                 continue
             string = bytes(cursor.text[last.start : last.end])
             body, passages = _folded(string[1:-1]), cursor.scan.passages or Passages("")

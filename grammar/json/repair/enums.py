@@ -5,39 +5,11 @@ from collections.abc import Sequence
 
 import regex
 
-_NEGATIONS = frozenset(
-    {
-        "no",
-        "not",
-        "non",
-        "never",
-        "without",
-        "neither",
-        "nor",
-        "t",
-        "nicht",
-        "kein",
-        "keine",
-        "pas",
-        "sans",
-        "sin",
-    }
-)
+_NEGATIONS = {"no", "not", "non", "never", "without", "neither", "nor", "t"}
+_NEGATIONS |= {"nicht", "kein", "keine", "pas", "sans", "sin"}
 """`t` is what is left of `n't`."""
-_ABSENT = frozenset(
-    {
-        "",
-        "na",
-        "null",
-        "nil",
-        "none",
-        "unknown",
-        "notspecified",
-        "notmentioned",
-        "notprovided",
-        "notavailable",
-    }
-)
+_ABSENT = {"", "na", "null", "nil", "none", "unknown"}
+_ABSENT |= {"notspecified", "notmentioned", "notprovided", "notavailable"}
 _WORD = regex.compile(r"\p{Lu}+(?!\p{Ll})|\p{Lu}?[\p{Ll}\p{Lo}\p{Lm}]+|\p{N}+")
 
 

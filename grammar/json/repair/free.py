@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.recovery import STOP
 from formwork.grammar.json.repair.dates import Shape, read_moment
@@ -92,7 +93,7 @@ class FreeString(FreeValue):
     shape: Shape | None
 
     def widen(self, mask: Bitmask, tokens: FreeTokens) -> None:
-        if self.doubts_forced_run or not is_legal(mask, tokens.index.of_byte[34]):
+        if self.doubts_forced_run or not is_legal(mask, tokens.index.of_byte[QUOTE]):
             mask |= tokens.in_string
 
     def is_over(self, written: bytes) -> bool:

@@ -9,10 +9,7 @@ import json
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
-
-import numpy as np
 
 from formwork.grammar.guides.matching import accepted_run
 from formwork.grammar.guides.recovery import STOP
@@ -24,6 +21,7 @@ from formwork.grammar.json.repair.echoes import Echo, Echoes
 from formwork.grammar.json.repair.free import FreeValue, Misstep, free_tokens
 from formwork.grammar.json.repair.loops import Loop, find_loop, held_by_loops
 from formwork.grammar.json.repair.places import free_value
+from formwork.grammar.prefixes import common_prefix
 from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
 from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.vocabulary.tokens import is_legal, mask_of
@@ -146,7 +144,7 @@ class RepairingGuide(GuideWrapper):
             return ForcedRun([] if detour.tokens else [detour.first])
         if rests := self._rests():
             # A closing quote or a space is left, since its token may hold what follows too.
-            shared = re.sub(rb'(?<!\\)"$| $', b"", commonprefix(rests) or b"")  # noqa: RUF071 (bytes, not paths)
+            shared = re.sub(rb'(?<!\\)"$| $', b"", common_prefix(rests))
             tokens = self._plain.backends.retokenizer.encode(self._plain.tokens, shared) if shared else None
             return ForcedRun(accepted_run(self, self._position, tokens or self.inner.forced_run().tokens))
         value = self._free_value()
@@ -201,7 +199,7 @@ class RepairingGuide(GuideWrapper):
         return [option[len(written) :] for option in options if option.startswith(written)]
 
     def _was_widened_for(self, value: FreeValue, token: int) -> bool:
-        mask = np.empty(self._vocabulary.mask_words, np.int32)
+        mask = self._vocabulary.empty_mask()
         self.inner.fill_mask(mask)
         if is_legal(mask, token) or self._is_at_limit(self._position):
             return False
@@ -259,7 +257,7 @@ class RepairingGuide(GuideWrapper):
     def _replace(self, start: int, options: list[bytes], tentative: Hashable) -> int:
         """Go back to the first token that the options don't all agree with."""
         text = bytes(self._plain.text)
-        agreed = start + len(commonprefix([text[start:], *options]))  # noqa: RUF071 (bytes, not paths)
+        agreed = start + len(common_prefix([text[start:], *options]))
         self.inner.truncate(self._plain.position_of(agreed))
         kept = min(len(self._plain.text), start)
         self._replacement = _Replacement(kept, [text[kept:start] + option for option in options], tentative)

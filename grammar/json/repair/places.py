@@ -4,6 +4,7 @@ import re
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.repair.dates import Shape, shape_of
@@ -34,11 +35,11 @@ def free_value(cursor: JsonCursor) -> FreeValue | None:
     if scan.scalar is not None:
         if slot is None:
             return None
-        if text[scan.scalar] == 34:
+        if text[scan.scalar] == QUOTE:
             return _in_string(cursor, passages, slot, scan.scalar)
         return _after_digits(cursor, passages, slot, scan.scalar)
     if last and text[last.end :] in (b"", b",", b" ", b", "):
-        if text[last.start] == 34:
+        if text[last.start] == QUOTE:
             found = _after_string(cursor, passages, last.slot, last.start, last.end - 1)
         else:
             found = _after_digits(cursor, passages, last.slot, last.start)

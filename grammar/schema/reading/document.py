@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
 from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.pointers import child_pointer, value_at
 
 MAX_CHARACTERS = 4 << 20
 LATEST_DRAFT = 2020
@@ -40,10 +41,6 @@ class Blame(NamedTuple):
         return ConstraintRefused(f"{self} {problem}", self.pointer, self.keyword)
 
 
-def child_pointer(pointer: str, step: str | int) -> str:
-    return f"{pointer}/{str(step).replace('~', '~0').replace('/', '~1')}"
-
-
 class Document:
     def __init__(self, text: str) -> None:
         self.root = _parse(text)
@@ -56,18 +53,6 @@ class Document:
         self._bases: dict[str, str] = {}
         self._named: dict[str, str] = {_BASE: ""}
         self._dynamic: dict[str, list[str]] = {}
-
-    def at(self, pointer: str) -> Any:
-        """Raises `LookupError` if there is nothing there."""
-        value = self.root
-        for step in pointer.split("/")[1:]:
-            if isinstance(value, list) and step.isdecimal() and len(step) < 10:
-                value = value[int(step)]
-            elif isinstance(value, dict):
-                value = value[step.replace("~1", "/").replace("~0", "~")]
-            else:
-                raise LookupError(pointer)
-        return value
 
     def resolve(self, source: Blame, reference: str) -> str:
         """The pointer of the subschema that a reference names. Nothing is ever fetched."""
@@ -83,7 +68,7 @@ class Document:
             fragment = unquote(fragment)
             is_pointer = fragment[:1] in ("", "/")
             target = self._named[resource] + fragment if is_pointer else self._named[f"{resource}#{fragment}"]
-            self.at(target)
+            value_at(self.root, target)
         except (LookupError, ValueError):
             raise source.refusal(
                 f'names "{reference}", which does not exist. Define it, or fix the path.'

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from formwork.grammar.pointers import child_pointer, value_at
 from formwork.grammar.schema.reading import keywords as kw
-from formwork.grammar.schema.reading.document import LATEST_DRAFT, Blame, Document, child_pointer
+from formwork.grammar.schema.reading.document import LATEST_DRAFT, Blame, Document
 from formwork.grammar.schema.reading.formats import FORMATS
 from formwork.grammar.schema.reading.patterns import PatternError, translate
 
@@ -124,7 +125,7 @@ class _Reader:
                     raise _endless(Blame(pointer, "$ref"))
                 aliases[pointer] = None
                 pointer = self._document.resolve(Blame(pointer, "$ref"), schema["$ref"])
-                schema = self._document.at(pointer)
+                schema = value_at(self._document.root, pointer)
             else:
                 self._numbers[pointer] = self._graph.add({}, Blame(pointer))
                 self._pending.append((self._numbers[pointer], pointer, schema))
@@ -175,7 +176,7 @@ class _Reader:
     def _value(self, keyword: str, value: Any, source: Blame) -> Any:
         if keyword in kw.REFERENCES:
             target = self._document.resolve(source, value)
-            return self._number(target, self._document.at(target))
+            return self._number(target, value_at(self._document.root, target))
         if keyword == "type":
             return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
         if keyword == "required":

@@ -8,7 +8,8 @@ import json
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
+
+from formwork.grammar.pointers import local_target
 
 Kinds = frozenset[str]
 
@@ -57,7 +58,7 @@ def _combining(root: Any, own: Callable[[dict[str, Any]], Kinds]) -> Callable[[A
         if id(schema) not in known:
             known[id(schema)] = ALL
             found = own(schema)
-            for part in (_target(root, schema.get("$ref")), *schema.get("allOf", ())):
+            for part in (local_target(root, schema.get("$ref")), *schema.get("allOf", ())):
                 found &= kinds(part, depth + 1)
             for options in filter(None, map(schema.get, ("anyOf", "oneOf"))):
                 found &= frozenset().union(*(kinds(option, depth + 1) for option in options))
@@ -65,11 +66,3 @@ def _combining(root: Any, own: Callable[[dict[str, Any]], Kinds]) -> Callable[[A
         return known[id(schema)]
 
     return kinds
-
-
-def _target(root: Any, reference: Any) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    for step in unquote(reference[2:]).split("/"):
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root

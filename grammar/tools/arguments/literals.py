@@ -12,7 +12,8 @@ from formwork.grammar.constraints import Tool
 from formwork.grammar.schema.forms import Form
 from formwork.grammar.schema.lark import literal
 from formwork.grammar.schema.plan import Plan
-from formwork.grammar.tools.arguments.scalars import json_bytes, read_raw, read_scalar
+from formwork.grammar.schema.reading.values import json_string
+from formwork.grammar.tools.arguments.scalars import read_raw, read_scalar
 from formwork.grammar.tools.arguments.syntax import Markup, Step
 from formwork.grammar.tools.arguments.writers import (
     NOTHING,
@@ -89,7 +90,7 @@ class LiteralSyntax:
                 return Step(Nesting(brackets, False, opener), b'"', len(opener)) if opener in text else None
         if awaits_key:
             key, found, _ = text.partition(self.assign.encode())
-            return Step(Nesting(brackets), json_bytes(key.decode()), len(key)) if found else None
+            return Step(Nesting(brackets), json_string(key.decode()), len(key)) if found else None
         if byte in b"{[":
             return Step(Nesting(brackets + byte, byte == b"{"), byte, 1)
         if byte == b",":
@@ -102,13 +103,9 @@ class LiteralSyntax:
     def exit(self, state: Nesting) -> bytes:
         if state.quote:
             return state.quote
-        return (
-            self.closer.encode()
-            if len(state.brackets) == 1
-            else b"]"
-            if state.brackets.endswith(b"[")
-            else b"}"
-        )
+        if len(state.brackets) == 1:
+            return self.closer.encode()
+        return b"]" if state.brackets.endswith(b"[") else b"}"
 
     def _read_string(self, state: Nesting, text: bytes) -> Step[Nesting] | None:
         if not self.raw_quote and text.startswith(b"\\"):

@@ -1,7 +1,8 @@
 """Reads strings that have no escapes, and literals in Python's spelling too, as JSON."""
 
-import json
 import re
+
+from formwork.grammar.schema.reading.values import json_string
 
 _WORDS = {b"true": b"true", b"True": b"true", b"false": b"false", b"False": b"false"}
 _WORDS |= {b"null": b"null", b"None": b"null"}
@@ -19,7 +20,7 @@ def read_raw(text: bytes, closers: tuple[bytes, ...]) -> tuple[bytes, int, bool]
         return next(((b'"', len(closer), True) for closer in closers if text.startswith(closer)), None)
     if run := _UNESCAPED.match(text, 0, end):
         return run[0], run.end(), False
-    return json_bytes(text[:1].decode())[1:-1], 1, False
+    return json_string(text[:1].decode())[1:-1], 1, False
 
 
 def read_scalar(text: bytes) -> tuple[bytes, int] | None:
@@ -37,7 +38,3 @@ def start_of(marker: bytes, text: bytes) -> int:
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[:1], start + 1)
     return len(text) if start < 0 else start
-
-
-def json_bytes(text: str) -> bytes:
-    return json.dumps(text, ensure_ascii=False).encode()

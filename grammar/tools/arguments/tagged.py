@@ -13,9 +13,10 @@ from formwork.grammar.guides.layout import Place
 from formwork.grammar.schema.forms import Slot
 from formwork.grammar.schema.lark import literal
 from formwork.grammar.schema.plan import Plan
+from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.tools.arguments.json import read_container
 from formwork.grammar.tools.arguments.kinds import ALL, Kinds, kind_of, parameter_kinds
-from formwork.grammar.tools.arguments.scalars import json_bytes, read_raw, read_scalar
+from formwork.grammar.tools.arguments.scalars import read_raw, read_scalar
 from formwork.grammar.tools.arguments.syntax import Markup, Step
 from formwork.grammar.tools.arguments.writers import (
     NOTHING,
@@ -135,7 +136,7 @@ class TaggedSyntax:
         else:
             kinds = parameter_kinds(state.parameters, key)
         comma = b", " if state.mode is Mode.KEY else b""
-        return Step(Member(state.parameters, Mode.VALUE, kinds), comma + json_bytes(key) + b": ", head.end())
+        return Step(Member(state.parameters, Mode.VALUE, kinds), comma + json_string(key) + b": ", head.end())
 
     def _write_member(self, key: str, value: Any) -> str:
         if isinstance(value, str):

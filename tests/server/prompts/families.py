@@ -109,7 +109,7 @@ class Speaker(Scripted):
         return message.get("reasoning_content"), message["content"], made
 
     def _text(self, tokens):
-        return b"".join(self._vocabulary.pieces[token] for token in tokens)
+        return self._vocabulary.text_of(tokens)
 
 
 @contextmanager

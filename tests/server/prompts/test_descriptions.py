@@ -46,3 +46,13 @@ def test_a_long_chain_of_references_gives_a_short_label():
     chain = {f"d{i}": {"properties": {"next": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(15_000)}
     schema = {"$ref": "#/$defs/d0", "$defs": chain | {"d15000": {"description": "The end"}}}
     assert lines(schema) == ["- next.next.next.next: The end"]
+
+
+def test_a_reference_may_lead_through_an_array():
+    # zod-to-json-schema refers to a part that is used twice by the place of its first use.
+    pair = {"prefixItems": [{"type": "string", "description": "A city"}]}
+    schema = {
+        "definitions": {"pair": pair},
+        "properties": {"to": {"$ref": "#/definitions/pair/prefixItems/0"}},
+    }
+    assert missing_descriptions(json.dumps(schema), "", "") == [("to", "A city")]
