@@ -26,3 +26,16 @@ class Unavailable(EngineError):
 
 class ModelRefused(Exception):
     """The model can't be loaded, or would be run wrongly."""
+
+
+class NotFusable(Exception):
+    """The model or the machine rules out the fused layers. The message says why."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries put pages of detail after the line that names the cause."""
+    return str(error).strip().partition("\n")[0]
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

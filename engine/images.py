@@ -23,6 +23,9 @@ class ImageSpan:
     def end(self) -> int:
         return self.start + len(self.embeddings)
 
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.start < end and start < self.end
+
 
 @dataclass(frozen=True, eq=False)
 class PromptImages:

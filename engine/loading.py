@@ -12,15 +12,14 @@ import torch
 from transformers import PreTrainedModel
 
 from formwork.engine.cpu.build import build_fused_runner
-from formwork.engine.cpu.compiler import NotFusable
 from formwork.engine.engine import Engine
-from formwork.engine.errors import ModelRefused
+from formwork.engine.errors import ModelRefused, NotFusable, summary
 from formwork.engine.gpu.build import build_cuda_runner, load_model
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
 from formwork.engine.models.decoder import PagedDecoder
+from formwork.engine.models.device import choose_device, choose_dtype
 from formwork.engine.models.generation import find_stop_tokens, read_template, sampling_defaults
 from formwork.engine.models.linear import pack_matrices
-from formwork.engine.models.loading import choose_device, choose_dtype
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.memory import free_host_bytes
 from formwork.engine.models.parity import Reference
@@ -200,8 +199,7 @@ def _build_on_stock_layers(
     except ModelRefused:
         raise
     except Exception as error:
-        cause = str(error).partition("\n")[0]
-        refuse(checkpoint.config, f"its first pass on {device} failed ({type(error).__name__}: {cause})")
+        refuse(checkpoint.config, f"its first pass on {device} failed ({summary(error)})")
     if not deviation <= reference.tolerance:
         refuse(model.config, f"on a paged cache its logits are {deviation:.0%} off its stock forward pass")
     return runner

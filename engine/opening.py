@@ -21,6 +21,6 @@ def open_engine(options: EngineOptions, progress: Callable[[str], None] = lambda
 
 
 def _uses_gpu(options: EngineOptions) -> bool:
-    from formwork.engine.models.loading import choose_device
+    from formwork.engine.models.device import choose_device
 
     return choose_device(options.device).type != "cpu"

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
@@ -60,6 +60,19 @@ class EngineOptions(BaseModel):
     step_tokens: int | None = Field(
         default=None, ge=1, description="The token budget of one forward pass. By default, from the device."
     )
+
+    @field_validator("lora")
+    @classmethod
+    def _check_adapters(cls, entries: list[str], info: ValidationInfo) -> list[str]:
+        names = {info.data.get("model")}
+        for entry in entries:
+            name, _, path = entry.partition("=")
+            if not (name.strip() and path):
+                raise ValueError(f"{entry!r} is not NAME=PATH")
+            if name in names:
+                raise ValueError(f"two models are named {name!r}")
+            names.add(name)
+        return entries
 
     @property
     def adapters(self) -> dict[str, str]:

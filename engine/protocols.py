@@ -8,7 +8,7 @@ from torch import Tensor
 
 from formwork.engine.cache.specs import RecurrentSpec, StatePlan, WindowSpec
 from formwork.engine.events import Logprobs
-from formwork.engine.images import PromptImages
+from formwork.engine.images import ImageSpan, PromptImages
 from formwork.engine.request import SamplingParams
 from formwork.grammar.protocols import Bitmask
 
@@ -51,6 +51,17 @@ class Segment(NamedTuple):
     """An adapter's place in `EngineOptions.adapters`. None is the base model."""
     images: PromptImages | None = None
     """Those of the whole prompt, whichever part of the sequence this is."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def image_spans(self) -> list[ImageSpan]:
+        """Those that have tokens in it."""
+        return (
+            [span for span in self.images.spans if span.overlaps(self.start, self.end)] if self.images else []
+        )
 
 
 class Masks(NamedTuple):

@@ -54,19 +54,6 @@ class EngineSettings(BaseSettings, EngineOptions):
             return [f"{name}={path}" for name, path in value.items()]
         return [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
 
-    @field_validator("lora")
-    @classmethod
-    def _check_adapters(cls, entries: list[str]) -> list[str]:
-        names = set()
-        for entry in entries:
-            name, _, path = entry.partition("=")
-            if not (name and path):
-                raise ValueError(f"{entry!r} is not NAME=PATH")
-            if name in names:
-                raise ValueError(f"two adapters are named {name!r}")
-            names.add(name)
-        return entries
-
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))
 

@@ -34,7 +34,7 @@ class BlockHashes:
                 self._hashes[-1] if self._hashes else self._root,
                 array("i", tokens[start : start + size]),
             ]
-            parts += [span.digest for span in self._images if span.start < start + size and start < span.end]
+            parts += [span.digest for span in self._images if span.overlaps(start, start + size)]
             self._hashes.append(_digest(b"".join(map(bytes, parts))))
         return self._hashes[: length // size]
 

@@ -1,5 +1,6 @@
 """How a runner's memory for caches is shared among its kinds of layer."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -65,14 +66,13 @@ def size_caches(
 
     if options.kv_cache_tokens is not None:
         return sizes(-(-options.kv_cache_tokens // block_size))
-    low, high = 0, -(-options.max_running * max_context // block_size)
-    while low < high:
-        middle = (low + high + 1) // 2
-        fits = sizes(middle).total_bytes(costs, block_size) <= spare_bytes
-        low, high = (middle, high) if fits else (low, middle - 1)
-    if not low:
+    counts = range(1, -(-options.max_running * max_context // block_size) + 1)
+    block_count = bisect_right(
+        counts, spare_bytes, key=lambda count: sizes(count).total_bytes(costs, block_size)
+    )
+    if not block_count:
         raise ModelRefused("The model leaves no memory for a KV cache. Choose a smaller one, or free some.")
-    return sizes(low)
+    return sizes(block_count)
 
 
 def _size_recurrent(costs: CacheCosts, max_running: int, spare_bytes: int) -> RecurrentSpec:

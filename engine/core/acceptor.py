@@ -53,16 +53,15 @@ class Acceptor:
             return
         retries, scored, draft = sequence.retries, scheduled.num_prompt_rows, scheduled.draft
         try:
-            if scored:
-                for sample in samples[:scored]:
-                    sequence.take_prompt_score(sample)
+            for sample in samples[:scored]:
+                sequence.take_prompt_score(sample)
             if scheduled.rows:
                 sequence.next_mask = None
                 if draft:
                     self._totals.accepted_draft_tokens += take_draft(scheduled, draft, samples[scored:])
                     self._totals.draft_tokens += len(draft.guesses)
                 else:
-                    sequence.take(samples[scored], False)
+                    sequence.take(samples[scored], drafted=False)
                     scheduled.num_taken = 1
                 sequence.settle()
         except Exception as error:
@@ -79,8 +78,7 @@ class Acceptor:
                 sequence.next_mask = state.new_mask()
             except Exception as error:
                 sequence.note_failure(error)
-        seconds = time.thread_time() - started
-        self._totals.mask_seconds += seconds
+        self._totals.mask_seconds += time.thread_time() - started
         stopwatch.end_turn(sequence.host_time)
 
     def _return_late(self, scheduled: ScheduledRequest, _: object) -> None:

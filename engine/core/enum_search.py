@@ -14,7 +14,9 @@ MAX_DETOURS = 4
 
 
 @dataclass(slots=True)
-class Choice:
+class Pick:
+    """A token that a reply has taken, or is about to."""
+
     token: int
     origin: Origin
     scores: Logprobs | None
@@ -41,7 +43,7 @@ def _sorted(options: tuple[bytes, ...]) -> list[bytes]:
 
 class _Path(NamedTuple):
     logprob: float
-    choices: list[Choice]
+    picks: list[Pick]
     options: range
     """Those that it may still become."""
 
@@ -66,25 +68,25 @@ class EnumSearch:
     def applies(value: Value) -> bool:
         return value.is_closed and len(value.listed) > 2 and len(_begun(value.listed, value.written)) > 1
 
-    def observe(self, value: Value, choice: Choice) -> list[Choice] | None:
+    def observe(self, value: Value, pick: Pick) -> list[Pick] | None:
         """A token was taken. Returns what is to stand from `start` on, if that is to change."""
         before = _begun(value.listed, value.written)
-        options = _begun(value.listed, text_after(value, self._pieces[choice.token]))
-        logprob, taken = self._path.logprob, self._path.choices
-        if choice.scores and choice.origin != "forced":
-            same = math.exp(choice.scores.chosen)
-            for token, rival in choice.scores.top:
+        options = _begun(value.listed, text_after(value, self._pieces[pick.token]))
+        logprob, taken = self._path.logprob, self._path.picks
+        if pick.scores and pick.origin != "forced":
+            same = math.exp(pick.scores.chosen)
+            for token, rival in pick.scores.top:
                 others = _begun(value.listed, text_after(value, self._pieces[token]))
-                if token != choice.token and others in (options, before):
+                if token != pick.token and others in (options, before):
                     same += math.exp(rival)
                 elif others and others != options:
-                    detour = Choice(token, "sampled", replace(choice.scores, chosen=rival))
+                    detour = Pick(token, "sampled", replace(pick.scores, chosen=rival))
                     self._frontier.append(_Path(logprob + rival, [*taken, detour], others))
             logprob += math.log(max(same, 1e-30))
-        self._path = _Path(logprob, [*taken, choice], options)
+        self._path = _Path(logprob, [*taken, pick], options)
         return self._next()
 
-    def _next(self) -> list[Choice] | None:
+    def _next(self) -> list[Pick] | None:
         current = self._path
         while len(self._path.options) <= 1 or self._beaten(self._path):
             if not self._beaten(self._path):
@@ -97,7 +99,7 @@ class EnumSearch:
             self._frontier.sort(key=lambda path: path.logprob)
             self._path = self._frontier.pop()
             self._detours += 1
-        return None if self._path is current else self._path.choices
+        return None if self._path is current else self._path.picks
 
     def _beaten(self, path: _Path) -> bool:
         return self._best is not None and path.logprob <= self._best.logprob

@@ -108,7 +108,7 @@ class Scheduler:
     def _keep_valid_tokens(self, scheduled: ScheduledRequest) -> None:
         sequence, allocation = scheduled.sequence, scheduled.sequence.allocation
         valid = min(scheduled.num_still_valid(), allocation.num_computed)
-        if valid >= allocation.next_share <= sequence.num_settled:
+        if valid >= allocation.next_share and sequence.has_block_to_share:
             self._cache.share(allocation, sequence.settled_hashes(valid))
         if sequence.error or sequence.output.finished:
             self.residency.remove(sequence)
@@ -172,6 +172,6 @@ class Scheduler:
         sequence.status = IN_FLIGHT
         sequence.output.usage.forward_passes += 1
         # Shared before they are computed, so that prompts which arrive together compute a prefix once.
-        if scheduled.end >= sequence.allocation.next_share <= sequence.num_settled:
+        if scheduled.end >= sequence.allocation.next_share and sequence.has_block_to_share:
             self._cache.share(sequence.allocation, sequence.settled_hashes(scheduled.end))
         return scheduled

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
-from formwork.engine.core.enum_search import Choice, EnumSearch
+from formwork.engine.core.enum_search import EnumSearch, Pick
 from formwork.engine.core.unmeant_quotes import is_judged
 from formwork.engine.events import Belief, Logprobs, Token
 from formwork.engine.request import Request, SamplingParams
@@ -48,13 +48,13 @@ class Scoring:
             return self._with_rivals
         return self._with_logprobs if self.measures_mask(value) else self._sampling
 
-    def token(self, choice: Choice, value: Value | None) -> Token:
-        scores, wanted = choice.scores, self._sampling.logprobs
+    def token(self, pick: Pick, value: Value | None) -> Token:
+        scores, wanted = pick.scores, self._sampling.logprobs
         if scores is None:
-            return Token(choice.token, choice.origin, self._pieces[choice.token])
+            return Token(pick.token, pick.origin, self._pieces[pick.token])
         logprobs = None if wanted is None else Logprobs(scores.chosen, scores.top[:wanted])
-        belief = self._belief(choice.token, scores, value) if self._evidence else None
-        return Token(choice.token, choice.origin, self._pieces[choice.token], logprobs, belief)
+        belief = self._belief(pick.token, scores, value) if self._evidence else None
+        return Token(pick.token, pick.origin, self._pieces[pick.token], logprobs, belief)
 
     def _belief(self, chosen: int, scores: Logprobs, value: Value | None) -> Belief:
         others = ((token, logprob) for token, logprob in scores.top if token != chosen)

@@ -9,7 +9,7 @@ from hashlib import blake2b
 
 from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
-from formwork.engine.core.enum_search import Choice, EnumSearch
+from formwork.engine.core.enum_search import EnumSearch, Pick
 from formwork.engine.core.host_time import HostTime
 from formwork.engine.core.scoring import Scoring
 from formwork.engine.core.unmeant_quotes import UnmeantQuotes, may_be_nulled
@@ -115,6 +115,11 @@ class Sequence:
         return self.num_settled - (self.state.grammar is not None)
 
     @property
+    def has_block_to_share(self) -> bool:
+        """Whether its settled tokens fill a block that is not shared yet."""
+        return self.num_settled >= self.allocation.next_share
+
+    @property
     def scores_next_token(self) -> bool:
         """Whether a forced token would need a logit row here."""
         return self._scoring.scores_forced_token(self.state.value())
@@ -161,12 +166,12 @@ class Sequence:
             _check_logits(sample)
             self._recover(None)
         elif self.pending_forced:
-            self._append(Choice(self.pending_forced.popleft(), "forced", sample.logprobs))
+            self._append(Pick(self.pending_forced.popleft(), "forced", sample.logprobs))
         elif self.state.grammar and (forced := self.state.thinking.instead_of(sample.token)):
             self.pending_forced += forced
         else:
             self.healing_text = b""
-            self._append(Choice(sample.token, "drafted" if drafted else "sampled", sample.logprobs))
+            self._append(Pick(sample.token, "drafted" if drafted else "sampled", sample.logprobs))
         if self.state.may_force or self.pending_forced:
             self._coalesce()
 
@@ -212,18 +217,18 @@ class Sequence:
                 self.pending_forced += tokens
             if not self.pending_forced or self.scores_next_token:
                 return
-            self._append(Choice(self.pending_forced.popleft(), "forced", None))
+            self._append(Pick(self.pending_forced.popleft(), "forced", None))
 
-    def _append(self, choice: Choice) -> None:
+    def _append(self, pick: Pick) -> None:
         state = self.state
         position, value = len(state.tokens), state.value() if state.constrained else None
-        if not self._accept(choice, value):
+        if not self._accept(pick, value):
             return
         if value is None or not self._scoring.searches(value):
             self._search = None
             return
         search = self._search or EnumSearch(position, self._vocabulary.pieces)
-        detour = search.observe(value, choice)
+        detour = search.observe(value, pick)
         self._search = None if search.done else search
         if detour is not None:
             self.state.truncate(search.start)
@@ -232,14 +237,14 @@ class Sequence:
                 if self.state.ended or not self._accept(replacement, self.state.value()):
                     break
 
-    def _accept(self, choice: Choice, value: Value | None) -> bool:
-        if not self.state.accept(choice.token):
-            self._recover(choice.token)
+    def _accept(self, pick: Pick, value: Value | None) -> bool:
+        if not self.state.accept(pick.token):
+            self._recover(pick.token)
             return False
-        self.tokens.append(choice.token)
-        self._unsettled.append(self._scoring.token(choice, value))
+        self.tokens.append(pick.token)
+        self._unsettled.append(self._scoring.token(pick, value))
         if value and may_be_nulled(value):
-            self._quotes.observe(len(self.state.tokens) - 1, value, choice, self.state.value())
+            self._quotes.observe(len(self.state.tokens) - 1, value, pick, self.state.value())
         return True
 
     def _recover(self, refused: int | None) -> None:

@@ -13,7 +13,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
-from formwork.engine.core.enum_search import Choice, text_after
+from formwork.engine.core.enum_search import Pick, text_after
 from formwork.engine.events import Belief, Token
 from formwork.grammar.protocols import Intervention, Value
 from formwork.grammar.vocabulary import Vocabulary
@@ -69,14 +69,14 @@ class UnmeantQuotes:
         self._unsettled: list[_Quote] = []
         self._kept: set[tuple[int | None, str, bytes]] = set()
 
-    def observe(self, position: int, before: Value, choice: Choice, after: Value | None) -> None:
+    def observe(self, position: int, before: Value, pick: Pick, after: Value | None) -> None:
         """A token was taken at `position`, in or before a value that `may_be_nulled`."""
-        text = text_after(before, self._vocabulary.pieces[choice.token])
+        text = text_after(before, self._vocabulary.pieces[pick.token])
         if not before.written and text.startswith(b'"'):
             self._unsettled.append(_Quote(position, before))
         if not self._unsettled or (quote := self._unsettled[-1]).closed or quote.end != position:
             return
-        quote.supports.append(self._support(choice) if is_judged(before) else 1.0)
+        quote.supports.append(self._support(pick) if is_judged(before) else 1.0)
         quote.text, quote.closed = text, after is None or after.pointer != before.pointer
         if quote.closed or len(before.written) < HEAD_BYTES <= len(text):
             earlier = self._kept | {each.passage for each in self._unsettled[:-1] if not each.unmeant}
@@ -103,14 +103,14 @@ class UnmeantQuotes:
             del self._unsettled[0]
         return settled
 
-    def _support(self, choice: Choice) -> float:
-        if choice.scores is None:
+    def _support(self, pick: Pick) -> float:
+        if pick.scores is None:
             return 1.0
-        support = math.exp(choice.scores.legal)
-        if choice.scores.blocked_best:
+        support = math.exp(pick.scores.legal)
+        if pick.scores.blocked_best:
             # Wanting the same word in another case is no sign of invention.
-            token, logprob = choice.scores.blocked_best
-            wanted, taken = self._vocabulary.pieces[token], self._vocabulary.pieces[choice.token]
+            token, logprob = pick.scores.blocked_best
+            wanted, taken = self._vocabulary.pieces[token], self._vocabulary.pieces[pick.token]
             shared = min(len(wanted), len(taken))
             if wanted[:shared] != taken[:shared] and wanted[:shared].lower() == taken[:shared].lower():
                 support += math.exp(logprob)

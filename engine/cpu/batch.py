@@ -68,11 +68,10 @@ class Batch:
         return self._array("int32_t[]", rows), self._array("int32_t[]", starts), len(rows)
 
     def _segment(self, segment: Segment, info: RunnerInfo, first_row: int) -> dict[str, Any]:
-        end = segment.start + len(segment.tokens)
         fields = {
             "blocks": [self._array("int32_t[]", table) for table in (segment.blocks, *segment.window_blocks)],
             "start": segment.start,
-            "end": end,
+            "end": segment.end,
             "first_row": first_row,
             "adapter": -1 if segment.adapter is None else segment.adapter,
         }
@@ -90,7 +89,7 @@ class Batch:
                 "keep_from": plan.keep_from,
                 "first_step": self._steps,
             }
-            self._steps += end - plan.position
+            self._steps += segment.end - plan.position
             if self._steps > max_steps(info):
                 raise ValueError("a pass replays more tokens than the rings hold")
         return fields
@@ -102,10 +101,8 @@ class Batch:
         if images.rope_positions is not None:
             for row, positions in enumerate(rope_positions(segment).T.tolist(), first_row):
                 rows[row].rope_positions = positions
-        for span in images.spans:
-            start, end = max(span.start, segment.start), min(span.end, segment.start + len(segment.tokens))
-            if start >= end:
-                continue
+        for span in segment.image_spans:
+            start, end = max(span.start, segment.start), min(span.end, segment.end)
             if images.bidirectional and end < span.end:
                 raise ValueError("a pass ends inside an image whose tokens all see each other")
             for position in range(start, end):
@@ -134,8 +131,7 @@ def max_steps(info: RunnerInfo) -> int:
 
 
 def _check(segment: Segment, info: RunnerInfo, adapter_count: int) -> None:
-    count = len(segment.tokens)
-    end = segment.start + count
+    count, end = len(segment.tokens), segment.end
     blocks = -(-end // info.block_size)
     pools = [
         (info.max_context, info.block_count),
@@ -165,12 +161,11 @@ def _check(segment: Segment, info: RunnerInfo, adapter_count: int) -> None:
 def _plan_fits(segment: Segment, spec: RecurrentSpec) -> bool:
     if (plan := segment.state) is None:
         return False
-    end = segment.start + len(segment.tokens)
-    positions = [0, plan.position, *(position for position, _ in plan.saves), end]
+    positions = [0, plan.position, *(position for position, _ in plan.saves), segment.end]
     return (
         positions == sorted(positions)
         and 0 <= segment.start - plan.position <= spec.ring_tokens
-        and end - plan.keep_from <= spec.ring_tokens
+        and segment.end - plan.keep_from <= spec.ring_tokens
         and 0 <= plan.ring < spec.ring_count
         and _within([plan.source or 0, *(slot for _, slot in plan.saves)], spec.slot_count)
     )

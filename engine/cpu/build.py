@@ -3,8 +3,9 @@
 from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.families import FAMILIES
 from formwork.engine.cpu.layers.decoder import Decoder
-from formwork.engine.cpu.library import NotFusable
 from formwork.engine.cpu.runner import FusedRunner
+from formwork.engine.errors import NotFusable
+from formwork.engine.models.architecture import fused_family
 from formwork.engine.models.parity import Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
@@ -18,14 +19,10 @@ INT4_TOLERANCE = 0.7
 
 def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedRunner:
     """The runner has been checked against the stock forward pass. Raises `NotFusable`."""
-    model_type = checkpoint.config.model_type
-    if model_type not in FAMILIES:
-        raise NotFusable(f"they don't cover the architecture {model_type}")
     model = streamed_model(checkpoint)
-    if not type(model).__module__.startswith("transformers.models."):
-        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
+    family = fused_family(model, FAMILIES)
     builder = Builder(checkpoint, model, options)
-    decoder = FAMILIES[model_type](model, builder)
+    decoder = family(model, builder)
     runner = FusedRunner(model, decoder, builder, options)
     # The check reads every weight again. Only weights that have passed it are cached.
     if not builder.packer.is_cached:

@@ -8,9 +8,10 @@ from torch.nn.functional import pad
 
 from formwork.engine.cpu.arena import Arena
 from formwork.engine.cpu.caches import CacheLayout
-from formwork.engine.cpu.library import NotFusable, Struct, address, ffi, load_kernels
+from formwork.engine.cpu.library import Struct, address, ffi, load_kernels
 from formwork.engine.cpu.packed.packer import Packer
 from formwork.engine.cpu.packed.readers import GRAIN, Precision
+from formwork.engine.errors import NotFusable
 from formwork.engine.models.architecture import max_context
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint

@@ -7,7 +7,8 @@ import torch
 
 from formwork.engine.cache.sizing import CacheCosts, CacheSizes
 from formwork.engine.cpu.arena import Arena
-from formwork.engine.cpu.library import NotFusable, Struct, address, ffi
+from formwork.engine.cpu.library import Struct, address, ffi
+from formwork.engine.errors import NotFusable
 
 FLOAT_BYTES = 4
 

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from formwork.engine.errors import NotFusable
+
 T = TypeVar("T")
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -17,8 +19,8 @@ KERNELS = Path(__file__).with_name("kernels")
 FLAGS = ["-O3", "-march=native", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC", f"-I{KERNELS}"]
 
 
-class NotFusable(Exception):
-    """The model or the machine rules out the fused layers. The message says why."""
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork"
 
 
 def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[[str], T]) -> T:
@@ -27,9 +29,8 @@ def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[
     Import torch first: the library then binds to torch's OpenMP, and shares its threads.
     """
     command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork"
     try:
-        return load(str(_link(command, sources, flags, cache)))
+        return load(str(_link(command, sources, flags, cache_folder())))
     except OSError:
         # The cache may be read-only. The kernels are then compiled at every start.
         try:

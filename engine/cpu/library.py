@@ -5,9 +5,7 @@ from typing import Any, TypeAlias
 from cffi import FFI
 from torch import Tensor
 
-from formwork.engine.cpu.compiler import KERNELS, NotFusable, load_compiled
-
-__all__ = ["NotFusable", "Struct", "address", "ffi", "load_kernels"]
+from formwork.engine.cpu.compiler import KERNELS, load_compiled
 
 HEADERS = ("linear_api.h", "model.h", "batch.h", "decoder_api.h")
 UNITS = ("decoder.c", "linear.c")

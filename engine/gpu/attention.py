@@ -113,9 +113,7 @@ def _with_strides(states: Tensor, dtype: torch.dtype) -> tuple[Tensor, int, int]
 
 def _tuning(dim: int, dtype: torch.dtype) -> dict[str, int]:
     """As many keys a round as fit the registers, and the 99 KiB of shared memory of the smaller cards."""
-    if dtype == torch.float32:
-        return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
-    if dim > 256:
+    if dtype == torch.float32 or dim > 256:
         return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
     if dim <= 64 or dim == 128:  # Between them, masking a head's padding takes more registers.
         return {"KEYS": 64, "num_warps": 4, "num_stages": 3}

@@ -13,8 +13,7 @@ from formwork.engine.gpu.memory import spare_device_bytes
 from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.architecture import refuse
 from formwork.engine.models.decoder import PagedDecoder
-from formwork.engine.models.device import running_on
-from formwork.engine.models.loading import choose_dtype
+from formwork.engine.models.device import choose_dtype, running_on
 from formwork.engine.models.parity import Reference, lone_segment
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions

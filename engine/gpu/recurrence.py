@@ -63,7 +63,7 @@ class TritonRecurrence:
         for segment, row in zip(batch.segments, batch.row_starts.tolist(), strict=False):
             plan, first_stop = segment.state, len(stops)
             assert plan
-            stops += [*plan.saves, (segment.start + len(segment.tokens), -1)]
+            stops += [*plan.saves, (segment.end, -1)]
             source = self._spec.slot_count if plan.source is None else plan.source
             runs += _Run(
                 source,

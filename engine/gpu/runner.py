@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from formwork.engine.errors import first_line
 from formwork.engine.gpu.attention import BLOCK_SIZE, TritonAttention, tile_tokens
 from formwork.engine.gpu.convolution import convolve
 from formwork.engine.gpu.graphs import Pass, Recorder, token_buckets
@@ -130,7 +131,7 @@ class TritonRunner:
             try:
                 graphs[tokens] = recorder.capture(run)
             except RuntimeError as error:
-                reason = str(error).partition("\n")[0]
+                reason = first_line(error)
         if reason:
             missing = f"{len(self._buckets) - len(graphs)} of {len(self._buckets)} sizes of pass"
             logger.warning("Steps will be slower: %s can't be captured in a CUDA graph (%s)", missing, reason)

@@ -1,10 +1,13 @@
 """What a model's config says about how it runs on a paged cache."""
 
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from formwork.engine.errors import ModelRefused
+from formwork.engine.errors import ModelRefused, NotFusable
+
+Family = TypeVar("Family")
 
 UNSTATED_CONTEXT = 2048
 YARN_FAMILIES = {"qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "smollm3"}
@@ -17,6 +20,16 @@ TRAINED_CONTEXTS = {40_960: 32_768}
 def refuse(config: PreTrainedConfig, reason: str) -> NoReturn:
     name = f"{config.name_or_path} ({config.model_type})" if config.name_or_path else config.model_type
     raise ModelRefused(f"Can't serve {name}: {reason}.")
+
+
+def fused_family(model: PreTrainedModel, families: Mapping[str, Family]) -> Family:
+    """The entry for the model's type. Its layers must be transformers' own, which that entry describes."""
+    model_type = model.config.model_type
+    if model_type not in families:
+        raise NotFusable(f"they don't cover the architecture {model_type}")
+    if not type(model).__module__.startswith("transformers.models."):
+        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
+    return families[model_type]
 
 
 def max_context(config: PreTrainedConfig) -> int:

@@ -53,15 +53,12 @@ class TorchAttention:
 
 def looks_ahead(segment: Segment) -> bool:
     """Whether it holds tokens of an image that see later ones, in some layer."""
-    images, end = segment.images, segment.start + len(segment.tokens)
-    if images is None or not images.bidirectional:
-        return False
-    return any(span.start < end and segment.start < span.end for span in images.spans)
+    return bool(segment.images and segment.images.bidirectional and segment.image_spans)
 
 
 def _view(batch: Batch, pool: int, window: int | None, device: torch.device, index: int) -> _View:
     segment = batch.segments[index]
-    start, end = segment.start, segment.start + len(segment.tokens)
+    start, end = segment.start, segment.end
     queries = np.arange(start, end)
     keys = np.arange(max(0, start + 1 - (window or end)), end, dtype=np.int32)
     last_seen = queries.copy()

@@ -106,7 +106,7 @@ def pack(segments: Sequence[Segment], block_size: int, tables: BlockTables | Non
 
 def rope_positions(segment: Segment) -> Indexes:
     """Shape (3, tokens): each token's position on the axes of M-RoPE. Without images, all are its index."""
-    start, end = segment.start, segment.start + len(segment.tokens)
+    start, end = segment.start, segment.end
     if segment.images is None or segment.images.rope_positions is None:
         return np.tile(np.arange(start, end, dtype=np.int32), (3, 1))
     prompt = segment.images.rope_positions.numpy()

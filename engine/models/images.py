@@ -28,12 +28,11 @@ def image_rows(batch: Batch, device: torch.device, dtype: torch.dtype) -> ImageR
         if segment.images is None:
             continue
         axes = segment.images.rope_axes
-        for span in segment.images.spans:
-            start, end = max(span.start, segment.start), min(span.end, segment.start + len(segment.tokens))
-            if start < end:
-                rows += range(first + start - segment.start, first + end - segment.start)
-                part = slice(start - span.start, end - span.start)
-                parts.append([states[part] for states in (span.embeddings, *span.deepstack)])
+        for span in segment.image_spans:
+            start, end = max(span.start, segment.start), min(span.end, segment.end)
+            rows += range(first + start - segment.start, first + end - segment.start)
+            part = slice(start - span.start, end - span.start)
+            parts.append([states[part] for states in (span.embeddings, *span.deepstack)])
     if not rows:
         return None
     embeddings, *deepstack = (torch.cat(level).to(device, dtype) for level in zip(*parts, strict=True))

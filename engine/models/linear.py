@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from formwork.engine.models.memory import return_freed_memory
 from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.skeleton import holds_experts
 from formwork.engine.weights.streaming import StreamedWeight
 
 PART_WEIGHTS = 1 << 25
@@ -101,7 +102,7 @@ def pack_matrices(model: nn.Module, half: bool) -> str:
             # Some models read their maps' dtype or shape. This stand-in has both, and no storage.
             packed.weight = torch.full((), torch.nan).expand(module.weight.shape)
             model.set_submodule(name, packed)
-        elif hasattr(module, "is_transposed") and not module.has_post_expert_norm:
+        elif holds_experts(module) and not module.has_post_expert_norm:
             model.set_submodule(name, _PackedExperts(module, pack))
             return_freed_memory()
         else:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from formwork.engine.cache.specs import StatePlan
 from formwork.engine.protocols import Runner, RunnerInfo, Segment
+from formwork.engine.weights.skeleton import holds_experts
 
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
@@ -30,7 +31,7 @@ class Reference:
             logits = model(input_ids=tokens[None].to(model.device), use_cache=False).logits[0]
         self._logits = logits.float().cpu()
         self.tolerance = TOLERANCES[logits.dtype if model.device.type == "cpu" else model.dtype]
-        if any(hasattr(module, "is_transposed") for module in model.modules()):
+        if any(holds_experts(module) for module in model.modules()):
             self.tolerance = max(self.tolerance, EXPERTS_TOLERANCE)
 
     def error(self, runner: Runner) -> float:

@@ -15,6 +15,7 @@ from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
 from formwork.engine.weights.lora import Adapter, LoraMatrix
 from formwork.engine.weights.quantized import Matrix, dense
+from formwork.engine.weights.skeleton import holds_experts
 
 
 class ShardedCheckpoint(LazyCheckpoint):
@@ -99,6 +100,4 @@ class ShardedCheckpoint(LazyCheckpoint):
     def _is_map(self, name: str) -> bool:
         """Whether it is the matrix of a linear map, or those of a stack of experts."""
         module, axes = self._skeleton.get_submodule(name.rpartition(".")[0]), len(self.shapes[name])
-        return (axes == 2 and isinstance(module, nn.Linear)) or (
-            axes == 3 and hasattr(module, "is_transposed")
-        )
+        return (axes == 2 and isinstance(module, nn.Linear)) or (axes == 3 and holds_experts(module))

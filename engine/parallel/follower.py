@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn, cast
 import torch
 import torch.distributed as dist
 
-from formwork.engine.errors import ModelRefused
+from formwork.engine.errors import ModelRefused, first_line, summary
 from formwork.engine.models.device import running_on
 from formwork.engine.parallel.cuts import Rank
 from formwork.engine.parallel.group import Group
@@ -51,11 +51,11 @@ def main() -> NoReturn:
     except (EOFError, ConnectionError):
         os._exit(0)
     except Exception as error:
-        refused, cause = isinstance(error, ModelRefused), str(error).partition("\n")[0]
+        refused = isinstance(error, ModelRefused)
         if not refused:
             traceback.print_exc()
         with suppress(OSError):
-            leader.send(Failure(cause if refused else f"{type(error).__name__}: {cause}", refused))
+            leader.send(Failure(first_line(error) if refused else summary(error), refused))
     os._exit(1)  # An orderly exit would wait for collectives that can never end.
 
 

@@ -144,7 +144,6 @@ def _for_followers(segment: Segment) -> Segment:
         replace(
             span, embeddings=span.embeddings.cpu(), deepstack=tuple(each.cpu() for each in span.deepstack)
         )
-        for span in segment.images.spans
-        if span.start < segment.start + len(segment.tokens) and segment.start < span.end
+        for span in segment.image_spans
     )
     return segment._replace(images=replace(segment.images, spans=spans))

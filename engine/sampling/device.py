@@ -16,7 +16,7 @@ from formwork.engine.models.device import running_on
 from formwork.engine.protocols import Masks, Sample, SampleRow
 from formwork.engine.request import SamplingParams
 from formwork.engine.sampling.adjust import adjust
-from formwork.engine.sampling.rows import failure, logit_scale, mask_of
+from formwork.engine.sampling.rows import failure, logit_scale, row_mask
 from formwork.grammar.protocols import Bitmask
 
 _LARGEST_UNIFORM = 1 - 2**-24
@@ -131,7 +131,7 @@ class DeviceSampler(ABC):
             row = rows[index]
             samples[index].logprobs = _read_logprobs(report, row.sampling.logprobs or 0, row.measures_mask)
         for index in np.flatnonzero(tokens < 0).tolist():
-            samples[index] = failure(rows[index], mask_of(masks, index), self._vocab_size)
+            samples[index] = failure(rows[index], row_mask(masks, index), self._vocab_size)
         return samples
 
 

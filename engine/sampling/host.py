@@ -16,7 +16,7 @@ from formwork.engine.events import Logprobs
 from formwork.engine.gpu.transfer import MaskBuffer
 from formwork.engine.protocols import Masks, Sample, SampleRow
 from formwork.engine.sampling.adjust import adjust
-from formwork.engine.sampling.rows import failure, legal_ids, logit_scale, mask_of
+from formwork.engine.sampling.rows import failure, legal_ids, logit_scale, row_mask
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary.tokens import is_legal
 
@@ -48,7 +48,7 @@ class HostSampler:
     ) -> Callable[[], list[Sample]]:
         values = adjust(logits.float(), rows).numpy()
         with np.errstate(over="ignore"):
-            samples = [self._sample(values[i], row, mask_of(masks, i)) for i, row in enumerate(rows)]
+            samples = [self._sample(values[i], row, row_mask(masks, i)) for i, row in enumerate(rows)]
         self._samples = samples
         return lambda: samples
 

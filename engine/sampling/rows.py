@@ -14,7 +14,7 @@ def logit_scale(sampling: SamplingParams) -> float:
     return 0.0 if sampling.greedy else min(max(1 / sampling.temperature, 1e-30), 1e30)
 
 
-def mask_of(masks: Masks | None, index: int) -> Bitmask | None:
+def row_mask(masks: Masks | None, index: int) -> Bitmask | None:
     return None if masks is None or masks.rows[index] < 0 else masks.bits[masks.rows[index]]
 
 

@@ -20,7 +20,7 @@ from formwork.engine.errors import (
 from formwork.engine.front import ImageSource
 from formwork.engine.images import PromptImages
 from formwork.engine.models.architecture import max_context
-from formwork.engine.models.loading import choose_device
+from formwork.engine.models.device import choose_device
 from formwork.engine.options import EngineOptions
 from formwork.engine.vision.families import FAMILIES, VisionFamily
 from formwork.engine.vision.prompt import EncodedImage, expand_prompt

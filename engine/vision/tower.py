@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature
 
-from formwork.engine.cpu.compiler import NotFusable
-from formwork.engine.models.device import running_on
-from formwork.engine.models.loading import choose_device, choose_dtype
+from formwork.engine.errors import NotFusable
+from formwork.engine.models.device import choose_device, choose_dtype, running_on
 from formwork.engine.models.memory import return_freed_memory
 from formwork.engine.options import EngineOptions
 from formwork.engine.vision.packing import pack_tower

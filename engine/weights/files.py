@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from formwork.engine.errors import ModelRefused
+from formwork.engine.errors import ModelRefused, first_line
 
 
 class Unreadable(Exception):
@@ -29,7 +29,7 @@ def refusing(name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             reason = "it needs to run code from its repository. If you trust that, pass --trust-remote-code"
         else:
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = first_line(error) or type(error).__name__
         raise ModelRefused(f"Can't load {name}: {reason.rstrip('.')}.") from error
 
 

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
-from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import Unreadable, refusing
@@ -58,14 +57,6 @@ class Adapter:
 
 def load_adapters(options: EngineOptions, checkpoint: Checkpoint) -> list[Adapter]:
     """In the order of `options.adapters`. It reads none of the checkpoint's weights."""
-    names: set[str] = set()
-    for entry in options.lora:
-        name, _, path = entry.partition("=")
-        if not name.strip() or not path:
-            raise ModelRefused(f"--lora takes NAME=PATH, not {entry!r}.")
-        if name in names or name == options.model:
-            raise ModelRefused(f"--lora gives the name {name!r} to two models.")
-        names.add(name)
     return [_load_adapter(name, path, checkpoint) for name, path in options.adapters.items()]
 
 

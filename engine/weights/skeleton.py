@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 import torch
+from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -57,3 +58,8 @@ def decoder_prefix(outer: PreTrainedModel) -> str:
     """What the names of a multimodal model's language layers start with."""
     decoder = outer.get_decoder()
     return next(f"{name}." for name, module in outer.named_modules() if module is decoder)
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """Whether its weights are stacks of experts: transformers' `use_experts_implementation` marks those."""
+    return hasattr(module, "is_transposed")

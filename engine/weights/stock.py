@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import Unreadable, refusing
-from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix
+from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix, holds_experts
 from formwork.engine.weights.streaming import StreamedWeight
 
 
@@ -43,7 +43,7 @@ def streamed_model(checkpoint: Checkpoint) -> PreTrainedModel:
     def load(name: str, empty: Tensor) -> Tensor:
         module = model.get_submodule(name.rpartition(".")[0])
         is_matrix = empty.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding)
-        if is_matrix or (empty.ndim == 3 and hasattr(module, "is_transposed")):
+        if is_matrix or (empty.ndim == 3 and holds_experts(module)):
             return StreamedWeight(checkpoint, name, empty.shape, getattr(module, "is_transposed", False))
         return checkpoint.tensor(name).to(empty.dtype, copy=True)
 

@@ -101,10 +101,7 @@ class ScriptedRunner:
             for pool, blocks in zip(self._caches, (segment.blocks, *segment.window_blocks), strict=True):
                 for position, token in enumerate(segment.tokens, segment.start):
                     pool[blocks[position // size], position % size] = token
-        contexts = [
-            self._caches[0][segment.blocks].ravel()[: segment.start + len(segment.tokens)].tolist()
-            for segment in segments
-        ]
+        contexts = [self._caches[0][segment.blocks].ravel()[: segment.end].tolist() for segment in segments]
         for segment, context in zip(segments, contexts, strict=True):
             self._check_windows(segment, context)
         if self.info.recurrent:

@@ -9,7 +9,7 @@ from formwork.engine.cpu.layers.attention import attention, projections
 from formwork.engine.cpu.layers.decoder import Decoder, Part, Sublayer
 from formwork.engine.cpu.layers.feed_forward import mixture, mlp
 from formwork.engine.cpu.layers.recurrent import mamba2
-from formwork.engine.cpu.library import NotFusable
+from formwork.engine.errors import NotFusable
 
 
 def pack(model: PreTrainedModel, builder: Builder) -> Decoder:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.caches import FLOAT_BYTES
 from formwork.engine.cpu.layers.decoder import Part
-from formwork.engine.cpu.library import NotFusable, Struct
+from formwork.engine.cpu.library import Struct
+from formwork.engine.errors import NotFusable
 from formwork.engine.models.architecture import sliding_window
 
 

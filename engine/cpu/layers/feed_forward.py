@@ -7,7 +7,8 @@ from torch import Tensor
 
 from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.layers.decoder import Part
-from formwork.engine.cpu.library import NotFusable, Struct, ffi
+from formwork.engine.cpu.library import Struct, ffi
+from formwork.engine.errors import NotFusable
 
 ACTIVATIONS = {
     "silu": "SILU",

@@ -9,7 +9,8 @@ from torch import nn
 from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.caches import FLOAT_BYTES
 from formwork.engine.cpu.layers.decoder import Part
-from formwork.engine.cpu.library import NotFusable, Struct
+from formwork.engine.cpu.library import Struct
+from formwork.engine.errors import NotFusable
 
 LINE_FLOATS = 16
 
@@ -104,6 +105,7 @@ def _recurrence(builder: Builder, module: Any, **fields: Any) -> Part:
 def _convolution(builder: Builder, module: nn.Conv1d) -> Struct:
     channels, _, taps = module.weight.shape
     bias = torch.zeros(channels) if module.bias is None else module.bias
-    return builder.new("Convolution", weights=module.weight[:, 0].T, bias=bias, taps=taps, channels=channels)[
-        0
-    ]
+    struct = builder.new(
+        "Convolution", weights=module.weight[:, 0].T, bias=bias, taps=taps, channels=channels
+    )
+    return struct[0]

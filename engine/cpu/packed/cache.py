@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from formwork.engine.cpu.arena import ALIGNMENT, prefer_huge_pages
+from formwork.engine.cpu.compiler import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,7 @@ class WeightCache:
         digest = hashlib.sha256(key.encode())
         for source in sorted(path for pattern in SOURCES for path in ENGINE.glob(pattern)):
             digest.update(source.read_bytes())
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork" / "weights"
-        self._path, self._limit = folder / f"{digest.hexdigest()[:32]}.packed", limit
+        self._path, self._limit = cache_folder() / "weights" / f"{digest.hexdigest()[:32]}.packed", limit
         self._index: dict[str, Any] = {}
         self._draft: IO[bytes] | None = None
         self._checksum = xxhash.xxh3_64()

@@ -14,7 +14,6 @@ from formwork.engine.cpu.packed.readers import GRAIN, Precision, Readers
 from formwork.engine.weights.codes import Codes
 from formwork.engine.weights.quantized import ALL_ROWS, Matrix, PermutedMatrix
 
-CACHE_BYTES = 20 * 10**9
 WEIGHTS_AT_ONCE = 1 << 19
 FACTOR_TYPES = {"float32": "FLOAT32_FACTOR", "float16": "FLOAT16_FACTOR", "uint8": "EXPONENT_FACTOR"}
 
@@ -39,7 +38,7 @@ class Packer:
         kernels: Any,
         precision: Precision,
         cache_key: str | None,
-        cache_bytes: int = CACHE_BYTES,
+        cache_bytes: int = 0,
     ) -> None:
         self._ffi, self._kernels, self._precision = ffi, kernels, precision
         self._readers = Readers(ffi, kernels)

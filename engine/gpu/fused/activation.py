@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from formwork.engine.gpu.fused.body import NotFusable
+from formwork.engine.errors import NotFusable
 
 _KINDS = {
     "silu": "silu",

@@ -10,10 +10,6 @@ from formwork.engine.gpu.fused.norm import Norm, add_and_normalize
 from formwork.engine.models.context import ForwardContext
 
 
-class NotFusable(Exception):
-    """The model has something that the fused layers lack. The message says what."""
-
-
 @dataclass
 class PassInputs:
     """What all layers of a pass share."""

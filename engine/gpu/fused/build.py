@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Callable
 
-from formwork.engine.gpu.fused.body import FusedBody, NotFusable
+from formwork.engine.errors import NotFusable, summary
+from formwork.engine.gpu.fused.body import FusedBody
 from formwork.engine.gpu.fused.experts import fuse_experts, restore_experts
 from formwork.engine.gpu.fused.families import FAMILIES
+from formwork.engine.models.architecture import fused_family
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.protocols import Runner
@@ -29,8 +31,7 @@ def fuse_checked(
     except MemoryError:
         raise
     except Exception as cause:
-        first_line = str(cause).strip().partition("\n")[0]
-        failure = f"their first pass failed ({type(cause).__name__}: {first_line})"
+        failure = f"their first pass failed ({summary(cause)})"
     logger.warning("Steps will be slower: the stock layers run in place of the fused ones, as %s", failure)
     decoder.fused = None
     restore_experts(decoder.model)
@@ -38,9 +39,4 @@ def fuse_checked(
 
 def fused_body(decoder: PagedDecoder) -> FusedBody:
     """Its experts must be fused already. Raises `NotFusable`."""
-    model, model_type = decoder.model, decoder.model.config.model_type
-    if model_type not in FAMILIES:
-        raise NotFusable(f"they don't cover the architecture {model_type}")
-    if not type(model).__module__.startswith("transformers.models."):
-        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
-    return FAMILIES[model_type](model.get_decoder(), iter(decoder.layers.attention))
+    return fused_family(decoder.model, FAMILIES)(decoder.model.get_decoder(), iter(decoder.layers.attention))

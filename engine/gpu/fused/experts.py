@@ -16,6 +16,7 @@ from formwork.engine.gpu.packed.matrix import PackedMatrix
 from formwork.engine.gpu.packed.packing import pack_plain
 from formwork.engine.gpu.packed.products import Grouping, multiply_experts, tile_tokens
 from formwork.engine.gpu.packed.weight import PackedWeight
+from formwork.engine.weights.skeleton import holds_experts
 
 _CHOICES_AT_ONCE = 1024
 
@@ -40,7 +41,7 @@ class Experts:
 def fuse_experts(model: PreTrainedModel) -> None:
     """For any family. The modules stay where they are, with their hooks."""
     for module in model.modules():
-        if hasattr(module, "is_transposed") and not module.has_post_expert_norm:
+        if holds_experts(module) and not module.has_post_expert_norm:
             module.forward = Experts(module)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from formwork.engine.gpu.fused.body import NotFusable, Part, PassInputs
+from formwork.engine.errors import NotFusable
+from formwork.engine.gpu.fused.body import Part, PassInputs
 from formwork.engine.gpu.fused.linear import Linear, joined
 from formwork.engine.gpu.fused.norm import Norm, normalize_gated
 from formwork.engine.models.layers import ScanRule

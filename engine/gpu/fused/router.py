@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from formwork.engine.gpu.fused.body import NotFusable
+from formwork.engine.errors import NotFusable
 from formwork.engine.gpu.fused.linear import Linear
 
 

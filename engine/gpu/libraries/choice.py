@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
+from formwork.engine.errors import summary
 from formwork.engine.gpu.attention import BLOCK_SIZE
 from formwork.engine.gpu.libraries.attention import Library, as_pages, find_pages, layer_kind
 from formwork.engine.gpu.libraries.flash_attention import FlashAttention
@@ -38,8 +39,7 @@ def choose_library(
                 return library
             failure = f"its results are {error:.0%} off"
         except Exception as cause:  # It may be built for another card or torch, or lack a compiler.
-            first_line = str(cause).strip().partition("\n")[0]
-            failure = f"it failed ({type(cause).__name__}: {first_line})"
+            failure = f"it failed ({summary(cause)})"
         logger.warning("%s is installed, but is not used: %s", candidate.name, failure)
     return None
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from formwork.engine.gpu.packed.matrix import STEP, Format
 from formwork.engine.weights import ggml
 from formwork.engine.weights.codes import Factors
-from formwork.engine.weights.methods.compressed import FP4_MAGNITUDES
+from formwork.engine.weights.methods.compressed import FP4_LEVELS
 from formwork.engine.weights.quantized import Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix
 
 _LEAST_GROUP = 16
@@ -117,7 +117,7 @@ def _factors(factors: Factors, device: torch.device) -> Tensor:
 
 def _as_fp4(codes: Tensor) -> Tensor | None:
     """NVFP4 is read as FP8. This gives its nibbles back, or None if some value has none."""
-    levels = torch.tensor([sign * value for sign in (1, -1) for value in FP4_MAGNITUDES])
+    levels = torch.tensor(FP4_LEVELS)
     table = torch.full((256,), len(levels), dtype=torch.uint8)
     table[levels.to(torch.float8_e4m3fn).view(torch.uint8).int()] = torch.arange(len(levels)).byte()
     nibbles = table.to(codes.device)[codes.int()]

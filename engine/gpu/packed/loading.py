@@ -15,6 +15,7 @@ from formwork.engine.gpu.packed.products import multiply, widen
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.skeleton import holds_experts
 from formwork.engine.weights.stock import whole_model
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class _Packer:
 
     def load(self, name: str, module: Any, empty: Tensor) -> Tensor | None:
         """None leaves the weight to be loaded whole."""
-        is_stack = empty.ndim == 3 and hasattr(module, "is_transposed")
+        is_stack = empty.ndim == 3 and holds_experts(module)
         if not is_stack and not (empty.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding)):
             return None
         precision = None if _NEVER_ROUNDED.search(name) else self._precision

@@ -20,16 +20,8 @@ NAMED_TOKENS = {
     "pad_token": "padding_token_id",
 }
 TURN_ENDS = {
-    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *(
-        "<eos>",
-        "<end_of_turn>",
-        "<turn|>",
-        "<|tool_response>",
-        "<end_of_utterance>",
-        "<|return|>",
-        "<|call|>",
-    ),
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<eos>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<|return|>", "<|call|>"),
 }
 """A file has room for one end-of-sequence token where a model has several, so the rest go by their text."""
 KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")

@@ -14,7 +14,8 @@ FORMATS = {
     *("dense", "mixed-precision", "naive-quantized", "int-quantized", "pack-quantized", "float-quantized"),
     *("mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"),
 }
-FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FP4_LEVELS = [sign * magnitude for sign in (1, -1) for magnitude in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+"""By their codes."""
 
 
 class CompressedTensors:
@@ -48,7 +49,7 @@ class CompressedTensors:
             return mxfp4_matrix(values, scales)
         if values.dtype == torch.uint8:
             # NVFP4. FP8 holds each of its values exactly.
-            levels = torch.tensor([sign * value for sign in (1, -1) for value in FP4_MAGNITUDES])
+            levels = torch.tensor(FP4_LEVELS)
             values = levels.to(torch.float8_e4m3fn)[unpack(values, 4).int()]
             scales = scales.float() / parts["divisor"]
         return float8_matrix(values, scales, self._heights, self._widths) if values.itemsize == 1 else values

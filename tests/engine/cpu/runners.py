@@ -4,8 +4,8 @@ from functools import cache
 
 from formwork.engine.cpu.build import build_fused_runner
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.models.tiny import tiny_model
+from tests.engine.weights.memory import MemoryCheckpoint
 
 PRECISIONS = {"float32": {"dtype": "float32"}, "16-bit": {}, "int8": {"quantize": "int8"}}
 CONTEXT = 1024

@@ -234,5 +234,5 @@ class TestCache:
         assert self.start(kernels) and self.start(kernels)
 
     def test_an_unfinished_start_leaves_nothing(self, kernels, folder):
-        Packer(ffi, kernels, "int4", "model").pack("w", dense())
+        Packer(ffi, kernels, "int4", "model", 10**6).pack("w", dense())
         assert not list(folder.iterdir())

@@ -12,8 +12,8 @@ from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.gpu.models import tiny_model
+from tests.engine.weights.memory import MemoryCheckpoint
 
 GIB = 2**30
 

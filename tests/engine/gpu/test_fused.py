@@ -14,7 +14,6 @@ from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import GenericRunner
-from formwork.engine.weights.memory import MemoryCheckpoint
 from formwork.engine.weights.stock import whole_model
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import OPTIONS, fused_runner, tiny_model
@@ -22,6 +21,7 @@ from tests.engine.models import tiny
 from tests.engine.models.adapters import merged, random_adapter
 from tests.engine.models.caches import Caches
 from tests.engine.vision.cases import image_case
+from tests.engine.weights.memory import MemoryCheckpoint
 
 pytestmark = NEEDS_KERNELS
 

@@ -10,9 +10,9 @@ from formwork.engine.gpu.packed.loading import packed_model
 from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.protocols import Segment
-from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.devices import INTERPRETED, NEEDS_GPU
 from tests.engine.gpu.models import OPTIONS, fused_runner, tiny_model
+from tests.engine.weights.memory import MemoryCheckpoint
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the launcher")
 

@@ -12,14 +12,14 @@ from formwork.engine.gpu.packed.packing import pack
 from formwork.engine.gpu.packed.products import multiply, widen
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.memory import MemoryCheckpoint
-from formwork.engine.weights.methods.compressed import FP4_MAGNITUDES
+from formwork.engine.weights.methods.compressed import FP4_LEVELS
 from formwork.engine.weights.quantized import ConcatenatedMatrix, Float8Matrix, GgmlMatrix
 from formwork.engine.weights.stock import whole_model
 from tests.engine.cpu.test_packed import EXACT, INPUTS, dense, ggml_matrix, integer_matrix
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import fused_runner
 from tests.engine.models import tiny
+from tests.engine.weights.memory import MemoryCheckpoint
 
 pytestmark = NEEDS_KERNELS
 
@@ -27,7 +27,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 def nvfp4_matrix():
-    levels = torch.tensor([sign * value for sign in (1, -1) for value in FP4_MAGNITUDES])
+    levels = torch.tensor(FP4_LEVELS)
     values = levels[torch.randint(16, (40, INPUTS))].to(torch.float8_e4m3fn)
     return Float8Matrix(values, torch.rand(40, INPUTS // 16), 16)
 

@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.memory import MemoryCheckpoint
 from tests.engine.models.caches import Caches
+from tests.engine.weights.memory import MemoryCheckpoint
 
 VOCAB_SIZE = 203
 SIZES = {

@@ -12,7 +12,6 @@ from formwork.engine.parallel.config import FAMILIES
 from formwork.engine.parallel.cuts import Rank, take_columns
 from formwork.engine.parallel.runner import _check_alike, rank_devices
 from formwork.engine.protocols import RunnerInfo
-from formwork.engine.weights.memory import MemoryCheckpoint
 from formwork.engine.weights.quantized import (
     ConcatenatedMatrix,
     Float8Matrix,
@@ -26,6 +25,7 @@ from tests.engine.models import tiny
 from tests.engine.models.adapters import merged, random_adapter
 from tests.engine.models.caches import Caches
 from tests.engine.parallel.threads import on_ranks
+from tests.engine.weights.memory import MemoryCheckpoint
 
 OPTIONS = EngineOptions(device="cpu", dtype="float32", kv_cache_tokens=128)
 # Each rank's first and last tokens, and those that both hold.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from formwork.engine.parallel import group
 from formwork.engine.parallel.checkpoint import ShardedCheckpoint
 from formwork.engine.parallel.cuts import Rank
-from formwork.engine.weights.memory import MemoryCheckpoint
+from tests.engine.weights.memory import MemoryCheckpoint
 
 
 def on_ranks(model, count, work):

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.lora import load_adapters
-from formwork.engine.weights.memory import MemoryCheckpoint
+from tests.engine.weights.memory import MemoryCheckpoint
 from tests.engine.weights.models import language_model
 
 QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
@@ -84,9 +84,14 @@ def test_what_would_be_served_wrongly_is_refused_by_name(extra, config, reason, 
         (["./adapter"], "NAME=PATH"),
         (["=./adapter"], "NAME=PATH"),
         (["a=./x", "a=./y"], "two models"),
-        (["a=./missing"], "not a folder"),
+        (["base=./x"], "two models"),
     ],
 )
-def test_bad_entries(entries, reason, checkpoint):
-    with pytest.raises(ModelRefused, match=reason):
-        load_adapters(EngineOptions(lora=entries), checkpoint)
+def test_bad_entries(entries, reason):
+    with pytest.raises(ValueError, match=reason):
+        EngineOptions(model="base", lora=entries)
+
+
+def test_a_missing_folder(checkpoint):
+    with pytest.raises(ModelRefused, match="not a folder"):
+        load_adapters(EngineOptions(lora=["a=./missing"]), checkpoint)

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.weights.memory import MemoryCheckpoint
 from formwork.engine.weights.stock import streamed_model, vision_model, whole_model
+from tests.engine.weights.memory import MemoryCheckpoint
 from tests.engine.weights.models import (
     EXPERTS,
     QWEN_EXPERTS,

@@ -6,7 +6,7 @@ from transformers import T5Config
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.loading import load_engine
-from formwork.engine.models.loading import choose_device, choose_dtype
+from formwork.engine.models.device import choose_device, choose_dtype
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import open_checkpoint
