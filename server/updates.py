@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from formwork.engine.events import Channel, Delta, Event, Finish, Token, Usage
+from formwork.engine.events import Channel, Delta, Event, Finish, Token
 from formwork.engine.request import Request
 from formwork.grammar.constraints import ToolCalls
 from formwork.grammar.tools.parser import Arguments, CallParser, CallStart, Content
@@ -27,19 +27,18 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True)
 class Update:
-    """What one choice has gained. Its last update has `finish`, `usage` and `finished`."""
+    """What one choice has gained. Its last update has `finish` and `finished`."""
 
     choice: int
     parts: list[Part] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
     finish: Literal["stop", "length", "tool_calls"] | None = None
-    usage: Usage | None = None
     finished: Finish | None = None
 
     def extend(self, later: "Update") -> None:
         self.parts += later.parts
         self.pieces += later.pieces
-        self.finish, self.usage, self.finished = later.finish, later.usage, later.finished
+        self.finish, self.finished = later.finish, later.finished
 
 
 class ChoiceReader:
@@ -53,7 +52,7 @@ class ChoiceReader:
     def read(self, event: Event) -> Update:
         if isinstance(event, Delta):
             return Update(event.choice, self._parts(event), self._pieces(event))
-        update = Update(event.choice, finish=event.reason, usage=event.usage, finished=event)
+        update = Update(event.choice, finish=event.reason, finished=event)
         if self._parser:
             update.parts += self._parser.finish()
             if self._parser.cut_off:

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field
 
 from formwork.engine.request import Request
 from formwork.grammar.constraints import Constraint, JsonSchema, Tool, ToolCalls
-from formwork.server.api.constraints import GivenConstraint, Index, schema_text
+from formwork.server.api.constraints import GivenConstraint, Index, StructuredOutputs, schema_text
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.tools import Offer, ToolFields
 from formwork.server.body import Json
@@ -40,7 +40,7 @@ class ConversationBody(GenerationBody, ToolFields):
         offer = self.offered()
         messages, prefill = self._split_prefill(messages)
         functions = [tool.definition() for tool in offer.tools]
-        calls = self.tool_calls(offer, answer, prompter) if functions else None
+        calls = tool_calls(offer, answer, self.structured_outputs, prompter) if functions else None
         if calls and prefill and prompter.tool_format.before_answer:
             # In such a format, a message that has begun as an answer can't turn into a call.
             if calls.required:
@@ -86,32 +86,6 @@ class ConversationBody(GenerationBody, ToolFields):
         enabled = next((switch for switch in switches if isinstance(switch, bool)), implied)
         return ThinkingWish(enabled, None if effort == "none" else effort, self.thinking_budget)
 
-    def tool_calls(self, offer: Offer, answer: GivenConstraint | None, prompter: Prompter) -> ToolCalls:
-        schema = None
-        if answer:
-            if not isinstance(answer.constraint, JsonSchema):
-                message = f"`tools` can be combined with a JSON schema, but not with `{answer.field}`."
-                raise ApiError(message, answer.field)
-            schema = answer.constraint
-        options = self.structured_outputs
-        return ToolCalls(
-            tools=tuple(
-                Tool(
-                    tool.name,
-                    schema_text(tool.definition()["parameters"], "tools"),
-                    tool.strict,
-                    tool.grammar,
-                )
-                for tool in offer.tools
-            ),
-            format=prompter.tool_format.name,
-            required=offer.required,
-            parallel=offer.parallel,
-            answer=None if offer.required else schema,
-            key_order=options.key_order,
-            quote=options.quote,
-        )
-
     def _schema_notes(
         self, schema: Constraint | None, messages: list[Json], beside_tools: bool
     ) -> tuple[str, list[Description]]:
@@ -124,3 +98,31 @@ class ConversationBody(GenerationBody, ToolFields):
             lead = "Call a tool if you need one. Give your final answer as" if beside_tools else "Answer in"
             return f"{lead} JSON that follows this schema. {purpose}".strip() + f"\n{schema.text}", missing
         return list_descriptions(missing), missing
+
+
+def tool_calls(
+    offer: Offer, answer: GivenConstraint | None, options: StructuredOutputs, prompter: Prompter
+) -> ToolCalls:
+    schema = None
+    if answer:
+        if not isinstance(answer.constraint, JsonSchema):
+            message = f"`tools` can be combined with a JSON schema, but not with `{answer.field}`."
+            raise ApiError(message, answer.field)
+        schema = answer.constraint
+    return ToolCalls(
+        tools=tuple(
+            Tool(
+                tool.name,
+                schema_text(tool.definition()["parameters"], "tools"),
+                tool.strict,
+                tool.grammar,
+            )
+            for tool in offer.tools
+        ),
+        format=prompter.tool_format.name,
+        required=offer.required,
+        parallel=offer.parallel,
+        answer=None if offer.required else schema,
+        key_order=options.key_order,
+        quote=options.quote,
+    )

@@ -7,7 +7,8 @@ from pydantic import Field, field_validator
 from formwork.grammar.constraints import Constraint
 from formwork.server import limits
 from formwork.server.api.constraints import ConstrainedBody, Index
-from formwork.server.api.openai.chat import ChatBody, Message
+from formwork.server.api.conversation import tool_calls
+from formwork.server.api.openai.chat import Message
 from formwork.server.api.tools import ToolFields
 from formwork.server.body import Items, Json, Wire
 from formwork.server.errors import ApiError
@@ -34,8 +35,7 @@ class CheckBody(ConstrainedBody, ToolFields):
         """The constraint that generation would use, and the field that holds it."""
         answer = self.answer_constraint()
         if (offer := self.offered()).tools:
-            chat = ChatBody.model_construct(structured_outputs=self.structured_outputs)
-            return "tools", chat.tool_calls(offer, answer, prompter)
+            return "tools", tool_calls(offer, answer, self.structured_outputs, prompter)
         if answer is None:
             message = "Give a constraint as `response_format`, `structured_outputs` or `tools`."
             raise ApiError(message, "response_format")

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from formwork.server.api.constraints import ConstrainedBody
+from formwork.server.clientside import CHAT
 from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 CustomId = str | int
 
 _FIELDS = ("custom_id", "method", "url", "body")
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_CONSTRAINTS = {*ConstrainedBody.model_fields, "tools"}
+_CONSTRAINTS = {*ConstrainedBody.model_fields, "tools", "output_format"}
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class RequestLine:
     def must_finish(self) -> bool:
         """Whether a reply that is cut off is invalid, as it is under a constraint."""
         given = [value for name, value in self.body.items() if name in _CONSTRAINTS]
-        if isinstance(text := self.body.get("text"), dict):
-            given.append(text.get("format"))
+        holders = [self.body.get("text"), self.body.get("output_config")]
+        given += [holder.get("format") for holder in holders if isinstance(holder, dict)]
         closes = self.body.get("on_length") == "close"
         return not closes and any(value and value != {"type": "text"} for value in given)
 
@@ -67,7 +68,7 @@ def read_lines(path: Path) -> Iterator[RequestLine | BadLine]:
         elif fault := _fault(fields):
             yield BadLine(number, custom_id, "invalid_request_line", fault)
         else:
-            yield RequestLine(number, custom_id, fields.get("url") or "/v1/chat/completions", fields["body"])
+            yield RequestLine(number, custom_id, fields.get("url") or CHAT, fields["body"])
 
 
 def is_custom_id(value: Any) -> TypeGuard[CustomId]:

@@ -142,9 +142,10 @@ class Results:
 
 def is_cut_off(reply: dict[str, Any]) -> bool:
     """Whether a reply of any route ended at its token limit."""
-    reasons = [choice.get("finish_reason") for choice in reply.get("choices", [])]
     return (
-        "length" in reasons or reply.get("status") == "incomplete" or reply.get("stop_reason") == "max_tokens"
+        any(choice.get("finish_reason") == "length" for choice in reply.get("choices", []))
+        or reply.get("status") == "incomplete"
+        or reply.get("stop_reason") in ("max_tokens", "model_context_window_exceeded")
     )
 
 

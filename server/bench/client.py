@@ -11,10 +11,11 @@ import httpx
 
 from formwork.server.bench.report import Reply, Report, score
 from formwork.server.bench.workload import BenchError, Case
+from formwork.server.clientside import http_client, server_root, strict_format
 
 STRUCTURED_TOKENS = 256
 FREE_TOKENS = 64
-_TIMEOUT = httpx.Timeout(600, connect=10)
+_TIMEOUT_SECONDS = 600
 _UNEXPECTED_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -63,16 +64,8 @@ async def measure(
 
 
 def _client(url: str, options: BenchOptions) -> httpx.AsyncClient:
-    root = url.strip().rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
     try:
-        return httpx.AsyncClient(
-            base_url=f"{root}/v1" if "://" in root else f"http://{root}/v1",
-            headers={"Authorization": f"Bearer {options.api_key}"} if options.api_key else None,
-            timeout=_TIMEOUT,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            # A proxy from the environment would be measured along with the server.
-            trust_env=False,
-        )
+        return http_client(f"{server_root(url)}/v1", options.api_key, _TIMEOUT_SECONDS)
     except (httpx.InvalidURL, UnicodeEncodeError) as error:
         raise BenchError(f"the URL or the API key can't be sent: {error}") from None
 
@@ -94,8 +87,7 @@ def _body(case: Case, model: str, options: BenchOptions) -> dict[str, Any]:
     body = {"model": model, "messages": case.messages, "temperature": options.temperature}
     body["max_tokens"] = FREE_TOKENS if case.json_schema is None else STRUCTURED_TOKENS
     if case.json_schema is not None:
-        named = {"name": "record", "strict": True, "schema": case.json_schema}
-        body["response_format"] = {"type": "json_schema", "json_schema": named}
+        body["response_format"] = strict_format("record", case.json_schema)
     if options.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body | options.extra

@@ -21,6 +21,7 @@ from formwork.server.cli.terminal import (
     progress,
     say,
 )
+from formwork.server.extraction.clients import local_client
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -112,14 +113,9 @@ def _run(job: Job, settings: EngineSettings) -> float:
 
 
 async def _run_on(engine: "EngineFront", job: Job, settings: EngineSettings) -> None:
-    from formwork.server.service import Service
-
-    with (
-        closing(Service(engine, settings.name)) as service,
-        progress(job.tally.lines, job.tally.done) as advance,
-    ):
-        async with engine:
-            await job.run(service.answer, settings.max_running, on_row=advance)
+    with progress(job.tally.lines, job.tally.done) as advance:
+        async with local_client(engine, settings.name) as client:
+            await job.run(client.answer, settings.max_running, on_row=advance)
 
 
 def _summarize(tally: Tally, seconds: float, output: Path) -> None:

@@ -14,6 +14,8 @@ from formwork.server.cluster.settings import ClusterSettings
 
 HEADROOM = 32
 """Serve lets this many more requests reach a replica than its engine takes, so the engine gives the 429."""
+GATEWAY_OUTLASTS_SECONDS = 10
+"""Time to tell the clients of a replica that was stopped at the drain's deadline."""
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
@@ -23,10 +25,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 def application(settings: ClusterSettings) -> serve.Application:
     capacity = settings.max_running + settings.max_waiting + HEADROOM
-    shared = {
-        "graceful_shutdown_timeout_s": settings.shutdown_seconds,
-        "logging_config": {"enable_access_log": False, "log_level": settings.log_level.upper()},
-    }
+    logging = {"enable_access_log": False, "log_level": settings.log_level.upper()}
     replicas = serve.deployment(
         Replica,
         ray_actor_options=replica_resources(settings, live_nodes()),
@@ -45,13 +44,15 @@ def application(settings: ClusterSettings) -> serve.Application:
         ),
         health_check_period_s=2,
         max_constructor_retry_count=2,
-        **shared,
+        graceful_shutdown_timeout_s=settings.shutdown_seconds,
+        logging_config=logging,
     )
     gateway = serve.deployment(
         serve.ingress()(Gateway),
         # On the head, so that the loss of a worker node touches only the requests that it was running.
         ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
         max_ongoing_requests=capacity * (settings.most_replicas + 2),
-        **shared,
+        graceful_shutdown_timeout_s=settings.shutdown_seconds + GATEWAY_OUTLASTS_SECONDS,
+        logging_config=logging,
     )
     return gateway.bind(replicas.bind(settings), settings.affinity)

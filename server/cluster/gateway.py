@@ -6,9 +6,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.sse import format_sse_event
 from prometheus_client import CONTENT_TYPE_LATEST, Counter
-from pydantic_core import to_json
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -21,7 +19,7 @@ from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.metrics import join_metrics
 from formwork.server.cluster.relay import SCOPE_KEYS, Relayed
 from formwork.server.errors import ApiError
-from formwork.server.http.exchange import Exchange, JsonReply, refused
+from formwork.server.http.exchange import Exchange, JsonReply, error_event, refused
 
 POLL_SECONDS = 4
 LARGE_BODY_BYTES = 65536
@@ -90,8 +88,7 @@ class Gateway:
             self._failures.labels(error.code).inc()
             if last is None:
                 raise error from failure
-            event = format_sse_event(data_str=to_json({"type": "error", **error.body()}).decode())
-            await send({"type": "http.response.body", "body": event})
+            await send({"type": "http.response.body", "body": error_event(Request(scope), error)})
         except BaseException:
             call.cancel()
             raise

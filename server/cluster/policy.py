@@ -1,8 +1,9 @@
 """Which replica gets a request. Knows nothing of Ray."""
 
 import random
-from collections import OrderedDict
 from collections.abc import Collection, Mapping
+
+from cachetools import LRUCache
 
 from formwork.server.cluster.affinity import Affinity
 
@@ -17,7 +18,7 @@ class Policy:
 
     def __init__(self, max_running: int) -> None:
         self._max_running = max_running
-        self._held: dict[str, OrderedDict[int, None]] = {}
+        self._held: dict[str, LRUCache[int, None]] = {}
 
     def rank(self, affinity: Affinity, loads: Mapping[str, int]) -> list[str]:
         """The replicas to try, best first. `loads` counts the requests on each live replica."""
@@ -33,12 +34,7 @@ class Policy:
         return sorted(loads, key=preference)
 
     def record(self, replica: str, affinity: Affinity) -> None:
-        held = self._held.setdefault(replica, OrderedDict())
-        for key in affinity.keys:
-            held[key] = None
-            held.move_to_end(key)
-        while len(held) > REMEMBERED_KEYS:
-            held.popitem(last=False)
+        self._held.setdefault(replica, LRUCache(REMEMBERED_KEYS)).update(dict.fromkeys(affinity.keys))
 
     def keep_only(self, replicas: Collection[str]) -> None:
         self._held = {replica: held for replica, held in self._held.items() if replica in replicas}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import httpx
 
 from formwork.server.batch.concurrency import Answer
+from formwork.server.clientside import authorization, http_client, server_root
 from formwork.server.errors import ApiError
 from formwork.server.extraction.records import ExtractionError
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 _RETRY_SECONDS = (0.5, 2, 5, 10, 20)
 """The waits for a server that has answered before and now does not, as while it restarts."""
-_TIMEOUT = httpx.Timeout(3600, connect=10)
+_TIMEOUT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,9 @@ class Server:
     """A Formwork server. Building one asks it which model it has."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        root = url.strip().rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        self._url = root if "://" in root else f"http://{root}"
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._url, self._api_key = server_root(url), api_key
         try:
-            response = httpx.get(f"{self._url}/v1/models", headers=self._headers, trust_env=False)
+            response = httpx.get(f"{self._url}/v1/models", headers=authorization(api_key), trust_env=False)
             card = _reply_of(response)["data"][0]
             self.model: str = card["id"]
             self._context: int = card["max_model_len"]
@@ -55,13 +54,7 @@ class Server:
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[Client]:
-        async with httpx.AsyncClient(
-            base_url=self._url,
-            headers=self._headers | {"Content-Type": "application/json"},
-            timeout=_TIMEOUT,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=False,
-        ) as http:
+        async with http_client(self._url, self._api_key, _TIMEOUT_SECONDS) as http:
 
             async def answer(route: str, body: bytes) -> dict[str, Any]:
                 for seconds in (0, *_RETRY_SECONDS):

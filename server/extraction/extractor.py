@@ -9,6 +9,7 @@ from typing import Any
 
 from formwork.server.batch.concurrency import answer_patiently
 from formwork.server.body import Json
+from formwork.server.clientside import CHAT, strict_format
 from formwork.server.errors import ApiError
 from formwork.server.extraction.clients import Client
 from formwork.server.extraction.documents import Document
@@ -89,7 +90,7 @@ class Extractor:
         try:
             async with self._requests:
                 body = self._body(part)
-                reply = await answer_patiently(self._client.answer, "/v1/chat/completions", body)
+                reply = await answer_patiently(self._client.answer, CHAT, body)
         except ApiError as refusal:
             if _is_too_long(refusal) and part.halves():
                 return await self._read_all(part.halves())
@@ -131,8 +132,7 @@ class Extractor:
         body = {"temperature": 0, "max_tokens": MAX_TOKENS} | task.fields
         if task.quote and not images:
             body["structured_outputs"] = {**task.fields.get("structured_outputs", {}), "quote": True}
-        named = {"name": "record", "schema": schema, "strict": True}
-        response_format = {"type": "json_schema", "json_schema": named}
+        response_format = strict_format("record", schema)
         return body | {"messages": messages, "response_format": response_format, "evidence": True}
 
 

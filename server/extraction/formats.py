@@ -16,10 +16,12 @@ import lxml.html
 import pypdfium2
 from inscriptis import get_text
 from inscriptis.html_engine import Inscriptis
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageSequence, UnidentifiedImageError
 
 from formwork.server.extraction.records import DocumentError
 from formwork.server.jsontext import NotJson, decode
+from formwork.server.media.inline import flattened
+from formwork.server.media.limits import FORMATS
 
 IMAGE_SIDE = 2048
 """The longer side of an image as it is sent, at most."""
@@ -39,13 +41,9 @@ class Content:
     def add_image(self, image: Image.Image) -> None:
         if len(self.images) >= IMAGE_PAGES:
             raise DocumentError(f"It has more than {IMAGE_PAGES} pages without text. Split the file.")
-        if image.mode.startswith("I;16"):
-            image = image.point(lambda level: level / 256)
-        upright = ImageOps.exif_transpose(image).convert("RGBA")
-        upright.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-        paper = Image.new("RGB", upright.size, "white")
-        paper.paste(upright, mask=upright)
-        paper.save(encoded := io.BytesIO(), "JPEG", quality=90)
+        page = flattened(image)
+        page.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
+        page.save(encoded := io.BytesIO(), "JPEG", quality=90)
         self.images.append(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
 
 
@@ -134,7 +132,7 @@ def _pdf(data: bytes) -> Content:
 def _image(data: bytes) -> Content:
     content = Content()
     try:
-        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
         raise DocumentError("It is not a JPEG, PNG, WebP, GIF, BMP or TIFF image.") from None
     # A TIFF's frames are the pages of a scan. In the other formats they are an animation.

@@ -38,6 +38,12 @@ def error_reply(request: Request, error: ApiError) -> Response:
     return JsonReply(body, error.status, headers.get(error.status))
 
 
+def error_event(request: Request, error: ApiError) -> bytes:
+    """Ends a stream whose translator is gone. Anthropic's SDKs skip an event that has no name."""
+    body = error_body(error) if speaks_anthropic(request) else {"type": "error", **error.body()}
+    return _frame(body, named=not request.scope["path"].endswith("/completions"))
+
+
 async def refused(request: Request, error: ApiError) -> Response:
     # Not the message, which can quote the request.
     note(error=error.code)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from formwork.server.batch.concurrency import answer_patiently, in_order
 from formwork.server.body import Json
+from formwork.server.clientside import CHAT, strict_format
 from formwork.server.extraction.clients import Client
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.examples import Examples
@@ -28,7 +29,6 @@ from formwork.server.settings import EngineSettings
 Messages = str | Sequence[Mapping[str, Any] | BaseModel]
 """A conversation in Chat's shape, or the text of one user message."""
 
-_CHAT = "/v1/chat/completions"
 _QUIET_SECONDS = 2
 """Work that is quicker than this shows no progress."""
 
@@ -69,7 +69,7 @@ class BaseLLM:
     ) -> Future[None]:
         """`put` gets each chunk, on the engine's thread, and then None."""
         body = json.dumps(_body(messages, response_format, fields) | {"stream": True}).encode()
-        stream = self._session.stream(_CHAT, body, lambda event: put(ChatCompletionChunk(**event)))
+        stream = self._session.stream(CHAT, body, lambda event: put(ChatCompletionChunk(**event)))
         future = self._session.submit(stream)
         future.add_done_callback(lambda _: put(None))
         return future
@@ -90,7 +90,7 @@ class BaseLLM:
         return self._in_order(futures, inputs, progress)
 
     async def _chat(self, body: Json, response_format: Any) -> ChatCompletion:
-        return read_completion(await answer_patiently(self._session.answer, _CHAT, body), response_format)
+        return read_completion(await answer_patiently(self._session.answer, CHAT, body), response_format)
 
     def _in_order(
         self, futures: Iterator[Future], source: Any, progress: bool
@@ -129,12 +129,7 @@ def _body(messages: Messages, response_format: Any, fields: Json) -> Json:
     if isinstance(response_format, type):
         if not issubclass(response_format, BaseModel):
             raise TypeError(f"response_format must be a dict or a Pydantic class, not {response_format}.")
-        named = {
-            "name": response_format.__name__,
-            "schema": response_format.model_json_schema(),
-            "strict": True,
-        }
-        response_format = {"type": "json_schema", "json_schema": named}
+        response_format = strict_format(response_format.__name__, response_format.model_json_schema())
     return to_jsonable_python(fields) | {"messages": _plain(messages), "response_format": response_format}
 
 

@@ -71,6 +71,14 @@ class Evidence(_Open):
     confidence: float
     span: Span | None = None
     probabilities: Any = None
+    call: int | None = None
+
+
+class Intervention(_Open):
+    pointer: str
+    kind: str
+    original: str | None = None
+    call: int | None = None
 
 
 class _Choice(_Open):
@@ -78,6 +86,7 @@ class _Choice(_Open):
     finish_reason: FinishReason | None = None
     logprobs: Logprobs | None = None
     evidence: list[Evidence] | None = None
+    interventions: list[Intervention] | None = None
 
 
 class Choice(_Choice, Generic[Parsed]):

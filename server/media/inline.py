@@ -16,6 +16,16 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PAPER = (255, 255, 255, 255)
 
 
+def flattened(stored: Image.Image) -> Image.Image:
+    """Upright, in RGB, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I;16"):  # `convert` would clip it, which leaves a scan all white.
+        image = image.convert("I").point(lambda value: value / 257)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _PAPER), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
 class InlineImage:
     """Making one reads only the file's header, which is enough to refuse most bad images."""
 
@@ -32,14 +42,8 @@ class InlineImage:
                 raise self._refusal("has several frames or pages. Send each as an image of its own")
 
     def pixels(self) -> Image.Image:
-        """Upright, in RGB, and on white where it is transparent."""
         with self._open() as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # `convert` would clip it, which leaves a scan all white.
-                image = image.convert("I").point(lambda value: value / 257)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, _PAPER), image.convert("RGBA"))
-            return image.convert("RGB")
+            return flattened(stored)
 
     def _decode(self, url: str) -> bytes:
         header, _, text = url.strip().partition(",")

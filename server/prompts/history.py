@@ -18,6 +18,10 @@ _BLANK = " "
 """The text of a turn that only a template needs. Some refuse an empty one."""
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def with_results_matched(messages: list[Json]) -> list[Json]:
     """Each call gets an id of nine characters, which some templates insist on, and each result a name.
 
@@ -194,7 +198,7 @@ def _arguments_object(call: Json) -> Json:
 
 def _arguments_text(call: Json) -> str:
     arguments = call["function"].get("arguments") or "{}"
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return arguments if isinstance(arguments, str) else as_json(arguments)
 
 
 def _without(message: Json, key: str) -> Json:

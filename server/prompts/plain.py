@@ -12,7 +12,7 @@ from typing import NamedTuple
 from formwork.grammar.constraints import JsonSchema, ToolCalls
 from formwork.grammar.tools.formats import PLAIN
 from formwork.server.body import Json
-from formwork.server.prompts.history import text_with_calls
+from formwork.server.prompts.history import as_json, text_with_calls
 
 
 class Turn(NamedTuple):
@@ -47,7 +47,7 @@ def plain_messages(
 def _describe(tools: Sequence[Json], constraint: ToolCalls) -> str:
     fields = ("name", "description", "parameters")
     lines = ["You can call these tools:"]
-    lines += [_json({field: tool[field] for field in fields if tool.get(field)}) for tool in tools]
+    lines += [as_json({field: tool[field] for field in fields if tool.get(field)}) for tool in tools]
     lines.append(f"To call a tool, reply with only {PLAIN.write([('NAME', '{...}')])}")
     if constraint.parallel:
         lines.append("Put each call on its own line.")
@@ -104,7 +104,7 @@ def _outline(answer: JsonSchema) -> str:
     """How an answer starts. The schema may be broken, which is for the compiler to report."""
     match json.loads(answer.text):
         case {"properties": dict(properties)} if properties:
-            return f"JSON that starts {{{_json(next(iter(properties)))}"
+            return f"JSON that starts {{{as_json(next(iter(properties)))}"
     return "the JSON schema."
 
 
@@ -118,7 +118,7 @@ def _turns(messages: Sequence[Json]) -> list[Turn]:
         if role == "tool":
             text = _result(names.get(message.get("tool_call_id"), "the tool"), text)
         called = tuple(call["function"]["name"] for call in calls)
-        turns.append(Turn("system" if role == "developer" else role, text, called))
+        turns.append(Turn(role, text, called))
     return _joined(turns)
 
 
@@ -133,7 +133,3 @@ def _joined(turns: Iterable[Turn]) -> list[Turn]:
         Turn(run[0].role, "\n\n".join(t.text for t in run), tuple(name for t in run for name in t.called))
         for run in runs
     ]
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -1,6 +1,5 @@
 """The steps from a request's messages and tools to those that one chat template takes."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from formwork.grammar.tools.formats import PLAIN, ToolFormat
 from formwork.server.body import Json
 from formwork.server.prompts.history import (
     Reshape,
+    as_json,
     with_arguments_as_objects,
     with_results_matched,
     with_system_note,
@@ -54,17 +54,13 @@ class Shaping:
             messages = repair(messages)
         if functions and self.listing == "system_field":
             system, *turns = with_system_note(messages, "")
-            messages, functions = [system | {"tools": _json(functions)}, *turns], []
+            messages, functions = [system | {"tools": as_json(functions)}, *turns], []
         # Several templates fail on a function without a description.
         tools = [{"type": "function", "function": {"name": "", "description": ""} | f} for f in functions]
         messages = with_content_parts(messages, self.takes_only_parts)
         return messages, tools if tools or self.needs_tool_list else None
 
     def _tool_note(self, functions: list[Json]) -> str:
-        listed = "\n".join(map(_json, functions))
+        listed = "\n".join(map(as_json, functions))
         call = self.tool_format.write([("NAME", '{"PARAMETER": "VALUE"}')])
         return f"You can call these tools:\n{listed}\n\nWrite a call in exactly this form:\n{call}"
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -15,6 +15,7 @@ from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.updates import Part, Reasoning, Update
 
+_BLOCK_TYPES = {Content: "text", Reasoning: "thinking", Arguments: "tool_use"}
 # For each type of block, the type of its deltas and the member that holds their text.
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -117,13 +118,7 @@ class MessagesTranslator(Translator[MessagesBody]):
         if isinstance(part, CallStart):
             call_id = f"toolu_{secrets.token_hex(12)}"
             return self._begin({"type": "tool_use", "id": call_id, "name": part.name, "input": {}})
-        kind = (
-            "tool_use"
-            if isinstance(part, Arguments)
-            else "thinking"
-            if isinstance(part, Reasoning)
-            else "text"
-        )
+        kind = _BLOCK_TYPES[type(part)]
         events = []
         if self._open is None or self._open["type"] != kind:
             events = self._begin({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))

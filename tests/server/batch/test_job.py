@@ -190,3 +190,32 @@ def test_a_full_queue_is_waited_out_and_a_dead_engine_ends_the_run(folder):
     with pytest.raises(BatchError, match="the engine has stopped"):
         folder.run(answer, concurrency=1)
     assert folder.outcomes() == [("a", "Hello")]
+
+
+SCHEMA_FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"choices": [{"finish_reason": "stop"}, {"finish_reason": "length"}]},
+        {"status": "incomplete"},
+        {"stop_reason": "max_tokens"},
+        {"stop_reason": "model_context_window_exceeded"},
+    ],
+)
+def test_a_cut_off_reply_of_any_route_is_invalid_under_a_constraint(folder, ending):
+    constrained = [
+        {"response_format": {"type": "json_object"}},
+        {"text": {"format": SCHEMA_FORMAT}},
+        {"output_config": {"format": SCHEMA_FORMAT}},
+        {"output_format": SCHEMA_FORMAT},
+    ]
+    free = [{"text": {"format": {"type": "text"}}}, {"output_config": {"effort": "low"}}]
+    folder.write(*(request(n, body={"prompt": ""} | body) for n, body in enumerate(constrained + free)))
+
+    async def answer(url, body):
+        return ending | {"usage": {}}
+
+    tally = folder.run(answer)
+    assert (tally.cut_off, tally.invalid) == (6, 4)

@@ -8,7 +8,7 @@ CALLS = [
     {"id": "b", "function": {"name": "weather", "arguments": {"city": "Lomé"}}},
 ]
 HISTORY = [
-    {"role": "developer", "content": "Be brief."},
+    {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Weather?"},
     {"role": "assistant", "content": None, "tool_calls": CALLS},
     {"role": "tool", "tool_call_id": "a", "content": "Sun"},
