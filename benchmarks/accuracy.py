@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import httpx
 import numpy as np
 import torch
 import typer
@@ -23,6 +22,7 @@ from benchmarks.llama_cpp import launch_peer
 from formwork.engine.options import DEFAULT_MODEL
 from formwork.server.bench.report import facts
 from formwork.server.bench.workload import Case, load_workload
+from formwork.server.clientside import CHAT, http_client, strict_format
 
 CLIENTS = 8
 CALIBRATION_BINS = 5
@@ -37,8 +37,7 @@ def request_for(case: Case, way: str) -> Json:
             f"{system['content']}\n\nAnswer in JSON that follows this schema.\n{json.dumps(case.json_schema)}"
         )
         return body | {"messages": [system | {"content": asked}, *rest]}
-    named = {"name": "record", "strict": True, "schema": case.json_schema}
-    body["response_format"] = {"type": "json_schema", "json_schema": named}
+    body["response_format"] = strict_format("record", case.json_schema)
     return (
         body if way == "peer" else body | {"evidence": True, "structured_outputs": {"quote": way == "quotes"}}
     )
@@ -46,11 +45,11 @@ def request_for(case: Case, way: str) -> Json:
 
 async def choices_for(url: str, bodies: list[Json]) -> list[Json]:
     slots = asyncio.Semaphore(CLIENTS)
-    async with httpx.AsyncClient(base_url=url, timeout=3600, trust_env=False) as client:
+    async with http_client(url, None, 3600) as client:
 
         async def ask(body: Json) -> Json:
             async with slots:
-                response = await client.post("/v1/chat/completions", json=body)
+                response = await client.post(CHAT, json=body)
             return response.raise_for_status().json()["choices"][0]
 
         # The first goes alone, so that any server has the shared prefix for the rest.

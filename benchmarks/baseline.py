@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import httpx
 import psutil
 import typer
 
 from benchmarks.launch import MODEL, Launched, free_port, launch, running
 from formwork.server.bench.workload import Case, load_workload
+from formwork.server.clientside import CHAT, http_client, strict_format
 
 CLIENTS = (1, 16)
 
@@ -35,15 +35,14 @@ def servers(model: str, baseline: Path | None) -> Iterator[tuple[str, Launched]]
 
 async def replies(url: str, cases: list[Case], clients: int, extra: dict[str, Any]) -> list[str]:
     slots = asyncio.Semaphore(clients)
-    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
+    async with http_client(url, None, 600) as client:
 
         async def ask(case: Case) -> str:
             body = {"messages": case.messages, "temperature": 0, "max_tokens": 64}
             if case.json_schema is not None:
-                named = {"name": "record", "strict": True, "schema": case.json_schema}
-                body |= {"max_tokens": 256, "response_format": {"type": "json_schema", "json_schema": named}}
+                body |= {"max_tokens": 256, "response_format": strict_format("record", case.json_schema)}
             async with slots:
-                response = await client.post("/v1/chat/completions", json=body | extra)
+                response = await client.post(CHAT, json=body | extra)
             return response.raise_for_status().json()["choices"][0]["message"]["content"]
 
         return await asyncio.gather(*map(ask, cases))

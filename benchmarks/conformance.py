@@ -23,6 +23,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from benchmarks.launch import MODEL
 from formwork.grammar.backends import Backends, Source
 from formwork.grammar.backends.source import BackendName
 from formwork.grammar.constraints import JsonSchema, KeyOrder
@@ -133,9 +134,7 @@ def report(name: str, tally: Tally) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("file", type=Path)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use"
-    )
+    parser.add_argument("--model", default=MODEL, help="whose tokenizer to use")
     parser.add_argument("--stop-token", default="<|im_end|>")
     parser.add_argument("--backends", "--engines", action="store_true", help="also run each backend alone")
     parser.add_argument("--key-order", choices=get_args(KeyOrder), default="auto")

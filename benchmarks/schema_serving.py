@@ -22,7 +22,7 @@ import httpx
 import jsonschema_rs
 
 from benchmarks.conformance import Case, read_cases
-from benchmarks.launch import launch
+from benchmarks.launch import MODEL, launch
 
 MAX_TOKENS = 160
 PATIENCE_SECONDS = 10
@@ -158,7 +158,7 @@ def main() -> int:
     parser.add_argument("mode", choices=["sample", "hostile"])
     parser.add_argument("file", type=Path, nargs="?")
     parser.add_argument("--url")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--seeds", type=int, default=3, help="replies for each schema")
     options = parser.parse_args()
     if options.mode == "sample" and options.file is None:

@@ -43,7 +43,7 @@ class Soak:
         self._jitter = random.Random(seed)
 
     def overload(self, requests: int) -> None:
-        """Sends the mix from more clients than the server takes, and waits until it is idle."""
+        """Forces a preemption, overloads the server with the mix, and waits until it is idle."""
         asyncio.run(self._send_all([crowd(KV_CACHE_TOKENS)], 1))
         asyncio.run(self._send_all(mixed_cases(requests, self._rng, self._canaries), CLIENTS))
         self._wait_until_idle()

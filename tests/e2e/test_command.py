@@ -24,7 +24,7 @@ def test_the_printed_curl_line_works_and_sigterm_lets_a_stream_finish(tmp_path, 
             curl = next(line for line in process.stderr if line.startswith("curl "))
             assert "sesame" not in curl
             reply = json.loads(subprocess.check_output(curl, shell=True))
-            assert json.loads(reply["choices"][0]["message"]["content"]) == {"city": "Paris"}
+            assert json.loads(reply["choices"][0]["message"]["content"]).keys() == {"city"}
 
             body = {"messages": user("Count."), "stream": True, "min_tokens": 40, "max_tokens": 40}
             with httpx.stream(

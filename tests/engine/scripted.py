@@ -21,8 +21,7 @@ def encode(text):
 
 
 def text_of(tokens):
-    pieces = load_vocabulary().pieces
-    return b"".join(pieces[token] for token in tokens)
+    return load_vocabulary().text_of(tokens)
 
 
 def says(reply, after="assistant\n"):

@@ -250,7 +250,7 @@ async def test_draining_finishes_what_it_can_and_fails_the_rest():
     ) as engine:
         short = asyncio.create_task(generate(engine, ask(min_tokens=3, max_tokens=3)))
         long = asyncio.create_task(generate(engine, ask(**ENDLESS)))
-        await until(lambda: engine.load().running == 2)
+        await asyncio.sleep(0)
         await engine.drain(1.5)
         assert (await short).reason == "length"
         for refused in (long, engine.submit(ask())):

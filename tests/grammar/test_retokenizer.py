@@ -39,31 +39,27 @@ def family(request, vocabulary):
     return vocabulary, Retokenizer(vocabulary)
 
 
-def joined(vocabulary, tokens):
-    return vocabulary.text_of(tokens)
-
-
 def test_text_continues_in_the_tokenizers_own_tokens(family):
     vocabulary, retokenizer = family
     tokens = encode(vocabulary, '{"name": "the café 🙂", "order_number": 12}')
     for cut in range(1, len(tokens)):
-        assert retokenizer.encode(tokens[:cut], joined(vocabulary, tokens[cut:])) == tuple(tokens[cut:])
+        assert retokenizer.encode(tokens[:cut], vocabulary.text_of(tokens[cut:])) == tuple(tokens[cut:])
 
 
 @given(st.text('name "_:\n▁é🙂', max_size=12), st.text('name "_:\n▁é🙂', max_size=12))
 def test_tokens_spell_exactly_the_text(family, before, text):
     vocabulary, retokenizer = family
-    assert joined(vocabulary, retokenizer.encode(encode(vocabulary, before), text.encode())) == text.encode()
+    assert vocabulary.text_of(retokenizer.encode(encode(vocabulary, before), text.encode())) == text.encode()
 
 
 def test_a_special_tokens_spelling_stays_text(family):
     vocabulary, retokenizer = family
     text = b"a" + vocabulary.pieces[vocabulary.stop_tokens[0]] + b"b"
     tokens = retokenizer.encode([], text)
-    assert joined(vocabulary, tokens) == text
+    assert vocabulary.text_of(tokens) == text
     assert vocabulary.special_tokens.isdisjoint(tokens)
 
 
 def test_a_partial_character_is_left_out(family):
     vocabulary, retokenizer = family
-    assert joined(vocabulary, retokenizer.encode([], "the café".encode()[:-1])) == b"the caf"
+    assert vocabulary.text_of(retokenizer.encode([], "the café".encode()[:-1])) == b"the caf"

@@ -27,8 +27,9 @@ def workers():
     ids=["crash", "memory", "processor time", "hang"],
 )
 def test_a_job_past_a_limit_is_refused_and_the_next_one_runs(workers, monkeypatch, job, words):
-    monkeypatch.setattr(worker, "WALL_SECONDS", 2)
-    with pytest.raises(ConstraintRefused, match=words):
+    with monkeypatch.context() as patch, pytest.raises(ConstraintRefused, match=words):
+        if job[0] is time.sleep:
+            patch.setattr(worker, "WALL_SECONDS", 2)
         workers.call(*job)
     assert workers.call(abs, -1) == 1
 

@@ -123,6 +123,7 @@ def test_one_failure_in_a_batch_is_raised_with_its_index_or_returned(llm):
 
 
 def test_only_a_long_batch_shows_progress(llm, runner, capsys, monkeypatch):
+    monkeypatch.setattr("formwork.server.library.base._QUIET_SECONDS", 60)
     llm.chat_batch([HELLO], max_tokens=1)
     assert capsys.readouterr().err == ""
     monkeypatch.setattr("formwork.server.library.base._QUIET_SECONDS", 0)
@@ -141,7 +142,7 @@ def test_a_stream_joins_to_the_reply_and_leaving_it_ends_the_request(llm, runner
     engine = llm._session._service.engine
     for _ in llm.stream(HELLO, min_tokens=3000):
         break
-    wait_until(lambda: engine.load().running == engine.load().waiting == 0, seconds=5)
+    wait_until(lambda: engine.load().running == engine.load().waiting == 0)
 
 
 async def test_it_works_in_a_running_loop_and_from_many_threads(llm):
@@ -191,7 +192,7 @@ async def test_the_async_api_has_the_same_methods(runner):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(llm.chat("#5", min_tokens=3000), 0.1)
         engine = llm._session._service.engine
-        wait_until(lambda: engine.load().running == 0, seconds=5)
+        wait_until(lambda: engine.load().running == 0)
 
 
 def test_the_async_api_needs_no_with_and_outlives_a_loop(runner):

@@ -141,7 +141,7 @@ def test_the_input_is_never_overwritten():
 
 def test_a_killed_run_of_the_real_model_resumes(monkeypatch):
     body = {"messages": MESSAGES, "temperature": 0, "structured_outputs": {"regex": "[0-9]{12}"}}
-    write_requests(*[{"body": body | {"speculate": False}}] * 8)
+    write_requests(*[{"body": body | {"speculate": False}}] * 40)
     flags = [f"--model={MODEL}", "--kv-cache-tokens=1024"]
     command = [Path(sys.executable).with_name("formwork"), "batch", "in.jsonl", "-o", "out.jsonl", *flags]
     output = Path("out.jsonl")
@@ -156,6 +156,6 @@ def test_a_killed_run_of_the_real_model_resumes(monkeypatch):
     assert batch(*flags).exit_code == 0
 
     rows = read_rows()
-    assert 0 < len(before) < len(rows) == 8
+    assert 0 < len(before) < len(rows) == 40
     assert before.items() <= rows.items()
     assert all(row["response"]["body"]["choices"][0]["message"]["content"].isdigit() for row in rows.values())

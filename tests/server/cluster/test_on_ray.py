@@ -64,6 +64,7 @@ def test_an_earlier_response_is_found_again(client):
             model="any",
             input=f"Say {turn}.",
             max_output_tokens=2,
+            temperature=0,
             previous_response_id=earlier and earlier.id,
         )
         assert earlier.output_text

@@ -98,13 +98,16 @@ def test_a_large_prompt_is_tokenized_while_others_are_served(server, monkeypatch
 
 def test_shutdown_stops_admission_finishes_what_it_can_and_fails_the_rest():
     with scripted_server(seconds_a_pass=0.02, shutdown_seconds=3) as server, ThreadPoolExecutor() as pool:
+        draining = threading.Event()
+        server.runner.before_pass = lambda _: draining.wait(20)
         endless = pool.submit(server.chat, **ENDLESS, stream=True)
-        short = pool.submit(server.chat, min_tokens=20, max_tokens=20, speculate=False)
-        wait_for_load(server, 2, 0)
+        short = pool.submit(server.chat, min_tokens=3, max_tokens=3, speculate=False)
+        wait_until(lambda: len(server.requests) == 2)
         server.stop()
         wait_until(lambda: server.http.get("/health").status_code == 503)
+        draining.set()
         assert refusal(server.chat(), 503)["code"] == "unavailable"
-        assert short.result().json()["usage"]["completion_tokens"] == 20
+        assert short.result().json()["usage"]["completion_tokens"] == 3
         assert events_of(endless.result())[-1]["error"]["code"] == "unavailable"
 
 

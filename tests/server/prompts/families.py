@@ -81,11 +81,11 @@ class Speaker(Scripted):
 
     @property
     def prompt(self):
-        return self._text(self.requests[-1].prompt).decode()
+        return self._vocabulary.text_of(self.requests[-1].prompt).decode()
 
     def say(self, reply):
         def script(context):
-            written = self._text(context[len(self.requests[-1].prompt) :])
+            written = self._vocabulary.text_of(context[len(self.requests[-1].prompt) :])
             rest = reply.encode()[len(written) :] if reply.encode().startswith(written) else b""
             logits = np.zeros(self._vocabulary.size, np.float32)
             logits[self._vocabulary.stop_tokens[0]] = 20
@@ -107,9 +107,6 @@ class Speaker(Scripted):
         assert "".join(streamed) == "".join(call["arguments"] for call in calls)
         made = [(call["name"], json.loads(call["arguments"])) for call in calls]
         return message.get("reasoning_content"), message["content"], made
-
-    def _text(self, tokens):
-        return self._vocabulary.text_of(tokens)
 
 
 @contextmanager
