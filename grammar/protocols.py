@@ -86,13 +86,13 @@ class Guide(Protocol):
     def fill_mask(self, mask: Bitmask) -> None:
         """Overwrite one row with the tokens that may be sampled. It is all zeros at a dead end.
 
-        `accept` can still refuse one: it may fail a value check, or start a value that needs rewriting.
+        `accept` can still refuse one: it may fail a value check, or end a value that needs rewriting.
         """
 
     def accept(self, token: int) -> bool:
         """Advance, or return False and stay put if the token is illegal or fails a value check.
 
-        A stop token is accepted only after a valid document.
+        A stop token is accepted only after a valid document. Others may be beyond `conforming`.
         """
 
     def recover(self, refused: int | None) -> int:

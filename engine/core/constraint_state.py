@@ -57,6 +57,11 @@ class ConstraintState:
         return self._guide_start + max(final, len(self._written))
 
     @property
+    def is_in_form(self) -> bool:
+        """False while the model writes a value in its own form."""
+        return self.guide.conforming == len(self.tokens) - self._guide_start
+
+    @property
     def holds_back_stop(self) -> bool:
         return len(self.tokens) < self._request.min_tokens
 
@@ -152,7 +157,7 @@ def start_guide(request: Request, grammar: Grammar, written: tuple[int, ...], ro
     """A guide at the end of `written`, for an answer of at most `room` more tokens."""
     close_within = room + len(written) if request.close_on_length else None
     guide = grammar.guide(close_within, request.source, request.leading_space, request.descriptions)
-    if not all(map(guide.accept, written)):
+    if not all(map(guide.accept, written)) or guide.conforming < len(written):
         guide.release()
         raise InvalidRequest("The message to continue is not the start of a valid reply.", "written")
     return guide

@@ -224,7 +224,7 @@ class Sequence:
         position, value = len(state.tokens), state.value() if state.constrained else None
         if not self._accept(pick, value):
             return
-        if value is None or not self._scoring.searches(value):
+        if value is None or not self._scoring.searches(value) or not state.is_in_form:
             self._search = None
             return
         search = self._search or EnumSearch(position, self._vocabulary.pieces)

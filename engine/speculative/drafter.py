@@ -8,7 +8,7 @@ from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.core.host_time import Stopwatch
 from formwork.engine.core.scheduled import Draft, LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget
-from formwork.engine.core.sequence import Sequence
+from formwork.engine.core.sequence import FINISHED, Sequence
 from formwork.engine.speculative.cost_model import CostModel, Savings
 from formwork.engine.speculative.history import History
 from formwork.engine.speculative.proposer import Forecast, Guess, Proposer
@@ -60,6 +60,10 @@ class Drafter:
     def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
         tokens, rows = sum([each.size for each in batch]), sum([len(each.logit_rows) for each in batch])
         self._cost_model.observe(tokens, rows, seconds)
+        for scheduled in batch:
+            # No later draft will study a reply's last values.
+            if scheduled.sequence.status is FINISHED and scheduled.sequence in self._proposers:
+                self._proposers.pop(scheduled.sequence).study(scheduled.sequence.state)
         if ran_ahead:
             self._savings.fade()
         elif saved := [_passes_saved(scheduled) for scheduled in batch if scheduled.num_taken]:
@@ -113,7 +117,7 @@ class Drafter:
             pays = self._cost_model.pays(chance * guess.chance, 1, batch_size)
             if guess.token in self._vocabulary.stop_tokens or not pays:
                 break
-            if state.accept(guess.token):
+            if _accept_guess(state, forecast, guess.token):
                 return guess
             legal *= 1 - guess.chance
         return None
@@ -125,6 +129,17 @@ class Drafter:
         proposer = self._proposers[sequence]
         proposer.study(sequence.state)
         return proposer
+
+
+def _accept_guess(state: ConstraintState, forecast: Forecast, token: int) -> bool:
+    """Models seldom leave the required form, so that is guessed only at a place where this one has."""
+    was_in_form = state.constrained and state.is_in_form
+    if not state.accept(token):
+        return False
+    if was_in_form and not state.is_in_form and not forecast.has_come_before(token):
+        state.truncate(len(state.tokens) - 1)
+        return False
+    return True
 
 
 def _passes_saved(scheduled: ScheduledRequest) -> int:

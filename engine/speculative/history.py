@@ -43,6 +43,10 @@ class History:
                     odds[outcome] = odds.get(outcome, 0) + count / (total + smoothing)
         return odds
 
+    def outcomes(self, context: Hashable) -> Iterable[Outcome]:
+        entry = self.counts.get(hash(context))
+        return entry[1] if entry else ()
+
     def observe(self, contexts: Iterable[Hashable], outcome: Outcome) -> None:
         for context in contexts:
             total, counts = self.counts.get(hash(context)) or (0, {})

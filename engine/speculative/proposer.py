@@ -53,6 +53,13 @@ class Forecast:
         guesses = [Guess(token, min(chance, 1), token == predicted) for token, chance in chances.items()]
         return sorted(guesses, key=lambda guess: -guess.chance)
 
+    def has_come_before(self, token: int) -> bool:
+        """Whether a reply had this token, or followed its source, in the most specific context."""
+        outcomes = self._history.outcomes(self.contexts[-1])
+        return any(
+            self.proposals.get(each) == token if isinstance(each, str) else each == token for each in outcomes
+        )
+
     def preview(self, token: int) -> None:
         """A wrong guess in one field seldom changes what the model writes in the next."""
         if self._place:

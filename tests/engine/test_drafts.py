@@ -98,6 +98,18 @@ async def test_earlier_replies_teach_where_values_are_copied_from_but_only_under
         assert await passes("Wendeline Oakhurst", 47, "third") == cold
 
 
+async def test_a_value_in_the_wrong_form_is_drafted_too(eager):
+    def quotes_the_age(prompt):
+        person = json.loads(extracts(prompt))
+        return json.dumps(person | {"age_in_years": str(person["age_in_years"])})
+
+    async with scripted_engine(says(quotes_the_age)) as engine:
+        for name, age in [("Bo Chen", 5), ("Ida Marsh", 82), ("Tom Yi", 19), ("Ann Lee", 47)]:
+            result = await generate(engine, ask(ticket(name, age), constraint=PERSON))
+    assert json.loads(result.text)["age_in_years"] == 47
+    assert result.usage.forward_passes <= 2
+
+
 async def test_a_value_is_guessed_from_where_the_prompt_names_its_key(eager):
     prompt = "Full name: Wendeline Oakhurst\nAge in years: 47"
     async with scripted_engine(says('{"full_name": "Wendeline Oakhurst", "age_in_years": 47}')) as engine:

@@ -146,8 +146,9 @@ async def test_a_constraint_holds_for_a_given_start_and_the_rest_together():
     async with scripted_engine(says(ANN)) as engine:
         result = await generate(engine, request)
         assert (start + result.text, result.reason) == (ANN, "stop")
-        with pytest.raises(InvalidRequest, match="not the start of a valid reply"):
-            await engine.submit(ask(constraint=PERSON, written="Sure!"))
+        for written in ("Sure!", '{"full_name": "Ann", "age_in_years": "3'):
+            with pytest.raises(InvalidRequest, match="not the start of a valid reply"):
+                await engine.submit(ask(constraint=PERSON, written=written))
         assert_nothing_held(engine)
 
 

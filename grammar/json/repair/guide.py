@@ -1,14 +1,13 @@
 """A guide that lets the model finish a value in its own form, and then puts it in the required one.
 
-Only the mask is wider than the schema. A token outside the schema is refused like any other, and
-`recover` then starts a *detour*: the value's remaining tokens are collected here, and the inner guide
-never sees them. When the value ends, `recover` goes back, and the text is held to its readings.
+Only the mask is wider than the schema. A token outside the schema starts a *detour*: the value's remaining
+tokens are collected here, and the inner guide never sees them. The token that ends the value is refused.
+`recover` then goes back, and the text is held to the value's readings.
 """
 
 import json
 import re
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from formwork.grammar.guides.matching import accepted_run
@@ -29,12 +28,10 @@ from formwork.grammar.vocabulary.tokens import is_legal, mask_of
 MAX_DETOUR_TOKENS = 32
 
 
-@dataclass
-class _Detour:
+class _Detour(NamedTuple):
     value: FreeValue
-    first: int
-    """The token with which the model left the form."""
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int]
+    """From the one with which the model left the form."""
 
 
 class _Replacement(NamedTuple):
@@ -84,8 +81,8 @@ class RepairingGuide(GuideWrapper):
         )
 
     def fill_mask(self, mask: Bitmask) -> None:
-        if detour := self._detour:
-            mask[:] = self._free_tokens.any if detour.tokens else mask_of([detour.first], len(mask))
+        if self._detour:
+            mask[:] = self._free_tokens.any
             return
         self.inner.fill_mask(mask)
         if rests := self._rests():
@@ -95,17 +92,15 @@ class RepairingGuide(GuideWrapper):
             value.widen(mask, self._free_tokens)
 
     def accept(self, token: int) -> bool:
-        if detour := self._detour:
-            if (not detour.tokens and token != detour.first) or self._ends_detour(detour, token):
-                return False
-            detour.tokens.append(token)
-            return True
+        if self._detour:
+            return self._extend(self._detour, token)
         if rests := self._rests():
             piece = self._piece(token)
             if not any(rest.startswith(piece) or piece.startswith(rest) for rest in rests):
                 return False
         if not self.inner.accept(token):
-            return False
+            detour = None if rests else self._detour_for(token)
+            return detour is not None and self._extend(detour, token)
         if self._loop() or self._echo():
             self.inner.truncate(self._position - 1)
             return False
@@ -122,26 +117,23 @@ class RepairingGuide(GuideWrapper):
         if refused is not None:
             if self.inner.accept(refused):
                 return self._end_echo(echo) if (echo := self._echo()) else self._end_loop()
-            if (value := self._free_value()) and self._was_widened_for(value, refused):
-                detour = self._detour = _Detour(value, refused)
-                return (
-                    self._rewrite(detour, refused) if self._ends_detour(detour, refused) else self._position
-                )
+            if detour := self._detour_for(refused):
+                return self._rewrite(detour, refused)
         position = self.inner.recover(refused)
         self._replacement = _Replacement(0, [])
         self._forget_from(len(self._plain.text))
         return position
 
     def truncate(self, position: int) -> None:
-        if self._detour and position < self._position:
+        if self._detour and position <= self._position:
             self._detour = None
         elif self._detour:
             del self._detour.tokens[position - self._position :]
         self.inner.truncate(position)
 
     def forced_run(self) -> ForcedRun:
-        if detour := self._detour:
-            return ForcedRun([] if detour.tokens else [detour.first])
+        if self._detour:
+            return ForcedRun([])
         if rests := self._rests():
             # A closing quote or a space is left, since its token may hold what follows too.
             shared = re.sub(rb'(?<!\\)"$| $', b"", common_prefix(rests))
@@ -198,13 +190,23 @@ class RepairingGuide(GuideWrapper):
             return []
         return [option[len(written) :] for option in options if option.startswith(written)]
 
-    def _was_widened_for(self, value: FreeValue, token: int) -> bool:
+    def _detour_for(self, token: int) -> _Detour | None:
+        """An empty one, if the mask was widened for this token."""
+        if (value := self._free_value()) is None or self._is_at_limit(self._position):
+            return None
         mask = self._vocabulary.empty_mask()
         self.inner.fill_mask(mask)
-        if is_legal(mask, token) or self._is_at_limit(self._position):
-            return False
+        if is_legal(mask, token):
+            return None
         value.widen(mask, self._free_tokens)
-        return is_legal(mask, token)
+        return _Detour(value, []) if is_legal(mask, token) else None
+
+    def _extend(self, detour: _Detour, token: int) -> bool:
+        if self._ends_detour(detour, token):
+            return False
+        detour.tokens.append(token)
+        self._detour = detour
+        return True
 
     def _ends_detour(self, detour: _Detour, token: int) -> bool:
         count = len(detour.tokens)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from formwork.grammar.protocols import Intervention
-from tests.grammar.walks import decode, encode, generate, meaning, record
+from tests.grammar.walks import decode, encode, generate, legal, meaning, record
 
 TEXT = {"type": "string"}
 DATE = TEXT | {"format": "date"}
@@ -110,10 +110,11 @@ def test_only_the_mask_is_wider(grammar_of, vocabulary):
     assert not grammar_of(DATE).check('"3 March 2026"').accepted
     guide, (month,) = grammar_of(DATE).guide(), encode(vocabulary, " March")
     assert all(map(guide.accept, encode(vocabulary, '"3')))
-    assert not guide.accept(month)
-    assert guide.recover(month) == 2
+    before = legal(guide, vocabulary)
     assert guide.accept(month)
     assert (guide.conforming, guide.settled) == (2, 0)
+    guide.truncate(2)
+    assert legal(guide, vocabulary) == before
     guide.release()
 
 
