@@ -5,9 +5,12 @@ python -m benchmarks.baseline path/to/another/formwork WORKLOAD.jsonl ... [--cou
 
 import asyncio
 import json
+import secrets
+import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,18 +22,15 @@ from formwork.server.bench.workload import Case, load_workload
 from formwork.server.clientside import CHAT, http_client, strict_format
 
 CLIENTS = (1, 16)
+ROUNDS = 7
 
 
-def servers(model: str, baseline: Path | None) -> Iterator[tuple[str, Launched]]:
-    """This checkout's server, and then the baseline's. Only one runs at a time."""
-    with launch("serve", model) as server:
-        yield "this", server
-    if baseline:
-        port = free_port()
-        command = [baseline, "serve", model, f"--port={port}", "--log-level=warning"]
-        process = psutil.Popen(command, stdin=subprocess.DEVNULL)
-        with running(Launched(f"http://127.0.0.1:{port}", process)) as server:
-            yield "baseline", server
+def launch_baseline(command: Path, model: str) -> AbstractContextManager[Launched]:
+    port = free_port()
+    process = psutil.Popen(
+        [command, "serve", model, f"--port={port}", "--log-level=warning"], stdin=subprocess.DEVNULL
+    )
+    return running(Launched(f"http://127.0.0.1:{port}", process))
 
 
 async def replies(url: str, cases: list[Case], clients: int, extra: dict[str, Any]) -> list[str]:
@@ -48,6 +48,22 @@ async def replies(url: str, cases: list[Case], clients: int, extra: dict[str, An
         return await asyncio.gather(*map(ask, cases))
 
 
+def compare(urls: list[str], cases: list[Case], clients: int, extra: dict[str, Any]) -> tuple[float, int]:
+    """The first server's speed over the second's, and how many of their replies are the same.
+
+    They take turns, since a shared machine's speed drifts by more than two versions differ.
+    """
+    ratios, seconds, texts = [], {}, {}
+    for number in range(ROUNDS):
+        fields = extra | {"cache_salt": secrets.token_hex()}
+        for url in reversed(urls) if number % 2 else urls:
+            started = time.perf_counter()
+            texts[url] = asyncio.run(replies(url, cases, clients, fields))
+            seconds[url] = time.perf_counter() - started
+        ratios.append(seconds[urls[1]] / seconds[urls[0]])
+    return statistics.median(ratios), sum(map(str.__eq__, *texts.values()))
+
+
 def main(
     baseline: Path,
     workloads: list[Path],
@@ -55,20 +71,12 @@ def main(
     count: int = 16,
     extra: Annotated[str, typer.Option(help="JSON merged into every request.")] = "{}",
 ) -> None:
-    runs: dict[tuple[str, int], list[tuple[float, list[str]]]] = {}
-    for _, server in servers(model, baseline):
-        for path in workloads:
-            cases = load_workload(path)[:count]
-            asyncio.run(replies(server.url, cases[:1], 1, {"cache_salt": "warm-up"}))
-            for clients in CLIENTS:
-                started = time.perf_counter()
-                fields = json.loads(extra) | {"cache_salt": str(clients)}
-                texts = asyncio.run(replies(server.url, cases, clients, fields))
-                runs.setdefault((path.stem, clients), []).append((time.perf_counter() - started, texts))
     print("| Workload | Clients | Speed against the baseline | Same replies |\n|---|---|---|---|")
-    for (name, clients), ((ours, our_texts), (theirs, their_texts)) in runs.items():
-        same = sum(map(str.__eq__, our_texts, their_texts))
-        print(f"| `{name}` | {clients} | {theirs / ours:.2f} | {same} of {len(our_texts)} |")
+    with launch("serve", model) as ours, launch_baseline(baseline, model) as theirs:
+        for path, clients in product(workloads, CLIENTS):
+            cases = load_workload(path)[:count]
+            ratio, same = compare([ours.url, theirs.url], cases, clients, json.loads(extra))
+            print(f"| `{path.stem}` | {clients} | {ratio:.2f} | {same} of {len(cases)} |", flush=True)
 
 
 if __name__ == "__main__":

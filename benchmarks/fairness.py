@@ -13,8 +13,8 @@ from typing import Any
 import httpx
 import typer
 
-from benchmarks.baseline import servers
-from benchmarks.launch import MODEL
+from benchmarks.baseline import launch_baseline
+from benchmarks.launch import MODEL, launch
 
 Body = dict[str, Any]
 
@@ -81,8 +81,11 @@ async def report(name: str, url: str) -> None:
 def main(model: str = MODEL, baseline: Path | None = None) -> None:
     print("| Server | Heavy | Short alone, s | Short beside it, s | Heavy, s | Share | Both, s |")
     print("|---" * 7 + "|")
-    for name, server in servers(model, baseline):
-        asyncio.run(report(name, server.url))
+    with launch("serve", model) as server:
+        asyncio.run(report("this", server.url))
+    if baseline:
+        with launch_baseline(baseline, model) as server:
+            asyncio.run(report("baseline", server.url))
 
 
 if __name__ == "__main__":

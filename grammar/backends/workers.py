@@ -19,7 +19,7 @@ from formwork.grammar.errors import ConstraintRefused
 
 Result = TypeVar("Result")
 
-PROCESSES = {8 << 10: 2, 128 << 10: 1, sys.maxsize: 1}
+PROCESSES = {8 << 10: 2, 128 << 10: 1, sys.maxsize: 2}
 """For jobs of up to so many bytes. A job waits only behind others of its own size."""
 CPU_SECONDS = 4
 """For one job. The server repeats part of a job that passes, so a compile can take up to twice this."""
