@@ -1,6 +1,7 @@
 """An engine on a thread and an event loop of its own, so that it needs nothing of the caller's."""
 
 import asyncio
+import atexit
 import gc
 import threading
 from collections.abc import Callable, Coroutine
@@ -53,6 +54,8 @@ class Session:
                 target=asyncio.run, args=(self._serve(engine, ready),), name="formwork-engine", daemon=True
             )
             self._thread.start()
+            # A daemon thread that is still freeing tensors as Python ends would abort the process.
+            atexit.register(self._stop_and_wait)
             ready.result()
 
     def submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
@@ -71,10 +74,10 @@ class Session:
 
     def close(self) -> None:
         """Stops, and waits until everything is freed."""
-        self.stop()
+        self._stop_and_wait()
         if self._thread is None:
             return
-        self._thread.join()
+        atexit.unregister(self._stop_and_wait)
         import torch
 
         # The engine's parts refer to each other.
@@ -101,6 +104,11 @@ class Session:
                         status = 500 if error["type"] == "server_error" else 422
                         raise ApiError(error["message"], error["param"], status=status, code=error["code"])
                     emit(event)
+
+    def _stop_and_wait(self) -> None:
+        self.stop()
+        if self._thread:
+            self._thread.join()
 
     def _running(self) -> "Service":
         if self._service is None:

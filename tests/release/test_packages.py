@@ -22,7 +22,8 @@ print(formwork.__file__, formwork.__version__)
 """
 # It has no __main__ guard, and ends without closing its last model.
 MODEL_SCRIPT = f"""
-import gc, logging, signal
+import atexit, gc, logging, signal, threading
+atexit.register(lambda: print(*(each.name for each in threading.enumerate() if "formwork" in each.name)))
 from typing import Literal
 from pydantic import BaseModel
 
