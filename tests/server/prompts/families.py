@@ -86,6 +86,8 @@ class Speaker(Scripted):
     def say(self, reply):
         def script(context):
             written = self._vocabulary.text_of(context[len(self.requests[-1].prompt) :])
+            if not reply.startswith(" "):  # A first forced run has SentencePiece's space.
+                written = written.removeprefix(b" ")
             rest = reply.encode()[len(written) :] if reply.encode().startswith(written) else b""
             logits = np.zeros(self._vocabulary.size, np.float32)
             logits[self._vocabulary.stop_tokens[0]] = 20
