@@ -5,7 +5,7 @@ from formwork.engine.cpu.families import FAMILIES
 from formwork.engine.cpu.layers.decoder import Decoder
 from formwork.engine.cpu.runner import FusedRunner
 from formwork.engine.errors import NotFusable
-from formwork.engine.models.architecture import fused_family
+from formwork.engine.models.architecture import check_stock_layers, fused_family
 from formwork.engine.models.parity import Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
@@ -19,8 +19,9 @@ INT4_TOLERANCE = 0.7
 
 def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedRunner:
     """The runner has been checked against the stock forward pass. Raises `NotFusable`."""
+    family = fused_family(checkpoint.config, FAMILIES)
     model = streamed_model(checkpoint)
-    family = fused_family(model, FAMILIES)
+    check_stock_layers(model)
     builder = Builder(checkpoint, model, options)
     decoder = family(model, builder)
     runner = FusedRunner(model, decoder, builder, options)

@@ -22,14 +22,17 @@ def refuse(config: PreTrainedConfig, reason: str) -> NoReturn:
     raise ModelRefused(f"Can't serve {name}: {reason}.")
 
 
-def fused_family(model: PreTrainedModel, families: Mapping[str, Family]) -> Family:
-    """The entry for the model's type. Its layers must be transformers' own, which that entry describes."""
-    model_type = model.config.model_type
-    if model_type not in families:
-        raise NotFusable(f"they don't cover the architecture {model_type}")
+def fused_family(config: PreTrainedConfig, families: Mapping[str, Family]) -> Family:
+    if config.model_type not in families:
+        raise NotFusable(f"they don't cover the architecture {config.model_type}")
+    return families[config.model_type]
+
+
+def check_stock_layers(model: PreTrainedModel) -> None:
+    """A family describes transformers' own layers, which a repository's code may have replaced."""
     if not type(model).__module__.startswith("transformers.models."):
-        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
-    return families[model_type]
+        name, model_type = type(model).__name__, model.config.model_type
+        raise NotFusable(f"{name} is not transformers' own model of the type {model_type}")
 
 
 def max_context(config: PreTrainedConfig) -> int:
