@@ -46,8 +46,7 @@ class Forecast:
         """Best first."""
         chances: dict[int, float] = {}
         for outcome, chance in self._history.odds(self.prior, self.contexts, self.smoothing).items():
-            token = self.proposals.get(outcome) if isinstance(outcome, str) else outcome
-            if token is not None:
+            if (token := self._token_for(outcome)) is not None:
                 chances[token] = chances.get(token, 0) + chance
         predicted = self.proposals.get(PREDICTION)
         guesses = [Guess(token, min(chance, 1), token == predicted) for token, chance in chances.items()]
@@ -55,10 +54,7 @@ class Forecast:
 
     def has_come_before(self, token: int) -> bool:
         """Whether a reply had this token, or followed its source, in the most specific context."""
-        outcomes = self._history.outcomes(self.contexts[-1])
-        return any(
-            self.proposals.get(each) == token if isinstance(each, str) else each == token for each in outcomes
-        )
+        return token in map(self._token_for, self._history.outcomes(self.contexts[-1]))
 
     def preview(self, token: int) -> None:
         """A wrong guess in one field seldom changes what the model writes in the next."""
@@ -69,6 +65,9 @@ class Forecast:
         self._previews.pop(self._place, None)
         source = next((name for name, proposed in self.proposals.items() if proposed == token), None)
         self._history.observe(self.contexts, source or ("rollback" if token is None else token))
+
+    def _token_for(self, outcome: Outcome) -> int | None:
+        return self.proposals.get(outcome) if isinstance(outcome, str) else outcome
 
 
 class Proposer:

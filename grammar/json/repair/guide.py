@@ -92,15 +92,17 @@ class RepairingGuide(GuideWrapper):
             value.widen(mask, self._free_tokens)
 
     def accept(self, token: int) -> bool:
-        if self._detour:
-            return self._extend(self._detour, token)
+        if detour := self._detour:
+            if self._ends_detour(detour, token):
+                return False
+            detour.tokens.append(token)
+            return True
         if rests := self._rests():
             piece = self._piece(token)
             if not any(rest.startswith(piece) or piece.startswith(rest) for rest in rests):
                 return False
         if not self.inner.accept(token):
-            detour = None if rests else self._detour_for(token)
-            return detour is not None and self._extend(detour, token)
+            return not rests and self._start_detour(token)
         if self._loop() or self._echo():
             self.inner.truncate(self._position - 1)
             return False
@@ -117,8 +119,8 @@ class RepairingGuide(GuideWrapper):
         if refused is not None:
             if self.inner.accept(refused):
                 return self._end_echo(echo) if (echo := self._echo()) else self._end_loop()
-            if detour := self._detour_for(refused):
-                return self._rewrite(detour, refused)
+            if (value := self._free_value()) and self._was_widened_for(value, refused):
+                return self._rewrite(_Detour(value, []), refused)
         position = self.inner.recover(refused)
         self._replacement = _Replacement(0, [])
         self._forget_from(len(self._plain.text))
@@ -190,23 +192,22 @@ class RepairingGuide(GuideWrapper):
             return []
         return [option[len(written) :] for option in options if option.startswith(written)]
 
-    def _detour_for(self, token: int) -> _Detour | None:
-        """An empty one, if the mask was widened for this token."""
-        if (value := self._free_value()) is None or self._is_at_limit(self._position):
-            return None
+    def _start_detour(self, token: int) -> bool:
+        if (value := self._free_value()) is None:
+            return False
+        # In this order, since the second test fills a mask, and drafts try many tokens.
+        if self._ends_detour(_Detour(value, []), token) or not self._was_widened_for(value, token):
+            return False
+        self._detour = _Detour(value, [token])
+        return True
+
+    def _was_widened_for(self, value: FreeValue, token: int) -> bool:
         mask = self._vocabulary.empty_mask()
         self.inner.fill_mask(mask)
-        if is_legal(mask, token):
-            return None
-        value.widen(mask, self._free_tokens)
-        return _Detour(value, []) if is_legal(mask, token) else None
-
-    def _extend(self, detour: _Detour, token: int) -> bool:
-        if self._ends_detour(detour, token):
+        if is_legal(mask, token) or self._is_at_limit(self._position):
             return False
-        detour.tokens.append(token)
-        self._detour = detour
-        return True
+        value.widen(mask, self._free_tokens)
+        return is_legal(mask, token)
 
     def _ends_detour(self, detour: _Detour, token: int) -> bool:
         count = len(detour.tokens)
