@@ -7,30 +7,19 @@ import asyncio
 import json
 import secrets
 import statistics
-import subprocess
 import time
-from contextlib import AbstractContextManager
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
-import psutil
 import typer
 
-from benchmarks.launch import MODEL, Launched, free_port, launch, running
+from benchmarks.launch import MODEL, launch
 from formwork.server.bench.workload import Case, load_workload
 from formwork.server.clientside import CHAT, http_client, strict_format
 
 CLIENTS = (1, 16)
 ROUNDS = 7
-
-
-def launch_baseline(command: Path, model: str) -> AbstractContextManager[Launched]:
-    port = free_port()
-    process = psutil.Popen(
-        [command, "serve", model, f"--port={port}", "--log-level=warning"], stdin=subprocess.DEVNULL
-    )
-    return running(Launched(f"http://127.0.0.1:{port}", process))
 
 
 async def replies(url: str, cases: list[Case], clients: int, extra: dict[str, Any]) -> list[str]:
@@ -72,7 +61,7 @@ def main(
     extra: Annotated[str, typer.Option(help="JSON merged into every request.")] = "{}",
 ) -> None:
     print("| Workload | Clients | Speed against the baseline | Same replies |\n|---|---|---|---|")
-    with launch("serve", model) as ours, launch_baseline(baseline, model) as theirs:
+    with launch("serve", model) as ours, launch("serve", model, program=baseline) as theirs:
         for path, clients in product(workloads, CLIENTS):
             cases = load_workload(path)[:count]
             ratio, same = compare([ours.url, theirs.url], cases, clients, json.loads(extra))

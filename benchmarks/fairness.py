@@ -13,7 +13,6 @@ from typing import Any
 import httpx
 import typer
 
-from benchmarks.baseline import launch_baseline
 from benchmarks.launch import MODEL, launch
 
 Body = dict[str, Any]
@@ -84,7 +83,7 @@ def main(model: str = MODEL, baseline: Path | None = None) -> None:
     with launch("serve", model) as server:
         asyncio.run(report("this", server.url))
     if baseline:
-        with launch_baseline(baseline, model) as server:
+        with launch("serve", model, program=baseline) as server:
             asyncio.run(report("baseline", server.url))
 
 

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMWORK = Path(sys.executable).with_name("formwork")
 START_SECONDS = 280
 STOP_SECONDS = 60
 
@@ -57,15 +58,10 @@ def free_port() -> int:
 
 
 @contextmanager
-def launch(*arguments: str, cwd: Path | None = None) -> Iterator[Launched]:
+def launch(*arguments: str, cwd: Path | None = None, program: Path = FORMWORK) -> Iterator[Launched]:
     """`formwork ARGUMENTS` on a free loopback port, once it is healthy."""
     port = free_port()
-    command = [
-        Path(sys.executable).with_name("formwork"),
-        *arguments,
-        f"--port={port}",
-        "--log-level=warning",
-    ]
+    command = [program, *arguments, f"--port={port}", "--log-level=warning"]
     server = Launched(f"http://127.0.0.1:{port}", psutil.Popen(command, cwd=cwd, stdin=subprocess.DEVNULL))
     with running(server):
         yield server
