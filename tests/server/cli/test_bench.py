@@ -16,7 +16,7 @@ def test_it_measures_the_real_server(live_server):
     result = bench(live_server.url, "--count=3", "--concurrency=2", "--stream", "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["requests"], report["valid"], report["failures"]) == (0, 3, 3, {})
-    assert report["field_accuracy"] > 0
+    assert report["field_accuracy"] > 0.5
     assert report["tokens_per_pass"] > 1
     assert report["first_token"]["p50"] < report["latency"]["p50"]
 
