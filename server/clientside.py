@@ -1,8 +1,9 @@
 """What the product's own clients of the API share: the library, `batch`, `extract` and `bench`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import httpx
+if TYPE_CHECKING:
+    import httpx
 
 CHAT = "/v1/chat/completions"
 
@@ -22,8 +23,11 @@ def authorization(api_key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
 
-def http_client(base_url: str, api_key: str | None, timeout_seconds: float) -> httpx.AsyncClient:
+def http_client(base_url: str, api_key: str | None, timeout_seconds: float) -> "httpx.AsyncClient":
     """It opens a connection for each request in flight, and takes no proxy from the environment."""
+    # Here, since every command imports this module, and few send requests.
+    import httpx
+
     return httpx.AsyncClient(
         base_url=base_url,
         headers=authorization(api_key) | {"Content-Type": "application/json"},

@@ -21,7 +21,6 @@ from formwork.server.cli.terminal import (
     progress,
     say,
 )
-from formwork.server.extraction.clients import local_client
 from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -113,6 +112,8 @@ def _run(job: Job, settings: EngineSettings) -> float:
 
 
 async def _run_on(engine: "EngineFront", job: Job, settings: EngineSettings) -> None:
+    from formwork.server.extraction.clients import local_client
+
     with progress(job.tally.lines, job.tally.done) as advance:
         async with local_client(engine, settings.name) as client:
             await job.run(client.answer, settings.max_running, on_row=advance)
