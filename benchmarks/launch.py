@@ -1,5 +1,6 @@
 """Runs the real command for as long as a benchmark needs it, and reads its metrics."""
 
+import secrets
 import socket
 import subprocess
 import sys
@@ -18,6 +19,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMWORK = Path(sys.executable).with_name("formwork")
 START_SECONDS = 280
 STOP_SECONDS = 60
+PORTS = range(20000, 32768)
+"""Between Ray's worker ports and the ephemeral ones, which any socket may get before a server starts."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,10 @@ class Launched:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        port = secrets.choice(PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`formwork cluster`."""
 
 import os
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,22 +13,23 @@ from formwork.server.cluster.settings import ClusterSettings
 def cluster(settings: ClusterSettings) -> None:
     """Serve a model from several replicas, on Ray Serve."""
     from formwork.server.cli.loading import fail
-    from formwork.server.http.listener import bind
+    from formwork.server.cluster.port import reserve
     from formwork.server.observability.logs import report
 
     if not find_spec("ray"):
         fail('this command needs the cluster extra. In the checkout, run: pip install ".[cluster]"')
-    if not settings.address:
-        bind(settings.host, settings.port).close()
     # Otherwise Ray drops one replica's log lines where they resemble another's.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
-    report("Joining Ray" if settings.address else "Starting Ray")
-    from formwork.server.cluster.running import ClusterFailed, run
+    with ExitStack() as reservation:
+        if not settings.address:
+            reservation.enter_context(reserve(settings.host, settings.port))
+        report("Joining Ray" if settings.address else "Starting Ray")
+        from formwork.server.cluster.running import ClusterFailed, run
 
-    try:
-        run(with_absolute_paths(settings))
-    except ClusterFailed as error:
-        fail(str(error))
+        try:
+            run(with_absolute_paths(settings), on_listening=reservation.close)
+        except ClusterFailed as error:
+            fail(str(error))
 
 
 def with_absolute_paths(settings: ClusterSettings) -> ClusterSettings:

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from ray import serve
@@ -25,7 +26,7 @@ class ClusterFailed(Exception):
     """Its message is for the user."""
 
 
-def run(settings: ClusterSettings) -> None:
+def run(settings: ClusterSettings, on_listening: Callable[[], None]) -> None:
     with suppress(KeyboardInterrupt), ExitStack() as connection:
         try:
             connection.enter_context(connect(settings.address))
@@ -37,6 +38,7 @@ def run(settings: ClusterSettings) -> None:
         _check_room(settings)
         try:
             _start_proxy(settings)
+            on_listening()
             _serve(settings)
         except (RayActorError, TimeoutError) as error:
             raise ClusterFailed(f"a process of Ray Serve died or did not answer. {_ADVICE}") from error
