@@ -4,6 +4,15 @@
 #include "linear_tile.h"
 #include "quant_packing.h"
 
+// The span is a constant here, which spares each chunk the divisions of `expand_scales`.
+INLINE void load_chunk_scales(FormatInfo format, const Matrix *matrix, int panel, int first,
+                              floats scales[2]) {
+    size_t span = chunk_inputs(format), spans = (matrix->inputs + span - 1) / span;
+    const int8_t *exponents = (const int8_t *)matrix->scales.coarse + (panel * spans + first / span) * PANEL;
+    __builtin_prefetch(exponents + 32 * PANEL);
+    BOTH scales[half] = load_coarse(exponents, EXPONENT_FACTOR, half * LANES);
+}
+
 INLINE void multiply(const FormatInfo format, const Matrix *matrix, int panel, Input input,
                      const int32_t *rows, int count, floats sums[][2]) {
     Chunk chunk;
@@ -14,9 +23,11 @@ INLINE void multiply(const FormatInfo format, const Matrix *matrix, int panel, I
         chunk.groups = MIN(chunk_inputs(format), matrix->inputs - first) / format.group;
         chunk.first_group = ((size_t)panel * matrix->inputs + first) / format.group;
         chunk.records = chunk_records(format, input, first);
-        int scales = is_scaled_by_chunk(format) ? 1 : chunk.groups;
-        expand_scales(matrix, panel, first / format.group, scales, chunk.factors,
-                      chunk.factors + MAX_CHUNK_GROUPS);
+        if (is_scaled_by_chunk(format))
+            load_chunk_scales(format, matrix, panel, first, chunk.factors[0]);
+        else
+            expand_scales(matrix, panel, first / format.group, chunk.groups, chunk.factors,
+                          chunk.factors + MAX_CHUNK_GROUPS);
         multiply_chunk(format, &chunk, rows, count, sums);
     }
     if (operand_bytes(format) == 1)

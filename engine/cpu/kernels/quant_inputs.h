@@ -81,19 +81,26 @@ INLINE int32_t rounded(float x) {
     return bits - 0x4B400000;
 }
 
+// A NaN reaches the scale through the norm.
 INLINE float scale_of_shorts(const float *source, int count) {
-    return MAX(peak_of(source, count) * (1.0f / INT16_MAX),
-               norm_of(source, count) * (1 / INPUT_NORM) + 1e-30f);
+    floats squares = {0}, peaks = {0};
+    for (int i = 0; i < count; i += PANEL) {
+        floats a = AT(floats, source + i), b = AT(floats, source + i + LANES);
+        squares += multiply_add(a, a, b * b);
+        peaks = larger(peaks, larger(magnitude(a), magnitude(b)));
+    }
+    return MAX(lane_max(peaks) * (1.0f / INT16_MAX), sqrtf(lane_sum(squares)) * (1 / INPUT_NORM) + 1e-30f);
 }
 
 // Trailers are filled in place. A returned one is copied through the stack with a load that spans two
 // stores, which waits for every earlier store, and those miss the cache.
-INLINE void encode_shorts(const float *restrict source, float scale, int16_t *restrict values,
-                          Trailer *restrict trailer) {
+INLINE void encode_shorts(const int needs_total, const float *restrict source, float scale,
+                          int16_t *restrict values, Trailer *restrict trailer) {
     float inverse = 1.0f / scale;
     int32_t total = 0;
     ROLLED for (int i = 0; i < GRAIN; i++) total += values[i] = rounded(source[i] * inverse);
-    trailer->scale = scale, trailer->negated_total = -total * scale;
+    trailer->scale = scale;
+    if (needs_total) trailer->negated_total = -total * scale;
 }
 
 // `unit` is the inverse of the row's scale.
@@ -131,9 +138,9 @@ static void encode(FormatInfo format, const float *source, int inputs, Input inp
             if (operand_bytes(format) == 4)
                 memcpy(record, source, GRAIN * sizeof(float));
             else if (is_scaled_by_chunk(format))
-                encode_shorts(source, chunk_scale, (int16_t *)record, trailer);
+                encode_shorts(0, source, chunk_scale, (int16_t *)record, trailer);
             else if (operand_bytes(format) == 2)
-                encode_shorts(source, scale_of_shorts(source, GRAIN), (int16_t *)record, trailer);
+                encode_shorts(1, source, scale_of_shorts(source, GRAIN), (int16_t *)record, trailer);
             else if (format.group == GRAIN)
                 encode_bytes(GRAIN, level_bias(format), source, unit, (int8_t *)record, trailer);
             else
