@@ -4,8 +4,6 @@
 #include "projection.h"
 #include "softmax.h"
 
-#define TASKS_A_THREAD 4
-
 // Every RoPE's cosines and sines for one row.
 static void find_rotations(const Pass *pass, const Row *row, float *rotations) {
     const Segment *segment = segment_of(pass, row);

@@ -3,6 +3,10 @@
 
 #include "projection.h"
 
+// A task reads up to so many panels of the gate, then as many of the up matrix. Changing between the two
+// at every panel costs a pass of one row about 5%.
+#define RUN_PANELS 8
+
 INLINE floats activate(const Mlp *mlp, floats gate, floats up) {
     floats slope = splat(1.0f);
     if (mlp->activation == SQUARED_RELU) return either(gate < 0, (floats){0}, gate * gate) * up;
@@ -17,14 +21,20 @@ INLINE floats activate(const Mlp *mlp, floats gate, floats up) {
     return gate * sigmoid(gate * slope) * up;
 }
 
-// Line `r` of `output` gets one panel of the hidden layer of `rows[r]`. `products` are the gate and up.
-static void write_hidden_panel(const Pass *pass, const Mlp *mlp, const Product *products, int panel,
-                               const int32_t *rows, int count, float *output) {
-    _Alignas(CACHE_LINE) Sums gates[ROW_BLOCK], ups[ROW_BLOCK];
+// Into how many runs a hidden layer's panels are split. Every thread gets the same number.
+static int count_runs(const Pass *pass, const Mlp *mlp) {
+    int panels = mlp->gate->matrix.panels, threads = pass->member.threads;
+    int each = (panels + RUN_PANELS * threads - 1) / (RUN_PANELS * threads);
+    return MIN(panels, threads * MAX(each, TASKS_A_THREAD));
+}
+
+// Turns one panel of the gate's output into the hidden layer. `products` are the gate and up.
+static void activate_panel(const Pass *pass, const Mlp *mlp, const Product *products, int panel,
+                           const int32_t *rows, int count) {
+    _Alignas(CACHE_LINE) Sums ups[ROW_BLOCK];
     const Sums ones = {splat(1.0f), splat(1.0f)};
     for (int first = 0; first < count; first += ROW_BLOCK) {
         int size = MIN(ROW_BLOCK, count - first);
-        compute_panel(pass, products, panel, rows + first, size, gates);
         if (mlp->up) compute_panel(pass, products + 1, panel, rows + first, size, ups);
         for (int r = 0; r < size; r++) {
             const floats *up = mlp->up ? ups[r] : ones;
@@ -33,18 +43,27 @@ static void write_hidden_panel(const Pass *pass, const Mlp *mlp, const Product *
                 float *inputs = line(pass->work->layer_inputs, pass->live.rows[first + r], stride);
                 up = (const floats *)(inputs + mlp->layer_input_at + panel * PANEL);
             }
-            floats *target = (floats *)(line(output, first + r, stride_of(mlp->gate)) + panel * PANEL);
-            for (int half = 0; half < 2; half++) target[half] = activate(mlp, gates[r][half], up[half]);
+            floats *gate = (floats *)line(products->output, first + r, stride_of(mlp->gate)) + 2 * panel;
+            for (int half = 0; half < 2; half++) gate[half] = activate(mlp, gate[half], up[half]);
         }
     }
 }
 
+// Line `r` of the gate's output gets one run of the hidden layer of `rows[r]`.
+static void write_hidden_run(const Pass *pass, const Mlp *mlp, const Product *products, int run,
+                             const int32_t *rows, int count) {
+    int panels = mlp->gate->matrix.panels, runs = count_runs(pass, mlp);
+    int first = run * panels / runs, end = (run + 1) * panels / runs;
+    for (int panel = first; panel < end; panel++) write_panel(pass, products, panel, rows, count);
+    for (int panel = first; panel < end; panel++) activate_panel(pass, mlp, products, panel, rows, count);
+}
+
 static void run_mlp(Pass *pass, const Mlp *mlp, const float *norm) {
     const Workspace *work = pass->work;
-    Product products[] = {{mlp->gate}, {mlp->up}};
+    Product products[] = {{mlp->gate, work->mixed}, {mlp->up}};
     encode(pass, products, 2, work->residual, pass->live.count, norm);
-    EACH_TASK(pass, panel, mlp->gate->matrix.panels)
-        write_hidden_panel(pass, mlp, products, panel, work->counting, pass->live.count, work->mixed);
+    int runs = count_runs(pass, mlp);
+    EACH_TASK(pass, run, runs) write_hidden_run(pass, mlp, products, run, work->counting, pass->live.count);
     project_update(pass, mlp->down);
 }
 
@@ -90,29 +109,30 @@ static void sort_choices(const Workspace *work, const Mixture *mixture, int choi
     *work->assignment_count = assignments;
 }
 
-// A loop's task count can't depend on the routing, so there is a task for each panel of the most experts
-// that could be in use, and the real panels are spread evenly over them. Null for a task that has none.
-static const Assignment *assignment_of(const Workspace *work, int task, int most, int panels, int *panel) {
+// A loop's task count can't depend on the routing, so there is a task for each part of the most experts
+// that could be in use, and the real parts are spread evenly over them. Null for a task that has none.
+static const Assignment *assignment_of(const Workspace *work, int task, int most, int parts, int *part) {
     int64_t used = *work->assignment_count, item = task * used / most;
-    *panel = item % panels;
-    return (task + 1) * used / most > item ? work->assignments + item / panels : NULL;
+    *part = item % parts;
+    return (task + 1) * used / most > item ? work->assignments + item / parts : NULL;
 }
 
 // `work->expert_outputs` gets the result of each choice, by place.
 static void run_experts(Pass *pass, const Mixture *mixture, const float *norm) {
     const Workspace *work = pass->work;
     const Mlp *any = mixture->experts[0];
-    int choices = pass->live.count * mixture->top_k, most = MIN(choices, mixture->count), panel;
+    int choices = pass->live.count * mixture->top_k, most = MIN(choices, mixture->count);
+    int runs = count_runs(pass, any), run, panel;
     Product hidden[] = {{any->gate}, {any->up}}, down = {any->down};
 
     encode(pass, hidden, 2, work->residual, pass->live.count, norm);
-    EACH_TASK(pass, task, most * any->gate->matrix.panels) {
-        const Assignment *share = assignment_of(work, task, most, any->gate->matrix.panels, &panel);
+    EACH_TASK(pass, task, most * runs) {
+        const Assignment *share = assignment_of(work, task, most, runs, &run);
         if (!share) continue;
         const Mlp *expert = mixture->experts[share->expert];
         hidden[0].linear = expert->gate, hidden[1].linear = expert->up;
-        write_hidden_panel(pass, expert, hidden, panel, work->chosen_rows + share->first, share->count,
-                           line(work->mixed, share->first, stride_of(any->gate)));
+        hidden[0].output = line(work->mixed, share->first, stride_of(any->gate));
+        write_hidden_run(pass, expert, hidden, run, work->chosen_rows + share->first, share->count);
     }
     encode(pass, &down, 1, work->mixed, choices, NULL);
     EACH_TASK(pass, task, most * any->down->matrix.panels) {

@@ -14,6 +14,7 @@
 
 #define MAX_THREADS 256
 #define SPINS 4096
+#define TASKS_A_THREAD 4  // A loop needs about so many for threads to make up for a slow one.
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic int64_t value;
