@@ -1,6 +1,9 @@
+import math
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from formwork.engine.speculative.drafter import Drafter
 from formwork.grammar.vocabulary import Vocabulary
 from tests.model import load_vocabulary
 
@@ -15,3 +18,20 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def vocabulary() -> Vocabulary:
     return load_vocabulary()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _steady_clock():
+    """In this process, what an engine drafts doesn't depend on how long its steps took.
+
+    A busy core or a garbage collection would otherwise change the guesses, and so the counts, between runs.
+    """
+    observe = Drafter.observe
+
+    def observe_steady_time(drafter, batch, _seconds, ran_ahead):
+        observe(drafter, batch, 0.005 + 0.0001 * sum(each.size for each in batch), ran_ahead)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Drafter, "observe", observe_steady_time)
+        patch.setattr("formwork.engine.core.host_time.SLOW_OVERTIME_SECONDS", math.inf)
+        yield

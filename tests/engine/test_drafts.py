@@ -40,7 +40,7 @@ def features(random):
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Every guess is fed to the model, so that the tests don't depend on timings."""
+    """Every guess is fed to the model, however doubtful."""
     monkeypatch.setattr(CostModel, "pays", lambda *_: True)
     monkeypatch.setattr(CostModel, "may_pay", lambda *_: True)
 

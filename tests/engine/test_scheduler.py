@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
+from formwork.engine.core import host_time
 from formwork.engine.core.constraint_state import ConstraintState
+from formwork.engine.core.host_time import SLOW_OVERTIME_SECONDS
 from formwork.engine.errors import EngineError, InvalidRequest, Overloaded, PromptTooLong, Unavailable
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema
@@ -149,6 +151,7 @@ async def test_others_go_on_while_a_slow_mask_is_filled(monkeypatch, leaves):
         fill_mask(reply, mask)
 
     monkeypatch.setattr(ConstraintState, "fill_mask", slow_then_stuck)
+    monkeypatch.setattr(host_time, "SLOW_OVERTIME_SECONDS", SLOW_OVERTIME_SECONDS)
     async with scripted_engine(says(ANN), speculate=False) as engine:
         slow = asyncio.create_task(generate(engine, ask(constraint=PERSON)))
         await until(held.is_set)
@@ -179,7 +182,7 @@ async def test_being_set_aside_does_not_change_a_reply(monkeypatch, shape):
         return [(result.ids, result.reason) for result in results]
 
     usual = await replies()
-    monkeypatch.setattr("formwork.engine.core.host_time.SLOW_OVERTIME_SECONDS", -1)
+    monkeypatch.setattr(host_time, "SLOW_OVERTIME_SECONDS", -1)
     assert await replies() == usual
 
 
