@@ -1,7 +1,6 @@
 """An engine on a thread and an event loop of its own, so that it needs nothing of the caller's."""
 
 import asyncio
-import atexit
 import gc
 import threading
 from collections.abc import Callable, Coroutine
@@ -55,7 +54,8 @@ class Session:
             )
             self._thread.start()
             # A daemon thread that is still freeing tensors as Python ends would abort the process.
-            atexit.register(self._stop_and_wait)
+            # `atexit` is too late: by then the thread pools have shut down under a running step.
+            threading._register_atexit(self._stop_and_wait)  # type: ignore[attr-defined]
             ready.result()
 
     def submit(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
@@ -77,7 +77,6 @@ class Session:
         self._stop_and_wait()
         if self._thread is None:
             return
-        atexit.unregister(self._stop_and_wait)
         import torch
 
         # The engine's parts refer to each other.

@@ -2,9 +2,12 @@ import asyncio
 import gc
 import json
 import re
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -174,6 +177,26 @@ def test_everything_is_freed(runner, closed):
     wait_until(lambda: not alive() - before, seconds=10)
     gc.collect()
     assert engine() is None
+
+
+LEAVES_A_STREAM_OPEN = """
+import formwork.engine.loading
+from tests.engine.scripted import ScriptedRunner, says, scripted_engine
+
+runner = ScriptedRunner(says("Hello"))
+runner.seconds_a_pass = 0.01
+formwork.engine.loading.load_engine = lambda *_, **__: scripted_engine(runner)
+llm = formwork.LLM()
+chunks = llm.stream("Hi", min_tokens=3000)
+print(next(chunks).choices[0].delta.role)
+"""
+
+
+def test_a_script_may_end_in_mid_reply():
+    command = [sys.executable, "-c", LEAVES_A_STREAM_OPEN]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "assistant\n")
+    assert "Traceback" not in ended.stderr
 
 
 async def test_the_async_api_has_the_same_methods(runner):
