@@ -4,27 +4,21 @@
 #include "linear_tile.h"
 #include "quant_packing.h"
 
-// The span is a constant here, which spares each chunk the divisions of `expand_scales`.
-INLINE void load_chunk_scales(FormatInfo format, const Matrix *matrix, int panel, int first,
-                              floats scales[2]) {
-    size_t span = chunk_inputs(format), spans = (matrix->inputs + span - 1) / span;
-    const int8_t *exponents = (const int8_t *)matrix->scales.coarse + (panel * spans + first / span) * PANEL;
-    __builtin_prefetch(exponents + 32 * PANEL);
-    BOTH scales[half] = load_coarse(exponents, EXPONENT_FACTOR, half * LANES);
-}
-
 INLINE void multiply(const FormatInfo format, const Matrix *matrix, int panel, Input input,
                      const int32_t *rows, int count, floats sums[][2]) {
     Chunk chunk;
     chunk.table = biased_table(format, matrix);
     chunk.codes = matrix->codes, chunk.stream_size = stream_bytes(format, matrix);
+    // With a constant type and span, finding a chunk's scale takes no division.
+    Factors by_chunk = {matrix->scales.coarse, .type = EXPONENT_FACTOR, .span = chunk_inputs(format)};
     memset(sums, 0, count * sizeof sums[0]);
     for (int first = 0; first < matrix->inputs; first += chunk_inputs(format)) {
         chunk.groups = MIN(chunk_inputs(format), matrix->inputs - first) / format.group;
         chunk.first_group = ((size_t)panel * matrix->inputs + first) / format.group;
         chunk.records = chunk_records(format, input, first);
         if (is_scaled_by_chunk(format))
-            load_chunk_scales(format, matrix, panel, first, chunk.factors[0]);
+            expand_factors(by_chunk, format.group, matrix->inputs, panel, first / format.group, 1,
+                           chunk.factors);
         else
             expand_scales(matrix, panel, first / format.group, chunk.groups, chunk.factors,
                           chunk.factors + MAX_CHUNK_GROUPS);
