@@ -151,6 +151,7 @@ async def test_others_go_on_while_a_slow_mask_is_filled(monkeypatch, leaves):
         fill_mask(reply, mask)
 
     monkeypatch.setattr(ConstraintState, "fill_mask", slow_then_stuck)
+    # The real threshold, which conftest.py turns off.
     monkeypatch.setattr(host_time, "SLOW_OVERTIME_SECONDS", SLOW_OVERTIME_SECONDS)
     async with scripted_engine(says(ANN), speculate=False) as engine:
         slow = asyncio.create_task(generate(engine, ask(constraint=PERSON)))
