@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: serve extract test test-lowest lint bench gpu gpu-kit
+.PHONY: serve extract test test-slow test-lowest lint bench gpu gpu-kit
 
 # make serve ARGS="Qwen/Qwen3-4B --port 9000"
 serve: .venv/.installed
@@ -18,9 +18,12 @@ test: .venv/.installed-for-tests
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest -m "not alone" $(IN_PARALLEL)
+	$(BIN)/pytest -m "not alone and not slow" $(IN_PARALLEL)
 	$(BIN)/pytest -m alone tests/server/cluster
 endif
+
+test-slow: .venv/.installed-for-tests
+	$(BIN)/pytest -m slow $(IN_PARALLEL)
 
 # The lowest versions that pyproject.toml allows, but for torch: another build of it takes gigabytes.
 # The newer huggingface_hub beneath them registers a pytest plugin that the lowest one lacks.
