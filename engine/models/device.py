@@ -14,8 +14,9 @@ from formwork.engine.weights.checkpoint import Checkpoint
 
 
 def choose_device(name: str) -> torch.device:
+    """The device that `--device` names. A card has an index, since `set_device` refuses one without."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
         raise ModelRefused(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
