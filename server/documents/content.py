@@ -1,0 +1,86 @@
+"""What reading a document gives: its text, its images, what is missing, and where each word stands."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of the page."""
+
+
+class DocumentError(Exception):
+    """One document failed. The message is a sentence about "it", such as "It has no text."."""
+
+
+class Place(NamedTuple):
+    page: int
+    """Counted from 1. In a mail, it is the page of the attachment that holds the text."""
+    box: Box
+
+
+class PlacedWord(NamedTuple):
+    start: int
+    end: int
+    place: Place
+
+
+@dataclass
+class Content:
+    text: str = ""
+    """Every line ends with "\\n" alone."""
+    images: list[str] = field(default_factory=list)
+    """Data URLs of the pictures that are left to a model that takes images."""
+    missing: list[str] = field(default_factory=list)
+    """A sentence for each part that could not be read, which neither `text` nor `images` has."""
+    # One entry a word, in the order of the text. Arrays take a tenth of the memory of tuples.
+    _starts: array = field(default_factory=lambda: array("q"), repr=False)
+    _ends: array = field(default_factory=lambda: array("q"), repr=False)
+    _pages: array = field(default_factory=lambda: array("i"), repr=False)
+    _boxes: array = field(default_factory=lambda: array("f"), repr=False)
+
+    def locate(self, start: int, end: int) -> Place | None:
+        """The page on which `text[start:end]` begins, and the box around its words there.
+
+        None where the text has no pages.
+        """
+        words = range(bisect_right(self._ends, start), bisect_left(self._starts, end))
+        if not words:
+            return None
+        page = self._pages[words[0]]
+        boxes = [self._boxes[4 * word : 4 * word + 4] for word in words if self._pages[word] == page]
+        left, top, right, bottom = ([round(share, 4) for share in side] for side in zip(*boxes, strict=True))
+        return Place(page, (min(left), min(top), max(right), max(bottom)))
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it holds."""
+        return 2 * len(self.text) + sum(map(len, self.images)) + 36 * len(self._pages)
+
+    @classmethod
+    def of_page(cls, text: str, words: Iterable[PlacedWord]) -> "Content":
+        content = cls(text)
+        for start, end, (page, box) in words:
+            content._starts.append(start)
+            content._ends.append(end)
+            content._pages.append(page)
+            content._boxes.extend(box)
+        return content
+
+    @classmethod
+    def joined(cls, sections: Iterable["Content"]) -> "Content":
+        """The sections in order, with an empty line between their texts."""
+        whole, texts, offset = cls(), [], 0
+        for section in sections:
+            whole.images += section.images
+            whole.missing += section.missing
+            if section.text.strip():
+                whole._starts.extend(start + offset for start in section._starts)
+                whole._ends.extend(end + offset for end in section._ends)
+                whole._pages += section._pages
+                whole._boxes += section._boxes
+                texts.append(section.text)
+                offset += len(section.text) + 2
+        whole.text = "\n\n".join(texts)
+        return whole

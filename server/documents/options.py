@@ -1,0 +1,26 @@
+"""How a document is to be read, and the stated limits. docs/documents.md lists them."""
+
+from dataclasses import dataclass
+
+FILE_BYTES = 200 * 2**20
+MEMORY_BYTES = 4 * 2**30
+"""The address space that reading one file may add to its worker."""
+NESTING = 10
+"""How deep attachments may lie inside attachments."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    password: str | None = None
+    """Opens an encrypted PDF. A file that needs none ignores it."""
+    vision: bool = False
+    """The model takes images, so scans and photos stay images. Otherwise they are read by OCR."""
+    pages: int = 5_000
+    """The most pages of one file."""
+    scans: int = 500
+    """The most pages and pictures of one file that are read by OCR or kept as images."""
+    seconds: int = 1_800
+    """The processor time for one file."""
+
+
+IN_REQUESTS = ReadOptions(pages=500, scans=20, seconds=90)
