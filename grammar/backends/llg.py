@@ -66,11 +66,16 @@ class LlguidanceMatcher:
         self._matcher = pristine.deep_copy()
         self._tokens: list[int] = []
         self._stopped = False
+        self._masked_at = 0
+        """The position of the last mask."""
+        self._fork: int | None = None
+        """The earliest position that the matcher has gone back to since, if that is before the mask."""
 
     def fill_mask(self, mask: Bitmask) -> None:
         if self._stopped:
             mask.fill(0)
             return
+        self._evict_stale_mask(mask)
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if self._matcher.is_error() and "NoExtensionBias" in self._matcher.get_error():
             # llguidance takes an empty mask for an error, and never leaves an error.
@@ -98,6 +103,7 @@ class LlguidanceMatcher:
         if count:
             self._matcher.rollback(count)
             del self._tokens[-count:]
+            self._note_fork()
 
     def forced_bytes(self) -> bytes:
         forced = b"" if self._stopped else self._matcher.compute_ff_bytes()
@@ -115,8 +121,24 @@ class LlguidanceMatcher:
     def reset(self) -> None:
         self._stopped = False
         self._tokens.clear()
+        self._note_fork()
         if not self._matcher.reset():
             self._matcher = self._pristine.deep_copy()
+
+    def _note_fork(self) -> None:
+        if len(self._tokens) < (self._masked_at if self._fork is None else self._fork):
+            self._fork = len(self._tokens)
+
+    def _evict_stale_mask(self, scratch: Bitmask) -> None:
+        """llguidance caches its last mask by lexer state and Earley row number, across rollbacks and resets.
+
+        Another text can reach the same two. A mask at the fork, which both texts share, replaces the entry.
+        """
+        if self._fork is not None and (since := self._tokens[self._fork :]):
+            self._matcher.rollback(len(since))
+            self._matcher.unsafe_compute_mask_ptr(scratch.ctypes.data, scratch.nbytes)
+            self._matcher.consume_tokens(since)
+        self._masked_at, self._fork = len(self._tokens), None
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
