@@ -11,7 +11,7 @@ serve: .venv/.installed
 
 # make extract ARGS="scans/ --schema schema.json --output table.xlsx"
 extract: ARGS ?= examples/invoices --schema examples/invoice.schema.json --output invoices.csv
-extract: .venv/.installed
+extract: .venv/.installed-with-ocr
 	$(BIN)/formwork extract $(ARGS)
 
 test: .venv/.installed-for-tests
@@ -61,6 +61,10 @@ gpu-kit: .venv/.installed-for-tests
 	$(PIP) --editable .
 	touch $@
 
+.venv/.installed-with-ocr: .venv/.installed
+	$(PIP) --editable '.[ocr]'
+	touch $@
+
 .venv/.installed-for-tests: .venv/.installed
-	$(PIP) --editable '.[test,cluster]'
+	$(PIP) --editable '.[test,cluster,ocr]'
 	touch $@

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 FILE_BYTES = 200 * 2**20
+CHARACTERS = FILE_BYTES
+"""In the text of one file, which a compressed one could otherwise exceed many times over."""
 MEMORY_BYTES = 4 * 2**30
 """The address space that reading one file may add to its worker."""
 NESTING = 10

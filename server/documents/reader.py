@@ -7,16 +7,14 @@ from typing import cast
 
 from formwork.grammar.worker import JobKilled, Limits, Worker, pack
 from formwork.server.documents.content import Content, DocumentError
+from formwork.server.documents.kinds import KINDS
 from formwork.server.documents.options import FILE_BYTES, MEMORY_BYTES, ReadOptions
 
 _FORMATS = "formwork.server.documents.formats"
 _BUSY_FACTOR = 4
 """A job is killed after this many times its processor time by the clock, however little of a core it got."""
 
-SUFFIXES = (
-    *(".txt", ".text", ".md", ".markdown", ".rst", ".log", ".html", ".htm", ".xhtml", ".eml", ".pdf"),
-    *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-)
+SUFFIXES = tuple(KINDS)
 """The extensions of the files that can be read."""
 
 

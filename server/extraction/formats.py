@@ -18,10 +18,9 @@ from inscriptis import get_text
 from inscriptis.html_engine import Inscriptis
 from PIL import Image, ImageSequence, UnidentifiedImageError
 
+from formwork.server.documents.pictures import FORMATS, flattened
 from formwork.server.extraction.records import DocumentError
 from formwork.server.jsontext import NotJson, decode
-from formwork.server.media.inline import flattened
-from formwork.server.media.limits import FORMATS
 
 IMAGE_SIDE = 2048
 """The longer side of an image as it is sent, at most."""

@@ -1,24 +1,33 @@
-"""Reading the rows of a CSV, XLSX or JSONL table, one at a time."""
+"""Reads the rows of a CSV file, a workbook or a JSONL file, one at a time."""
 
+import codecs
 import csv
-import datetime
+import io
 import re
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from formwork.server.documents.content import DocumentError
+from formwork.server.documents.sheets import visible_sheets
+from formwork.server.documents.text import decode
 from formwork.server.extraction.records import ExtractionError
 from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 HEADER_ROWS = 30
 """The header is looked for in this many rows, since a title or notes may come before it."""
 CELL_CHARACTERS = 100_000_000
+DECODED_BYTES = 16 * 2**20
+"""A larger CSV file that is in UTF-8 is read as a stream. Any other is decoded whole."""
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
+
+
+class NoSuchTable(ExtractionError):
+    """The file has no header with a wanted column, or no sheet of the wanted name."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +45,37 @@ def column_key(name: str) -> str:
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", name.strip()).casefold()
 
 
-def read_table(path: Path, columns: Sequence[str]) -> Iterator[Row]:
-    """The rows that are not empty. The table must have one of `columns`, by which its header is found."""
+def read_table(path: Path, columns: Sequence[str], sheet: str | None = None) -> Iterator[Row]:
+    """The rows that are not empty. The table must have one of `columns`, by which its header is found.
+
+    Of a workbook, every visible sheet that has such a column is read, or only the one named `sheet`.
+    """
+    if (reader := TABLE_READERS.get(path.suffix.lower())) is None:
+        raise ExtractionError(f"{path} must be a table: one of {', '.join(TABLE_READERS)}")
+    with _reading(path):
+        yield from (
+            _workbook(path, list(columns), sheet) if reader is _workbook else reader(path, list(columns))
+        )
+
+
+def csv_cells(path: Path, columns: Sequence[str]) -> tuple[str, list[list[str]], bool]:
+    """A CSV file's separator, all its rows, and whether it is UTF-8 with no byte-order mark."""
+    with _reading(path):
+        data = path.read_bytes()
+        text = decode(data)
+        lines = list(io.StringIO(text))
+        skipped, separator = _find_csv_header(path, lines[:HEADER_ROWS], list(columns))
+        titles = [next(csv.reader([line], delimiter=separator)) for line in lines[:skipped]]
+        rows = [cells for _, cells in _csv_rows(path, lines[skipped:], skipped, separator)]
+    return separator, titles + rows, _is_utf8(path) and not data.startswith(codecs.BOM_UTF8)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        if path.suffix.lower() not in TABLE_READERS:
-            raise ExtractionError(f"{path} must be a table: one of {', '.join(TABLE_READERS)}")
-        yield from TABLE_READERS[path.suffix.lower()](path, list(columns))
-    except UnicodeDecodeError:
-        raise ExtractionError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        yield
+    except DocumentError as error:
+        raise ExtractionError(f"can't read {path}: {str(error).rstrip('.')}") from None
     except OSError as error:
         raise ExtractionError(f"can't read {path}: {error.strerror or error}") from None
 
@@ -64,72 +96,71 @@ def _jsonl(path: Path, wanted: list[str]) -> Iterator[Row]:
 
 
 def _csv(path: Path, wanted: list[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), CELL_CHARACTERS))
-    with path.open(encoding="utf-8-sig") as file:
+    is_streamed = path.stat().st_size > DECODED_BYTES and _is_utf8(path)
+    with path.open(encoding="utf-8-sig") if is_streamed else io.StringIO(decode(path.read_bytes())) as file:
         head = list(islice(file, HEADER_ROWS))
         skipped, separator = _find_csv_header(path, head, wanted)
-        reader = csv.reader(chain(head[skipped:], file), delimiter=separator, strict=True)
+        yield from _under_header(
+            path, _csv_rows(path, chain(head[skipped:], file), skipped, separator), wanted
+        )
 
-        def placed() -> Iterator[tuple[str, list[str]]]:
-            start = skipped + 1
-            try:
-                for cells in reader:
-                    yield f"line {start}", cells
-                    start = skipped + reader.line_num + 1
-            except csv.Error as error:
-                raise ExtractionError(
-                    f"the row at line {start} of {path} has a stray quote ({error}). A cell that holds a "
-                    "quote must be in quotes, with its own quotes doubled"
-                ) from None
 
-        yield from _under_header(path, placed(), wanted)
+def _is_utf8(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8") as file:
+            while file.read(2**20):
+                pass
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _csv_rows(
+    path: Path, lines: Iterable[str], skipped: int, separator: str
+) -> Iterator[tuple[str, list[str]]]:
+    reader, start = csv.reader(lines, delimiter=separator, strict=True), skipped + 1
+    try:
+        for cells in reader:
+            yield f"line {start}", cells
+            start = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise ExtractionError(
+            f"the row at line {start} of {path} has a stray quote ({error}). A cell that holds a "
+            "quote must be in quotes, with its own quotes doubled"
+        ) from None
 
 
 def _find_csv_header(path: Path, lines: list[str], wanted: list[str]) -> tuple[int, str]:
     """The first line that names a wanted column under some separator, and that separator."""
+    csv.field_size_limit(max(csv.field_size_limit(), CELL_CHARACTERS))
     for index, line in enumerate(lines):
         # A line that is one name alone is a table of one column, in which no comma separates anything.
         for separator in _NO_SEPARATOR + _SEPARATORS:
             if _is_header(next(csv.reader([line], delimiter=separator)), wanted):
                 return index, separator
-    if any("\0" in line for line in lines):
-        raise ExtractionError(f"{path} is not UTF-8 text: save it as UTF-8")
     raise _no_column(path, wanted, [line.strip() for line in lines if line.strip()][:1])
 
 
-def _xlsx(path: Path, wanted: list[str]) -> Iterator[Row]:
-    import openpyxl
-
+def _workbook(path: Path, wanted: list[str], only: str | None = None) -> Iterator[Row]:
     found, first = False, None
     try:
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            for sheet in book.worksheets:
-                if sheet.sheet_state != "visible":
+        with path.open("rb") as file:
+            for title, cells in visible_sheets(file):
+                if only not in (None, title):
                     continue
-                # Some programs write a wrong size, which would cut the sheet short.
-                sheet.reset_dimensions()
-                rows = (
-                    (f"row {number} of sheet {sheet.title}", [_cell_text(value) for value in values])
-                    for number, values in enumerate(sheet.iter_rows(values_only=True), start=1)
-                )
+                rows = ((f"row {number} of sheet {title}", row) for number, row in enumerate(cells, start=1))
                 for header in islice(rows, HEADER_ROWS):
                     first = first or [cell for cell in header[1] if cell]
                     if _is_header(header[1], wanted):
                         found = True
                         yield from _under_header(path, chain([header], rows), wanted)
-    # lxml and ElementTree both raise a SyntaxError for bad XML.
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise ExtractionError(f"{path} can't be read as an .xlsx workbook: {error}") from None
+    except (ExtractionError, OSError):
+        raise
+    # Each library has exceptions of its own for a damaged file.
+    except Exception as error:
+        raise ExtractionError(f"{path} can't be read as an {path.suffix} workbook: {error}") from None
     if not found:
         raise _no_column(path, wanted, first or [])
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
 
 
 def _is_header(cells: list[str], wanted: list[str]) -> bool:
@@ -151,9 +182,9 @@ def _under_header(path: Path, rows: Iterator[tuple[str, list[str]]], wanted: lis
         yield Row(place, dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False)), fault)
 
 
-def _no_column(path: Path, wanted: list[str], names: Iterable[str]) -> ExtractionError:
+def _no_column(path: Path, wanted: list[str], names: Iterable[str]) -> NoSuchTable:
     begins = ", ".join(names)[:200]
-    return ExtractionError(
+    return NoSuchTable(
         f"{path} has no column {' or '.join(map(repr, wanted))}. "
         + (f"Its first row has: {begins}" if begins else "It is empty")
     )
@@ -162,7 +193,7 @@ def _no_column(path: Path, wanted: list[str], names: Iterable[str]) -> Extractio
 TABLE_READERS: dict[str, Callable[[Path, list[str]], Iterator[Row]]] = {
     ".csv": _csv,
     ".tsv": _csv,
-    ".xlsx": _xlsx,
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], _workbook),
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
 }

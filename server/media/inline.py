@@ -7,23 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from PIL import Image, ImageOps
+from PIL import Image
 
+from formwork.server.documents.pictures import FORMATS, flattened
 from formwork.server.errors import ApiError
 from formwork.server.media import limits
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_PAPER = (255, 255, 255, 255)
-
-
-def flattened(stored: Image.Image) -> Image.Image:
-    """Upright, in RGB, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I;16"):  # `convert` would clip it, which leaves a scan all white.
-        image = image.convert("I").point(lambda value: value / 257)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _PAPER), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 class InlineImage:
@@ -64,12 +54,12 @@ class InlineImage:
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         try:
-            with Image.open(io.BytesIO(self._data), formats=limits.FORMATS) as image:
+            with Image.open(io.BytesIO(self._data), formats=FORMATS) as image:
                 yield image
         except ApiError:
             raise
         except Image.UnidentifiedImageError:
-            raise self._refusal(f"is not in one of the formats {', '.join(limits.FORMATS)}") from None
+            raise self._refusal(f"is not in one of the formats {', '.join(FORMATS)}") from None
         except Image.DecompressionBombError:
             raise self._too_many_pixels() from None
         except Exception as error:  # Pillow's decoders raise many types.

@@ -4,5 +4,3 @@ IMAGES = 64
 """In one request."""
 IMAGE_BYTES = 24 * 2**20
 IMAGE_PIXELS = 80_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-"""By Pillow's names. No other decoder sees a request's bytes."""

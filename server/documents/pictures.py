@@ -1,0 +1,119 @@
+"""Scans and pictures: kept for a model that takes images, or read by OCR, or named as missing."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+from formwork.server.documents import ocr
+from formwork.server.documents.content import Content, DocumentError
+from formwork.server.documents.layout import Word, lay_out
+from formwork.server.documents.options import ReadOptions
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+"""By Pillow's names. No other decoder sees a user's bytes."""
+IMAGE_SIDE = 2048
+"""The longer side of an image as the model gets it, at most."""
+_LOGO_PIXELS = 250_000
+_ICON_SIDE = 20
+"""A picture that is no higher than this holds no legible line."""
+_PAGE_PIXELS = 2_000_000
+_PAPER = (255, 255, 255, 255)
+
+
+def flattened(stored: Image.Image) -> Image.Image:
+    """The image upright, in RGB, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I;16"):  # `convert` would clip it, which leaves a scan all white.
+        image = image.convert("I").point(lambda value: value / 257)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _PAPER), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+class Pictures:
+    """Reads the pictures of one file, its attachments included, within the limit on scans."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._left = float(options.scans)
+        self._read: dict[int, ocr.Recognized] = {}
+        """By a hash of the pixels, since a letterhead is on every page."""
+
+    def read(
+        self, draw: Callable[[], Image.Image], name: str, is_logo: bool, into: Content
+    ) -> list[Word] | None:
+        """The words that OCR finds in a picture, or None if OCR did not read it.
+
+        `into` gets the picture as an image, or a sentence that starts with `name`. A picture as small
+        as a logo is read by OCR where that is in use, and otherwise passed over.
+        """
+        if self._options.vision or not ocr.is_installed():
+            if is_logo:
+                return None
+            if not self._options.vision:
+                into.missing.append(f"{name} was not read. {ocr.ADVICE}")
+                return None
+        if self._left <= 0:
+            into.missing.append(f"{name} was not read: the limit is {self._options.scans} scanned pages.")
+            return None
+        picture = draw()
+        if self._options.vision:
+            self._left -= 1
+            into.images.append(_data_url(picture))
+            return None
+        if (key := hash(picture.tobytes())) not in self._read:
+            self._left -= min(1, picture.width * picture.height / _PAGE_PIXELS) if is_logo else 1
+            self._read[key] = ocr.recognize(picture)
+        found = self._read[key]
+        if not (found.is_legible or is_logo):
+            into.missing.append(
+                f"{name} is hard to read: it may be blurred, handwritten, or in a script that OCR lacks."
+            )
+        return found.words
+
+    def read_file(self, data: bytes) -> Content:
+        """An image file. A TIFF's frames are the pages of a scan, and other formats' an animation."""
+        pages = []
+        with _opened(data) as image:
+            frames = ImageSequence.Iterator(image) if image.format == "TIFF" else [image]
+            for number, frame in enumerate(frames, start=1):
+                if number > self._options.pages:
+                    raise DocumentError(f"It has more than the limit of {self._options.pages:,} pages.")
+                pages.append(notes := Content())
+                name = f"The scan on page {number}"
+                if words := self.read(partial(flattened, frame), name, False, notes):
+                    pages.append(lay_out(words, number))
+        return Content.joined(pages)
+
+    def read_embedded(self, data: bytes, name: str) -> Content:
+        """A picture that stands in a text. It is no page, so its words have no place."""
+        content = Content()
+        try:
+            with _opened(data) as image:
+                is_logo = image.width * image.height < _LOGO_PIXELS
+                if min(image.size) > _ICON_SIDE and (
+                    words := self.read(partial(flattened, image), name, is_logo, content)
+                ):
+                    content.text = lay_out(words, 1).text
+        except (DocumentError, OSError, Image.DecompressionBombError) as error:
+            content.missing.append(f"{name} was not read: {error}")
+        return content
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            yield image
+    except UnidentifiedImageError:
+        raise DocumentError("It is not a JPEG, PNG, WebP, GIF, BMP or TIFF image.") from None
+
+
+def _data_url(picture: Image.Image) -> str:
+    picture.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
+    picture.save(encoded := io.BytesIO(), "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
