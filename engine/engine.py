@@ -117,7 +117,7 @@ class Engine:
         """Queue a request. Whatever can be refused is refused here, before any event."""
         self._check_capacity(request)
         request = replace(
-            fit_request(request, self.info),
+            fit_request(request, self.info, self.vocabulary),
             coalesce=request.coalesce and self.options.coalesce,
             speculate=request.speculate and self.options.speculate,
         )
@@ -188,7 +188,10 @@ class Engine:
             index for index, token in enumerate(request.prompt) if token in self.vocabulary.stop_tokens
         ]
         branch_points = {index // size for index in turn_ends[:1] + turn_ends[-1:]}
-        return Allocation(BlockHashes(size, request.cache_salt, request.adapter, images), branch_points)
+        hashes = BlockHashes(
+            size, request.cache_salt, request.adapter, images, request.user, request.shared_tokens
+        )
+        return Allocation(hashes, branch_points)
 
     def _start(
         self, request: Request, choice: int, grammar: Grammar | None, stream: Stream, allocation: Allocation

@@ -50,6 +50,10 @@ class Request:
     """Text that the reply is expected to repeat. It is only a source of drafts."""
     cache_salt: str = ""
     """Requests share cached prefixes and draft history only under the same salt."""
+    user: str = ""
+    """Under one salt, users share no draft history, and no cached tokens beyond `shared_tokens`."""
+    shared_tokens: int = 0
+    """The length of the prompt's start that is the application's and not the user's: its system turn."""
     coalesce: bool = True
     speculate: bool = True
     adapter: int | None = None
@@ -74,3 +78,8 @@ class Request:
     """
     evidence: bool = False
     """Give the tokens of the answer's values their `Token.belief`."""
+
+    @property
+    def private_salt(self) -> str:
+        """The salt of what only this request's user may share."""
+        return repr((self.cache_salt, self.user))

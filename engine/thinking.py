@@ -1,11 +1,22 @@
 """The thinking that a model may write before its answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from formwork.grammar.constraints import Constraint, ToolCalls
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import mask_of
+
+ANSWER_TOKENS = 256
+"""The room for a constrained answer that only a request's own wish to think can reduce."""
+
+
+def needs_answer(constraint: Constraint | None) -> bool:
+    """Whether a reply that ends inside its thinking would fail the constraint."""
+    if isinstance(constraint, ToolCalls):
+        return constraint.required or constraint.answer is not None
+    return constraint is not None
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,13 @@ class Thinking:
         """How many tokens a block that has a budget can take, with its markup."""
         thought = max(self.budget or 0, len(self.opening_tokens(vocabulary)))
         return thought + len(self.closing_tokens(vocabulary))
+
+    def within(self, limit: int, vocabulary: Vocabulary) -> "Thinking":
+        """The block, made to leave the answer half of `limit` unless its budget leaves `ANSWER_TOKENS`."""
+        if self.budget is not None and self.most_tokens(vocabulary) + ANSWER_TOKENS <= limit:
+            return self
+        half = max(0, limit // 2 - len(self.closing_tokens(vocabulary)))
+        return replace(self, budget=half if self.budget is None else min(half, self.budget))
 
 
 class ThinkingState:

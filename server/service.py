@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -26,6 +27,7 @@ from formwork.server.observability.metrics import Metrics
 from formwork.server.offload import WorkerThread
 from formwork.server.prompts.prompter import Prompter
 from formwork.server.submission import Submission
+from formwork.server.tenants import for_tenant
 
 if TYPE_CHECKING:
     from formwork.engine.front import EngineFront
@@ -44,11 +46,14 @@ TRANSLATORS: dict[str, type[Translator]] = {
 class Service:
     """The caller holds `async with engine` on the same event loop."""
 
-    def __init__(self, engine: "EngineFront", name: str, instance: str = "") -> None:
+    def __init__(self, engine: "EngineFront", name: str, instance: str = "", thinking: str = "auto") -> None:
+        """`thinking` is auto, on or off: the default for requests."""
         self.engine = engine
         self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)
-        self.context = Context(name, engine, prompter, Store(instance))
+        self.context = Context(
+            name, engine, prompter, Store(instance), {"on": True, "off": False}.get(thinking)
+        )
         self._large = WorkerThread("large requests")
         self._checks = WorkerThread("grammar checks")
         self._started = int(time.time())
@@ -64,23 +69,23 @@ class Service:
             return await generation.whole()
 
     @asynccontextmanager
-    async def generation(self, path: str, body: bytes) -> AsyncIterator[Generation]:
+    async def generation(self, path: str, body: bytes, tenant: str = "") -> AsyncIterator[Generation]:
         """Admit a request. Leaving the block, or being cancelled at any stage, drops it from the engine."""
         arrived = time.perf_counter()
         with self._failures() as field_names:
-            translator, requests = await self._translate(path, body, field_names)
+            translator, requests = await self._translate(path, body, field_names, tenant)
             with closing(Submission(self.engine, requests)) as submission:
                 await submission.start()
                 translator.submitted = requests
                 yield Generation(translator, requests, submission, self.metrics, arrived)
 
-    async def prompt_tokens(self, path: str, body: bytes) -> list[int]:
+    async def prompt_tokens(self, path: str, body: bytes, tenant: str = "") -> list[int]:
         """The prompt that a generating route would run, whether or not it fits."""
         with self._failures() as field_names:
-            _, requests = await self._translate(path, body, field_names)
+            _, requests = await self._translate(path, body, field_names, tenant)
             return requests[0].prompt
 
-    async def decide(self, raw: bytes) -> Json:
+    async def decide(self, raw: bytes, tenant: str = "") -> Json:
         arrived = time.perf_counter()
         with self._failures() as field_names:
             field_names["prompt"] = "state"
@@ -89,7 +94,8 @@ class Service:
             body = await self._read(raw, partial(read_body, DecisionBody))
             with self._large.admit():
                 decision = await self._large.run(partial(Decision, body, self.context))
-            with closing(Submission(self.engine, decision.requests(), first_alone=True)) as submission:
+            requests = (for_tenant(request, tenant) for request in decision.requests())
+            with closing(Submission(self.engine, requests, first_alone=True)) as submission:
                 await submission.start()
                 reply = decision.reply([event async for event in submission if isinstance(event, Finish)])
         self.metrics.count_success("stop", time.perf_counter() - arrived)
@@ -113,13 +119,13 @@ class Service:
             "compile_ms": compile_ms,
         }
 
-    async def tokenize(self, raw: bytes) -> Json:
+    async def tokenize(self, raw: bytes, tenant: str = "") -> Json:
         with self._failures() as field_names:
             body = await self._read(raw, partial(read_body, TokenizeBody))
             if body.messages is None:
                 tokens = await self._large.run_if_large(len(raw), partial(body.encode, self.engine))
             else:
-                tokens = (await self._translate(CHAT, raw, field_names))[1][0].prompt
+                tokens = (await self._translate(CHAT, raw, field_names, tenant))[1][0].prompt
             return await self._large.run_if_large(len(tokens), partial(body.reply, tokens, self.engine))
 
     async def detokenize(self, raw: bytes) -> Json:
@@ -144,15 +150,17 @@ class Service:
         return await self._large.run_if_large(len(raw), partial(read, raw))
 
     async def _translate(
-        self, path: str, raw: bytes, field_names: dict[str, str]
+        self, path: str, raw: bytes, field_names: dict[str, str], tenant: str
     ) -> tuple[Translator, list[Request]]:
         if (kind := TRANSLATORS.get(path)) is None:
             raise ApiError(
                 f"The route must be one of {', '.join(TRANSLATORS)}.", status=404, code="not_found"
             )
-        translator = await self._read(raw, lambda raw: kind(read_body(kind.BODY, raw), self.context))
+        context = replace(self.context, store=self.context.store.of(tenant))
+        translator = await self._read(raw, lambda raw: kind(read_body(kind.BODY, raw), context))
         field_names.update(translator.field_names())
         requests = await self._large.run_if_large(len(raw) + translator.recalled_bytes, translator.requests)
+        requests = [for_tenant(request, tenant) for request in requests]
         if urls := translator.image_urls:
             requests = [await attach_images(self.engine.vision, requests[0], urls, field_names["prompt"])]
         return translator, requests

@@ -27,6 +27,9 @@ class EngineSettings(BaseSettings, EngineOptions):
     served_name: str | None = Field(
         None, description="The model's name in replies. By default, the last part of MODEL."
     )
+    thinking: Literal["auto", "on", "off"] = Field(
+        "auto", description="Whether a model thinks where a request doesn't say. auto leaves it to the model."
+    )
     served_model_name: str | None = Field(None, description="vLLM's name for --served-name.")
     max_model_len: int | None = Field(None, ge=2, description="vLLM's name for --max-context.")
     tensor_parallel_size: int | None = Field(None, ge=1, description="vLLM's name for --tensor-parallel.")
@@ -68,7 +71,9 @@ class Settings(EngineSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 for any free one.")
-    api_key: SecretStr | None = Field(None, min_length=1, description="Require this bearer token.")
+    api_key: list[SecretStr] = Field(
+        [], description="Require this key. Repeatable, with caches and stored responses apart for each."
+    )
     cors_origins: list[str] = Field(
         [], description="Origins whose pages may call the API, separated by commas."
     )
@@ -78,6 +83,16 @@ class Settings(EngineSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="What to log.")
     log_format: Literal["json", "text"] = Field("json", description="JSON lines, or key=value pairs.")
     log_prompts: bool = Field(False, description="Log each request's body.")
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _list_keys(cls, value: Any) -> Any:
+        """The variable has a key on each line. A key may hold any other separator."""
+        keys = value.strip().split("\n") if isinstance(value, str) else value or []
+        keys = [key.strip() if isinstance(key, str) else key for key in keys]
+        if not all(keys):
+            raise ValueError("a key must not be empty")
+        return keys
 
     @field_validator("cors_origins", mode="before")
     @classmethod

@@ -5,10 +5,11 @@ from dataclasses import replace
 from formwork.engine.errors import InvalidRequest, PromptTooLong
 from formwork.engine.protocols import RunnerInfo
 from formwork.engine.request import Request
+from formwork.engine.thinking import needs_answer
 from formwork.grammar.vocabulary import Vocabulary
 
 
-def fit_request(request: Request, info: RunnerInfo) -> Request:
+def fit_request(request: Request, info: RunnerInfo, vocabulary: Vocabulary) -> Request:
     """The request with its token limit and thinking budget settled. Raises `InvalidRequest`."""
     if not request.prompt:
         raise InvalidRequest("The prompt is empty.", "prompt")
@@ -30,11 +31,8 @@ def fit_request(request: Request, info: RunnerInfo) -> Request:
         message = f"min_tokens is {request.min_tokens}, but the reply has room for {limit} tokens."
         raise InvalidRequest(message, "min_tokens")
     thinking = request.thinking
-    if thinking and request.close_on_length:
-        # Half of the limit is kept for the document.
-        thinking = replace(
-            thinking, budget=min(limit // 2, limit if thinking.budget is None else thinking.budget)
-        )
+    if thinking and (request.close_on_length or needs_answer(request.constraint)):
+        thinking = thinking.within(limit, vocabulary)
     return replace(request, max_tokens=limit, thinking=thinking)
 
 

@@ -15,7 +15,7 @@ MEMORY = 64
 
 
 class History:
-    """Every key must hold the request's cache salt, so that no tenant's text shapes another's drafts.
+    """Every key must hold the request's `private_salt`, so that no user's text shapes another's drafts.
 
     Only the keys' hashes are kept, since a key may be large.
     """

@@ -77,7 +77,7 @@ class Proposer:
         self._history = history
         self._retokenizer = retokenizer
         self._pieces = pieces
-        self._tenant = request.cache_salt
+        self._tenant = request.private_salt
         self._schema = hash(request.constraint)
         self._prediction = request.prediction.encode(errors="replace")
         self._prompt = b"".join(pieces[token] for token in request.prompt)

@@ -5,13 +5,15 @@ import dataclasses
 from pydantic import AliasChoices, Field
 
 from formwork.engine.request import Request
-from formwork.grammar.constraints import Constraint, JsonSchema, Tool, ToolCalls
+from formwork.engine.thinking import ANSWER_TOKENS, needs_answer
+from formwork.grammar.constraints import Choice, Constraint, JsonSchema, Regex, Tool, ToolCalls
 from formwork.server.api.constraints import GivenConstraint, Index, StructuredOutputs, schema_text
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.tools import Offer, ToolFields
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.prompts.descriptions import Description, list_descriptions, missing_descriptions
+from formwork.server.prompts.history import as_json
 from formwork.server.prompts.prompter import Conversation, Prompter
 from formwork.server.prompts.thinking import Effort, ThinkingWish
 
@@ -28,15 +30,17 @@ class ConversationBody(GenerationBody, ToolFields):
     """The last message is the assistant's, and the reply goes on from its end."""
     add_generation_prompt: bool = True
     show_schema: bool | None = None
-    """Show the model the whole schema, or none of it. By default, the descriptions that the prompt lacks."""
+    """Show the model the whole schema, or none of it. By default, what it needs."""
 
     def conversation_request(
         self,
         messages: list[Json],
         answer: GivenConstraint | None,
         prompter: Prompter,
+        thinks: bool | None = None,
         logprobs: int | None = None,
     ) -> Request:
+        """`thinks` is the server's default."""
         offer = self.offered()
         messages, prefill = self._split_prefill(messages)
         functions = [tool.definition() for tool in offer.tools]
@@ -56,13 +60,16 @@ class ConversationBody(GenerationBody, ToolFields):
             calls,
             notes,
             self.chat_template_kwargs,
-            self._thinking_wish(),
+            self._thinking_wish(thinks, constraint),
             prefill,
             add_generation_prompt=self.add_generation_prompt or self.continue_final_message,
+            thinking_notes=self._thinking_notes(constraint),
         )
         prompt = prompter.render(conversation, self.PROMPT_FIELD)
+        request = self.engine_request(prompt.tokens, constraint, logprobs)
         return dataclasses.replace(
-            self.engine_request(prompt.tokens, constraint, logprobs),
+            request,
+            shared_tokens=prompter.shared_tokens(prompt) if request.user else 0,
             descriptions=tuple(description.text for description in descriptions),
             thinking=prompt.thinking,
             written=prompt.written,
@@ -78,13 +85,22 @@ class ConversationBody(GenerationBody, ToolFields):
             raise ApiError(message, "continue_final_message")
         return earlier, last["content"]
 
-    def _thinking_wish(self) -> ThinkingWish:
+    def _thinking_wish(self, default: bool | None, constraint: Constraint | None) -> ThinkingWish:
         """The first switch that is given decides whether the model thinks. An effort implies it."""
         options, effort = self.chat_template_kwargs, self.reasoning_effort
         switches = self.enable_thinking, options.get("enable_thinking"), options.get("thinking")
         implied = None if effort is None else effort != "none"
         enabled = next((switch for switch in switches if isinstance(switch, bool)), implied)
+        if enabled is None and self.thinking_budget is not None:
+            enabled = default or None
+        elif enabled is None:
+            # So small a limit was chosen for the answer, and half of it would hold no useful thought.
+            is_short = self.token_limit is not None and self.token_limit < 2 * ANSWER_TOKENS
+            enabled = False if is_short and needs_answer(constraint) else self.thinks_unasked(default)
         return ThinkingWish(enabled, None if effort == "none" else effort, self.thinking_budget)
+
+    def thinks_unasked(self, default: bool | None) -> bool | None:
+        return default
 
     def _schema_notes(
         self, schema: Constraint | None, messages: list[Json], beside_tools: bool
@@ -92,12 +108,31 @@ class ConversationBody(GenerationBody, ToolFields):
         """What to add to the prompt, and the descriptions that the model has from there alone."""
         if self.show_schema is False or not isinstance(schema, JsonSchema):
             return "", []
-        purpose = "".join(given.purpose for given in self.formats().values())
-        missing = missing_descriptions(schema.text, purpose, "\n".join(each["content"] for each in messages))
-        if beside_tools or self.show_schema:
-            lead = "Call a tool if you need one. Give your final answer as" if beside_tools else "Answer in"
-            return f"{lead} JSON that follows this schema. {purpose}".strip() + f"\n{schema.text}", missing
-        return list_descriptions(missing), missing
+        prompt = "\n".join(each["content"] for each in messages)
+        missing = missing_descriptions(schema.text, self._purpose, prompt)
+        if beside_tools:
+            return self._whole_schema(
+                schema, "Call a tool if you need one. Give your final answer as"
+            ), missing
+        return self._whole_schema(schema) if self.show_schema else list_descriptions(missing), missing
+
+    def _thinking_notes(self, constraint: Constraint | None) -> str:
+        """No mask guides a model while it thinks, so it must read what its answer will have to be."""
+        match None if self.show_schema is False else constraint:
+            case JsonSchema() as schema if not self.show_schema:
+                return self._whole_schema(schema)
+            case Choice(options):
+                return f"Answer with exactly one of these, and nothing else: {as_json(options)}"
+            case Regex(pattern):
+                return f"Your whole answer must match this regular expression: {pattern}"
+        return ""
+
+    def _whole_schema(self, schema: JsonSchema, lead: str = "Answer in") -> str:
+        return f"{lead} JSON that follows this schema. {self._purpose}".strip() + f"\n{schema.text}"
+
+    @property
+    def _purpose(self) -> str:
+        return "".join(given.purpose for given in self.formats().values())
 
 
 def tool_calls(

@@ -9,8 +9,9 @@ from formwork.grammar.constraints import Constraint, JsonSchema, ToolCalls
 from formwork.server import limits
 from formwork.server.api.constraints import ConstrainedBody, Index
 from formwork.server.api.content import Text
-from formwork.server.body import Items, Wire
+from formwork.server.body import Items, Json, Wire
 from formwork.server.errors import ApiError, unsupported
+from formwork.server.tenants import end_user
 
 
 def _none_if_unlimited(limit: Any) -> Any:
@@ -95,6 +96,12 @@ class GenerationBody(ConstrainedBody):
     """Text that the reply is expected to repeat. It changes the speed, never the answer."""
     cache_salt: str = Field("", max_length=1024)
     """Requests share cached prefixes and draft history only under the same salt."""
+    user: str | int = ""
+    """The end user. One key's users share the cached system turn and tools, and nothing else."""
+    safety_identifier: str | int = ""
+    """The same as `user`."""
+    metadata: Json = Field({})
+    """Its `user_id` is the same as `user`."""
     on_length: Literal["truncate", "close"] = "truncate"
     """With `close`, a constrained reply is steered to a valid ending within the token limit."""
     token_origins: bool = False
@@ -168,6 +175,7 @@ class GenerationBody(ConstrainedBody):
             close_on_length=self.on_length == "close" and constraint is not None,
             prediction=self.prediction.content if self.prediction else "",
             cache_salt=self.cache_salt,
+            user=end_user(vars(self)),
             coalesce=self.coalesce,
             speculate=self.speculate,
             evidence=self.evidence,

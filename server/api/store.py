@@ -2,7 +2,8 @@
 
 import secrets
 import threading
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 from cachetools import LRUCache
 
@@ -28,8 +29,17 @@ class Store:
 
     def __init__(self, instance: str = "", capacity: int = limits.STORED_BYTES) -> None:
         self._instance = instance
-        self._entries: LRUCache[str, Stored] = LRUCache(capacity, getsizeof=lambda entry: entry.size)
+        self._entries: LRUCache[tuple[str, str], Stored] = LRUCache(
+            capacity, getsizeof=lambda entry: entry.size
+        )
         self._lock = threading.Lock()
+        self._tenant = ""
+
+    def of(self, tenant: str) -> Self:
+        """A view that has only this tenant's entries. All views share the capacity."""
+        view = copy(self)
+        view._tenant = tenant
+        return view
 
     def new_id(self, prefix: str) -> str:
         """It can't be guessed, and it names this instance, so that a router can find its way back."""
@@ -39,12 +49,12 @@ class Store:
         """An entry that is larger than the whole store is not kept."""
         if entry.size <= self._entries.maxsize:
             with self._lock:
-                self._entries[key] = entry
+                self._entries[self._tenant, key] = entry
 
     def get(self, key: str) -> Stored | None:
         with self._lock:
-            return self._entries.get(key)
+            return self._entries.get((self._tenant, key))
 
     def delete(self, key: str) -> None:
         with self._lock:
-            self._entries.pop(key, None)
+            self._entries.pop((self._tenant, key), None)

@@ -15,6 +15,7 @@ from formwork.server.api.store import Store
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.media import require_vision
+from formwork.server.prompts.billing import without_billing_header
 from formwork.server.prompts.prompter import Prompter
 from formwork.server.updates import Update
 
@@ -32,6 +33,8 @@ class Context:
     engine: "EngineFront"
     prompter: Prompter
     store: Store
+    thinking: bool | None = None
+    """Whether a model thinks where a request doesn't say. None leaves it to the model."""
 
     @property
     def body_limit(self) -> int:
@@ -84,8 +87,7 @@ class Translator(ABC, Generic[Body]):
         unset = {name: value for name, value in defaults.items() if name not in self.body.model_fields_set}
         return [
             replace(
-                request,
-                prompt=self._truncated(request.prompt),
+                self._truncated(request),
                 sampling=replace(request.sampling, **unset),
                 adapter=self.context.adapter(self.body.model),
             )
@@ -96,10 +98,13 @@ class Translator(ABC, Generic[Body]):
         """The request for a conversation in Chat's shape."""
         body = self.body
         assert isinstance(body, ConversationBody)
+        messages = without_billing_header(messages) or messages
         self.image_urls = [image["url"] for message in messages for image in message.get("images", ())]
         if self.image_urls:
             require_vision(self.context.engine.vision, body.PROMPT_FIELD)
-        request = body.conversation_request(messages, self.answer, self.context.prompter, logprobs)
+        request = body.conversation_request(
+            messages, self.answer, self.context.prompter, self.context.thinking, logprobs
+        )
         source = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
         return replace(request, source=source)
 
@@ -137,15 +142,17 @@ class Translator(ABC, Generic[Body]):
     def whole(self, choices: list[Update], usages: list[Usage]) -> Json:
         """The unstreamed reply, from each choice's updates folded into one."""
 
-    def _truncated(self, prompt: list[int]) -> list[int]:
+    def _truncated(self, request: Request) -> Request:
         kept = self.body.truncate_prompt_tokens
         if kept is None:
-            return prompt
+            return request
         if self.image_urls:
             raise ApiError(
                 "`truncate_prompt_tokens` can't be combined with images.", "truncate_prompt_tokens"
             )
-        return prompt[-(self.prompt_room() if kept == -1 else kept) :]
+        prompt = request.prompt[-(self.prompt_room() if kept == -1 else kept) :]
+        dropped = len(request.prompt) - len(prompt)
+        return replace(request, prompt=prompt, shared_tokens=max(0, request.shared_tokens - dropped))
 
     def prompt_room(self) -> int:
         """The length to which a prompt is cut on request. The reply is left up to half of the context."""

@@ -51,7 +51,7 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
 
 def _parameter(name: str, field: FieldInfo, positional: bool) -> inspect.Parameter:
     # Every flag defaults to None, so that pydantic-settings can tell which were given.
-    kind: Any = str if field.annotation == SecretStr | None else field.annotation
+    kind: Any = list[str] if field.annotation == list[SecretStr] else field.annotation
     default = {True: "on", False: "off"}[field.default] if kind is bool else field.default
     explanation = field.description if default in (None, []) else f"{field.description} [default: {default}]"
     declare = typer.Argument if positional else typer.Option

@@ -3,9 +3,15 @@
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
-PROMPT_FIELDS = ("cache_salt", "model", "instructions", "system", "state", "messages", "input", "prompt")
+from formwork.server.prompts.billing import BILLING_HEADER
+from formwork.server.tenants import end_user
+
+SHARED_FIELDS = ("cache_salt", "model", "instructions", "system")
+"""What one key's users share, with the system messages that lead a conversation."""
+PRIVATE_FIELDS = ("state", "messages", "input", "prompt")
 CONSTRAINT_FIELDS = (
     *("response_format", "text", "tools", "structured_outputs", "output_config", "output_format"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -42,17 +48,32 @@ def find_owner(body: dict[str, Any]) -> str | None:
     return None
 
 
-def cache_keys(body: dict[str, Any]) -> dict[int, int]:
+def cache_keys(body: dict[str, Any], tenant: str = "") -> dict[int, int]:
+    """They are kept apart as the caches are, or the choice of a replica would confirm a guess at a prompt."""
     keys = {}
     if constraint := _serialized(body, CONSTRAINT_FIELDS):
-        keys[hash(constraint)] = COMPILE_WORTH + len(constraint)
-    prompt = _serialized(body, PROMPT_FIELDS)[:LONGEST_PREFIX]
-    key = 0
+        keys[hash((tenant, constraint))] = COMPILE_WORTH + len(constraint)
+    turns: Any = body.get("messages") or body.get("input")
+    system = list(takewhile(_is_system, turns)) if isinstance(turns, list) else []
+    if system:
+        body = body | {"messages": turns[len(system) :], "input": None}
+    shared = _serialized(body, SHARED_FIELDS) + "".join(
+        json.dumps(each, ensure_ascii=False) for each in system
+    )
+    prompt = (
+        BILLING_HEADER.sub("", shared[:LONGEST_PREFIX]) + end_user(body) + _serialized(body, PRIVATE_FIELDS)
+    )
+    prompt = prompt[:LONGEST_PREFIX]
+    key = hash(tenant)
     for end in range(PREFIX_STEP, len(prompt) + 1, PREFIX_STEP):
         # Chained, so that a key stands for the whole prefix.
         key = hash((key, prompt[end - PREFIX_STEP : end]))
         keys[key] = PREFIX_STEP
     return keys
+
+
+def _is_system(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in ("system", "developer")
 
 
 def _serialized(body: dict[str, Any], names: tuple[str, ...]) -> str:

@@ -20,6 +20,7 @@ from formwork.server.cluster.metrics import join_metrics
 from formwork.server.cluster.relay import SCOPE_KEYS, Relayed
 from formwork.server.errors import ApiError
 from formwork.server.http.exchange import Exchange, JsonReply, error_event, refused
+from formwork.server.tenants import presented_keys, tenant_of
 
 POLL_SECONDS = 4
 LARGE_BODY_BYTES = 65536
@@ -70,7 +71,7 @@ class Gateway:
         )
 
     async def _relay(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        find = partial(self._affinity, scope["path"], body)
+        find = partial(self._affinity, scope["path"], body, tenant_of(presented_keys(Request(scope).headers)))
         affinity = await asyncio.to_thread(find) if len(body) > LARGE_BODY_BYTES else find()
         call = self._respond.remote(Relayed({key: scope[key] for key in SCOPE_KEYS}, body, affinity))
         last = None
@@ -93,13 +94,13 @@ class Gateway:
             call.cancel()
             raise
 
-    def _affinity(self, path: str, body: bytes) -> Affinity:
+    def _affinity(self, path: str, body: bytes, tenant: str) -> Affinity:
         if stored := STORED_ID.fullmatch(path.removeprefix("/v1/responses/")):
             return Affinity(stored[1])
         # Whichever replica gets a malformed body says what is wrong with it.
         with suppress(ApiError):
             if isinstance(fields := parse_json(body), dict):
-                return Affinity(find_owner(fields), cache_keys(fields) if self._use_affinity else {})
+                return Affinity(find_owner(fields), cache_keys(fields, tenant) if self._use_affinity else {})
         return Affinity()
 
 

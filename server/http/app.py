@@ -34,7 +34,7 @@ def create_app(engine: "EngineFront", settings: Settings, instance: str = "") ->
     """The caller holds `async with engine` on the loop that serves it. `instance` goes into stored ids."""
     disable_created_metrics()
     app = FastAPI(title="Formwork", version=VERSION, openapi_url=None)
-    app.state.service = service = Service(engine, settings.name, instance)
+    app.state.service = service = Service(engine, settings.name, instance, settings.thinking)
     app.openapi = lambda: document(app)  # type: ignore[method-assign]
     app.include_router(guarded_routes(service, settings))
     app.include_router(open_routes(service))

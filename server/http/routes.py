@@ -3,10 +3,9 @@
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from formwork.server.api.anthropic import shapes as anthropic
@@ -17,10 +16,14 @@ from formwork.server.api.openai.responses.body import ResponseBody
 from formwork.server.api.utilities import CheckBody, DetokenizeBody, TokenizeBody, tokenizer_info
 from formwork.server.body import Json, Wire
 from formwork.server.errors import ApiError, unsupported
-from formwork.server.http.exchange import EventStream, Exchange, Handler, JsonReply, Respond, speaks_anthropic
+from formwork.server.http.exchange import EventStream, Exchange, JsonReply, Respond, speaks_anthropic
 from formwork.server.http.openapi import takes
 from formwork.server.service import TRANSLATORS, Service
 from formwork.server.settings import Settings
+from formwork.server.tenants import presented_keys, tenant_of
+
+Route = Callable[[str, bytes, Respond], Awaitable[None]]
+"""Answers a tenant's request body."""
 
 
 def open_routes(service: Service) -> APIRouter:
@@ -41,11 +44,18 @@ def open_routes(service: Service) -> APIRouter:
 
 
 def guarded_routes(service: Service, settings: Settings) -> APIRouter:
-    key = settings.api_key
-    router = APIRouter(dependencies=[Depends(key_check(key.get_secret_value()))] if key else [])
+    keys = [key.get_secret_value().encode() for key in settings.api_key]
 
-    def post(path: str, body: type[Wire], handler: Handler) -> None:
+    async def authenticate(request: Request) -> str:
+        return _tenant(request, keys)
+
+    # The two schemes only describe the headers in the OpenAPI document.
+    schemes = HTTPBearer(auto_error=False), APIKeyHeader(name="x-api-key", auto_error=False)
+    router = APIRouter(dependencies=[Depends(each) for each in (authenticate, *schemes)] if keys else [])
+
+    def post(path: str, body: type[Wire], route: Route) -> None:
         async def endpoint(request: Request) -> Response:
+            handler = partial(route, _tenant(request, keys))
             encoding = request.headers.get("content-encoding", "").lower()
             return Exchange(handler, settings.log_prompts, service.context.body_limit, encoding)
 
@@ -57,19 +67,19 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
     counted = {"object": "response.input_tokens"}
     post("/v1/responses/input_tokens", ResponseBody, partial(_count, service, "/v1/responses", counted))
     post("/v1/systemone", decisions.DecisionBody, partial(_answer, service.decide))
-    post("/v1/grammar/check", CheckBody, partial(_answer, service.check))
+    post("/v1/grammar/check", CheckBody, partial(_answer, lambda body, _: service.check(body)))
     post("/tokenize", TokenizeBody, partial(_answer, service.tokenize))
-    post("/detokenize", DetokenizeBody, partial(_answer, service.detokenize))
+    post("/detokenize", DetokenizeBody, partial(_answer, lambda body, _: service.detokenize(body)))
 
     @router.get("/v1/responses/{response_id}")
     async def retrieve_response(response_id: str, request: Request) -> Response:
         if request.query_params.get("stream") == "true":
             raise unsupported("stream", "A stored response comes back whole.")
-        return JsonReply(stored.retrieve(service.context.store, response_id))
+        return JsonReply(stored.retrieve(service.context.store.of(_tenant(request, keys)), response_id))
 
     @router.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str) -> Response:
-        return JsonReply(stored.delete(service.context.store, response_id))
+    async def delete_response(response_id: str, request: Request) -> Response:
+        return JsonReply(stored.delete(service.context.store.of(_tenant(request, keys)), response_id))
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -98,29 +108,30 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
     return router
 
 
-async def _generate(service: Service, path: str, body: bytes, respond: Respond) -> None:
-    async with service.generation(path, body) as generation:
+async def _generate(service: Service, path: str, tenant: str, body: bytes, respond: Respond) -> None:
+    async with service.generation(path, body, tenant) as generation:
         streamed = generation.translator.body.stream
         await respond(EventStream(generation) if streamed else JsonReply(await generation.whole()))
 
 
-async def _count(service: Service, path: str, members: Json, body: bytes, respond: Respond) -> None:
-    await respond(JsonReply(members | {"input_tokens": len(await service.prompt_tokens(path, body))}))
+async def _count(
+    service: Service, path: str, members: Json, tenant: str, body: bytes, respond: Respond
+) -> None:
+    await respond(JsonReply(members | {"input_tokens": len(await service.prompt_tokens(path, body, tenant))}))
 
 
-async def _answer(compute: Callable[[bytes], Awaitable[Json]], body: bytes, respond: Respond) -> None:
-    await respond(JsonReply(await compute(body)))
+async def _answer(
+    compute: Callable[[bytes, str], Awaitable[Json]], tenant: str, body: bytes, respond: Respond
+) -> None:
+    await respond(JsonReply(await compute(body, tenant)))
 
 
-def key_check(key: str) -> Callable[..., Awaitable[None]]:
-    async def check(
-        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-        header: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
-    ) -> None:
-        offered = (bearer.credentials if bearer else "", header or "")
-        # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
-        if not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
-            message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            raise ApiError(message, status=401, code="invalid_api_key")
-
-    return check
+def _tenant(request: Request, keys: list[bytes]) -> str:
+    """The request's tenant. It must present one of `keys`, if there are any."""
+    presented = presented_keys(request.headers)
+    if not keys:
+        return tenant_of(presented)
+    if valid := {each for each in presented for key in keys if secrets.compare_digest(each, key)}:
+        return tenant_of(valid)
+    message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+    raise ApiError(message, status=401, code="invalid_api_key")

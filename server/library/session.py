@@ -119,7 +119,7 @@ class Session:
 
         self._loop = asyncio.get_running_loop()
         try:
-            with closing(Service(engine, self.settings.name)) as service:
+            with closing(Service(engine, self.settings.name, thinking=self.settings.thinking)) as service:
                 async with engine:
                     self._service = service
                     ready.set_result(None)

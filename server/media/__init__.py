@@ -34,7 +34,7 @@ async def attach_images(
         lambda: [InlineImage(url, number, field) for number, url in enumerate(urls, 1)]
     )
     try:
-        prompt, encoded = await vision.encode(request.prompt, images, request.cache_salt)
+        prompt, encoded = await vision.encode(request.prompt, images, request.private_salt)
     except PromptTooLong:
         raise
     except InvalidRequest as error:

@@ -1,9 +1,12 @@
 """Makes prompts with the model's own chat template and tokenizer. Safe to call from any thread."""
 
 import inspect
+import secrets
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -22,6 +25,9 @@ from formwork.server.prompts.template import TEMPLATE_FAILURES, Template
 from formwork.server.prompts.thinking import ThinkingWish
 
 _ROOM_FOR_A_CALL = 512
+_DEFAULT_SYSTEM = f"\ufffc{secrets.token_hex(8)}"
+"""Stands for the template's own system prompt until after escaping, since its special tokens are meant."""
+_ANOTHER_USER = {"role": "user", "content": "\ufffc"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Conversation:
     prefill: str = ""
     """The start of the reply, which the model is to continue."""
     add_generation_prompt: bool = True
+    thinking_notes: str = ""
+    """In place of `schema_notes` for a model that will think, if they leave it room."""
 
 
 class Prompt(NamedTuple):
@@ -43,6 +51,9 @@ class Prompt(NamedTuple):
     thinking: Thinking | None
     written: str
     """The part of the prefill that is the answer's start."""
+    conversation: Conversation
+    """What was rendered, after anything was left out to make it fit."""
+    thinks: bool
 
 
 class Prompter:
@@ -69,7 +80,7 @@ class Prompter:
         if reserved := self._reserved.intersection(conversation.template_options):
             raise unsupported(f"chat_template_kwargs.{min(reserved)}")
         try:
-            prompt = self._fitting_tools(conversation)
+            prompt = self._with_thinking_notes(self._fitting_tools(conversation))
         except ApiError as error:
             error.param = field
             raise
@@ -79,6 +90,27 @@ class Prompter:
                 f"limit is {self._max_length}. Shorten it, or set `show_schema` to false.",
                 "prompt",
             )
+        return prompt
+
+    def shared_tokens(self, prompt: Prompt) -> int:
+        """How many of a prompt's first tokens depend only on its system turn and tools.
+
+        Those are the tokens that it has in common with the same prompt for another user's turns.
+        """
+        system = takewhile(lambda message: message["role"] == "system", prompt.conversation.messages)
+        try:
+            other = self._prompt(replace(prompt.conversation, messages=[*system, _ANOTHER_USER])).tokens
+        except (ApiError, PromptTooLong):
+            return 0
+        return sum(takewhile(bool, map(eq, prompt.tokens, other)))
+
+    def _with_thinking_notes(self, prompt: Prompt) -> Prompt:
+        conversation = prompt.conversation
+        if prompt.thinks and conversation.thinking_notes:
+            with suppress(PromptTooLong):
+                longer = self._prompt(replace(conversation, schema_notes=conversation.thinking_notes))
+                if len(longer.tokens) - len(prompt.tokens) <= (self._max_length - len(prompt.tokens)) // 2:
+                    return longer
         return prompt
 
     def _fitting_tools(self, conversation: Conversation) -> Prompt:
@@ -111,25 +143,32 @@ class Prompter:
             text += self._escaper.escape(thought) + (end and end + thinking.gap)
         if written:
             text += self._template.before_answer + self._escaper.escape(written)
-        return Prompt(self._escaper.encode(text), None if written or end else thinking, written)
+        thinking = None if written or end else thinking
+        thinks = style is not None and style.is_expected(text, thinking)
+        return Prompt(self._escaper.encode(text), thinking, written, conversation, thinks)
 
     def _text(self, conversation: Conversation, thinking_options: Json) -> str:
         messages = with_images_marked(conversation.messages)
-        if conversation.schema_notes:
-            messages = with_system_note(messages, conversation.schema_notes)
+        functions, notes = conversation.functions, conversation.schema_notes
         options = conversation.template_options | thinking_options
-        self._check_size(len(to_json([messages, conversation.functions, options, conversation.prefill])))
+        self._check_size(len(to_json([messages, functions, notes, options, conversation.prefill])))
         options = self._escaper.escape(options) | {
             "add_generation_prompt": conversation.add_generation_prompt
         }
 
         def render(shaping: Shaping) -> str:
-            shaped = shaping.apply(messages, conversation.functions, conversation.calls, self._escaper.escape)
-            return self._template.render(*shaped, **options)
+            noted, default = messages, ""
+            adds_note = notes or (functions and shaping.listing == "note")
+            if adds_note and all(message["role"] != "system" for message in messages[:1]):
+                default = self._template.default_system_prompt(shaping, bool(functions), **options)
+            for note in filter(None, (default and _DEFAULT_SYSTEM, notes)):
+                noted = with_system_note(noted, note)
+            shaped = shaping.apply(noted, functions, conversation.calls, self._escaper.escape)
+            return self._template.render(*shaped, **options).replace(_DEFAULT_SYSTEM, default)
 
         shaping = self._template.shaping
         try:
-            if conversation.functions and self.tool_format.native:
+            if functions and self.tool_format.native:
                 # Templates that spell schemas out fail on some. The tools are then listed in a note.
                 with suppress(*TEMPLATE_FAILURES):
                     return render(shaping)

@@ -51,6 +51,21 @@ class Template:
         options = {"add_generation_prompt": True} | options
         return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
 
+    def default_system_prompt(self, shaping: Shaping, with_tools: bool, **options: Any) -> str:
+        """The text that the template puts in a system message's place where there is none.
+
+        It may depend on the options, the tools and the date.
+        """
+        functions = [probes.TOOL] if with_tools and shaping.listing == "argument" else []
+        given, default = (
+            self._try(*shaping.arrange(conversation, functions), **options)
+            for conversation in (probes.FIRST_SYSTEM, probes.QUESTION)
+        )
+        before, found, after = given.partition(probes.FIRST_SYSTEM[0]["content"])
+        if found and default.startswith(before) and default.endswith(after):
+            return default[len(before) : len(default) - len(after)].strip()
+        return ""
+
     def _find_shaping(self) -> Shaping:
         basics = (
             Shaping(takes_only_parts, needs_tool_list, repairs=(history.with_reasoning_fields,) * needs_field)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from formwork.engine.thinking import Thinking
 from formwork.server.body import Json
@@ -11,8 +11,9 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORT_BUDGETS: dict[Effort, int] = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
 """In tokens, for a template that takes no effort. Higher efforts have no budget."""
-_USUAL_EFFORTS: dict[Effort, Effort] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-"""The nearest of the three that every template with efforts knows."""
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_USUAL_EFFORTS = ("low", "medium", "high")
+"""A template that copies its effort into the prompt need not name these."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class ThinkingStyle:
     has_switch: bool
     """Without one, the model may be unable to think, so no block is opened for it."""
     has_token: bool
+    efforts: tuple[Effort, ...]
+    """Those that the template takes."""
 
     def options(self, wish: ThinkingWish) -> Json:
         """The wish in the names that the template reads."""
@@ -70,9 +73,8 @@ class ThinkingStyle:
         if wish.enabled is not None:
             options = {"enable_thinking": wish.enabled, "thinking": wish.enabled}
         effort = "none" if wish.enabled is False else wish.effort
-        if effort and "reasoning_effort" in self.source:
-            is_known = f"'{effort}'" in self.source or f'"{effort}"' in self.source
-            options["reasoning_effort"] = effort if is_known else _USUAL_EFFORTS.get(effort, effort)
+        if effort and self.efforts:
+            options["reasoning_effort"] = _nearest(effort, self.efforts)
         budget = 0 if wish.enabled is False else self._budget(wish)
         if budget is not None and "thinking_budget" in self.source:
             options["thinking_budget"] = budget
@@ -95,8 +97,12 @@ class ThinkingStyle:
             prompt += self.opening
         return (prompt + markers.end + gap, None) if wish.enabled is False else (prompt, thinking)
 
+    def is_expected(self, prompt: str, thinking: Thinking | None) -> bool:
+        """Whether the model will think: the prompt has opened the block, or shows the model how to."""
+        return thinking is not None and thinking.budget != 0 and thinking.start.rstrip() in prompt
+
     def _budget(self, wish: ThinkingWish) -> int | None:
-        if wish.budget is not None or wish.effort is None or "reasoning_effort" in self.source:
+        if wish.budget is not None or wish.effort is None or set(self.efforts) - {"none"}:
             return wish.budget
         return EFFORT_BUDGETS.get(wish.effort)
 
@@ -119,5 +125,26 @@ def thinking_style(source: str, tokens: Container[str], render: Callable[..., st
                 lead = before[len(before.rstrip()) :] if on == on.rstrip() else ""
                 opening = lead + markers.start + inside[:1]
         by_default = closes and not render().rstrip().endswith((start, end))
-        return ThinkingStyle(markers, source, opening, gap, by_default, on != off, has_token)
+        return ThinkingStyle(
+            markers, source, opening, gap, by_default, on != off, has_token, _efforts(source, render)
+        )
     return None
+
+
+def _efforts(source: str, render: Callable[..., str]) -> tuple[Effort, ...]:
+    if "reasoning_effort" not in source:
+        return ()
+    return tuple(
+        effort
+        for effort in _EFFORTS
+        if effort in _USUAL_EFFORTS or f"'{effort}'" in source or f'"{effort}"' in source
+        if render(reasoning_effort=effort, enable_thinking=effort != "none", thinking=effort != "none")
+    )
+
+
+def _nearest(effort: Effort, known: tuple[Effort, ...]) -> Effort:
+    """Of two that are as near, the higher. A wish to think never becomes `none`."""
+    place = _EFFORTS.index
+    return min(
+        known, key=lambda each: (each == "none" != effort, abs(place(each) - place(effort)), -place(each))
+    )

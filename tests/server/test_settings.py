@@ -72,7 +72,7 @@ def test_a_cluster_gets_absolute_paths(tmp_path, monkeypatch):
 def test_a_flag_wins_over_its_variable():
     variables = {"FORMWORK_PORT": "1", "FORMWORK_SPECULATE": "false", "FORMWORK_COALESCE": "true"}
     settings = parse("org/name", "--port", "2", "--no-coalesce", **variables, FORMWORK_API_KEY="")
-    assert (settings.port, settings.speculate, settings.coalesce, settings.api_key) == (2, False, False, None)
+    assert (settings.port, settings.speculate, settings.coalesce, settings.api_key) == (2, False, False, [])
     assert (settings.model, settings.name) == ("org/name", "name")
 
 
@@ -84,7 +84,12 @@ def test_origins_are_listed_with_commas_or_repeated():
 
 def test_the_key_is_not_shown():
     settings = parse("--api-key", "sesame")
-    assert settings.api_key.get_secret_value() == "sesame" and "sesame" not in repr(settings)
+    assert settings.api_key[0].get_secret_value() == "sesame" and "sesame" not in repr(settings)
+
+
+def test_keys_are_repeated_or_one_on_each_line():
+    for settings in (parse("--api-key", "a,b", "--api-key", "c d"), parse(FORMWORK_API_KEY="a,b\r\nc d\n")):
+        assert [key.get_secret_value() for key in settings.api_key] == ["a,b", "c d"]
 
 
 @pytest.mark.parametrize(

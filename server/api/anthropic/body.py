@@ -88,8 +88,7 @@ class MessagesBody(ConversationBody):
 
     @model_validator(mode="after")
     def _take_thinking(self) -> Self:
-        """Thinking is off unless it is asked for, as clients then read the first block as text."""
-        if self.enable_thinking is None:
+        if self.enable_thinking is None and "thinking" in self.model_fields_set:
             self.enable_thinking = self.thinking.type != "disabled"
         if self.enable_thinking:
             self.reasoning_effort = self.output_config.effort or self.reasoning_effort
@@ -103,6 +102,10 @@ class MessagesBody(ConversationBody):
             if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
                 raise unsupported(f"context_management.edits[{index}]", "The server edits no conversation.")
         return self
+
+    def thinks_unasked(self, default: bool | None) -> bool:
+        """Anthropic's models think only on request."""
+        return bool(default)
 
     def check_unknown_field(self, name: str, value: Any) -> None:
         if name in _HOSTED_FEATURES and value:

@@ -66,7 +66,7 @@ class MessagesTranslator(Translator[MessagesBody]):
 
     def update(self, update: Update) -> list[Json]:
         self._whole.extend(update)
-        # A model that always thinks does so unasked, and its client expects no such block.
+        # A client that did not ask for thinking reads the first block as text.
         parts = [
             part for part in update.parts if self.body.enable_thinking or not isinstance(part, Reasoning)
         ]

@@ -68,7 +68,7 @@ def test_stop_is_a_string_or_a_list(server, stop):
 def test_options_reach_the_engine(server):
     sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "seed": -3}
     sampling |= {"presence_penalty": 0.2, "frequency_penalty": -0.3, "repetition_penalty": 1.1}
-    others = {"min_tokens": 1, "max_tokens": 2, "cache_salt": "tenant", "coalesce": False, "speculate": False}
+    others = {"min_tokens": 1, "max_tokens": 2, "coalesce": False, "speculate": False}
     server.choice(**sampling, **others, logit_bias={"5": -100}, logprobs=True, top_logprobs=2)
     request = server.requests[-1]
     assert request.sampling == SamplingParams(**sampling, logit_bias={5: -100}, logprobs=2)

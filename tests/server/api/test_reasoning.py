@@ -108,7 +108,8 @@ def test_an_answer_in_place_of_a_call_does_not_start_with_the_blank_line(thinker
 
 def test_responses_has_a_reasoning_item_that_works_as_history(thinker):
     thinker.say("Greet them.</think>\n\nHello.", after=OPEN)
-    response = Response.model_validate(thinker.post("/v1/responses", input="Hi").json())
+    response = thinker.client.responses.create(model="any", input="Hi", temperature=0)
+    Response.model_validate(response.to_dict())
     assert [item.type for item in response.output] == ["reasoning", "message"]
     assert (response.output[0].content[0].text, response.output_text) == ("Greet them.", "Hello.")
     with thinker.client.responses.stream(

@@ -104,3 +104,16 @@ json_values = st.recursive(
 @given(st.dictionaries(st.sampled_from(["input", "messages", "tools", "previous_response_id"]), json_values))
 def test_a_malformed_body_still_finds_a_replica_to_refuse_it(body):
     assert Policy(64).rank(Affinity(find_owner(body), cache_keys(body)), IDLE)
+
+
+def test_affinity_is_kept_apart_as_the_caches_are():
+    def keys(tenant, user, cch="1", question="Where is my crate? " * 40):
+        system = f"x-anthropic-billing-header: cc_version=2.1; cch={cch};\n{RULES}"
+        turns = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        return set(cache_keys({"messages": turns, "user": user, "tools": [{"name": "a"}]}, tenant))
+
+    mine = keys("red", "ann")
+    assert mine == keys("red", "ann", cch="2")
+    assert not mine & keys("blue", "ann")
+    right_guess, wrong_guess = mine & keys("red", "bob"), mine & keys("red", "bob", question="Tides? " * 99)
+    assert right_guess == wrong_guess and 1 < len(right_guess) < len(mine)

@@ -97,7 +97,6 @@ class ResponseBody(ConversationBody):
     previous_response_id: str | None = None
     store: bool = True
     include: Items[str] = Field([])
-    metadata: Json = Field({})
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     truncation: Literal["auto", "disabled"] = "disabled"
