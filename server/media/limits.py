@@ -1,5 +1,7 @@
 """The stated limits on images. docs/images.md lists them."""
 
+from formwork.server.documents.pictures import FORMATS as FORMATS
+
 IMAGES = 64
 """In one request."""
 IMAGE_BYTES = 24 * 2**20
