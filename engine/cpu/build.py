@@ -1,11 +1,10 @@
 """Builds the fused runner, or says why it can't be had."""
 
 from formwork.engine.cpu.builder import Builder
-from formwork.engine.cpu.families import FAMILIES
-from formwork.engine.cpu.layers.decoder import Decoder
 from formwork.engine.cpu.runner import FusedRunner
 from formwork.engine.errors import NotFusable
-from formwork.engine.models.architecture import check_stock_layers, fused_family
+from formwork.engine.families import check_described, describe
+from formwork.engine.families.spec.parts import Decoder, Moe
 from formwork.engine.models.parity import Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
@@ -19,11 +18,10 @@ INT4_TOLERANCE = 0.7
 
 def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedRunner:
     """The runner has been checked against the stock forward pass. Raises `NotFusable`."""
-    family = fused_family(checkpoint.config, FAMILIES)
+    check_described(checkpoint.config)
     model = streamed_model(checkpoint)
-    check_stock_layers(model)
+    decoder = describe(model)
     builder = Builder(checkpoint, model, options)
-    decoder = family(model, builder)
     runner = FusedRunner(model, decoder, builder, options)
     # The check reads every weight again. Only weights that have passed it are cached.
     if not builder.packer.is_cached:
@@ -39,5 +37,5 @@ def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedR
 
 def _is_noisy(decoder: Decoder, builder: Builder) -> bool:
     """Products below 16 bits round their inputs too, and any rounding may send a token to another expert."""
-    kinds = {sublayer.part.kind for layer in decoder.layers for sublayer in layer}
-    return builder.kernels.MIXTURE in kinds or builder.packer.description not in ("16-bit", "float32")
+    has_experts = any(isinstance(part, Moe) for part in decoder.parts)
+    return has_experts or builder.packer.description not in ("16-bit", "float32")

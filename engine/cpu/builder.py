@@ -37,8 +37,6 @@ class Builder:
         self.panel: int = 2 * kernels.lanes
         self.arena = Arena()
         self.caches = CacheLayout(kernels, self.arena)
-        self.ropes: dict[str | None, Struct] = {}
-        """By layer type."""
         self.row_floats = 0
         """The most that one row needs in any buffer of the workspace."""
         self.max_rank = 0

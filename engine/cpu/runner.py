@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 
 from formwork.engine.cpu.batch import Batch, max_steps
 from formwork.engine.cpu.builder import Builder
-from formwork.engine.cpu.layers.decoder import Decoder, pack_decoder
 from formwork.engine.cpu.library import Struct, address, ffi
+from formwork.engine.cpu.lower import lower
 from formwork.engine.cpu.packed.readers import GRAIN
+from formwork.engine.families.spec.parts import Decoder
 from formwork.engine.models.memory import host_cache_sizes
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
@@ -43,9 +44,9 @@ class FusedRunner:
     def __init__(
         self, model: PreTrainedModel, decoder: Decoder, builder: Builder, options: EngineOptions
     ) -> None:
-        """`decoder` is what a family made of the streamed `model`, with `builder`."""
+        """`decoder` describes the streamed `model`, whose weights `builder` packs."""
         self._builder, kernels = builder, builder.kernels
-        self._model = pack_decoder(builder, decoder, model.lm_head)
+        self._model = lower(decoder, model.lm_head, builder)
         builder.finish()
 
         threads = min(torch.get_num_threads(), kernels.max_threads)
@@ -70,7 +71,7 @@ class FusedRunner:
         embedding = model.get_input_embeddings()
         self._tied = embedding.weight is model.lm_head.weight
         self._tables = (
-            [] if self._tied else [_Table(embedding, decoder.embedding_scale, self._residual.view(-1))]
+            [] if self._tied else [_Table(embedding, self._model.embedding_scale, self._residual.view(-1))]
         )
         if inputs := decoder.layer_inputs:
             self._tables.append(_Table(inputs.table, inputs.table_scale, layer_inputs, inputs.image_token))

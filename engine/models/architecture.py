@@ -1,38 +1,18 @@
 """What a model's config says about how it runs on a paged cache."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from formwork.engine.errors import ModelRefused, NotFusable
-
-Family = TypeVar("Family")
+from formwork.engine.errors import ModelRefused
+from formwork.engine.families import family_of
 
 UNSTATED_CONTEXT = 2048
-YARN_FAMILIES = {"qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "smollm3"}
-"""Their makers extend the context with YaRN, by up to `YARN_FACTOR`."""
-YARN_FACTOR = 4
-TRAINED_CONTEXTS = {40_960: 32_768}
-"""Qwen3's config adds room for a prompt to the context that it was trained on, from which YaRN scales."""
 
 
 def refuse(config: PreTrainedConfig, reason: str) -> NoReturn:
     name = f"{config.name_or_path} ({config.model_type})" if config.name_or_path else config.model_type
     raise ModelRefused(f"Can't serve {name}: {reason}.")
-
-
-def fused_family(config: PreTrainedConfig, families: Mapping[str, Family]) -> Family:
-    if config.model_type not in families:
-        raise NotFusable(f"they don't cover the architecture {config.model_type}")
-    return families[config.model_type]
-
-
-def check_stock_layers(model: PreTrainedModel) -> None:
-    """A family describes transformers' own layers, which a repository's code may have replaced."""
-    if not type(model).__module__.startswith("transformers.models."):
-        name, model_type = type(model).__name__, model.config.model_type
-        raise NotFusable(f"{name} is not transformers' own model of the type {model_type}")
 
 
 def max_context(config: PreTrainedConfig) -> int:
@@ -77,10 +57,10 @@ def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
 
 
 def _add_yarn(config: PreTrainedConfig, tokens: int) -> None:
-    limit = stated_context(config)
-    trained = TRAINED_CONTEXTS.get(limit, limit)
-    if config.model_type in YARN_FAMILIES and _ropes(config, "default"):
-        limit = trained * YARN_FACTOR
+    limit, family = stated_context(config), family_of(config.model_type)
+    trained = family.trained_contexts.get(limit, limit)
+    if _ropes(config, "default"):
+        limit = trained * family.yarn_factor
     if tokens > limit:
         refuse(config, f"--max-context is {tokens:,}, and its context ends at {limit:,} tokens")
     config.max_position_embeddings = tokens

@@ -61,7 +61,7 @@ class PagedDecoder:
 
     def hidden(self, tokens: Tensor, rope_positions: Tensor, context: ForwardContext) -> Tensor:
         if context.images:
-            # Gemma's image token may lie beyond its tables, and its per-layer table reads the pad token.
+            # The image token may lie beyond the tables, and a per-layer table reads the pad token there.
             pad_token = getattr(self.model.config, "pad_token_id", None) or 0
             tokens = tokens.index_fill(0, context.images.rows, pad_token % self.vocab_size)
         layers = iter(self.layers.attention)

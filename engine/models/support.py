@@ -3,8 +3,8 @@
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from formwork.engine.families import MIXER_KINDS
 from formwork.engine.models.architecture import refuse
-from formwork.engine.models.mixers import MIXERS
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.skeleton import build_skeleton
@@ -48,7 +48,7 @@ def _check_kind(config: PreTrainedConfig, architectures: list[str]) -> None:
 def _check_layers(skeleton: PreTrainedModel) -> None:
     config, modules = skeleton.config, list(skeleton.modules())
     layer_types = getattr(config, "layer_types", None) or ()
-    mixers = [module for module in modules if type(module).__name__ in MIXERS]
+    mixers = [module for module in modules if type(module).__name__ in MIXER_KINDS]
     known = PLAIN_LAYER_TYPES | (MIXER_LAYER_TYPES if mixers else set())
     if others := sorted(set(layer_types) - known):
         refuse(config, f"its {' and '.join(others)} layers are of a kind that is not supported")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -10,12 +10,12 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from formwork.engine.models.architecture import refuse
 from formwork.engine.parallel.config import shard_config
-from formwork.engine.parallel.cuts import Rank, joined_parts, take_columns, take_rows
+from formwork.engine.parallel.cuts import Rank, joined_starts, take_columns, take_rows
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
 from formwork.engine.weights.lora import Adapter, LoraMatrix
 from formwork.engine.weights.quantized import Matrix, dense
-from formwork.engine.weights.skeleton import holds_experts
+from formwork.engine.weights.skeleton import build_skeleton, holds_experts
 
 
 class ShardedCheckpoint(LazyCheckpoint):
@@ -47,7 +47,7 @@ class ShardedCheckpoint(LazyCheckpoint):
     @cached_property
     def summed_modules(self) -> list[str]:
         """Those that read a part of their inputs, so that the ranks' outputs add up to the whole one."""
-        weights = [name for name in self.shapes if self._is_map(name) and self._cuts_inputs(name)]
+        weights = [name for name in self.shapes if self._is_projection(name) and self._cuts_inputs(name)]
         return [name.rpartition(".")[0] for name in weights]
 
     def shard_adapter(self, adapter: Adapter) -> Adapter:
@@ -61,7 +61,7 @@ class ShardedCheckpoint(LazyCheckpoint):
     def _find_weights(self) -> dict[str, Reader | Experts]:
         return {
             name: Experts(shape[0], partial(self._read, name))
-            if len(shape) == 3 and self._is_map(name)
+            if len(shape) == 3 and self._is_projection(name)
             else partial(self._read, name)
             for name, shape in self.shapes.items()
             if name in self.whole
@@ -80,16 +80,24 @@ class ShardedCheckpoint(LazyCheckpoint):
         if self._cuts_inputs(name):
             return take_columns(weight, self.rank.part(whole[1], own[1]))
         wholes, owns = (
-            joined_parts(name, whole[0], self.whole.config),
-            joined_parts(name, own[0], self.config),
+            pairwise([*starts.get(name, [0]), shape[0]])
+            for starts, shape in zip(self._joined_starts, (whole, own), strict=True)
         )
-        parts = zip(accumulate(wholes, initial=0), map(self.rank.part, wholes, owns), strict=False)
-        return take_rows(weight, [slice(first + part.start, first + part.stop) for first, part in parts])
+        runs = []
+        for (first, end), (own_first, own_end) in zip(wholes, owns, strict=True):
+            part = self.rank.part(end - first, own_end - own_first)
+            runs.append(slice(first + part.start, first + part.stop))
+        return take_rows(weight, runs)
+
+    @cached_property
+    def _joined_starts(self) -> list[dict[str, list[int]]]:
+        """Those of the whole model, and those of this rank's."""
+        return [joined_starts(model) for model in (build_skeleton(self.whole.config), self._skeleton)]
 
     def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The whole shape and this rank's, as `matrix` gives them: for experts, those of one."""
         whole, own = self.whole.shapes[name], self.shapes[name]
-        if len(own) == 3 and self._is_map(name):
+        if len(own) == 3 and self._is_projection(name):
             return (whole[:0:-1], own[:0:-1]) if self._is_transposed(name) else (whole[1:], own[1:])
         return whole, own
 
@@ -97,7 +105,7 @@ class ShardedCheckpoint(LazyCheckpoint):
         whole, own = self._axes(name)
         return whole[1:] != own[1:]
 
-    def _is_map(self, name: str) -> bool:
-        """Whether it is the matrix of a linear map, or those of a stack of experts."""
+    def _is_projection(self, name: str) -> bool:
+        """Whether it is the matrix of a projection, or those of a stack of experts."""
         module, axes = self._skeleton.get_submodule(name.rpartition(".")[0]), len(self.shapes[name])
         return (axes == 2 and isinstance(module, nn.Linear)) or (axes == 3 and holds_experts(module))

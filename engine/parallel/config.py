@@ -5,33 +5,21 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from formwork.engine.families import family_of
 from formwork.engine.models.architecture import refuse
 
-FAMILIES = {
-    *("llama", "mistral", "ministral3", "mixtral", "smollm3", "phi3", "seed_oss", "gpt_oss"),
-    *("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("gemma2", "gemma3_text", "gemma4_text", "granite", "granitemoe", "granitemoehybrid"),
-    *("glm4_moe", "deepseek_v3", "nemotron_h"),
-}
-"""A list, since a cut can be wrong with every shape right, as where one norm spans all heads."""
 DIVIDED = {
     "num_attention_heads": "attention heads",
-    "linear_num_key_heads": "recurrent key heads",
-    "linear_num_value_heads": "recurrent value heads",
-    "mamba_num_heads": "Mamba heads",
-    "n_groups": "Mamba groups",
     "intermediate_size": "MLP channels",
     "moe_intermediate_size": "channels of an expert",
-    "shared_intermediate_size": "channels of the shared expert",
-    "shared_expert_intermediate_size": "channels of the shared expert",
-    "moe_shared_expert_intermediate_size": "channels of the shared expert",
 }
+"""The sizes that ranks divide in every family, with what each counts."""
 VOCABULARIES = ("vocab_size", "vocab_size_per_layer_input")
 
 
 def shard_config(whole: PreTrainedConfig, ranks: int) -> PreTrainedConfig:
     """Raises `ModelRefused` where the model can't be cut into so many equal parts."""
-    if whole.model_type not in FAMILIES:
+    if (own_sizes := family_of(whole.model_type).tensor_parallel) is None:
         refuse(whole, "--tensor-parallel does not support this architecture")
     config = deepcopy(whole)
     sizes = vars(config)
@@ -39,7 +27,7 @@ def shard_config(whole: PreTrainedConfig, ranks: int) -> PreTrainedConfig:
         sizes["head_dim"] = config.hidden_size // config.num_attention_heads
     overrides = config.to_dict().get("per_layer_config") or {}
     for each in sizes, *overrides.values():
-        _divide(each, whole, ranks)
+        _divide(each, {**DIVIDED, **own_sizes}, whole, ranks)
     if overrides:
         config.per_layer_config = overrides
     if (config.pad_token_id or 0) >= config.vocab_size:
@@ -47,13 +35,13 @@ def shard_config(whole: PreTrainedConfig, ranks: int) -> PreTrainedConfig:
     return config
 
 
-def _divide(sizes: dict[str, Any], whole: PreTrainedConfig, ranks: int) -> None:
+def _divide(sizes: dict[str, Any], divided: dict[str, str], whole: PreTrainedConfig, ranks: int) -> None:
     def divide(key: str, what: str) -> None:
         if sizes[key] % ranks:
             refuse(whole, f"--tensor-parallel {ranks} does not divide its {sizes[key]:,} {what}")
         sizes[key] //= ranks
 
-    for key, what in DIVIDED.items():
+    for key, what in divided.items():
         if sizes.get(key):
             divide(key, what)
     if kv_heads := sizes.get("num_key_value_heads"):

@@ -1,14 +1,18 @@
-"""Which part of a weight a rank holds, and how it is taken without widening a quantized one."""
+"""Which part of a weight a rank holds, and how it is taken without dequantizing a quantized one."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
+from formwork.engine.families import family_of
+from formwork.engine.families.spec.parts import Moe, Projection, Recurrence
 from formwork.engine.weights.quantized import (
     ConcatenatedMatrix,
     Float8Matrix,
@@ -17,6 +21,7 @@ from formwork.engine.weights.quantized import (
     Matrix,
     concatenate,
 )
+from formwork.engine.weights.skeleton import holds_experts
 
 
 @dataclass(frozen=True)
@@ -33,24 +38,29 @@ class Rank:
         return slice(start, start + own)
 
 
-def joined_parts(name: str, outputs: int, config: PreTrainedConfig) -> Sequence[int]:
-    """The sizes of the maps that lie end to end in one weight. A rank takes its part of each."""
-    path = name.split(".")
-    # gpt-oss interleaves its gate and up maps, so a run of rows holds both.
-    if "input_linear" in path or ("gate_up_proj" in path and config.model_type != "gpt_oss"):
-        return [outputs // 2] * 2
-    if "qkv_proj" in path:
-        keys = config.num_key_value_heads * config.head_dim
-        return [outputs - 2 * keys, keys, keys]
-    if "linear_attn" in path and ("in_proj_qkv" in path or "conv1d" in path):
-        keys = config.linear_num_key_heads * config.linear_key_head_dim
-        return [keys, keys, outputs - 2 * keys]
-    if "mixer" in path and ("in_proj" in path or "conv1d" in path):
-        values, keys = config.mamba_num_heads * config.mamba_head_dim, config.n_groups * config.ssm_state_size
-        return (
-            [values, keys, keys] if "conv1d" in path else [values, values, keys, keys, config.mamba_num_heads]
-        )
-    return [outputs]
+def joined_starts(model: PreTrainedModel) -> dict[str, list[int]]:
+    """For each weight that holds several projections end to end, the first row of each.
+
+    A rank takes its part of each. Where gates alternate with their values, any run of rows holds both.
+    """
+    starts: dict[Any, set[int]] = defaultdict(set)
+    read = family_of(model.config.model_type).describe
+    for part in read(model.get_decoder()).parts if read else ():
+        for field in (*part, *(part.shared or () if isinstance(part, Moe) else ())):
+            if isinstance(field, Projection):
+                starts[field.module].add(field.rows.start or 0)
+        if isinstance(part, Recurrence):
+            starts[part.inputs.module].update((part.inputs.rows.start or 0) + at for at in part.starts)
+            starts[part.convolution].update(part.starts)
+    joined = {}
+    for name, weight in model.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if holds_experts(module) and attribute.startswith("gate_up_proj") and module.is_concatenated:
+            joined[name] = [0, weight.shape[-1 if module.is_transposed else 1] // 2]
+        elif len(starts[module]) > 1:
+            joined[name] = sorted(starts[module])
+    return joined
 
 
 def take_rows(matrix: Matrix, runs: Sequence[slice]) -> Matrix:
@@ -58,7 +68,7 @@ def take_rows(matrix: Matrix, runs: Sequence[slice]) -> Matrix:
 
 
 def take_columns(matrix: Matrix, run: slice) -> Matrix:
-    """Widened only where the cut falls inside ggml's blocks, or the groups are in activation order."""
+    """Dequantizes only where the cut falls inside ggml's blocks, or the groups are in activation order."""
     if isinstance(matrix, Tensor):
         return matrix[:, run].contiguous()
     if isinstance(matrix, ConcatenatedMatrix):

@@ -17,12 +17,13 @@ from formwork.engine.errors import (
     PromptTooLong,
     Unavailable,
 )
+from formwork.engine.families import IMAGE_LAYOUTS
+from formwork.engine.families.spec.images import ImageLayout
 from formwork.engine.front import ImageSource
 from formwork.engine.images import PromptImages
 from formwork.engine.models.architecture import max_context
 from formwork.engine.models.device import choose_device
 from formwork.engine.options import EngineOptions
-from formwork.engine.vision.families import FAMILIES, VisionFamily
 from formwork.engine.vision.prompt import EncodedImage, expand_prompt
 from formwork.engine.vision.tower import VisionTower
 from formwork.engine.weights.checkpoint import Checkpoint
@@ -37,7 +38,7 @@ MAX_REQUESTS = 64
 class ImageEncoder:
     """Its methods belong to one event loop."""
 
-    def __init__(self, family: VisionFamily, load_tower: Callable[[], VisionTower], max_length: int) -> None:
+    def __init__(self, family: ImageLayout, load_tower: Callable[[], VisionTower], max_length: int) -> None:
         self.family = family
         self.max_length = max_length
         self._tower: Callable[[], VisionTower] | None = load_tower
@@ -116,7 +117,7 @@ class ImageEncoder:
 def open_encoder(checkpoint: Checkpoint, options: EngineOptions) -> ImageEncoder | None:
     """None for a model whose images are not supported. Raises `ModelRefused` if its files are at fault."""
     config = checkpoint.outer_config
-    if config.model_type not in FAMILIES or not config.vision_config:
+    if config.model_type not in IMAGE_LAYOUTS or not config.vision_config:
         return None
     with refusing(f"the image processor of {checkpoint.name}"):
         processor = AutoImageProcessor.from_pretrained(
@@ -126,5 +127,5 @@ def open_encoder(checkpoint: Checkpoint, options: EngineOptions) -> ImageEncoder
     # On the CPU, text alone costs no memory for it. A GPU's caches take all that is free, so it comes first.
     if choose_device(options.device).type != "cpu":
         load_tower()
-    family = FAMILIES[config.model_type](config, processor, checkpoint.tokenizer)
+    family = IMAGE_LAYOUTS[config.model_type](config, processor, checkpoint.tokenizer)
     return ImageEncoder(family, load_tower, max_context(checkpoint.config))

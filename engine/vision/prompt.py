@@ -7,8 +7,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from formwork.engine.families.spec.images import ImageLayout
 from formwork.engine.images import ImageSpan, PromptImages
-from formwork.engine.vision.families import VisionFamily
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class EncodedImage:
 
 
 def expand_prompt(
-    family: VisionFamily, prompt: list[int], images: Sequence[EncodedImage]
+    family: ImageLayout, prompt: list[int], images: Sequence[EncodedImage]
 ) -> tuple[list[int], PromptImages]:
     """The prompt has one placeholder for each image."""
     places = [index for index, token in enumerate(prompt) if token == family.placeholder]
@@ -44,7 +44,7 @@ def expand_prompt(
     return tokens, PromptImages(tuple(spans), family.bidirectional, positions, family.rope_axes)
 
 
-def _extend(family: VisionFamily, tokens: list[int], more: list[int]) -> None:
+def _extend(family: ImageLayout, tokens: list[int], more: list[int]) -> None:
     """Line breaks that meet are tokenized together, as they would be in one text."""
     seam = family.tokenizer.decode([*tokens[-1:], *more[:1]])
     if tokens and more and set(seam) == {"\n"}:

@@ -13,13 +13,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-TEXT_ONLY_TWINS: dict[str, dict[str, object]] = {
-    "qwen2_vl_text": {"model_type": "qwen2"},
-    "qwen2_5_vl_text": {"model_type": "qwen2"},
-    "qwen3_vl_text": {"model_type": "qwen3"},
-    "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
-}
-"""Language models with no causal LM of their own. On text, their M-RoPE is their twin's plain RoPE."""
+from formwork.engine.families import TEXT_ONLY_TWINS
 
 
 def language_config(outer: PreTrainedConfig) -> PreTrainedConfig:
@@ -28,7 +22,7 @@ def language_config(outer: PreTrainedConfig) -> PreTrainedConfig:
         return outer
     if twin := TEXT_ONLY_TWINS.get(text.model_type):
         rope = {key: value for key, value in text.rope_parameters.items() if not key.startswith("mrope")}
-        text = AutoConfig.for_model(**text.to_dict() | twin | {"rope_parameters": rope})
+        text = AutoConfig.for_model(**{**text.to_dict(), **twin, "rope_parameters": rope})
     elif type(text) in MODEL_FOR_CAUSAL_LM_MAPPING:
         text = deepcopy(text)
     else:

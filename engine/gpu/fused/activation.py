@@ -4,37 +4,22 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from dataclasses import dataclass
-from typing import Self
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from formwork.engine.errors import NotFusable
+from formwork.engine.families.spec.parts import ActivationKind
 
-_KINDS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu",
-    "gelu_new": "gelu",
-    "relu2": "squared_relu",
-}
-"""By transformers' names."""
 _COLUMNS = 1024
 
 
 @dataclass(frozen=True)
 class Activation:
-    kind: str
+    kind: ActivationKind
     alpha: float = 1.0
     limit: float = 0.0
-    """These two are for the kind `clamped`, which is gpt-oss's. Its gates alternate with their values."""
-
-    @classmethod
-    def named(cls, name: str) -> Self:
-        if name not in _KINDS:
-            raise NotFusable(f"they lack the model's activation, {name}")
-        return cls(_KINDS[name])
+    """Only the kind `clamped` has these two."""
 
     def __call__(self, gates: Tensor, values: Tensor | None = None) -> Tensor:
         rows, width = gates.shape
@@ -54,8 +39,9 @@ class Activation:
         )
         return output
 
-    def gated(self, joined: Tensor) -> Tensor:
-        return self(joined[:, ::2], joined[:, 1::2]) if self.kind == "clamped" else self(*joined.chunk(2, 1))
+    def gated(self, joined: Tensor, interleaved: bool = False) -> Tensor:
+        """`joined` has the gates and then their values, or else the two in turn."""
+        return self(joined[:, ::2], joined[:, 1::2]) if interleaved else self(*joined.chunk(2, 1))
 
 
 @triton.jit

@@ -5,30 +5,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from formwork.engine.families.spec import parts
 from formwork.engine.gpu.fused.body import PassInputs
-from formwork.engine.gpu.fused.linear import Linear, joined
+from formwork.engine.gpu.fused.linear import Linear
 from formwork.engine.gpu.fused.norm import Norm
 from formwork.engine.models.layers import AttentionLayer
 
 _HEADS_AT_ONCE = 8
 
 
-class Rope(NamedTuple):
-    """The angles come from the stock module, so every kind of scaling and M-RoPE apply."""
-
-    rotary: Any
-    layer_type: str | None = None
-
-    @property
-    def pairs(self) -> int:
-        return len(getattr(self.rotary, f"{self.layer_type}_inv_freq" if self.layer_type else "inv_freq"))
+class Rope(parts.Rope):
+    """The angles come from transformers' module, so every kind of scaling and M-RoPE apply."""
 
     def rotation(self, inputs: PassInputs) -> tuple[Tensor, Tensor]:
         if self.layer_type not in inputs.rotations:
@@ -36,12 +29,6 @@ class Rope(NamedTuple):
             cosines, sines = self.rotary(inputs.embeddings, inputs.positions[None], *kind)
             inputs.rotations[self.layer_type] = cosines[0].contiguous(), sines[0].contiguous()
         return inputs.rotations[self.layer_type]
-
-
-def projections(stock: Any) -> Linear:
-    """A layer that shares KV has only queries, and in Gemma 4 one map may give both keys and values."""
-    maps = (getattr(stock, name, None) for name in ("q_proj", "k_proj", "v_proj"))
-    return joined(*(each for each in maps if each is not None))
 
 
 @dataclass
@@ -92,7 +79,7 @@ class Attention:
             DIM=dim,
             QUERY_STEP=2 if self.gated else 1,
             NORMED=sum(self._heads[: len(self.norms)]),
-            PAIRS=self.rope.pairs if self.rope else 0,
+            PAIRS=len(self.rope.frequencies) if self.rope else 0,
             ANGLES=0 if cosines is None else cosines.shape[1],
             GROWTH=growth,
             PERIOD=period,

@@ -1,8 +1,8 @@
-"""A model's layers as a family describes them, and the pass through them."""
+"""A model's fused layers, and the pass through them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -41,17 +41,17 @@ class Sublayer(NamedTuple):
 class FusedBody:
     """One launch adds a sublayer's update, and normalizes the sum for the next."""
 
-    stock: Any
-    """The body that it stands in for, whose embeddings it uses."""
+    embed: Callable[[Tensor], Tensor]
+    """transformers' embedding module, with its hooks."""
     layers: Sequence[Sequence[Sublayer]]
     final_norm: Norm
     embedding_scale: float = 1.0
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
-    """From a row of tokens and their embeddings."""
+    """Gives `PassInputs.layer_inputs`, from the tokens and their embeddings."""
 
     def __call__(self, tokens: Tensor, positions: Tensor, context: ForwardContext) -> Tensor:
-        embeddings = self.stock.get_input_embeddings()(tokens[None])
-        layer_inputs = self.layer_inputs(tokens[None], embeddings)[0] if self.layer_inputs else None
+        embeddings = self.embed(tokens[None])
+        layer_inputs = self.layer_inputs(tokens, embeddings[0]) if self.layer_inputs else None
         inputs = PassInputs(context, positions, embeddings, layer_inputs)
         residual = embeddings[0] if self.embedding_scale == 1 else embeddings[0] * self.embedding_scale
         norms = iter([*(sublayer.input_norm for layer in self.layers for sublayer in layer), self.final_norm])

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 
 from formwork.engine.errors import NotFusable, summary
+from formwork.engine.families import describe
 from formwork.engine.gpu.fused.body import FusedBody
 from formwork.engine.gpu.fused.experts import fuse_experts, restore_experts
-from formwork.engine.gpu.fused.families import FAMILIES
-from formwork.engine.models.architecture import check_stock_layers, fused_family
+from formwork.engine.gpu.fused.lower import lower
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.protocols import Runner
@@ -39,6 +39,5 @@ def fuse_checked(
 
 def fused_body(decoder: PagedDecoder) -> FusedBody:
     """Its experts must be fused already. Raises `NotFusable`."""
-    family = fused_family(decoder.model.config, FAMILIES)
-    check_stock_layers(decoder.model)
-    return family(decoder.model.get_decoder(), iter(decoder.layers.attention))
+    model = decoder.model
+    return lower(describe(model), model.get_input_embeddings(), iter(decoder.layers.attention))

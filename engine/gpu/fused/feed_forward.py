@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from formwork.engine.gpu.fused.activation import Activation
 from formwork.engine.gpu.fused.body import Part, PassInputs
-from formwork.engine.gpu.fused.linear import Linear, joined
+from formwork.engine.gpu.fused.linear import Linear
+from formwork.engine.gpu.fused.norm import Norm, add_and_normalize
 from formwork.engine.gpu.fused.router import Router
 
 
@@ -22,21 +22,13 @@ class Mlp:
         return self.down(self.activate(self.up(states)))
 
 
-def gated_mlp(stock: Any, activation: Activation) -> Mlp:
-    return Mlp(joined(stock.gate_proj, stock.up_proj), activation.gated, stock.down_proj)
-
-
 @dataclass
-class Mixture:
+class Moe:
     router: Router
     experts: Any
-    """The stock module, after `fuse_experts`."""
-    activation: Activation
+    """transformers' module, after `fuse_experts`."""
     shared: Part | None = None
     shared_gate: Linear | None = None
-
-    def __post_init__(self) -> None:
-        self.experts.forward.activate = self.activation.gated if self.experts.has_gate else self.activation
 
     def __call__(self, states: Tensor, inputs: PassInputs) -> Tensor:
         output = self.experts(states, *self.router(states))
@@ -48,3 +40,22 @@ class Mixture:
             if self.shared_gate
             else output + shared
         )
+
+
+@dataclass
+class MoeBesideMlp:
+    """Experts and a dense MLP that each read the residual through norms of their own."""
+
+    router: Router
+    experts: Any
+    dense: Part
+    dense_input: Norm
+    router_input: Norm
+    experts_input: Norm
+    experts_output: Norm
+    dense_output: Norm
+
+    def __call__(self, residual: Tensor, inputs: PassInputs) -> Tensor:
+        sparse = self.experts(self.experts_input(residual), *self.router(self.router_input(residual)))
+        dense = self.dense_output(self.dense(self.dense_input(residual), inputs))
+        return add_and_normalize(dense, sparse, None, self.experts_output)[0]

@@ -3,24 +3,14 @@
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from typing import Any, NamedTuple, Self
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from formwork.engine.families.spec import parts
 
-class Norm(NamedTuple):
-    weight: Tensor
-    """In fp32."""
-    epsilon: float
 
-    @classmethod
-    def of(cls, stock: Any, offset: float = 0) -> Self:
-        """Some families store their weights less an `offset` of one."""
-        epsilon = stock.variance_epsilon if hasattr(stock, "variance_epsilon") else stock.eps
-        return cls(stock.weight.float() + offset, float(epsilon))
-
+class Norm(parts.Norm):
     def __call__(self, states: Tensor) -> Tensor:
         return add_and_normalize(states, None, self)[1]
 

@@ -4,27 +4,24 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch import Tensor
 
-from formwork.engine.errors import NotFusable
 from formwork.engine.gpu.fused.linear import Linear
 
 
 @dataclass
 class Router:
+    """Its fields mean what those of `parts.Router` do."""
+
     scores: Linear
     top_k: int
     renormalize: bool = True
     sigmoid: bool = False
-    """In place of a softmax."""
     choice_bias: Tensor | None = None
-    """It counts for the choice, and not for the weights."""
     scale: float = 1.0
     expert_scales: Tensor | None = None
 
@@ -49,17 +46,6 @@ class Router:
             num_warps=1,
         )
         return choices, weights
-
-
-def router_scores(stock: Any, dtype: torch.dtype | None = None) -> Linear:
-    """The linear part of a stock router, perhaps in a wider type."""
-    if hasattr(stock, "low_rank_update") and not isinstance(stock, nn.Linear):
-        raise NotFusable("they can't apply an adapter to the model's routers")
-    if dtype:
-        weight = stock.weight.to(dtype)
-        return lambda states: linear(states.to(dtype), weight)
-    bias = getattr(stock, "bias", None)
-    return stock if isinstance(stock, nn.Linear) else lambda states: linear(states, stock.weight, bias)
 
 
 @triton.jit

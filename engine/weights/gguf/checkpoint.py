@@ -4,8 +4,8 @@ from functools import cached_property
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
+from formwork.engine.families import GGUF_FORMATS
 from formwork.engine.weights.files import Unreadable, fingerprint_files, refusing
-from formwork.engine.weights.gguf.families import FAMILIES
 from formwork.engine.weights.gguf.header import DENSE_TYPES, read_header
 from formwork.engine.weights.gguf.locating import locate
 from formwork.engine.weights.gguf.metadata import Metadata
@@ -30,8 +30,8 @@ class GgufCheckpoint(LazyCheckpoint):
         tensors = {name: tensor for _, table in headers for name, tensor in table.items()}
         self._metadata = metadata = Metadata(headers[0][0], tensors)
         _check_kind(metadata, len(paths))
-        self._family = FAMILIES[metadata.architecture]
-        self.config = self.outer_config = AutoConfig.for_model(**self._family.config(metadata))
+        self._format = GGUF_FORMATS[metadata.architecture]
+        self.config = self.outer_config = AutoConfig.for_model(**self._format.config(metadata))
         self.config.name_or_path = name
         self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
         self.quantized = any(tensor.type not in DENSE_TYPES for tensor in tensors.values())
@@ -52,7 +52,7 @@ class GgufCheckpoint(LazyCheckpoint):
         )
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
-        return find_weights(self._metadata.tensors, self._family, self.config, self.shapes)
+        return find_weights(self._metadata.tensors, self._format, self.config, self.shapes)
 
 
 def _check_kind(metadata: Metadata, parts: int) -> None:
@@ -60,10 +60,9 @@ def _check_kind(metadata: Metadata, parts: int) -> None:
         raise Unreadable(f"it is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf")
     if (kind := metadata.get("general.type", "model")) != "model":
         raise Unreadable(f"it holds no language model: its general.type is {kind}")
-    if metadata.architecture not in FAMILIES:
-        raise Unreadable(
-            f"its architecture is {metadata.architecture}, and GGUF is read only for {', '.join(FAMILIES)}"
-        )
+    if metadata.architecture not in GGUF_FORMATS:
+        known = ", ".join(GGUF_FORMATS)
+        raise Unreadable(f"its architecture is {metadata.architecture}, and GGUF is read only for {known}")
     if not metadata.get("attention.causal", True):
         raise Unreadable("its attention is not causal")
     if metadata.get("prism.hadamard.version"):

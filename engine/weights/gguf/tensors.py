@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+from torch import Tensor
 from transformers import PreTrainedConfig
 
+from formwork.engine.families.spec.gguf import NAMES, GgufFormat
 from formwork.engine.weights.files import Unreadable
-from formwork.engine.weights.gguf.family import NAMES, Family
 from formwork.engine.weights.gguf.header import GgufTensor
 from formwork.engine.weights.lazy import Experts, Reader
-from formwork.engine.weights.quantized import Matrix, concatenate, dense
+from formwork.engine.weights.quantized import Matrix, PermutedMatrix, concatenate, dense, dequantize
 
 JOINED = [
     ("attn_qkv", ("attn_q", "attn_k", "attn_v")),
@@ -30,12 +31,12 @@ TENSOR = re.compile(r"(?:blk\.(\d+)\.)?([^.]*)(.*)")
 
 def find_weights(
     tensors: dict[str, GgufTensor],
-    family: Family,
+    layout: GgufFormat,
     config: PreTrainedConfig,
     shapes: dict[str, tuple[int, ...]],
 ) -> dict[str, Reader | Experts]:
     """Every tensor must be accounted for: one that is left over, such as a scale, would change the model."""
-    names = {name: _gguf_name(name, NAMES | family.names) for name in shapes}
+    names = {name: _gguf_name(name, {**NAMES, **layout.names}) for name in shapes}
     rows = {names[name]: shape[0] for name, shape in shapes.items()}
     unused = dict(tensors)
     weights: dict[str, Reader | Experts] = {}
@@ -46,7 +47,7 @@ def find_weights(
         for source in sources:
             unused.pop(source, None)
         stored = [tensors[source] for source in sources]
-        restore = partial(family.restore, config, name)
+        restore = partial(_restore, layout, config, name)
         if "_exps.weight" in names[name]:
             if any(tensor.data.shape[:-2] != shape[:1] for tensor in stored):
                 raise Unreadable(f"its tensor {sources[0]} doesn't hold {shape[0]} experts")
@@ -55,7 +56,7 @@ def find_weights(
             weights[name] = partial(_read, stored, part, shape, restore)
     for name in unused:
         layer, stem, _ = _split(TENSOR, name)
-        if stem not in family.spare and int(layer or 0) < config.num_hidden_layers:
+        if stem not in layout.spare and int(layer or 0) < config.num_hidden_layers:
             raise Unreadable(f"its tensor {name} has no place in a {config.model_type} model")
     return weights
 
@@ -92,6 +93,17 @@ def _read(
 
 def _read_expert(stored: list[GgufTensor], restore: Callable[[Matrix], Matrix], expert: int) -> Matrix:
     return restore(concatenate([tensor.expert(expert) for tensor in stored]))
+
+
+def _restore(layout: GgufFormat, config: PreTrainedConfig, name: str, weight: Matrix) -> Matrix:
+    values, rows, columns = layout.restore(config, name, weight.shape[0])
+    if values:
+        weight = values(dequantize(weight))
+    if rows is not None:
+        weight = weight[rows]
+    if columns is None:
+        return weight
+    return weight[:, columns] if isinstance(weight, Tensor) else PermutedMatrix(weight, columns.argsort())
 
 
 def _split(pattern: re.Pattern, name: str) -> tuple:

@@ -29,7 +29,7 @@ def test_without_a_working_compiler(monkeypatch, compiler, reason):
 @pytest.mark.parametrize(
     ("name", "settings", "reason"),
     [
-        ("gemma2", {}, "architecture gemma2"),
+        ("seed_oss", {}, "architecture seed_oss"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"head_dim": 12, "num_attention_heads": 8}, "head size"),
         ("llama", {"intermediate_size": 100}, "widths"),

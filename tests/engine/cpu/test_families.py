@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from formwork.engine.cache.specs import StatePlan
-from formwork.engine.cpu.families import FAMILIES
+from formwork.engine.families import FAMILIES
 from formwork.engine.weights.skeleton import language_config
 from tests.engine.cpu.runners import fused_runner, relative_error, shared_model, shared_runner
 from tests.engine.models.caches import Caches
@@ -20,7 +20,8 @@ from tests.engine.models.tiny import (
     tiny_model,
 )
 
-NAMES = [*(name for name, (model_type, _) in TEXT_MODELS.items() if model_type in FAMILIES), "ministral3"]
+MODEL_TYPES = {name for family in FAMILIES if family.describe for name in family.model_types} - {"gemma2"}
+NAMES = [*(name for name, (model_type, _) in TEXT_MODELS.items() if model_type in MODEL_TYPES), "ministral3"]
 # The first spans two of attention's chunks.
 SEQUENCES = [random_tokens(length, seed=length) for length in (300, 67, 9)]
 
@@ -31,7 +32,7 @@ def run_in_chunks(runner, tokens):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {language_config(tiny_config(name)).model_type for name in NAMES} == set(FAMILIES)
+    assert {language_config(tiny_config(name)).model_type for name in NAMES} == MODEL_TYPES
 
 
 @pytest.mark.parametrize("name", NAMES)

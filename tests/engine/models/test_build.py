@@ -6,9 +6,9 @@ from transformers import AutoConfig
 
 from formwork.engine import loading
 from formwork.engine.errors import ModelRefused
+from formwork.engine.families import MIXER_KINDS
 from formwork.engine.models import memory
 from formwork.engine.models.architecture import max_context, set_max_context
-from formwork.engine.models.mixers import MIXERS
 from formwork.engine.options import EngineOptions
 from tests.engine.models.tiny import random_tokens, run_alone, runner_for, stock_logits, tiny_model
 
@@ -50,7 +50,7 @@ def test_one_sentence_refuses_a_model_before_its_weights_are_read(tmp_path, mode
 
 def test_the_parity_check_catches_state_that_the_config_does_not_give_away(monkeypatch):
     monkeypatch.setattr("formwork.engine.models.support._check_layers", lambda _: None)
-    monkeypatch.delitem(MIXERS, "Lfm2ShortConv")
+    monkeypatch.delitem(MIXER_KINDS, "Lfm2ShortConv")
     with pytest.raises(ModelRefused, match=r"lfm2.*off its stock forward pass"):
         runner_for(tiny_model("lfm2"), fused=False)
 

@@ -6,9 +6,9 @@ import torch
 
 from formwork.engine import loading
 from formwork.engine.errors import ModelRefused
+from formwork.engine.families import FAMILIES
 from formwork.engine.options import EngineOptions
 from formwork.engine.parallel.checkpoint import ShardedCheckpoint
-from formwork.engine.parallel.config import FAMILIES
 from formwork.engine.parallel.cuts import Rank, take_columns
 from formwork.engine.parallel.runner import _check_alike, rank_devices
 from formwork.engine.protocols import RunnerInfo
@@ -30,8 +30,9 @@ from tests.engine.weights.memory import MemoryCheckpoint
 OPTIONS = EngineOptions(device="cpu", dtype="float32", kv_cache_tokens=128)
 # Each rank's first and last tokens, and those that both hold.
 TOKENS = [*tiny.random_tokens(10), 0, 50, 51, 100, 101, 102, 152, 153, 199]
+MODEL_TYPES = {name for each in FAMILIES if each.tensor_parallel is not None for name in each.model_types}
 MODELS = {
-    **{name: {} for name in tiny.TEXT_MODELS if tiny.TEXT_MODELS[name][0] in FAMILIES},
+    **{name: {} for name in tiny.TEXT_MODELS if tiny.TEXT_MODELS[name][0] in MODEL_TYPES},
     "qwen2": {"num_attention_heads": 6},
     "deepseek_v3": {"first_k_dense_replace": 1, "n_routed_experts": 16, "moe_intermediate_size": 32},
     "ministral3": {},
@@ -52,7 +53,7 @@ def assert_all_give(logits, expected):
 
 
 def test_every_listed_family_is_compared():
-    assert {language_config(tiny.tiny_config(name)).model_type for name in MODELS} == FAMILIES
+    assert {language_config(tiny.tiny_config(name)).model_type for name in MODELS} == MODEL_TYPES
 
 
 @pytest.mark.parametrize("name", MODELS)

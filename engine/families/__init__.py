@@ -1,0 +1,47 @@
+"""What is known of each family of models, as plain data. Each module here defines one `FAMILY`.
+
+The CPU's and the GPU's fused layers, the GGUF reader, the image encoder and tensor parallelism all read it.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from formwork.engine.errors import NotFusable
+from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.parts import Decoder
+
+FAMILIES: list[Family] = [
+    import_module(f"{__name__}.{module.name}").FAMILY for module in iter_modules(__path__) if not module.ispkg
+]
+GGUF_FORMATS = {name: each for family in FAMILIES for name, each in family.gguf.items()}
+IMAGE_LAYOUTS = {name: each for family in FAMILIES for name, each in family.images.items()}
+MIXER_KINDS = {name: each for family in FAMILIES for name, each in family.mixers.items()}
+TEXT_ONLY_TWINS = {name: each for family in FAMILIES for name, each in family.text_only_twins.items()}
+
+_BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
+_UNLISTED = Family("Any other decoder", model_types=())
+
+
+def family_of(model_type: str) -> Family:
+    """The family of a language model. An unlisted model gets one with no facts."""
+    return _BY_MODEL_TYPE.get(model_type, _UNLISTED)
+
+
+def check_described(config: PreTrainedConfig) -> Callable[[Any], Decoder]:
+    """Returns the family's `describe`, or raises `NotFusable`. It needs no weights."""
+    if not (read := family_of(config.model_type).describe):
+        raise NotFusable(f"they don't cover the architecture {config.model_type}")
+    return read
+
+
+def describe(model: PreTrainedModel) -> Decoder:
+    """The layers of a text-only causal LM, for the fused paths. Raises `NotFusable`."""
+    read, model_type = check_described(model.config), model.config.model_type
+    # A family describes transformers' own layers, which a repository's code may have replaced.
+    if not type(model).__module__.startswith("transformers.models."):
+        raise NotFusable(f"{type(model).__name__} is not transformers' own model of the type {model_type}")
+    return read(model.get_decoder())

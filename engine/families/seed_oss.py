@@ -1,0 +1,5 @@
+"""Seed-OSS."""
+
+from formwork.engine.families.spec.family import Family
+
+FAMILY = Family("Seed-OSS", ("seed_oss",), tensor_parallel={})

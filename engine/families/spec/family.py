@@ -1,0 +1,41 @@
+"""The record that holds all facts about one family of models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from formwork.engine.families.spec.gguf import GgufFormat
+from formwork.engine.families.spec.images import ImageLayout
+from formwork.engine.families.spec.parts import Decoder
+
+MixerKind = Literal["short convolution", "gated delta net", "mamba2"]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    """The family's name in the manual's table."""
+    model_types: tuple[str, ...]
+    """The `model_type`s of its language models' configs."""
+    describe: Callable[[Any], Decoder] | None = None
+    """Reads the layers off transformers' model without its head. With None, only the generic path serves."""
+    mixers: Mapping[str, MixerKind] = field(default_factory=dict)
+    """The kind of each layer that keeps a state other than KV, by the name of transformers' class."""
+    tensor_parallel: Mapping[str, str] | None = None
+    """The config's sizes that ranks divide, beyond heads and MLP widths, each with what it counts.
+
+    None refuses tensor parallelism: a cut can be wrong with every shape right, as where a norm spans heads.
+    """
+    yarn_factor: int = 1
+    """By how much the family's makers extend its context with YaRN."""
+    trained_contexts: Mapping[int, int] = field(default_factory=dict)
+    """The context that YaRN scales from, by the stated one, where the two differ."""
+    gguf: Mapping[str, GgufFormat] = field(default_factory=dict)
+    """How its GGUF files are read, by their `general.architecture`."""
+    images: Mapping[str, type[ImageLayout]] = field(default_factory=dict)
+    """How its multimodal models lay out an image, by their `model_type`."""
+    text_only_twins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For a language model with no causal LM in transformers, the config changes that make it one with one.
+
+    On text, such a model's M-RoPE equals its twin's plain RoPE.
+    """

@@ -1,0 +1,255 @@
+"""The parts that a decoder is made of: plain data that points at transformers' modules."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from torch import Tensor, nn
+
+from formwork.engine.errors import NotFusable
+
+ALL = slice(None)
+
+ActivationKind = Literal["silu", "gelu", "squared_relu", "clamped"]
+
+_ACTIVATIONS: dict[str, ActivationKind] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu_new": "gelu",
+    "relu2": "squared_relu",
+    "clamped_swiglu": "clamped",
+}
+
+
+class Norm(NamedTuple):
+    """An RMSNorm."""
+
+    weight: Tensor
+    """The gains in fp32, with any offset added."""
+    epsilon: float
+
+    @classmethod
+    def of(cls, module: Any, offset: float = 0) -> Self:
+        """Some families store their gains less an `offset` of one."""
+        epsilon = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+        return cls(module.weight.float() + offset, float(epsilon))
+
+
+class Projection(NamedTuple):
+    """Some outputs of a module that has a `weight`, and perhaps a `bias`."""
+
+    module: Any
+    rows: slice = ALL
+
+
+class Activation(NamedTuple):
+    name: str
+    """transformers' name for it, or `clamped_swiglu`, which alone has an `alpha` and a `limit`."""
+    alpha: float = 1.0
+    limit: float = 0.0
+
+    @property
+    def kind(self) -> ActivationKind:
+        """The kernels' name for it. Raises `NotFusable`."""
+        if self.name not in _ACTIVATIONS:
+            raise NotFusable(f"they lack the model's activation, {self.name}")
+        return _ACTIVATIONS[self.name]
+
+
+class Rope(NamedTuple):
+    """Rotary positions, with the frequencies of transformers' module, so that any scaling applies."""
+
+    rotary: Any
+    layer_type: str | None = None
+    """Set where each type of layer has frequencies of its own."""
+
+    @property
+    def frequencies(self) -> Tensor:
+        return self._attribute("inv_freq")
+
+    @property
+    def scale(self) -> float:
+        return self._attribute("attention_scaling")
+
+    def _attribute(self, name: str) -> Any:
+        return getattr(self.rotary, f"{self.layer_type}_{name}" if self.layer_type else name)
+
+
+class Attention(NamedTuple):
+    """Softmax attention. Its head sizes, scale and window are those of `module`."""
+
+    module: Any
+    query: Projection
+    key: Projection | None
+    """None where the layer reads the KV of the last earlier layer with keys and the same window."""
+    value: Projection | None
+    """None where the keys, before their norm and rotation, serve as the values too."""
+    output: Projection
+    rope: Rope | None
+    norms: Sequence[Norm] = ()
+    """The norms of each head of the first so many of queries, keys and values."""
+    gated: bool = False
+    """Whether each head's query is followed by a sigmoid gate for its output."""
+    sinks: Tensor | None = None
+    """For each head, a score that joins the softmax and has no value."""
+    softcap: float | None = None
+    """The bound of the scores, which a tanh enforces."""
+    scale_growth: tuple[float, int] | None = None
+    """A share and a period: queries grow by the share of the logarithm of the periods that precede them."""
+
+
+class ShortConvolution(NamedTuple):
+    """output(gate * convolution(key * value))"""
+
+    module: Any
+    key: Projection
+    gate: Projection
+    value: Projection
+    output: Projection
+    convolution: nn.Conv1d
+
+
+class Recurrence(NamedTuple):
+    """Linear attention behind a convolution: the gated delta rule, or Mamba2's."""
+
+    module: Any
+    gate: Projection
+    inputs: Projection
+    """The queries, keys and values, before their convolution."""
+    time_step: Projection
+    strength: Projection | None
+    """The delta rule's beta. With None, the rule is Mamba2's."""
+    output: Projection
+    convolution: nn.Conv1d
+    activation: str
+    """transformers' name for the activation that follows the convolution."""
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    starts: tuple[int, int, int]
+    """The first channel of the queries, of the keys and of the values."""
+    decay_rates: Tensor
+    step_bias: Tensor
+    step_limits: tuple[float, float]
+    skip: Tensor | None
+    """For each head, the share of its value that goes straight to the output."""
+    norm: Norm
+    norm_group: int
+    """How many of the output's columns are normalized together."""
+
+    def check_activation(self) -> None:
+        """Raises `NotFusable` unless it is SiLU, which both devices' kernels have built in."""
+        if _ACTIVATIONS.get(self.activation) != "silu":
+            raise NotFusable(f"the activation of the model's convolutions is {self.activation}, not silu")
+
+
+class Mlp(NamedTuple):
+    """down(activation(gate) * up)"""
+
+    gate: Projection
+    up: Projection | None
+    down: Projection
+    activation: Activation
+
+
+class LayerInputGate(NamedTuple):
+    """An MLP that multiplies by the layer's share of `LayerInputs`, in place of an up projection."""
+
+    gate: Projection
+    down: Projection
+    activation: Activation
+    layer: int
+
+
+class Router(NamedTuple):
+    """Chooses each token's experts, and weighs them."""
+
+    scores: Projection
+    top_k: int
+    renormalize: bool = True
+    """Whether the chosen experts' weights sum to one, before `scale` and `expert_scales`."""
+    sigmoid: bool = False
+    """Whether scores are sigmoids, and not a softmax."""
+    choice_bias: Tensor | None = None
+    """Added to the scores for the choice, and not for the weights."""
+    scale: float = 1.0
+    expert_scales: Tensor | None = None
+    float32: bool = False
+    """Whether the scores are computed in fp32, whatever the model's type."""
+
+
+class BranchNorms(NamedTuple):
+    """The norms of a MoE whose router and experts read the residual, beside a dense MLP."""
+
+    router: Norm
+    experts_input: Norm
+    experts_output: Norm
+    shared_output: Norm
+
+
+class Moe(NamedTuple):
+    """A mixture of experts."""
+
+    router: Router
+    experts: Any
+    """A module that transformers' `use_experts_implementation` has marked."""
+    activation: Activation
+    shared: Mlp | None = None
+    """An expert for every token."""
+    shared_gate: Projection | None = None
+    """The logit of the shared expert's weight."""
+    norms: BranchNorms | None = None
+    """If set, the sublayer's input norm is the shared expert's alone."""
+
+
+class Opaque(NamedTuple):
+    """A stateless part that the terms here can't express, so that only transformers' module can run it."""
+
+    module: Any
+    reason: str
+
+
+Part = Attention | ShortConvolution | Recurrence | Mlp | LayerInputGate | Moe | Opaque
+
+
+class Sublayer(NamedTuple):
+    """residual = (residual + update_scale * output_norm(part(input_norm(residual)))) * residual_scale"""
+
+    part: Part
+    input_norm: Norm | None
+    output_norm: Norm | None = None
+    update_scale: float = 1.0
+    residual_scale: float | Tensor = 1.0
+
+
+class LayerInputs(NamedTuple):
+    """An input for each layer: (norm(projection(embedding) * projection_scale) + table(token)) * scale."""
+
+    table: nn.Embedding
+    table_scale: float
+    """The factor that the table's module applies to its rows."""
+    projection: Projection
+    projection_scale: float
+    norm: Norm
+    scale: float
+    image_token: int
+    """The token whose row in the table stands for an image's tokens."""
+
+
+class Decoder(NamedTuple):
+    """A language model, from its embeddings to its logits."""
+
+    layers: Sequence[Sequence[Sublayer]]
+    final_norm: Norm
+    table_scale: float = 1.0
+    """The factor that the embedding module itself applies to its rows."""
+    embedding_scale: float = 1.0
+    """The factor that the model applies after that module."""
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    layer_inputs: LayerInputs | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        return [sublayer.part for layer in self.layers for sublayer in layer]
