@@ -28,7 +28,12 @@ _IN_SET = re.compile(r"\\.|[\[&~]", re.DOTALL)
 def compile_regex(constraint: Regex, backends: Backends) -> MatcherGrammar:
     check_text_limits(constraint.pattern, "regex")
     pattern = backends.workers.call(_translate, constraint.pattern)
-    pool = backends.compile(Source("llguidance", "lark", f"start: /{pattern}/"))
+    try:
+        pool = backends.compile(Source("llguidance", "lark", f"start: /{pattern}/"))
+    except ConstraintRefused as refusal:
+        if fault := re.search(r"regex parse error:.*\nerror: (.+)", str(refusal), re.DOTALL):
+            raise ConstraintRefused(backends.workers.call(_explain, constraint.pattern, fault[1])) from None
+        raise
     check_satisfiable(pool, backends, "regex")
     return _RegexGrammar(pool, backends, constraint.pattern)
 
@@ -45,6 +50,18 @@ class _RegexGrammar(MatcherGrammar):
 def _translate(pattern: str) -> str:
     """From the syntax that Python and JavaScript share to llguidance's, which is Rust's."""
     return regex_to_lark(_PART.sub(_to_rust, pattern) or "(?:)", "dw")
+
+
+def _explain(pattern: str, reason: str) -> str:
+    """Rust's message points into the translated pattern, so Python's parser finds the place in the user's."""
+    masked = _PART.sub(lambda part: re.sub(r"\\[pPxu](?=\{)", "xx", part[0]), pattern)
+    try:
+        re.compile(masked)
+    except re.error as error:
+        if error.pos is not None and pattern:
+            place = min(error.pos, len(pattern) - 1)
+            return f"The regex has `{pattern[place]}` at character {place}, which breaks it: {error.msg}."
+    return f"The regex is broken: {reason}."
 
 
 def _to_rust(part: re.Match[str]) -> str:

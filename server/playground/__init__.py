@@ -7,6 +7,7 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, Response
 
 from formwork.grammar.schema.reading import keywords
+from formwork.server.documents.reader import SUFFIXES
 from formwork.server.media import limits
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
@@ -25,6 +26,7 @@ _CONSTANTS = {
     "KEYWORDS": sorted(keywords.KEYWORDS),
     "HOLD_SCHEMAS": sorted(keywords.ONE_CHILD | keywords.CHILD_LIST),
     "MAP_TO_SCHEMAS": sorted(keywords.CHILD_MAP | {"$defs", "definitions"}),
+    "DOCUMENT_SUFFIXES": sorted(SUFFIXES),
     "IMAGE_FORMATS": limits.FORMATS,
     "IMAGE_BYTES": limits.IMAGE_BYTES,
 }

@@ -77,9 +77,10 @@ export const EXAMPLES = [
   },
   {
     name: "Pattern",
-    prompt: "When did Apollo 11 land on the Moon?",
+    system: "Say when the parcel arrives.",
+    prompt: "Your parcel left Leeds on Monday, and will be with you on Thursday at 14:30.",
     kind: "regex",
-    constraint: "Apollo 11 landed on [A-Z][a-z]{2,8} [0-9]{1,2}, [0-9]{4}\\.",
+    constraint: "The parcel arrives on [A-Z][a-z]+day at [0-2][0-9]:[0-5][0-9]\\.",
   },
   {
     name: "SQL",

@@ -1,46 +1,36 @@
-import { Answer, verdict } from "./answer.js";
+import { Answer } from "./answer.js";
 import { BASE_URL, call, chunksOf } from "./api.js";
 import { $, toast } from "./dom.js";
 import { InputError } from "./errors.js";
-import { fieldRows, readFields } from "./fields.js";
 import { Form } from "./form.js";
 import { placeOfRefusal } from "./places.js";
 import { asJson, curlCode, encode, evidenceField, promptFields, pythonCode, readConstraint } from "./request.js";
+import { Results } from "./results.js";
+import { load, save } from "./storage.js";
 
 const STREAMING = { stream: true, stream_options: { include_usage: true }, token_origins: true };
 
-let model = "formwork";
+let baseModel = "formwork";
 let running = null;
 
 const apiKey = () => $("#api-key").value.trim();
-const form = new Form(() => {
-  running?.abort();
-  showAnswers(new Answer("Answer"));
-});
+const form = new Form();
+const results = new Results(form);
+const modelFor = ({ adapter }) => adapter || baseModel;
 
-function showAnswers(...answers) {
-  $("#verdict").hidden = true;
-  $("#answers").replaceChildren(...answers.map((answer) => answer.root));
-}
-
-async function showModel() {
-  let label;
+async function showModels() {
+  let label, isReady;
   try {
     const { data } = await (await call("models", { key: apiKey() })).json();
-    label = model = data[0].id;
+    const [base, ...adapters] = data;
+    label = baseModel = base.id;
+    isReady = true;
+    form.offer(adapters.map(({ id }) => id), base.vision);
   } catch (error) {
     label = error.status === 401 ? "Needs an API key" : "Not connected";
   }
   $("#model").textContent = label;
-  $("#model").classList.toggle("ready", label === model);
-}
-
-function showFields(answer, sent) {
-  const fields = readFields(answer.text, answer.evidence, sent.prompt);
-  if (!fields.length) return;
-  const passages = fields.map(({ passage }) => passage).filter(Boolean);
-  answer.showFields(fieldRows(fields, sent, (passage) => form.prompt.select(passage)));
-  form.prompt.highlight(sent.prompt, passages);
+  $("#model").classList.toggle("ready", Boolean(isReady));
 }
 
 function showFailure(answer, error, sent) {
@@ -79,17 +69,16 @@ async function run(comparing) {
   const controller = (running = new AbortController());
   const post = (route, fields) =>
     call(route, { key: apiKey(), body: asJson(fields), signal: controller.signal });
-  const sent = { model, ...form.read() };
+  const sent = form.read();
   const runs = plan(comparing, sent);
   const answers = runs.map(([answer]) => answer);
 
   form.editor.paint();
-  form.prompt.highlight();
-  showAnswers(...answers);
+  results.start(sent, answers);
   $("#answers").scrollIntoView({ block: "nearest" });
   $("#stop").hidden = false;
   try {
-    const fields = promptFields(sent);
+    const fields = promptFields(modelFor(sent), sent);
     const constraint = readConstraint(sent);
     for (const warning of constraint.warnings) answers[0].warn(warning);
     // Otherwise only the first would pay for compiling the constraint.
@@ -103,22 +92,21 @@ async function run(comparing) {
     const [failed, ...notReached] = answers.filter((answer) => !answer.ended);
     showFailure(failed, error, sent);
     for (const answer of notReached) answer.root.remove();
-    return;
+    answers.length -= notReached.length;
   } finally {
     if (running === controller) $("#stop").hidden = true;
     // The server may have gone, or come back with another model.
-    showModel();
+    showModels();
   }
-  if (comparing) Object.assign($("#verdict"), { hidden: false }).replaceChildren(...verdict(...answers));
-  else if (answers[0].evidence) showFields(answers[0], sent);
+  results.finish(answers);
 }
 
 async function copy(asCode) {
   if (!form.root.reportValidity()) return;
-  const sent = { model, ...form.read() };
+  const sent = form.read();
   let code;
   try {
-    const fields = { ...promptFields(sent), ...readConstraint(sent).fields, ...evidenceField(sent) };
+    const fields = { ...promptFields(modelFor(sent), sent), ...readConstraint(sent).fields, ...evidenceField(sent) };
     code = asCode(fields, BASE_URL, Boolean(apiKey()));
   } catch (error) {
     if (!error.place) toast(error.message);
@@ -140,8 +128,16 @@ function switchTheme() {
     ? dataset.theme === "dark"
     : matchMedia("(prefers-color-scheme: dark)").matches;
   dataset.theme = isDark ? "light" : "dark";
+  save("theme", dataset.theme, "localStorage");
 }
 
+form.addEventListener("open", ({ detail: { name, isNew } }) => {
+  if (isNew) running?.abort();
+  results.open(name);
+});
+form.addEventListener("fork", ({ detail: { name } }) => results.fork(name));
+form.addEventListener("delete", () => results.discard());
+form.addEventListener("edit", () => results.compareWithForm());
 form.root.addEventListener("submit", (event) => {
   event.preventDefault();
   run(event.submitter === $("#compare"));
@@ -156,7 +152,9 @@ document.addEventListener("keydown", (event) => {
 $("#stop").addEventListener("click", () => running.abort());
 $("#copy-curl").addEventListener("click", () => copy(curlCode));
 $("#copy-python").addEventListener("click", () => copy(pythonCode));
-$("#api-key").addEventListener("change", showModel);
+$("#api-key").addEventListener("change", showModels);
 $("#theme").addEventListener("click", switchTheme);
 
-showModel();
+document.documentElement.dataset.theme = load("theme", "localStorage") ?? "";
+form.openLast();
+showModels();

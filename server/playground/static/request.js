@@ -1,6 +1,7 @@
 // A request, as JSON text and as code. It is an object of field names to JSON *text*, so that a schema
 // travels exactly as it was typed.
 
+import { readChoices } from "./choices.js";
 import { InputError } from "./errors.js";
 import { asPython } from "./json.js";
 import { checkRegex } from "./regex.js";
@@ -33,25 +34,29 @@ export function readConstraint({ kind, constraint, strict, quotes }) {
     };
     return { fields, warnings };
   }
+  if (kind === "choice") {
+    const { options, warnings } = readChoices(constraint);
+    return { fields: encode({ structured_outputs: { choice: options } }), warnings };
+  }
   if (kind === "regex") checkRegex(constraint);
-  const options = constraint
-    .split("\n")
-    .map((line) => line.trim())
-    .filter(Boolean);
-  const value = { regex: constraint.replace(/\n+$/, ""), choice: options, grammar: constraint }[kind];
-  return { fields: encode({ structured_outputs: { [kind]: value } }), warnings: [] };
+  const text = kind === "regex" ? constraint.replace(/\n+$/, "") : constraint;
+  return { fields: encode({ structured_outputs: { [kind]: text } }), warnings: [] };
 }
 
 /** All fields but the constraint's. Throws an InputError. */
-export function promptFields({ model, system, prompt, images, temperature, limit }) {
-  if (!prompt.trim() && !images.length) {
-    throw new InputError("No prompt", "The prompt is empty. Write one, or add an image.", "prompt");
+export function promptFields(model, { system, prompt, attachments, temperature, limit }) {
+  if (!prompt.trim() && !attachments.length) {
+    throw new InputError("No prompt", "The prompt is empty. Write one, or add a document.", "prompt");
   }
-  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  const messages = [
-    ...(system.trim() ? [["system", system]] : []),
-    ["user", parts.length ? [...parts, { type: "text", text: prompt }] : prompt],
+  // Documents follow the prompt, so that a span in the prompt has the same offsets as in the box.
+  const parts = [
+    ...attachments.filter(({ isImage }) => isImage).map(({ url }) => ({ type: "image_url", image_url: { url } })),
+    ...(prompt ? [{ type: "text", text: prompt }] : []),
+    ...attachments
+      .filter(({ isImage }) => !isImage)
+      .map(({ name, url }) => ({ type: "file", file: { filename: name, file_data: url } })),
   ];
+  const messages = [...(system.trim() ? [["system", system]] : []), ["user", attachments.length ? parts : prompt]];
   const lines = messages.map(([role, content]) => `{"role": "${role}", "content": ${quote(content)}}`);
   return {
     model: quote(model),
@@ -70,7 +75,7 @@ export function curlCode(fields, baseUrl, needsKey) {
     `curl ${shellQuote(`${baseUrl}/chat/completions`)}`,
     "-H 'Content-Type: application/json'",
     ...(needsKey ? ['-H "Authorization: Bearer $FORMWORK_API_KEY"'] : []),
-    // An image is too long for an argument.
+    // A file is too long for an argument.
     `--data-binary @- <<'EOF'\n${asJson(fields)}\nEOF\n`,
   ].join(" \\\n  ");
 }

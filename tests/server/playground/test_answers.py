@@ -114,7 +114,39 @@ def test_a_value_that_the_server_rewrote_is_pointed_out(page, server):
     prompt(page).fill("It is due on 3 March 2026.")
     run(page)
     assert fields(page)[0][1] == "2026-03-03"
-    expect(page.locator(".warnings")).to_contain_text("The model wrote 3 March 2026")
+    expect(page.locator("summary .touched")).to_contain_text("The model wrote “3 March 2026”")
+    expect(page.locator(".warnings")).to_be_hidden()
+    page.get_by_role("radio", name="Tokens").check()
+    expect(page.locator(".warnings")).to_contain_text("/day: The model wrote “3 March 2026”")
+
+
+def test_an_answer_is_kept_and_says_when_it_is_out_of_date(page, server):
+    def expect_the_answer():
+        expect(page.locator(".state")).to_have_text("✓ Valid")
+        assert (fields(page), figure(page, "passes")) == before
+        expect(page.locator("#prompt mark")).to_have_text("Maria Okafor Adeyemi")
+
+    run(page)
+    before = fields(page), figure(page, "passes")
+    press(page, "Draft 1")
+    expect_the_answer()
+    page.reload()
+    expect_the_answer()
+    page.goto(f"{server.url}/health")
+    page.go_back()
+    expect_the_answer()
+    press(page, "Pattern")
+    expect(page.locator(".hint")).to_be_visible()
+    press(page, "Draft 1")
+    expect_the_answer()
+
+    page.get_by_label("Quotes").check()
+    expect(page.locator(".state")).to_contain_text("Out of date")
+    page.get_by_label("Quotes").uncheck()
+    expect_the_answer()
+    prompt(page).fill("Someone else")
+    page.reload()
+    expect(page.locator(".state")).to_contain_text("Out of date")
 
 
 def test_an_answer_that_was_cut_off_says_what_to_raise(page, server):
@@ -133,8 +165,10 @@ def test_an_answer_that_was_cut_off_says_what_to_raise(page, server):
 def test_an_answer_streams_and_can_be_stopped(page, server, monkeypatch):
     monkeypatch.setattr(server.runner, "seconds_a_pass", 0.5)
     page.get_by_label("Instructions").fill("Take your time.")
+    page.set_viewport_size({"width": 320, "height": 600})
     press(page, "Compare")
     expect(page.locator("[data-origin]").first).to_be_visible()
+    expect(page.locator("#stop")).to_be_in_viewport(ratio=1)
     page.keyboard.press("Escape")
     expect(page.locator(".state").last).to_have_text("Stopped")
     expect(page.locator("#stop")).to_be_hidden()

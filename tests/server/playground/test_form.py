@@ -1,6 +1,7 @@
 """What the form sends, keeps and refuses, and how it fits a screen."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -22,7 +23,7 @@ from tests.server.playground.pages import (
     prompt,
     run,
 )
-from tests.server.scripting import CITY
+from tests.server.scripting import CITY, HELLO, WEATHER
 
 # Each has the line and the text of its mark, and words from its message.
 BROKEN_SCHEMAS = [
@@ -59,6 +60,17 @@ OTHER_FAULTS = [
     ("Grammar", "Refused", 'root ::= a | "y"\na ::= "x" a\nb ::= "y"', 2, 'a ::= "x" a', "never end"),
     ("Grammar", "Refused", 'start: a\na: "x" lost\nb: "y"', 2, 'a: "x" lost', "lost"),
     ("Regex", "Refused", "😀(?=b)", 1, "(?=", "Lookarounds"),
+    ("Regex", "Refused", r"\d+😀(a", 1, "(", "missing )"),
+    ("JSON Schema", "Not a schema", '{"model": "a",\n"messages": []}', 1, '"model": "a"', "whole request"),
+    ("JSON Schema", "Not a schema", '["a", "b"]', 1, '["a", "b"]', '{"enum"'),
+    (
+        "JSON Schema",
+        "Not a schema",
+        '[{"name": "go", "parameters": {}},\n{"name": "stay", "parameters": {}}]',
+        2,
+        '{"name": "stay", "parameters": {}}',
+        "2 tools: go, stay",
+    ),
     ("Regex", "Not a pattern", "/^a$/", 1, "/^a$/", "delimiters: ^a$."),
     ("Regex", "Not a pattern", "/a[/]b/gi\n", 1, "/a[/]b/gi", "delimiters: (?i)a[/]b."),
     ("Regex", "Not a pattern", 'r"\\d+"', 1, 'r"\\d+"', "delimiters: \\d+."),
@@ -76,6 +88,53 @@ def test_each_kind_of_constraint_is_sent_and_kept(page):
         assert run(page) == answer
     page.get_by_role("radio", name="JSON Schema").check()
     expect(constraint(page)).to_have_value(SCHEMA)
+
+
+def test_choices_are_read_as_people_paste_them(page, server):
+    for text, options, warning in [
+        ('["yes", "no, never"]', ["yes", "no, never"], "list of 2"),
+        ("[\n  'yes',\n  'it\\'s no',\n]", ["yes", "it's no"], "list of 2"),
+        ("yes, no", ["yes", "no"], "list of 2"),
+        ("yes | no", ["yes", "no"], "list of 2"),
+        ("Yes, please\nNo, thanks", ["Yes, please", "No, thanks"], ""),
+        ("[yes]\n[no]", ["[yes]", "[no]"], ""),
+        ("- yes\n- no", ["- yes", "- no"], "bullet"),
+        ("yes", ["yes"], "no choice"),
+    ]:
+        choose(page, "Choice", text)
+        with page.expect_request("**/chat/completions") as sent:
+            run(page)
+        assert sent.value.post_data_json["structured_outputs"] == {"choice": options}
+        said = page.locator(".warnings").text_content()
+        assert warning in said and bool(said) == bool(warning)
+
+
+def test_a_draft_can_be_deleted(page):
+    page.on("dialog", lambda dialog: dialog.accept())
+    run(page)
+    press(page, "Pattern")
+    expect(page.get_by_role("button", name="Delete draft")).to_be_hidden()
+    prompt(page).fill("Another")
+    press(page, "Draft 1")
+    press(page, "Delete draft")
+    page.reload()
+    expect(page.locator("#examples button", has_text="Draft")).to_have_text(["Draft 2"])
+    expect(prompt(page)).to_have_value("Another")
+    assert "Adeyemi" not in page.evaluate("JSON.stringify(sessionStorage)")
+
+
+def test_an_adapter_can_be_picked(page, server):
+    expect(page.get_by_label("Adapter")).to_be_hidden()
+    (card,) = server.http.get("/v1/models", headers={"Authorization": f"Bearer {KEY}"}).json()["data"]
+    cards = [card, card | {"id": "receipts", "parent": card["id"]}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    run(page)
+    page.get_by_label("Adapter").select_option("receipts")
+    page.reload()
+    expect(page.get_by_label("Adapter")).to_have_value("receipts")
+    with page.expect_request("**/chat/completions") as sent:
+        press(page, "Run")
+    assert sent.value.post_data_json["model"] == "receipts"
 
 
 def test_a_schema_is_sent_as_typed(page):
@@ -123,11 +182,16 @@ def test_a_schema_is_taken_out_of_its_wrapper(page, server):
         {"response_format": {"type": "json_schema", "json_schema": named}},
         {"type": "function", "function": {"name": "go", "description": "Go.", "parameters": CITY}},
         {"name": "go", "input_schema": CITY},
+        [{"type": "function", "function": WEATHER}],
+        {"model": "a", "messages": HELLO, "response_format": {"type": "json_schema", "json_schema": named}},
+        {"model": "a", "messages": HELLO, "tools": [{"type": "function", "function": WEATHER}]},
+        {"model": "a", "input": "Hello", "text": {"format": {"type": "json_schema", **named}}},
+        {"messages": HELLO, "structured_outputs": {"json": CITY}},
     ):
         constraint(page).fill(json.dumps(wrapped))
         run(page)
         assert json.loads(server.requests[-1].constraint.text) == CITY
-        expect(page.locator(".warnings")).to_contain_text("wrapper")
+        expect(page.locator(".warnings")).to_contain_text("was not sent")
 
 
 def test_keys_that_are_not_keywords_are_pointed_out(page):
@@ -156,11 +220,11 @@ def test_work_survives_a_reload_going_back_and_the_examples(page, server):
         expect(prompt(page)).to_have_value(PROMPT)
         expect(constraint(page)).to_have_value("a+")
         expect(page.get_by_label("Token limit")).to_have_value("77")
-        expect(page.locator("#images img")).to_have_count(1)
+        expect(page.locator("#attachments button")).to_have_count(1)
 
     choose(page, "Regex", "a+")
     page.get_by_label("Token limit").fill("77")
-    drop(page, "scan.png", "image/png", PNG)
+    drop(page, "note.txt", "text/plain", b"Hello")
     expect_the_draft()
     page.reload()
     expect_the_draft()
@@ -171,7 +235,7 @@ def test_work_survives_a_reload_going_back_and_the_examples(page, server):
     press(page, "Pattern")
     prompt(page).fill("Another")
     press(page, "Pattern")
-    expect(prompt(page)).to_have_value("When did Apollo 11 land on the Moon?")
+    expect(prompt(page)).to_have_value(re.compile("Your parcel"))
     page.reload()
     press(page, "Draft 2")
     expect(prompt(page)).to_have_value("Another")
@@ -182,12 +246,12 @@ def test_work_survives_a_reload_going_back_and_the_examples(page, server):
     assert KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
 
 
-def test_leaving_asks_first_where_an_image_is_too_large_to_keep(page):
-    photo = {"name": "photo.png", "mimeType": "image/png", "buffer": PNG + bytes(5_000_000)}
+def test_leaving_asks_first_where_a_file_is_too_large_to_keep(page):
+    scan = {"name": "scan.pdf", "mimeType": "application/pdf", "buffer": bytes(5_000_000)}
     with page.expect_file_chooser() as chooser:
-        press(page, "Add image")
-    chooser.value.set_files(photo)
-    expect(page.locator("#images img")).to_have_count(1)
+        press(page, "Add document")
+    chooser.value.set_files(scan)
+    expect(page.locator("#attachments button")).to_have_count(1)
     asked = []
     page.on("dialog", lambda dialog: asked.append(dialog.type) or dialog.accept())
     page.reload()
@@ -195,14 +259,10 @@ def test_leaving_asks_first_where_an_image_is_too_large_to_keep(page):
     expect(prompt(page)).to_have_value(PROMPT)
 
 
-def test_a_text_model_refuses_a_dropped_image_until_it_is_removed(page):
-    drop(page, "<b>scan.pdf", "application/pdf", b"%PDF")
-    expect(page.locator("#toast")).to_contain_text("<b>scan.pdf is not an image")
-    drop(page, "scan.png", "image/png", PNG)
-    expect(page.locator("#images img")).to_have_js_property("naturalWidth", 16)
-    run(page, "Refused")
-    expect(page.get_by_role("alert")).to_contain_text("takes only text")
-    press(page, "Remove scan.png")
+def test_a_text_model_is_offered_no_image(page):
+    assert "image" not in page.locator("#file-picker").get_attribute("accept")
+    drop(page, "<b>scan.png", "image/png", PNG)
+    expect(page.locator("#toast")).to_contain_text("<b>scan.png is an image, and this model takes only text")
     assert run(page) == REPLY
 
 
@@ -257,4 +317,5 @@ def test_a_narrow_dark_screen_works_by_keyboard(browser, server):
 
         expect(page.locator("body")).to_have_css("background-color", "rgb(14, 16, 20)")
         press(page, "Switch between light and dark")
+        page.reload()
         expect(page.locator("body")).to_have_css("background-color", "rgb(245, 244, 241)")

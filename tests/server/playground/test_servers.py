@@ -61,8 +61,9 @@ def test_a_dropped_image_reaches_a_model_that_sees(browser, tmp_path):
     with harness.serving(load_engine(options)) as server, opened(browser, server.url) as page:
         prompt(page).fill("")
         choose(page, "JSON Schema", '{"enum": ["cat", "dog"]}')
+        expect(page.get_by_role("button", name="Add document or image")).to_be_visible()
         drop(page, "pet.png", "image/png", PNG)
-        expect(page.locator("#images img")).to_have_count(1)
+        expect(page.locator("#attachments img")).to_have_count(1)
         with page.expect_request("**/chat/completions") as sent:
             run(page)
         assert sent.value.post_data_json["messages"][-1]["content"][0]["type"] == "image_url"
