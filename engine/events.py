@@ -32,9 +32,13 @@ class Belief:
 
     logprob: float
     rivals: tuple[tuple[bytes, float], ...] = ()
-    """The text and logprob of the likeliest other legal tokens, where the schema lists values."""
+    """The text and logprob of the likeliest other legal tokens."""
     options: tuple[bytes, ...] = ()
     """The JSON texts of the values that are allowed here, where there are no others."""
+    legal: float = 0.0
+    """The log of the model's probability that the mask left."""
+    blocked: tuple[bytes, float] | None = None
+    """The text and logprob of the model's likeliest token, if the mask removed it."""
 
 
 # Not frozen, nor is `Delta`: one is made for every token, and freezing makes that several times as slow.

@@ -11,6 +11,8 @@ from formwork.grammar.protocols import Value
 
 RIVALS = 24
 """How many alternatives are kept for a token that chooses among listed values."""
+FREE_RIVALS = 8
+"""How many are kept, for evidence, at any other token."""
 
 
 class Scoring:
@@ -24,6 +26,10 @@ class Scoring:
     @cached_property
     def _with_logprobs(self) -> SamplingParams:
         return replace(self._sampling, logprobs=self._sampling.logprobs or 0)
+
+    @cached_property
+    def _with_free_rivals(self) -> SamplingParams:
+        return replace(self._sampling, logprobs=max(self._sampling.logprobs or 0, FREE_RIVALS))
 
     @cached_property
     def _with_rivals(self) -> SamplingParams:
@@ -46,6 +52,8 @@ class Scoring:
         """For a constrained row."""
         if self.searches(value) or (self._evidence and value and _is_choice(value)):
             return self._with_rivals
+        if self._evidence:
+            return self._with_free_rivals
         return self._with_logprobs if self.measures_mask(value) else self._sampling
 
     def token(self, pick: Pick, value: Value | None) -> Token:
@@ -59,7 +67,9 @@ class Scoring:
     def _belief(self, chosen: int, scores: Logprobs, value: Value | None) -> Belief:
         others = ((token, logprob) for token, logprob in scores.top if token != chosen)
         rivals = tuple((self._pieces[token], logprob + scores.legal) for token, logprob in others)
-        return Belief(scores.chosen + scores.legal, rivals, value.listed if value and value.is_closed else ())
+        options = value.listed if value and value.is_closed else ()
+        blocked = scores.blocked_best and (self._pieces[scores.blocked_best[0]], scores.blocked_best[1])
+        return Belief(scores.chosen + scores.legal, rivals, options, scores.legal, blocked)
 
 
 def _is_choice(value: Value) -> bool:
