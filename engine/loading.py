@@ -15,16 +15,18 @@ from formwork.engine.cpu.build import build_fused_runner
 from formwork.engine.engine import Engine
 from formwork.engine.errors import ModelRefused, NotFusable, summary
 from formwork.engine.gpu.build import build_cuda_runner, load_model
+from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.device import choose_device, choose_dtype
+from formwork.engine.models.footprint import Footprint, check_fits
 from formwork.engine.models.generation import find_stop_tokens, read_template, sampling_defaults
 from formwork.engine.models.linear import pack_matrices
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.memory import free_host_bytes
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import STEP_TOKENS, GenericRunner
-from formwork.engine.models.support import check_fits, check_supported
+from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
 from formwork.engine.parallel.checkpoint import ShardedCheckpoint
 from formwork.engine.parallel.cuts import Rank
@@ -42,7 +44,6 @@ from formwork.grammar.vocabulary import Vocabulary
 
 Progress = Callable[[str], None]
 
-LEAST_WEIGHT_BYTES = 0.5
 GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 """On Linux, and under WSL."""
 
@@ -105,22 +106,35 @@ def _expects_gpu() -> bool:
 
 
 def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> PreTrainedModel:
-    """Refuses what it can without weights, and sets the context. Returns the model without its weights."""
+    """Refuses what it can before any download of weights, and sets the context. Returns the empty model."""
     config, skeleton = checkpoint.config, check_supported(checkpoint)
     if options.max_context:
         set_max_context(config, options.max_context)
     elif (context := max_context(config)) < (longest := stated_context(config)):
         progress(f"The context is {context:,} tokens; --max-context lifts it to {longest:,}")
+    _check_memory(checkpoint, skeleton, options)
+    load_adapters(options, checkpoint)
+    checkpoint.inspect()
+    return skeleton
+
+
+def _check_memory(checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions) -> None:
     device = choose_device(options.device)
     if device.type == "cpu":
-        check_fits(skeleton, LEAST_WEIGHT_BYTES, free_host_bytes(), "this machine")
+        plain_bits = 32 if options.dtype == "float32" else 16
+        packs = (
+            options.fused and options.tensor_parallel == 1 and (plain_bits == 16 or bool(options.quantize))
+        )
+        free, place = free_host_bytes(), "this machine"
     else:
-        packs = options.fused and (options.quantize or checkpoint.quantized)
-        weight_bytes = LEAST_WEIGHT_BYTES if packs else choose_dtype(checkpoint, options, device).itemsize
+        plain_bits = 8 * choose_dtype(checkpoint, options, device).itemsize
+        packs = options.fused and not triton_obstacle(device)
         cards = len(rank_devices(device, options.tensor_parallel))
+        free = cards * torch.cuda.mem_get_info(device)[0]
         place = f"a set of {cards} cards like {device}" if cards > 1 else str(device)
-        check_fits(skeleton, weight_bytes, cards * torch.cuda.mem_get_info(device)[0], place)
-    return skeleton
+    quantized_bits = checkpoint.inspect() if packs and checkpoint.quantized else {}
+    footprint = Footprint(plain_bits, device.type != "cpu", quantized_bits, packs, options.quantize)
+    check_fits(skeleton, footprint, free, place)
 
 
 def _choose_runner(
@@ -182,7 +196,9 @@ def _build_on_stock_layers(
     """`join` hooks a shard to the other ranks'. It is done twice, since packing replaces modules."""
     on_cpu, half = device.type == "cpu", options.dtype != "float32"
     if on_cpu:
-        check_fits(skeleton, 2 if half else 4, free_host_bytes(), "this machine")
+        check_fits(
+            skeleton, Footprint(16 if half else 32, holds_embeddings=False), free_host_bytes(), "this machine"
+        )
     model = streamed_model(checkpoint) if on_cpu else load_model(checkpoint, options, device)
     try:
         with join(model):

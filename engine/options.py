@@ -13,7 +13,10 @@ class EngineOptions(BaseModel):
     model: str = Field(
         default=DEFAULT_MODEL,
         min_length=1,
-        description="A Hugging Face id, a folder, a .gguf file or REPO:QUANT.",
+        description="A Hugging Face id, a folder, a .gguf file, REPO:QUANT or REPO:FILE.gguf.",
+    )
+    revision: str | None = Field(
+        default=None, min_length=1, description="The branch, tag or commit of a model on the hub."
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     tensor_parallel: int = Field(

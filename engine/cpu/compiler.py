@@ -11,16 +11,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from formwork.engine.errors import NotFusable
+from formwork.engine.folders import cache_folder
 
 T = TypeVar("T")
 
 KERNELS = Path(__file__).with_name("kernels")
 # Only the multiply-adds that the source names are fused, so that every tile size rounds alike.
 FLAGS = ["-O3", "-march=native", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC", f"-I{KERNELS}"]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork"
 
 
 def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[[str], T]) -> T:

@@ -24,17 +24,6 @@ def check_supported(checkpoint: Checkpoint) -> PreTrainedModel:
     return skeleton
 
 
-def check_fits(skeleton: PreTrainedModel, weight_bytes: float, free_bytes: int, place: str) -> None:
-    """`weight_bytes` is the least that one weight takes. Embeddings don't count, as they may stay on disk."""
-    weights = skeleton.num_parameters(exclude_embeddings=True)
-    if weights * weight_bytes > free_bytes:
-        refuse(
-            skeleton.config,
-            f"its {weights / 1e9:.1f} billion weights need at least {weights * weight_bytes / 1e9:.1f} GB, "
-            f"and {place} has {free_bytes / 1e9:.1f} GB free",
-        )
-
-
 def _check_kind(config: PreTrainedConfig, architectures: list[str]) -> None:
     if config.is_encoder_decoder:
         refuse(config, "it is an encoder-decoder model, and only decoders are supported")

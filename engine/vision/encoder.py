@@ -121,7 +121,7 @@ def open_encoder(checkpoint: Checkpoint, options: EngineOptions) -> ImageEncoder
         return None
     with refusing(f"the image processor of {checkpoint.name}"):
         processor = AutoImageProcessor.from_pretrained(
-            checkpoint.name, backend="pil", trust_remote_code=False
+            checkpoint.name, backend="pil", revision=checkpoint.revision, trust_remote_code=False
         )
     load_tower = cache(partial(VisionTower, checkpoint, options))
     # On the CPU, text alone costs no memory for it. A GPU's caches take all that is free, so it comes first.

@@ -1,18 +1,17 @@
 """A model's config, tokenizer and weights, whatever files they are stored in."""
 
-from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
 from formwork.engine.weights.gguf.locating import is_gguf
 from formwork.engine.weights.pretrained import PretrainedCheckpoint
 from formwork.engine.weights.quantized import Matrix
+from formwork.engine.weights.repository import open_repository
 
 
 class Checkpoint(Protocol):
@@ -25,6 +24,8 @@ class Checkpoint(Protocol):
     """
 
     name: str
+    revision: str | None
+    """The commit on the hub at which its other files are to be fetched."""
     config: PreTrainedConfig
     """The language model's. Like the tokenizer, it is there before any safetensors are downloaded."""
     outer_config: PreTrainedConfig
@@ -41,11 +42,17 @@ class Checkpoint(Protocol):
 
     @property
     def fingerprint(self) -> str | None:
-        """A hex digest that changes with the weights or the config. None for weights in no file."""
+        """A digest of the files of the weights and the config. None for weights in no file."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of the language model's weights, by the config alone."""
+
+    def inspect(self) -> dict[str, float]:
+        """Refuses what the files' headers rule out, without downloading any safetensors.
+
+        Returns how many bits a weight takes in each quantized matrix, by the matrix's name.
+        """
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -61,20 +68,8 @@ class Checkpoint(Protocol):
 
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
     with refusing(options.model):
-        return _open(options.model, options.trust_remote_code)
-
-
-def _open(name: str, trust_remote_code: bool) -> Checkpoint:
-    path = Path(name).expanduser()
-    if not path.exists() and (name.startswith(("/", ".", "~")) or path.suffix == ".gguf"):
-        raise ModelRefused(f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {name}.")
-    if is_gguf(name):
-        return GgufCheckpoint(name)
-    if path.is_file():
-        raise ModelRefused(f"{name} is a file, and not GGUF. Give the folder that holds config.json.")
-    if path.is_dir() and not (path / "config.json").exists():
-        hint = (
-            f" For GGUF, name a file, such as {files[0]}." if (files := sorted(path.glob("*.gguf"))) else ""
+        if is_gguf(options.model):
+            return GgufCheckpoint(options.model, options.revision)
+        return PretrainedCheckpoint(
+            open_repository(options.model, options.revision), options.trust_remote_code
         )
-        raise ModelRefused(f"The folder {name} has no config.json, so it holds no transformers model.{hint}")
-    return PretrainedCheckpoint(str(path) if name.startswith("~") else name, trust_remote_code)

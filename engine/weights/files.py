@@ -1,17 +1,15 @@
-"""Tensors that lie in files, and the refusal of files that can't be read."""
+"""Turns a failure to read a model's files into one sentence that says what to do."""
 
-import hashlib
-import math
-import mmap
-from collections.abc import Iterable, Iterator
+import errno
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from http import HTTPStatus
 
-import torch
-from torch import Tensor
+from huggingface_hub import constants, errors
 
 from formwork.engine.errors import ModelRefused, first_line
+
+LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 class Unreadable(Exception):
@@ -20,53 +18,54 @@ class Unreadable(Exception):
 
 @contextmanager
 def refusing(name: str) -> Iterator[None]:
-    """Turns any failure into one sentence: the hub and transformers raise many types for a broken model."""
+    """Raises `ModelRefused` for any failure: the hub and transformers raise many types for a broken model."""
     try:
         yield
     except ModelRefused:
         raise
     except Exception as error:
-        if "trust_remote_code" in str(error):
-            reason = "it needs to run code from its repository. If you trust that, pass --trust-remote-code"
-        else:
-            reason = first_line(error) or type(error).__name__
+        # Libraries wrap each other's errors, and the innermost that we know says the most.
+        advice = next(filter(None, map(_advice, reversed(_causes(error)))), None)
+        reason = advice or first_line(error) or type(error).__name__
         raise ModelRefused(f"Can't load {name}: {reason.rstrip('.')}.") from error
 
 
-@dataclass(frozen=True)
-class FileTensor:
-    path: Path
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_causes(error.__cause__)]
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
-    def __call__(self) -> Tensor:
-        """A view of a private mapping. Only the pages that are read are resident, until the view is freed."""
-        if not self.size:
-            return torch.empty(self.shape, dtype=self.dtype)
-        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(), skipped + self.size, access=mmap.ACCESS_COPY, offset=self.offset - skipped
+def _advice(error: BaseException) -> str | None:
+    match error:
+        case errors.GatedRepoError():
+            return f"its repository is gated. Accept its terms at {constants.ENDPOINT}, then {LOG_IN}"
+        case errors.RepositoryNotFoundError():
+            return f"there is no such folder, and the hub has no such repository. If it is private, {LOG_IN}"
+        case errors.RevisionNotFoundError():
+            return "its repository has no such revision. --revision takes a branch, a tag or a commit"
+        case errors.HFValidationError():
+            return "there is no such folder, and the name is not of the form ORGANIZATION/MODEL"
+        case errors.HfHubHTTPError():
+            return _advice_on_status(error.response.status_code)
+        case errors.OfflineModeIsEnabled() | errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return "some of its files are not in the cache. Unset HF_HUB_OFFLINE to download them"
+        case errors.LocalEntryNotFoundError() | errors.HTTPError() if not hasattr(error, "response"):
+            return (
+                f"some of its files are not in the cache, and {constants.ENDPOINT} can't be reached. "
+                "Check the network, HTTPS_PROXY and HF_ENDPOINT, or give a folder that holds the model"
             )
-        return torch.frombuffer(pages, dtype=self.dtype, offset=skipped).view(self.shape)
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return f"the disk of {constants.HF_HUB_CACHE} is full. Make room, or point HF_HOME at another"
+    if "trust_remote_code" in str(error):
+        return "it needs to run code from its repository. If you trust that, pass --trust-remote-code"
+    return None
 
 
-def check_complete(path: Path, tensors: dict[str, FileTensor]) -> None:
-    size = path.stat().st_size
-    ends = {name: tensor.offset + tensor.size for name, tensor in tensors.items()}
-    if beyond := [name for name, end in ends.items() if end > size]:
-        raise Unreadable(
-            f"{path.name} is cut short at the tensor {min(beyond, key=ends.__getitem__)}, "
-            f"with {size:,} of its {max(ends.values()):,} bytes"
-        )
-
-
-def fingerprint_files(paths: Iterable[Path], settings: str) -> str:
-    """Changes when a file is replaced or rewritten, and reads none of them."""
-    states = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(repr((states, settings)).encode()).hexdigest()
+def _advice_on_status(status: int) -> str:
+    answer = f"{constants.ENDPOINT} answered {status}"
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"{answer}. Check the name, and {LOG_IN} with a token that may read it"
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"{answer}, too many requests. Try again later, or {LOG_IN} for a higher limit"
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return f"{answer}. Try again later"
+    return f"{answer}. Check the name and --revision"

@@ -11,11 +11,14 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from formwork.engine.weights.files import Unreadable, refusing
+from formwork.engine.weights.mapped import FileTensor
 from formwork.engine.weights.quantized import Matrix, dense, dequantize
 from formwork.engine.weights.skeleton import build_skeleton
 
 Reader: TypeAlias = Callable[[], Matrix]
 COMPARED_ROWS = slice(64)
+LEAST_BITS = 4.0
+"""What is assumed of quantized weights whose size is not known."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Experts:
 
     count: int
     read: Callable[[int], Matrix]
+    quantized_bytes: int = 0
+    """What they take in their files, if they are quantized."""
 
 
 class LazyCheckpoint(ABC):
@@ -32,6 +37,7 @@ class LazyCheckpoint(ABC):
     outer_config: PreTrainedConfig
     trust_remote_code = False
     quantized = False
+    revision: str | None = None
 
     @abstractmethod
     def _find_weights(self) -> dict[str, Reader | Experts]:
@@ -49,16 +55,26 @@ class LazyCheckpoint(ABC):
     def _weights(self) -> dict[str, Reader | Experts]:
         with refusing(self.name):
             weights = self._find_weights()
+            self._check_complete(weights)
             for copy, source in self._skeleton.all_tied_weights_keys.items():
                 stored = [weights[name] for name in (source, copy) if name in weights]
                 # Like transformers, believe two different matrices over a config that ties them.
                 if len(stored) == 1 or (stored and _start_alike(*stored)):
                     weights[copy] = weights[source] = stored[0]
-            if missing := sorted(self.shapes.keys() - weights.keys()):
-                raise Unreadable(
-                    f"it lacks {len(missing)} of a language model's weights, such as {missing[0]}"
-                )
         return weights
+
+    def inspect(self) -> dict[str, float]:
+        return dict.fromkeys(self.shapes, LEAST_BITS) if self.quantized else {}
+
+    def _check_complete(self, weights: dict[str, Reader | Experts]) -> None:
+        """This reads no weights."""
+        ties = self._skeleton.all_tied_weights_keys.items()
+        present = {*weights, *(name for pair in ties if not weights.keys().isdisjoint(pair) for name in pair)}
+        if missing := sorted(self.shapes.keys() - present):
+            raise Unreadable(f"it lacks {len(missing)} of a language model's weights, such as {missing[0]}")
+        for name, shape in self.shapes.items():
+            if isinstance(weight := weights.get(name), FileTensor):
+                _check(name, weight, shape)
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
@@ -99,9 +115,10 @@ def _start_alike(*weights: Reader | Experts) -> bool:
     return torch.equal(*(dequantize(read(), COMPARED_ROWS) for read in weights if callable(read)))
 
 
-def _check(name: str, weight: Matrix, expected: tuple[int, ...]) -> None:
-    if isinstance(weight, Tensor) and weight.ndim > 1 and weight.itemsize == 1 and weight.dtype != torch.bool:
-        raise Unreadable(f"the tensor {name} is {weight.dtype}, and no scales for it are known")
+def _check(name: str, weight: Matrix | FileTensor, expected: tuple[int, ...]) -> None:
+    dtype = weight.dtype if isinstance(weight, Tensor | FileTensor) else torch.float32
+    if len(weight.shape) > 1 and dtype.itemsize == 1 and dtype != torch.bool:
+        raise Unreadable(f"the tensor {name} is {dtype}, and no scales for it are known")
     if tuple(weight.shape) != expected:
         raise Unreadable(
             f"the tensor {name} has the shape {list(weight.shape)}, and its config asks for {list(expected)}"

@@ -1,7 +1,9 @@
 """A checkpoint in transformers' layout: a folder or a repository with config.json and safetensors."""
 
-from functools import cached_property
-from pathlib import Path
+import math
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import (
@@ -11,32 +13,40 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
-from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-from formwork.engine.weights.files import Unreadable, fingerprint_files, refusing
+from formwork.engine.weights.files import Unreadable, refusing
+from formwork.engine.weights.fingerprint import fingerprint_files
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
-from formwork.engine.weights.methods import choose_method
-from formwork.engine.weights.methods.method import gather_matrices
+from formwork.engine.weights.mapped import StoredTensor
+from formwork.engine.weights.methods import choose_method, modelopt
+from formwork.engine.weights.methods.method import StoredMatrix, gather_matrices
 from formwork.engine.weights.renaming import lift_language_model, rename_weights
-from formwork.engine.weights.safetensors import list_tensors
+from formwork.engine.weights.repository import CONFIG, Repository, read_json
+from formwork.engine.weights.safetensors import list_tensors, preview_tensors
 from formwork.engine.weights.skeleton import build_skeleton, language_config
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+CONNECTIONS = 8
 
 
 class PretrainedCheckpoint(LazyCheckpoint):
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        self.name, self.trust_remote_code = name, trust_remote_code
-        self.outer_config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        self._quantization = _take_quantization(self.outer_config)
-        self._method = choose_method(self._quantization) if self._quantization else None
+    def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
+        self._repository, self.name, self.revision = repository, repository.name, repository.revision
+        self.trust_remote_code = trust_remote_code
+        self._source = {"revision": self.revision, "trust_remote_code": trust_remote_code}
+        self.outer_config = AutoConfig.from_pretrained(self.name, **self._source)
+        if trust_remote_code and getattr(self.outer_config, "auto_map", None):
+            # A model that is built from a config takes its code from here, or else from the main branch.
+            self.outer_config.name_or_path = str(repository.fetch_all(["*.py"]))
+        quantization = _take_quantization(self.outer_config) or _quantization_beside(repository)
+        self._method = choose_method(quantization) if quantization else None
         self.quantized = self._method is not None
         self.config = language_config(self.outer_config)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with refusing(f"the tokenizer of {self.name}"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+            # Where mistral-common is installed, transformers prefers its tokenizer, which grammars can't use.
+            tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._source)
             if not hasattr(tokenizer, "backend_tokenizer"):
                 raise Unreadable("it has no tokenizer.json, which constraints need")
         return tokenizer
@@ -44,29 +54,49 @@ class PretrainedCheckpoint(LazyCheckpoint):
     @cached_property
     def generation_config(self) -> GenerationConfig:
         with refusing(self.name):
-            if self._fetch("generation_config.json"):
-                return GenerationConfig.from_pretrained(self.name)
+            if path := self._repository.fetch_optional("generation_config.json"):
+                return GenerationConfig.from_dict(read_json(path))
             return GenerationConfig.from_model_config(self.outer_config)
 
     @cached_property
     def fingerprint(self) -> str:
         with refusing(self.name):
-            return fingerprint_files(self._files, f"{self.outer_config.to_json_string()}{self._quantization}")
+            return fingerprint_files(self._repository, [CONFIG, *self._files])
+
+    def inspect(self) -> dict[str, float]:
+        return self._quantized_bits
 
     @cached_property
-    def _files(self) -> list[Path]:
-        for file in WEIGHT_FILES:
-            if whole := self._fetch(file):
-                return [Path(whole)]
-            if index := self._fetch(f"{file}.index.json"):
-                return [Path(shard) for shard in get_checkpoint_shard_files(self.name, index)[0]]
-        raise Unreadable(f"it has no {WEIGHT_FILES[0]} (for GGUF, name the file, or REPO:QUANT)")
+    def _quantized_bits(self) -> dict[str, float]:
+        with refusing(self.name):
+            if self._is_downloaded:
+                weights = self._weights
+            elif self._files[0].endswith(".safetensors"):
+                with ThreadPoolExecutor(CONNECTIONS) as pool:
+                    weights = self._name_weights(
+                        pool.map(partial(preview_tensors, self._repository), self._files)
+                    )
+                self._check_complete(weights)
+            else:
+                return super().inspect()
+        sizes = {name: _quantized_bytes(weights.get(name)) for name in self.shapes}
+        return {name: 8 * size / math.prod(self.shapes[name]) for name, size in sizes.items() if size}
 
-    def _fetch(self, file: str) -> str | None:
-        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+    @cached_property
+    def _files(self) -> list[str]:
+        return self._repository.weight_files()
+
+    @property
+    def _is_downloaded(self) -> bool:
+        return self._repository.is_folder or all(map(self._repository.at_hand, self._files))
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
-        tensors = {name: read for path in self._files for name, read in list_tensors(path).items()}
+        if not self._is_downloaded:
+            self._repository.fetch_all(self._files)
+        return self._name_weights(list_tensors(self._repository.fetch(file)) for file in self._files)
+
+    def _name_weights(self, tables: Iterable[dict[str, StoredTensor]]) -> dict[str, Reader | Experts]:
+        tensors = {name: read for table in tables for name, read in table.items()}
         stored = gather_matrices(tensors, self._method) if self._method else tensors
         if self.config is self.outer_config:
             return rename_weights(stored, self._skeleton)
@@ -80,3 +110,14 @@ def _take_quantization(config: PreTrainedConfig) -> dict[str, Any] | None:
         vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())
     )
     return outer or inner
+
+
+def _quantization_beside(repository: Repository) -> dict[str, Any] | None:
+    path = repository.fetch_optional(modelopt.CONFIG_FILE)
+    return read_json(path).get("quantization") if path else None
+
+
+def _quantized_bytes(weight: Reader | Experts | None) -> int:
+    if isinstance(weight, Experts):
+        return weight.quantized_bytes
+    return weight.size if isinstance(weight, StoredMatrix) else 0

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import gguf
 import torch
@@ -13,6 +13,8 @@ Rows: TypeAlias = slice | Tensor
 ALL_ROWS = slice(None)
 SLICE_WEIGHTS = 1 << 17
 """So many weights in fp32 stay in the processor's cache."""
+FP4_LEVELS = [sign * magnitude for sign in (1, -1) for magnitude in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+"""The values of the E2M1 format, by their codes."""
 
 
 class QuantizedMatrix(ABC):
@@ -167,15 +169,28 @@ class ConcatenatedMatrix(QuantizedMatrix):
 
 
 def concatenate(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix with the rows of all. Dense parts, and ggml blocks of one type, are really joined."""
+    """One matrix with the rows of all. Parts of one format are really joined."""
     if len(parts) == 1:
         return parts[0]
     if len(dense := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
         return torch.cat(dense)
-    ggml = [part for part in parts if isinstance(part, GgmlMatrix)]
-    if len(ggml) == len(parts) and len({part.type for part in ggml}) == 1:
-        return GgmlMatrix(torch.cat([part.blocks for part in ggml]), ggml[0].type)
-    return ConcatenatedMatrix(tuple(parts))
+    first = parts[0]
+    if not isinstance(first, GgmlMatrix | IntegerMatrix | Float8Matrix) or len(set(map(_format, parts))) > 1:
+        return ConcatenatedMatrix(tuple(parts))
+    by_row = [name for name, value in vars(first).items() if isinstance(value, Tensor)]
+    joined: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in by_row}
+    return replace(first, **joined)
+
+
+def interleave(even: Matrix, odd: Matrix) -> Matrix:
+    """One matrix that takes its rows from the two in turn. Parts of different formats are dequantized."""
+    joined = concatenate([even, odd])
+    order = torch.arange(joined.shape[0]).view(2, -1).T.flatten()
+    return (joined.dequantize() if isinstance(joined, ConcatenatedMatrix) else joined)[order]
+
+
+def _format(matrix: Matrix) -> tuple[object, ...]:
+    return type(matrix), *(each.dtype if isinstance(each, Tensor) else each for each in vars(matrix).values())
 
 
 def _spread(by_group: Tensor, group_size: int, inputs: int) -> Tensor:

@@ -18,18 +18,17 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.experts import group_experts, quantized_stack, stack_experts
 from formwork.engine.weights.lazy import Experts, Reader
-from formwork.engine.weights.quantized import Matrix, concatenate, dense
+from formwork.engine.weights.methods.method import StoredMatrix
+from formwork.engine.weights.quantized import dense
 from formwork.engine.weights.skeleton import decoder_prefix
 
 STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 """The conversions that only stack experts, which can therefore stay apart and quantized."""
 
 
-def rename_weights(
-    stored: Mapping[str, Reader | Experts], model: PreTrainedModel
-) -> dict[str, Reader | Experts]:
+def rename_weights(stored: Mapping[str, Reader], model: PreTrainedModel) -> dict[str, Reader | Experts]:
     """The readers of the model's parameters. Stored tensors that it has no use for are left out."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -38,21 +37,26 @@ def rename_weights(
     expected, prefix = model.state_dict(), model.base_model_prefix
     weights: dict[str, Reader | Experts] = {}
     sources: dict[str, dict[str, list[Reader]]] = defaultdict(lambda: defaultdict(list))
+    unknown: dict[str, Reader] = {}
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, expected)
         if name not in expected and key in expected:
             name, pattern = key, None
-        if name not in expected:
-            continue
         reader = stored[key]
-        if pattern is None:
+        if name not in expected:
+            unknown[key] = reader
+        elif isinstance(reader, StoredMatrix) and reader.is_stack:
+            weights[name] = quantized_stack(reader, name, model)
+        elif pattern is None:
             weights[name] = reader
-        elif isinstance(reader, Experts):
-            weights[name] = Experts(reader.count, partial(_oriented, reader, expected[name]))
         else:
             sources[name][pattern].append(reader)
     for name, readers in sources.items():
         weights |= _converted(name, by_pattern[next(iter(readers))], readers, model, expected[name])
+    for key, projections in group_experts(unknown).items():
+        name, _ = rename_source_key(key, renamings, [], prefix, expected)
+        if name in expected and name not in weights:
+            weights[name] = stack_experts(projections, name, model)
     return weights
 
 
@@ -76,10 +80,7 @@ def _converted(
 ) -> dict[str, Reader | Experts]:
     steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
     if steps in STACKING:
-        parts = [readers[pattern] for pattern in converter.source_patterns]
-        if any(len(part) != len(expected) for part in parts):
-            raise Unreadable(f"it doesn't have all {len(expected)} experts of {name}")
-        return {name: Experts(len(expected), lambda expert: concatenate([part[expert]() for part in parts]))}
+        return {name: stack_experts([readers[pattern] for pattern in converter.source_patterns], name, model)}
     if steps == [(Transpose, None)]:
         ((read,),) = readers.values()
         return {name: partial(_transposed, read, converter.operations[0], expected)}
@@ -104,9 +105,3 @@ def _transposed(read: Reader, step: Transpose, expected: Tensor) -> Tensor:
         if step.check_dims and tensor.shape == expected.shape
         else tensor.transpose(step.dim0, step.dim1)
     )
-
-
-def _oriented(experts: Experts, expected: Tensor, expert: int) -> Matrix:
-    """Quantized experts that are stored as [inputs, outputs] are widened, since their groups run across."""
-    matrix = experts.read(expert)
-    return matrix if matrix.shape == expected.shape[1:] else dense(matrix).T

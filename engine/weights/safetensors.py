@@ -2,14 +2,15 @@
 
 import json
 import zipfile
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
+from huggingface_hub import parse_safetensors_file_metadata
 from torch import Tensor
 
-from formwork.engine.weights.files import FileTensor, Unreadable, check_complete
+from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.mapped import FileTensor, StoredTensor, check_complete
+from formwork.engine.weights.repository import Repository
 
 MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
@@ -30,11 +31,43 @@ DTYPES = {
 }
 
 
-def list_tensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+class LoadedTensor:
+    """A tensor of one of torch's own files, which `torch.load` has mapped."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.dtype, self.shape, self.size = (
+            tensor,
+            tensor.dtype,
+            tuple(tensor.shape),
+            tensor.nbytes,
+        )
+
+    def __call__(self) -> Tensor:
+        return self._tensor
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
     if path.suffix == ".safetensors":
         return dict(_read_header(path))
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return {name: partial(tensors.__getitem__, name) for name in tensors}
+    return {name: LoadedTensor(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+
+
+def preview_tensors(repository: Repository, file: str) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file, from its header alone. They can't be read before it is fetched."""
+    if path := repository.at_hand(file):
+        return list_tensors(path)
+    header = parse_safetensors_file_metadata(repository.name, file, revision=repository.revision)
+    return {
+        name: FileTensor(Path(file), 0, _dtype(name, entry.dtype), tuple(entry.shape))
+        for name, entry in header.tensors.items()
+    }
+
+
+def _dtype(tensor: str, name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise Unreadable(f"the tensor {tensor} has the type {name}, which is not supported")
+    return DTYPES[name]
 
 
 def _read_header(path: Path) -> dict[str, FileTensor]:
@@ -48,9 +81,7 @@ def _read_header(path: Path) -> dict[str, FileTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise Unreadable(f"the tensor {name} has the type {entry['dtype']}, which is not supported")
         start = 8 + length + entry["data_offsets"][0]
-        tensors[name] = FileTensor(path, start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        tensors[name] = FileTensor(path, start, _dtype(name, entry["dtype"]), tuple(entry["shape"]))
     check_complete(path, tensors)
     return tensors

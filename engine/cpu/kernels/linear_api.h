@@ -10,6 +10,7 @@ typedef enum {
     UINT8,
     UINT8_ASYMMETRIC,
     SMALL_TABLE,
+    SHORT_TABLE,
     WIDE_TABLE,
     INT16,
     FLOAT8,

@@ -26,6 +26,7 @@
     X(UINT8, 8, 32, 128, 0, 8, 0)            \
     X(UINT8_ASYMMETRIC, 8, 32, 128, 1, 8, 0) \
     X(SMALL_TABLE, 4, 32, 0, 0, 5, 1)        \
+    X(SHORT_TABLE, 4, 16, 0, 0, 5, 1)        \
     X(WIDE_TABLE, 4, 32, 0, 0, 8, 1)         \
     X(INT16, 16, 32, 0, 0, 16, 0)            \
     X(FLOAT8, 8, 32, 0, 0, 32, 0)            \

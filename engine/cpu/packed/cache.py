@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import transformers
 import xxhash
 
 from formwork.engine.cpu.arena import ALIGNMENT, prefer_huge_pages
-from formwork.engine.cpu.compiler import cache_folder
+from formwork.engine.folders import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class WeightCache:
     """The folder's files together stay within `limit` bytes. The least recently used go first."""
 
     def __init__(self, key: str, limit: int) -> None:
-        digest = hashlib.sha256(key.encode())
+        digest = hashlib.sha256(f"{key} {transformers.__version__}".encode())
         for source in sorted(path for pattern in SOURCES for path in ENGINE.glob(pattern)):
             digest.update(source.read_bytes())
         self._path, self._limit = cache_folder() / "weights" / f"{digest.hexdigest()[:32]}.packed", limit

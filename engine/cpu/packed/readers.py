@@ -10,13 +10,21 @@ from torch import Tensor
 
 from formwork.engine.weights import ggml
 from formwork.engine.weights.codes import Codes, Factors
-from formwork.engine.weights.quantized import Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix, dequantize
+from formwork.engine.weights.quantized import (
+    FP4_LEVELS,
+    Float8Matrix,
+    GgmlMatrix,
+    IntegerMatrix,
+    Matrix,
+    dequantize,
+)
 
 Precision: TypeAlias = Literal["float32", "16-bit", "int8", "int4"]
 Reader: TypeAlias = Callable[[slice], Codes]
 
 GRAIN = 32
 """Every packed matrix has a multiple of this many inputs."""
+NVFP4_GROUP = 16
 INTEGER_FORMATS = ("UINT2", "UINT3", "UINT4", "UINT5", "UINT8", "UINT8_ASYMMETRIC")
 
 
@@ -36,7 +44,7 @@ class Readers:
         if isinstance(weight, IntegerMatrix):
             return self._integers(weight)
         if isinstance(weight, Float8Matrix) and weight.values.dtype == torch.float8_e4m3fn:
-            return _float8(weight)
+            return _float8(weight) or _nvfp4(weight)
         return None
 
     def _integers(self, weight: IntegerMatrix) -> Reader | None:
@@ -98,6 +106,19 @@ def _float8(weight: Float8Matrix) -> Reader | None:
     if weight.shape[1] // scales.shape[1] % GRAIN:
         return None
     return lambda rows: Codes("FLOAT8", weight.values[rows].view(torch.uint8).numpy(), Factors(scales[rows]))
+
+
+def _nvfp4(weight: Float8Matrix) -> Reader | None:
+    """FP8 values that are all FP4's. The table has their doubles, which are whole numbers."""
+    code_of = np.full(256, len(FP4_LEVELS), np.uint8)
+    code_of[torch.tensor(FP4_LEVELS).to(weight.values.dtype).view(torch.uint8).numpy()] = range(
+        len(FP4_LEVELS)
+    )
+    codes = code_of[weight.values.view(torch.uint8).numpy()]
+    if weight.group_size != NVFP4_GROUP or codes.max() == len(FP4_LEVELS):
+        return None
+    halved, table = (weight.scales / 2).numpy(), tuple(int(2 * level) for level in FP4_LEVELS)
+    return lambda rows: Codes("SHORT_TABLE", codes[rows], Factors(halved[rows]), table=table)
 
 
 def _evenly(by_group: Tensor, group_size: int, inputs: int) -> np.ndarray:

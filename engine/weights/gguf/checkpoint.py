@@ -5,7 +5,9 @@ from functools import cached_property
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
 from formwork.engine.families import GGUF_FORMATS
-from formwork.engine.weights.files import Unreadable, fingerprint_files, refusing
+from formwork.engine.weights import ggml
+from formwork.engine.weights.files import Unreadable, refusing
+from formwork.engine.weights.fingerprint import fingerprint_model
 from formwork.engine.weights.gguf.header import DENSE_TYPES, read_header
 from formwork.engine.weights.gguf.locating import locate
 from formwork.engine.weights.gguf.metadata import Metadata
@@ -23,9 +25,9 @@ SAMPLING_KEYS = {
 
 
 class GgufCheckpoint(LazyCheckpoint):
-    def __init__(self, name: str) -> None:
-        self.name = name
-        paths = locate(name)
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        paths = locate(name, revision)
         headers = [read_header(path) for path in paths]
         tensors = {name: tensor for _, table in headers for name, tensor in table.items()}
         self._metadata = metadata = Metadata(headers[0][0], tensors)
@@ -35,7 +37,16 @@ class GgufCheckpoint(LazyCheckpoint):
         self.config.name_or_path = name
         self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
         self.quantized = any(tensor.type not in DENSE_TYPES for tensor in tensors.values())
-        self.fingerprint = fingerprint_files(paths, self.config.to_json_string())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_model(self.name, self.revision)
+
+    def inspect(self) -> dict[str, float]:
+        """Every weight is given the mean size of the file's. Types that no kernel reads take 16 bits."""
+        sizes = [(each.count, each) for each in self._metadata.tensors.values()]
+        bits = sum(8 * each.data.size if each.type in ggml.READERS else 16 * count for count, each in sizes)
+        return dict.fromkeys(self.shapes, bits / sum(count for count, _ in sizes)) if self.quantized else {}
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -13,10 +13,11 @@ import gguf
 import torch
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from formwork.engine.weights.files import FileTensor, Unreadable, check_complete
+from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.gguf.locating import MAGIC
+from formwork.engine.weights.mapped import FileTensor, check_complete
 from formwork.engine.weights.quantized import GgmlMatrix, Matrix
 
-MAGIC = b"GGUF"
 DENSE_TYPES = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
@@ -43,6 +44,12 @@ class GgufTensor:
     data: FileTensor
     """The values, or else the blocks, with a row's bytes in the last dimension."""
     type: GGMLQuantizationType
+
+    @property
+    def count(self) -> int:
+        """The number of its weights."""
+        weights, size = gguf.GGML_QUANT_SIZES[self.type]
+        return self.data.size // size * weights
 
     def __call__(self) -> Matrix:
         data = self.data()

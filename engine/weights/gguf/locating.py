@@ -1,59 +1,75 @@
-"""From a GGUF model's name to its files: one file, the parts of a split one, or REPO:QUANT."""
+"""Finds a GGUF model's files from its name: a path, REPO:QUANT or REPO:FILE.gguf. It needs no torch."""
 
 import re
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from formwork.engine.weights.files import Unreadable
-from formwork.engine.weights.gguf.header import MAGIC
+from formwork.engine.weights.repository import Repository, check_revision
 
+MAGIC = b"GGUF"
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-")
+ON_THE_HUB = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*(?:/[\w.-]+)?):(.+)")
+"""Ollama puts the hub's host in front."""
 
 
 def is_gguf(name: str) -> bool:
     path = Path(name).expanduser()
     if not path.is_file():
-        return ":" in name and not path.exists()
+        return bool(ON_THE_HUB.fullmatch(name)) and not path.exists()
     # Ollama's files have no suffix.
     with path.open("rb") as file:
         return path.suffix == ".gguf" or file.read(len(MAGIC)) == MAGIC
 
 
-def locate(name: str) -> list[Path]:
+def locate(name: str, revision: str | None = None) -> list[Path]:
     """The model's files in order. What the hub's cache lacks is downloaded."""
-    if (path := Path(name).expanduser()).is_file():
-        paths = [path.with_name(part) for part in _parts(path.name)]
-        if missing := [part.name for part in paths if not part.is_file()]:
+    repository, files = find_files(name, revision)
+    return [repository.at_hand(file) or repository.fetch(file) for file in files]
+
+
+def find_files(name: str, revision: str | None = None) -> tuple[Repository, list[str]]:
+    """Where the model is, and the names of its parts in order. Nothing is downloaded."""
+    path = Path(name).expanduser()
+    if path.is_file() or not (match := ON_THE_HUB.fullmatch(name)):
+        check_revision(path, revision)
+        folder, parts = Repository(str(path.parent)), _parts(path.name)
+        if missing := [part for part in parts if not folder.at_hand(part)]:
             raise Unreadable(f"its part {missing[0]} is missing")
-        return paths
-    repository, _, quantization = name.rpartition(":")
-    if cached := _cached(repository, quantization):
-        return cached
-    files = list_repo_files(repository)
-    if not (parts := _choose(files, quantization)):
-        models = ", ".join(sorted({PART.sub("", Path(file).name) for file in _models(files)})) or "none"
-        raise Unreadable(f"none of its GGUF files is {quantization} (it has {models})")
-    return [Path(hf_hub_download(repository, part)) for part in parts]
+        return folder, parts
+    repository, wanted = Repository(match[1], revision), match[2]
+    # A later start needs no network, and stays on the revision that it has.
+    cached = _choose(_cached_files(repository), wanted)
+    if cached and all(map(repository.at_hand, cached)):
+        return repository, cached
+    if not (parts := _choose(repository.listing, wanted)):
+        models = sorted({PART.sub("", Path(file).name) for file in _models(repository.listing)})
+        raise Unreadable(f"none of its GGUF files is {wanted} (it has {', '.join(models) or 'none'})")
+    return repository, parts
 
 
-def _cached(repository: str, quantization: str) -> list[Path]:
-    """A later start needs no network, and stays on the revision that it has."""
+def _cached_files(repository: Repository) -> list[str]:
     try:
-        folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
+        folder = Path(
+            snapshot_download(
+                repository.name, revision=repository.revision, allow_patterns=[], local_files_only=True
+            )
+        )
     except LocalEntryNotFoundError:
         return []
-    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-    parts = _choose(files, quantization)
-    return [folder / part for part in parts] if set(parts) <= set(files) else []
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
 
 
-def _choose(files: list[str], quantization: str) -> list[str]:
-    """The tag is a whole word of the name, so that F16 isn't BF16 and Q4_K isn't Q4_K_M."""
-    word = re.compile(rf"(^|[-./]){re.escape(quantization)}[-.]", re.IGNORECASE)
-    matches = [file for file in _models(files) if word.search(file)]
+def _choose(files: list[str], wanted: str) -> list[str]:
+    """`wanted` is a file's name, or a whole word of it: F16 isn't BF16, and Q4_K isn't Q4_K_M."""
+    if wanted.endswith(".gguf"):
+        matches = [file for file in files if f"/{file}".endswith(f"/{wanted}")]
+    else:
+        word = re.compile(rf"(^|[-./]|_(?=[a-z]+\d)){re.escape(wanted)}[-.]", re.IGNORECASE)
+        matches = [file for file in _models(files) if word.search(file)]
     return _parts(min(matches, key=lambda file: (len(file), file))) if matches else []
 
 

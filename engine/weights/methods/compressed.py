@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from formwork.engine.weights.files import Unreadable
-from formwork.engine.weights.methods.layout import by_row, float8_matrix, in_group_order, span, unpack
+from formwork.engine.weights.methods.layout import (
+    by_row,
+    float8_matrix,
+    in_group_order,
+    nvfp4_matrix,
+    span,
+    unpack,
+)
+from formwork.engine.weights.methods.method import check_keys
 from formwork.engine.weights.methods.mxfp4 import mxfp4_matrix
 from formwork.engine.weights.quantized import IntegerMatrix, Matrix
 
@@ -14,11 +22,20 @@ FORMATS = {
     *("dense", "mixed-precision", "naive-quantized", "int-quantized", "pack-quantized", "float-quantized"),
     *("mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized"),
 }
-FP4_LEVELS = [sign * magnitude for sign in (1, -1) for magnitude in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
-"""By their codes."""
+KEYS = {
+    *("config_groups", "format", "sparsity_config", "transform_config", "kv_cache_scheme", "version"),
+    *("quantization_status", "global_compression_ratio", "run_compressed", "attention_input_activations"),
+}
+GROUP_KEYS = {"targets", "weights", "input_activations", "output_activations", "format"}
+WEIGHT_KEYS = {
+    *("num_bits", "type", "symmetric", "strategy", "block_structure", "actorder", "zp_dtype"),
+    *("observer", "observer_kwargs"),
+}
 
 
 class CompressedTensors:
+    stacks_transposed = False
+
     def __init__(self, config: dict[str, Any]) -> None:
         groups = list((config.get("config_groups") or {}).values())
         for section in config, config.get("sparsity_config") or {}, *groups:
@@ -28,15 +45,21 @@ class CompressedTensors:
             if any(not use["location"].startswith("weight_") for use in transform["apply"]):
                 raise Unreadable("it rotates activations (transform_config), which is not supported")
         self.parts = {
-            ".weight": "values",
-            ".weight_packed": "values",
-            ".weight_scale": "scales",
-            ".weight_zero_point": "zeros",
-            ".weight_g_idx": "groups",
-            ".weight_shape": "shape",
-            ".weight_global_scale": "divisor",
+            "weight": "values",
+            "weight_packed": "values",
+            "weight_scale": "scales",
+            "scale": "scales",
+            "weight_zero_point": "zeros",
+            "weight_g_idx": "groups",
+            "weight_shape": "shape",
+            "weight_global_scale": "divisor",
         }
         schemes = [group["weights"] for group in groups if group.get("weights")]
+        check_keys(config, KEYS)
+        for group in groups:
+            check_keys(group, GROUP_KEYS)
+            check_keys(group.get("weights") or {}, WEIGHT_KEYS)
+        self._keeps_originals = any(section.get("format") == "dense" for section in (config, *groups))
         blocks = [scheme.get("block_structure") or [1, scheme.get("group_size") or -1] for scheme in schemes]
         self._heights, self._widths = [block[0] for block in blocks], [block[1] for block in blocks]
         self._bits = [scheme["num_bits"] for scheme in schemes]
@@ -48,11 +71,11 @@ class CompressedTensors:
         if values.dtype == torch.uint8 and scales.dtype != torch.float8_e4m3fn:
             return mxfp4_matrix(values, scales)
         if values.dtype == torch.uint8:
-            # NVFP4. FP8 holds each of its values exactly.
-            levels = torch.tensor(FP4_LEVELS)
-            values = levels.to(torch.float8_e4m3fn)[unpack(values, 4).int()]
-            scales = scales.float() / parts["divisor"]
-        return float8_matrix(values, scales, self._heights, self._widths) if values.itemsize == 1 else values
+            # A stack's gate and up projections keep a divisor each.
+            return nvfp4_matrix(values, scales.float() / by_row(parts["divisor"], len(values)))
+        if values.itemsize > 1 and self._keeps_originals:
+            return values
+        return float8_matrix(values, scales, self._heights, self._widths)
 
     def _integers(self, parts: dict[str, Tensor]) -> Matrix:
         """Values and zero points are signed. Packed, they are stored with half of their range added."""

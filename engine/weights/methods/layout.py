@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from formwork.engine.weights.quantized import Float8Matrix, IntegerMatrix, Matrix, PermutedMatrix
+from formwork.engine.weights.quantized import FP4_LEVELS, Float8Matrix, IntegerMatrix, Matrix, PermutedMatrix
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
@@ -15,9 +14,9 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     data = words.contiguous().view(torch.uint8)
     if 8 % bits == 0:
         return torch.stack([(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
-    stream = np.unpackbits(data.numpy(), axis=-1, bitorder="little")
-    values = stream[:, : stream.shape[1] // bits * bits].reshape(len(stream), -1, bits)
-    return torch.from_numpy(np.packbits(values, axis=-1, bitorder="little")[..., 0])
+    starts = torch.arange(data.shape[1] * 8 // bits, device=data.device) * bits
+    low, high = (data[:, (starts + last) // 8].int() for last in (0, bits - 1))
+    return (((low | high << 8) >> (starts % 8).int()) & (2**bits - 1)).to(torch.uint8)
 
 
 def span(size: int, count: int, stated: Iterable[int] = ()) -> int:
@@ -45,12 +44,19 @@ def float8_matrix(
     return Float8Matrix(values, scales, span(values.shape[1], scales.shape[1], widths))
 
 
+def nvfp4_matrix(packed: Tensor, scales: Tensor) -> Float8Matrix:
+    """Two values a byte, low bits first, with a scale for every 16. FP8 holds each value exactly."""
+    levels = torch.tensor(FP4_LEVELS, device=packed.device).to(torch.float8_e4m3fn).view(torch.uint8)
+    values = levels[unpack(packed, 4).int()].view(torch.float8_e4m3fn)
+    return float8_matrix(values, scales, (), ())
+
+
 def in_group_order(matrix: IntegerMatrix, groups: Tensor | None) -> Matrix:
     """With activation order, `groups` names each input's group, and the columns are sorted by it."""
     if groups is None or (groups < 0).all():
         return matrix
     in_order, inputs = groups.long().sort(stable=True)
-    if not torch.equal(in_order, torch.arange(matrix.shape[1]) // matrix.group_size):
+    if not torch.equal(in_order, torch.arange(matrix.shape[1], device=groups.device) // matrix.group_size):
         raise ValueError("groups of unequal size")
     if torch.equal(in_order, groups.long()):
         return matrix

@@ -1,57 +1,121 @@
-"""A quantization method stores one matrix as several tensors, whose names differ in their endings."""
+"""Gathers the tensors of each quantized matrix, whose names differ in their endings, under one reader."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Protocol, TypeAlias
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from formwork.engine.weights.files import Unreadable
-from formwork.engine.weights.lazy import Experts, Reader
+from formwork.engine.weights.mapped import StoredTensor
 from formwork.engine.weights.quantized import Matrix
 
-Readers: TypeAlias = Mapping[str, Callable[[], Tensor]]
+STACK = re.compile(r"(.*\.experts\.\w*?_proj)(?:[._](.+))?")
+"""Stacked experts are a bare parameter, and not a module's weight, so the endings are added to its name."""
+NOT_OF_THE_WEIGHTS = re.compile(r"bias|(input|output|activation|act|[qkv])_(global_)?(scale|zero_point|bias)")
+"""A module's other tensors. Activations and the KV cache are not rounded as the checkpoint asks."""
+COMMON_KEYS = {
+    "quant_method",
+    # Which modules are quantized, as their tensors tell too.
+    *("modules_to_not_convert", "modules_to_convert", "modules_in_block_to_quantize", "ignored_layers"),
+    *("block_name_to_quantize", "to_quant_block_names", "quant_block_list", "lm_head", "ignore"),
+    # AutoRound adds these to each format that it writes: how it tuned the rounding, and rounds activations.
+    *("provider", "autoround_version", "amp", "batch_size", "dataset", "enable_minmax_tuning", "iters", "lr"),
+    *("enable_norm_bias_tuning", "enable_quanted_input", "gradient_accumulate_steps", "low_gpu_mem_usage"),
+    *("minmax_lr", "nsamples", "n_samples", "seqlen", "train_bs", "scale_dtype", "data_type", "extra_config"),
+    *("act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym", "bits", "group_size", "sym"),
+    *("static_kv_dtype", "static_kv_granularity", "static_attention_dtype", "static_attention_granularity"),
+}
+"""Keys of a quantization config that no method needs for reading the weights."""
 
 
 class Method(Protocol):
     parts: dict[str, str]
-    """What each of a matrix's tensors is, by what stands in its name in place of `.weight`.
+    """What each of a matrix's tensors is, by what stands in its name in place of `weight`.
 
     A matrix is quantized if it has "scales", and then it must have "values".
     """
+    stacks_transposed: bool
+    """Whether stacked experts are [experts, inputs, outputs], where the shapes don't tell."""
 
-    def decode(self, parts: dict[str, Tensor]) -> Matrix: ...
+    def decode(self, parts: dict[str, Tensor]) -> Matrix:
+        """The tensors may be on any device, and the matrix is on the same."""
 
 
-def gather_matrices(stored: Readers, method: Method) -> dict[str, Reader | Experts]:
+@dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    """The reader of a quantized matrix, or of a stack of experts."""
+
+    method: Method
+    name: str
+    parts: dict[str, StoredTensor]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts.values())
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.parts["values"].shape) > 2
+
+    def __call__(self) -> Matrix:
+        return self._decode({part: read() for part, read in self.parts.items()})
+
+    def expert(self, outputs: int, index: int) -> Matrix:
+        """One matrix of a stack, as [outputs, inputs]. A scale that all experts share is a scalar."""
+        rows, columns = self.parts["values"].shape[1:3]
+        transposed = self.method.stacks_transposed if rows == columns else rows != outputs
+        parts = {part: read() for part, read in self.parts.items()}
+        parts = {part: each[index] if each.ndim and part != "shape" else each for part, each in parts.items()}
+        if transposed:
+            parts = {part: each.T.contiguous() if each.ndim == 2 else each for part, each in parts.items()}
+        return self._decode(parts)
+
+    def _decode(self, parts: dict[str, Tensor]) -> Matrix:
+        try:
+            return self.method.decode(parts)
+        except KeyError as error:
+            raise Unreadable(f"the quantized matrix {self.name} lacks its {error.args[0]}") from None
+        except (RuntimeError, ValueError) as error:
+            reason = f"the tensors of the quantized matrix {self.name} don't fit together ({error})"
+            raise Unreadable(reason) from None
+
+
+def gather_matrices(
+    stored: Mapping[str, StoredTensor], method: Method
+) -> dict[str, StoredTensor | StoredMatrix]:
     """Puts one reader, under the plain weight's name, in place of each quantized matrix's tensors."""
-    weights: dict[str, Reader | Experts] = dict(stored)
-    endings = [ending for ending, part in method.parts.items() if part == "scales"]
+    modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key in stored:
-        if (ending := next(filter(key.endswith, endings), None)) is None:
+        name, ending = _split(key)
+        modules[name][ending] = key
+    weights: dict[str, StoredTensor | StoredMatrix] = dict(stored)
+    for name, endings in modules.items():
+        keys = {method.parts[ending]: key for ending, key in endings.items() if ending in method.parts}
+        if "scales" not in keys:
             continue
-        stem = key.removesuffix(ending)
-        keys = {part: stem + ending for ending, part in method.parts.items() if stem + ending in stored}
         if "values" not in keys:
-            raise Unreadable(f"its tensor {key} scales no quantized matrix")
-        readers = {part: stored[key] for part, key in keys.items()}
-        for part in keys.values():
-            del weights[part]
-        # Stacked experts are a bare parameter, not a module's weight.
-        name = f"{stem}.weight" if ending.startswith(".") else stem
-        decode = partial(_decode, method, readers, name)
-        values = readers["values"]()
-        weights[name] = Experts(len(values), decode) if values.ndim > 2 else decode
+            raise Unreadable(f"its tensor {keys['scales']} scales no quantized matrix")
+        for ending, key in endings.items():
+            if ending not in method.parts and not NOT_OF_THE_WEIGHTS.fullmatch(ending):
+                raise Unreadable(f"its quantized matrix has a tensor {key}, whose effect is not known")
+        for key in keys.values():
+            del weights[key]
+        weights[name] = StoredMatrix(method, name, {part: stored[key] for part, key in keys.items()})
     return weights
 
 
-def _decode(method: Method, readers: Readers, name: str, expert: int | None = None) -> Matrix:
-    parts = {part: read() for part, read in readers.items()}
-    if expert is not None:
-        parts = {part: tensor if part == "shape" else tensor[expert] for part, tensor in parts.items()}
-    try:
-        return method.decode(parts)
-    except KeyError as error:
-        raise Unreadable(f"the quantized matrix {name} lacks its {error.args[0]}") from None
-    except (RuntimeError, ValueError) as error:
-        raise Unreadable(f"the tensors of the quantized matrix {name} don't fit together ({error})") from None
+def check_keys(section: Mapping[str, Any], known: Collection[str]) -> None:
+    """A key that is not known may change what the tensors mean, unless its value is empty or false."""
+    if unknown := [key for key, value in section.items() if value and key not in {*known, *COMMON_KEYS}]:
+        raise Unreadable(f"its quantization config sets {', '.join(unknown)}, whose effect is not known")
+
+
+def _split(key: str) -> tuple[str, str]:
+    """The name of the plain weight, and the tensor's ending."""
+    if match := STACK.fullmatch(key):
+        return match[1], match[2] or "weight"
+    module, _, ending = key.rpartition(".")
+    return f"{module}.weight", ending

@@ -7,12 +7,16 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from formwork.engine.weights.methods.layout import unpack
+from formwork.engine.weights.methods.method import check_keys
 from formwork.engine.weights.quantized import GgmlMatrix
 
 
 class Mxfp4:
+    stacks_transposed = False
+
     def __init__(self, config: dict[str, Any]) -> None:
-        self.parts = {"_blocks": "values", "_scales": "scales"}
+        check_keys(config, {"dequantize"})
+        self.parts = {"blocks": "values", "scales": "scales"}
 
     def decode(self, parts: dict[str, Tensor]) -> GgmlMatrix:
         return mxfp4_matrix(parts["values"], parts["scales"])

@@ -11,6 +11,7 @@ from formwork.engine.cpu.library import ffi, load_kernels
 from formwork.engine.cpu.packed.packer import Packer
 from formwork.engine.weights import ggml
 from formwork.engine.weights.quantized import (
+    FP4_LEVELS,
     Float8Matrix,
     GgmlMatrix,
     IntegerMatrix,
@@ -53,6 +54,12 @@ def float8_matrix():
     return Float8Matrix(values, torch.rand(OUTPUTS, INPUTS // 128) + 0.5, 128)
 
 
+def nvfp4_matrix():
+    torch.manual_seed(0)
+    values = torch.tensor(FP4_LEVELS)[torch.randint(16, (OUTPUTS, INPUTS))].to(torch.float8_e4m3fn)
+    return Float8Matrix(values, torch.rand(OUTPUTS, INPUTS // 16) + 0.5, 16)
+
+
 def dense(rows=OUTPUTS, inputs=INPUTS):
     return torch.randn(rows, inputs, generator=torch.Generator().manual_seed(rows))
 
@@ -67,6 +74,7 @@ EXACT = {
     "8 bits by channel": lambda: integer_matrix(8, INPUTS, zero=128),
     "8 bits with zeros": lambda: integer_matrix(8, 32),
     "fp8": float8_matrix,
+    "nvfp4": nvfp4_matrix,
 }
 
 

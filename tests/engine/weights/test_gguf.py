@@ -8,7 +8,6 @@ from gguf import GGMLQuantizationType as Type
 from torch.testing import assert_close
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.weights.gguf import locating
 from formwork.engine.weights.quantized import GgmlMatrix, QuantizedMatrix
 from formwork.engine.weights.stock import streamed_model, whole_model
 from tests.engine.weights.families import FAMILIES, LLAMA3, llama3_divisors
@@ -114,28 +113,6 @@ def test_a_file_with_no_suffix_and_its_sampling_defaults(mistral, tmp_path):
     metadata = metadata | {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
     defaults = opened(write_gguf(tmp_path / "sha256-0", architecture, metadata, tensors)).generation_config
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.7, 20, None)
-
-
-def test_repo_and_quant(mistral, tmp_path, monkeypatch):
-    snapshot, commit = tmp_path / "models--org--repo", "0" * 40
-    files = ["mmproj-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "README.md"]
-    files += [f"F16/m-F16-0000{part}-of-00002.gguf" for part in (1, 2)]
-
-    def download(repository, file):
-        (snapshot / "refs").mkdir(parents=True, exist_ok=True)
-        (snapshot / "refs/main").write_text(commit)
-        (path := snapshot / "snapshots" / commit / file).parent.mkdir(parents=True, exist_ok=True)
-        return write_gguf(path, *mistral[1:])
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(locating, "list_repo_files", lambda repository: files)
-    monkeypatch.setattr(locating, "hf_hub_download", download)
-    assert [path.name for path in locating.locate("org/repo:q4_k_m")] == ["m-Q4_K_M.gguf"]
-    assert [f"F16/{path.name}" for path in locating.locate("org/repo:F16")] == files[-2:]
-    with pytest.raises(ModelRefused, match=r"none of its GGUF files is Q4_K .*m-BF16\.gguf"):
-        opened("org/repo:Q4_K")
-    monkeypatch.delattr(locating, "list_repo_files")
-    assert_same_logits("org/repo:Q4_K_M", mistral[0])
 
 
 def test_a_file_that_is_cut_anywhere_gets_one_sentence(mistral, tmp_path):

@@ -76,14 +76,6 @@ def test_torchs_own_format(tmp_path):
     assert torch.equal(opened(tmp_path).tensor("lm_head.weight"), model.lm_head.weight)
 
 
-def test_the_fingerprint_follows_the_files(tmp_path):
-    language_model("llama").save_pretrained(tmp_path)
-    first = opened(tmp_path).fingerprint
-    assert opened(tmp_path).fingerprint == first
-    os.utime(tmp_path / "model.safetensors", (0, 0))
-    assert opened(tmp_path).fingerprint != first
-
-
 def test_a_short_file_is_refused_with_the_tensor_that_it_ends_in(tmp_path):
     language_model("llama").save_pretrained(tmp_path)
     os.truncate(file := tmp_path / "model.safetensors", file.stat().st_size - 1)

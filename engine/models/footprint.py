@@ -1,0 +1,52 @@
+"""Counts the memory that a model's weights will take, and refuses a model that can't fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from formwork.engine.models.architecture import refuse
+
+ROUNDED_BITS = {"int4": 5.0, "int8": 8.5, "fp8": 8.0}
+"""By `--quantize`, with the scales."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How a runner holds weights."""
+
+    plain_bits: int
+    holds_embeddings: bool
+    """The CPU's runners leave them in their file."""
+    quantized_bits: Mapping[str, float] = field(default_factory=dict)
+    """By name, for the matrices that stay as the checkpoint has quantized them."""
+    can_round: bool = False
+    """Whether it takes `--quantize`."""
+    quantize: str | None = None
+
+    def weight_bytes(self, skeleton: PreTrainedModel) -> float:
+        head = skeleton.get_output_embeddings()
+        tables = {id(each.weight) for each in skeleton.modules() if isinstance(each, nn.Embedding)}
+        bits = 0.0
+        for name, weight in skeleton.named_parameters():
+            is_head, is_table = head is not None and weight is head.weight, id(weight) in tables
+            if is_table and not (is_head or self.holds_embeddings):
+                continue
+            rounding = "int8" if self.quantize and (is_head or is_table) else self.quantize
+            plain = ROUNDED_BITS[rounding] if rounding and weight.ndim > 1 else self.plain_bits
+            bits += weight.numel() * self.quantized_bits.get(name, plain)
+        return bits / 8
+
+
+def check_fits(skeleton: PreTrainedModel, footprint: Footprint, free_bytes: int, place: str) -> None:
+    if (needed := footprint.weight_bytes(skeleton)) <= free_bytes:
+        return
+    reason = (
+        f"its {skeleton.num_parameters() / 1e9:.1f} billion weights need at least {needed / 1e9:.1f} GB, "
+        f"and {place} has {free_bytes / 1e9:.1f} GB free"
+    )
+    for precision in ("int8", "int4") if footprint.can_round else ():
+        if (size := replace(footprint, quantize=precision).weight_bytes(skeleton)) <= free_bytes:
+            refuse(skeleton.config, f"{reason} (with --quantize {precision} they need {size / 1e9:.1f} GB)")
+    refuse(skeleton.config, reason)

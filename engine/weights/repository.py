@@ -1,0 +1,113 @@
+"""A model's files, in a folder or in a repository of the Hugging Face hub. This module needs no torch."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.weights.files import Unreadable
+
+CONFIG = "config.json"
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    """A folder's path, or an id on the hub."""
+    revision: str | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+    @cached_property
+    def listing(self) -> list[str]:
+        """The names of the files on the hub. A folder has nothing more to fetch."""
+        return [] if self.is_folder else list_repo_files(self.name, revision=self.revision)
+
+    def at_hand(self, file: str) -> Path | None:
+        """The file, if it is on this machine. This makes no request."""
+        if self.is_folder:
+            return path if (path := Path(self.name, file)).is_file() else None
+        cached = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def fetch(self, file: str) -> Path:
+        if self.is_folder:
+            if path := self.at_hand(file):
+                return path
+            raise Unreadable(f"its file {file} is missing")
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except RemoteEntryNotFoundError:
+            raise Unreadable(f"its file {file} is missing") from None
+
+    def fetch_optional(self, file: str) -> Path | None:
+        """None also if the hub can't be asked for it, so that a later start needs no network."""
+        try:
+            return self.fetch(file)
+        except (Unreadable, EntryNotFoundError):
+            return None
+
+    def fetch_all(self, patterns: list[str]) -> Path:
+        """Returns the folder in which the files lie."""
+        if self.is_folder:
+            return Path(self.name)
+        return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+
+    def pinned(self) -> Self:
+        """The repository at the commit that its revision names now, so that all files are of one state."""
+        try:
+            config = self.fetch(CONFIG)
+        except Unreadable:
+            has_gguf = any(file.endswith(".gguf") for file in self.listing)
+            hint = f". For its GGUF files, add a quantization, as in {self.name}:Q4_K_M" if has_gguf else ""
+            raise Unreadable(f"it has no {CONFIG}, so it holds no transformers model{hint}") from None
+        return self if self.is_folder else replace(self, revision=config.parent.name)
+
+    def weight_files(self) -> list[str]:
+        """The names of the safetensors, or else of torch's own files. None of them is downloaded."""
+        found = next(filter(self.at_hand, WEIGHT_FILES), None)
+        if not (found := found or next((file for file in WEIGHT_FILES if file in self.listing), None)):
+            raise Unreadable(f"it has no {WEIGHT_FILES[0]} (for GGUF, name the file, or REPO:QUANT)")
+        if not found.endswith(".index.json"):
+            return [found]
+        return sorted(set(read_json(self.fetch(found))["weight_map"].values()))
+
+
+def open_repository(name: str, revision: str | None) -> Repository:
+    """The repository of a model in transformers' layout, pinned to one commit."""
+    path = Path(name).expanduser()
+    if not path.exists() and (name.startswith(("/", ".", "~")) or path.suffix == ".gguf"):
+        raise ModelRefused(f"There is no {'file' if path.suffix == '.gguf' else 'folder'} {name}.")
+    if path.is_file():
+        raise ModelRefused(f"{name} is a file, and not GGUF. Give the folder that holds {CONFIG}.")
+    if path.is_dir() and not (path / CONFIG).exists():
+        files = sorted(path.glob("*.gguf"))
+        hint = f" For GGUF, name a file, such as {files[0]}." if files else ""
+        raise ModelRefused(f"The folder {name} has no {CONFIG}, so it holds no transformers model.{hint}")
+    check_revision(path, revision)
+    return Repository(str(path) if name.startswith("~") else name, revision).pinned()
+
+
+def check_revision(path: Path, revision: str | None) -> None:
+    if revision and path.exists():
+        raise Unreadable("--revision picks a revision on the hub, and this model is on the disk")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise Unreadable(f"its {path.name} is not a JSON object ({error})") from None
