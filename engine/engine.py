@@ -120,6 +120,7 @@ class Engine:
             fit_request(request, self.info, self.vocabulary),
             coalesce=request.coalesce and self.options.coalesce,
             speculate=request.speculate and self.options.speculate,
+            repair=self.options.repair if request.repair is None else request.repair,
         )
         stream = Stream(request.choices, self._drop)
         self._streams[stream] = []

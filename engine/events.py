@@ -36,6 +36,10 @@ class Belief:
     options: tuple[bytes, ...] = ()
     """The JSON texts of the values that are allowed here, where there are no others."""
     legal: float = 0.0
+    """The log of the probability that the mask left. `logprob - legal` is the token's under the mask."""
+    overruled: bool = False
+    """Whether the mask removed the model's likeliest token."""
+    legal: float = 0.0
     """The log of the model's probability that the mask left."""
     blocked: tuple[bytes, float] | None = None
     """The text and logprob of the model's likeliest token, if the mask removed it."""
@@ -79,6 +83,25 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class ValueBelief:
+    """For evidence: what the model thought of one value, where the reply's tokens don't show it."""
+
+    pointer: str
+    call: int | None = None
+    first_tokens: tuple[Token, ...] = ()
+    """For a value that was rewritten, mismatched or nulled: the tokens that the model first wrote.
+
+    They run from the one that holds the value's first byte to the one that ended it, or that had a slip
+    inside a string. In the reply, the tokens that the server put in their place have no belief.
+    """
+    whole_values: tuple[tuple[bytes, float], ...] = ()
+    """The listed values that the whole-value search weighed: JSON text and logprob, the chosen one first.
+
+    For a value that was not followed to its end, the logprob is that of its start, and so an upper bound.
+    """
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     choice: int
     reason: FinishReason
@@ -88,6 +111,7 @@ class Finish:
     interventions: tuple[Intervention, ...] = ()
     stop_string: str | None = None
     """The request's stop string that ended the reply, if one did."""
+    value_beliefs: tuple[ValueBelief, ...] = ()
 
 
 Event = Delta | Finish

@@ -55,6 +55,9 @@ class EngineOptions(BaseModel):
     trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
     coalesce: bool = Field(default=True, description="Append forced text without sampling it.")
     speculate: bool = Field(default=True, description="Draft tokens, and verify them in one pass.")
+    repair: bool = Field(
+        default=True, description="Repair JSON values where a request has no structured_outputs.repair."
+    )
     max_running: int = Field(default=64, ge=1, description="Sequences that generate at once.")
     max_waiting: int = Field(default=512, ge=0, description="Sequences that may queue. More get a 429.")
     kv_cache_tokens: int | None = Field(

@@ -78,6 +78,10 @@ class Request:
     """
     evidence: bool = False
     """Give the tokens of the answer's values their `Token.belief`."""
+    repair: bool | None = None
+    """Whether the server may revise the values of a JSON answer. None leaves that to the engine's options."""
+    locale: str | None = None
+    """A known tag such as `de-DE`, which settles how numbers and dates are read."""
 
     @property
     def private_salt(self) -> str:

@@ -18,15 +18,18 @@ class ForcedRun(NamedTuple):
     """Fixed text after them, left to token healing because a longer token could span its end."""
 
 
+InterventionKind = Literal["rewritten", "mismatch", "nulled", "loop_ended", "closed"]
+
+
 @dataclass(frozen=True)
 class Intervention:
     """A value that the server, and not the model, ended or rewrote."""
 
     pointer: str
     """A JSON pointer into the document, or into a call's arguments."""
-    kind: Literal["rewritten", "loop_ended", "closed", "nulled"]
+    kind: InterventionKind
     original: str | None = None
-    """What the model wrote, where the value was rewritten."""
+    """What the model first wrote, or for `nulled` the passage that the mask made of it."""
     call: int | None = None
     """The index of the tool call, where the value is one of its arguments."""
 

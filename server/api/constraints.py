@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, StrictBool, model_validator
+from pydantic import ConfigDict, Field, StrictBool, field_validator, model_validator
 
 from formwork.grammar.constraints import (
     Choice,
@@ -20,6 +20,7 @@ from formwork.grammar.constraints import (
     Whitespace,
     grammar_constraint,
 )
+from formwork.grammar.readings.locales import parse_locale
 from formwork.server.body import ClosedWire, Items, Json, Wire, parse_json
 from formwork.server.errors import ApiError, unsupported
 
@@ -105,6 +106,17 @@ class StructuredOutputs(ClosedWire):
     """With `auto`, required keys keep their declared order, and an optional key may come at any point."""
     quote: bool = False
     """Every string without an `enum`, `const`, `format` or `pattern` is a passage of the source."""
+    repair: bool | None = None
+    """False leaves every token to the model under the mask. By default true, unless `--no-repair`."""
+    locale: str | None = Field(None, max_length=64)
+    """A tag such as `de-DE`, which settles how the source's numbers and dates are read."""
+
+    @field_validator("locale")
+    @classmethod
+    def _check_locale(cls, tag: str | None) -> str | None:
+        if tag is not None:
+            parse_locale(tag)
+        return tag
 
 
 class ConstrainedBody(Wire):

@@ -179,4 +179,6 @@ class GenerationBody(ConstrainedBody):
             coalesce=self.coalesce,
             speculate=self.speculate,
             evidence=self.evidence,
+            repair=self.structured_outputs.repair,
+            locale=self.structured_outputs.locale,
         )
