@@ -7,12 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from formwork.server import limits
 from formwork.server.errors import ApiError, unsupported
 from formwork.server.jsonpieces import parse_in_pieces
-from formwork.server.jsontext import NotJson, decode
+from formwork.server.jsontext import NotJson, decode, with_whole_characters
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list that reports its first bad item only, as a long one could hold millions."""
+_PROMPT_FIELDS = ("messages", "input", "system", "instructions", "tools", "prompt", "state", "prediction")
 
 
 class Wire(BaseModel):
@@ -47,8 +48,27 @@ def parse_json(text: bytes, param: str | None = None) -> Any:
         raise ApiError(f"{subject} is {error}.", param, code="invalid_json") from None
 
 
+def parse_request(body: bytes) -> Any:
+    """Half of a character becomes U+FFFD in a prompt, and is refused in any other field.
+
+    JavaScript clients leave one behind when they cut a text short, and send it with every later turn.
+    """
+    try:
+        return parse_json(body)
+    except ApiError as error:
+        if "lone surrogate" not in str(error):
+            raise
+    text = decode(body)
+    data, other = (parse_json(with_whole_characters(text, mark).encode()) for mark in "\ufffd?")
+    for name in data if isinstance(data, dict) else ():
+        if name not in _PROMPT_FIELDS and (name not in other or data[name] != other[name]):
+            message = f"`{name[:100]}` holds a lone surrogate, which is half of a character."
+            raise ApiError(message, name[:100], code="invalid_json")
+    return data
+
+
 def read_body(model: type[Body], body: bytes) -> Body:
-    return validate_body(model, parse_json(body))
+    return validate_body(model, parse_request(body))
 
 
 def validate_body(model: type[Body], data: Any) -> Body:

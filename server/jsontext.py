@@ -15,6 +15,8 @@ _CAUSES = {
     "recursion limit exceeded": "nested more than 200 levels deep",
     "unexpected end of hex escape": "a lone surrogate, or half of an escape,",
 }
+_HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
 
 
 class NotJson(ValueError):
@@ -45,6 +47,13 @@ def parse(text: str) -> Any:
     except ValueError as error:
         reason = _quoting_its_place(str(error), data)
         raise NotJson(f"not valid JSON: {reason}") from None
+
+
+def with_whole_characters(text: str, replacement: str = "\ufffd") -> str:
+    """JSON text with each escape of a lone surrogate replaced, as a UTF-8 encoder in JavaScript does."""
+    # With escaped backslashes spelled another way, every backslash starts an escape.
+    whole, count = _LONE_SURROGATE.subn(replacement, text.replace("\\\\", "\\u005c"))
+    return whole if count else text
 
 
 def parse_line(line: bytes) -> dict[str, Any]:

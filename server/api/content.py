@@ -16,6 +16,10 @@ _TEXT_KEYS = {
 _IMAGE_TYPES = ("image_url", "input_image")
 
 
+class UnsupportedPart(ValueError):
+    """A part that is well formed, but that no model here can be shown."""
+
+
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
@@ -48,6 +52,19 @@ def _normalize(content: Any) -> Any:
     return parts if any(part["type"] != "text" for part in parts) else message_members(parts)["content"]
 
 
+def with_unsupported_parts_noted(content: Any) -> Any:
+    """A tool's result stays in an agent's history, so refusing one of its parts would end the session."""
+
+    def noted(index: int, part: Any) -> Any:
+        try:
+            _part(part, index)
+        except UnsupportedPart:
+            return text_part(f"[A part of the type {part['type'][:50]} was left out: it can't be read here.]")
+        return part
+
+    return [noted(*each) for each in enumerate(content)] if isinstance(content, list) else content
+
+
 def _text_only(content: Any) -> Any:
     text = _normalize(content)
     if isinstance(text, list):
@@ -63,10 +80,12 @@ def _part(part: Any, index: int) -> Json:
         image = part.get("image_url")
         url = image.get("url") if isinstance(image, dict) else image
         if not isinstance(url, str):
-            raise ValueError(f"part {index} needs a data: URL as its `image_url`. There are no stored files")
+            message = f"part {index} needs a data: URL as its `image_url`. There are no stored files"
+            raise UnsupportedPart(message)
         return image_part(url)
     if kind not in _TEXT_KEYS:
-        raise ValueError(f"part {index} has the type `{kind[:50]}`, but only text and images are supported")
+        message = f"part {index} has the type `{kind[:50]}`, but only text and images are supported"
+        raise UnsupportedPart(message)
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):
         raise ValueError(f"part {index} needs a string as its `{_TEXT_KEYS[kind]}`")
@@ -75,3 +94,4 @@ def _part(part: Any, index: int) -> Json:
 
 Text = Annotated[str, BeforeValidator(_text_only, json_schema_input_type=str | list[Json])]
 TextAndImages = Annotated[str | list[Json], BeforeValidator(_normalize)]
+ToolOutput = Annotated[TextAndImages, BeforeValidator(with_unsupported_parts_noted)]

@@ -76,6 +76,15 @@ class ConversationBody(GenerationBody, ToolFields):
             leading_space=prompter.leading_space and not prefill,
         )
 
+    def is_agents(self, messages: list[Json], answer: GivenConstraint | None) -> bool:
+        """Whether the conversation is an agent's: tools have run, or the model may call one or speak freely.
+
+        Tools that only give an answer its shape, as instructor's do, make no agent.
+        """
+        if any(message["role"] == "tool" for message in messages):
+            return True
+        return answer is None and self.has_tools() and not self.offered().required
+
     def _split_prefill(self, messages: list[Json]) -> tuple[list[Json], str]:
         if not self.continue_final_message:
             return messages, ""

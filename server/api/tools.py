@@ -68,18 +68,24 @@ class ToolFields(Wire):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
+    def added_tools(self) -> list[AnyTool]:
+        """The tools that the conversation itself declares. Each replaces an earlier one of its name."""
+        return []
+
     def hosted_tools(self) -> list[str]:
         """The types of the tools that are left out."""
-        return [tool.type for tool in self.tools if isinstance(tool, HostedTool)]
+        return [tool.type for tool in (*self.tools, *self.added_tools()) if isinstance(tool, HostedTool)]
 
     def declared_tools(self) -> list[OfferedTool]:
         tools = [each for tool in self.tools for each in tool.offered()]
+        if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
+            raise ApiError(f"Two tools are named `{repeated[0]}`.", "tools")
+        tools += [each for tool in self.added_tools() for each in tool.offered()]
+        tools = list({tool.name: tool for tool in tools}.values())
         if len(tools) > limits.TOOLS:
             raise ApiError(
                 f"`tools` has {len(tools)} tools in all, and the limit is {limits.TOOLS}.", "tools"
             )
-        if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
-            raise ApiError(f"Two tools are named `{repeated[0]}`.", "tools")
         return tools
 
     def offered(self) -> Offer:

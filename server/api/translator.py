@@ -12,6 +12,7 @@ from formwork.server import limits
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.store import Store
+from formwork.server.api.unseen import without_unseen_images
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.media import require_vision
@@ -66,6 +67,7 @@ class Translator(ABC, Generic[Body]):
         """How much of the prompt comes from the store, and not from the body."""
         self.image_urls: list[str] = []
         """Those of the conversation that was last rendered, in order."""
+        self._omitted_images = 0
         self.submitted: list[Request] = []
         """The requests as the engine got them. They are set before the reply starts."""
         self.evidence: dict[int, list[Json]] = {}
@@ -78,7 +80,7 @@ class Translator(ABC, Generic[Body]):
     def field_names(self) -> dict[str, str]:
         body = self.body
         answer_field = self.answer.field if self.answer else "response_format"
-        may_call = isinstance(body, ConversationBody) and body.tools and body.tool_choice != "none"
+        may_call = isinstance(body, ConversationBody) and body.has_tools() and body.tool_choice != "none"
         return body.field_names() | {"constraint": "tools" if may_call else answer_field}
 
     def requests(self) -> list[Request]:
@@ -99,6 +101,9 @@ class Translator(ABC, Generic[Body]):
         body = self.body
         assert isinstance(body, ConversationBody)
         messages = without_billing_header(messages) or messages
+        if body.is_agents(messages, self.answer):
+            has_vision = self.context.engine.vision is not None
+            messages, self._omitted_images = without_unseen_images(messages, has_vision)
         self.image_urls = [image["url"] for message in messages for image in message.get("images", ())]
         if self.image_urls:
             require_vision(self.context.engine.vision, body.PROMPT_FIELD)
@@ -118,6 +123,8 @@ class Translator(ABC, Generic[Body]):
             ]
         if update.finished and update.finished.interventions:
             members["interventions"] = [asdict(each) for each in update.finished.interventions]
+        if update.finished and self._omitted_images:
+            members["omitted_images"] = self._omitted_images
         if update.finished and update.choice in self.evidence:
             members["evidence"] = self.evidence[update.choice]
         return members

@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
 from formwork.server import limits
-from formwork.server.body import parse_json
+from formwork.server.body import parse_request
 from formwork.server.cluster.affinity import STORED_ID, Affinity, cache_keys, find_owner
 from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.metrics import join_metrics
@@ -99,7 +99,7 @@ class Gateway:
             return Affinity(stored[1])
         # Whichever replica gets a malformed body says what is wrong with it.
         with suppress(ApiError):
-            if isinstance(fields := parse_json(body), dict):
+            if isinstance(fields := parse_request(body), dict):
                 return Affinity(find_owner(fields), cache_keys(fields, tenant) if self._use_affinity else {})
         return Affinity()
 

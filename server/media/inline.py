@@ -16,6 +16,12 @@ from formwork.server.media import limits
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
+class BadImage(ApiError):
+    def __init__(self, number: int, fault: str, field: str) -> None:
+        super().__init__(f"Image {number} {fault}.", field)
+        self.fault = fault
+
+
 class InlineImage:
     """Making one reads only the file's header, which is enough to refuse most bad images."""
 
@@ -69,4 +75,4 @@ class InlineImage:
         return self._refusal(f"has more pixels than the limit of {limits.IMAGE_PIXELS:,}")
 
     def _refusal(self, fault: str) -> ApiError:
-        return ApiError(f"Image {self._number} {fault}.", self._field)
+        return BadImage(self._number, fault, self._field)

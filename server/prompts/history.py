@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
 
 from formwork.grammar.tools.formats import ToolFormat
 from formwork.server.body import Json
-from formwork.server.errors import ApiError
+from formwork.server.jsontext import with_whole_characters
 
 Reshape = Callable[[list[Json]], list[Json]]
 
@@ -22,39 +22,12 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def with_results_matched(messages: list[Json]) -> list[Json]:
-    """Each call gets an id of nine characters, which some templates insist on, and each result a name.
-
-    Where clients repeat an id or give none, a result answers the earliest such call that has no result.
-    """
-    known: dict[str, Json] = {}
-    unanswered: list[tuple[str, Json]] = []
-    numbers = count(1)
-    shaped = []
-    for message in messages:
-        if calls := _calls(message):
-            made = [call | {"id": f"{next(numbers):09}", "type": "function"} for call in calls]
-            unanswered = [(call.get("id", ""), new) for call, new in zip(calls, made, strict=True)][::-1]
-            known |= unanswered
-            message = message | {"tool_calls": made}
-        elif message["role"] == "tool":
-            given = message.get("tool_call_id", "")
-            places = (n for n in reversed(range(len(unanswered))) if given in ("", unanswered[n][0]))
-            place = next(places, None)
-            call = known.get(given) if place is None else unanswered.pop(place)[1]
-            if call is None:
-                raise ApiError(f"The tool result with the call id `{given[:100]}` matches no earlier call.")
-            message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
-        shaped.append(message)
-    return shaped
-
-
 def with_arguments_as_objects(messages: list[Json]) -> list[Json]:
     return _with_arguments(messages, _arguments_object)
 
 
 def with_arguments_as_text(messages: list[Json]) -> list[Json]:
-    return _with_arguments(messages, _arguments_text)
+    return _with_arguments(messages, arguments_text)
 
 
 def with_calls_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Json]:
@@ -67,7 +40,7 @@ def with_calls_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Js
 def text_with_calls(message: Json, tool_format: ToolFormat) -> str:
     """A message's text, followed by its calls as the model would have written them."""
     text = message.get("content") or ""
-    calls = [(call["function"]["name"], _arguments_text(call)) for call in _calls(message)]
+    calls = [(call["function"]["name"], arguments_text(call)) for call in _calls(message)]
     return f"{text}\n{tool_format.write(calls)}".lstrip() if calls else text
 
 
@@ -156,9 +129,14 @@ def with_system_note(messages: list[Json], note: str) -> list[Json]:
 
 
 def with_one_system_turn(messages: list[Json]) -> list[Json]:
-    """Join the system messages, wherever they stand, into the first turn."""
-    system = [message["content"] for message in messages if message["role"] == "system"]
-    turns = [message for message in messages if message["role"] != "system"]
+    """The system messages before the assistant's first turn are joined, and lead the conversation.
+
+    A later one becomes a user's turn where it stands. At the start it would change the cached prefix.
+    """
+    first = next((index for index, each in enumerate(messages) if each["role"] == "assistant"), len(messages))
+    system = [message["content"] for message in messages[:first] if message["role"] == "system"]
+    turns = [message for message in messages[:first] if message["role"] != "system"]
+    turns += [each | {"role": "user"} if each["role"] == "system" else each for each in messages[first:]]
     return [{"role": "system", "content": "\n\n".join(system)}, *turns] if system else turns
 
 
@@ -166,7 +144,7 @@ def without_system_role(messages: list[Json]) -> list[Json]:
     """Move the system prompt into the first user turn."""
     first, *turns = with_one_system_turn(messages)
     if first["role"] != "system":
-        return messages
+        return [first, *turns]
     text = first["content"]
     if turns and turns[0]["role"] == "user":
         text += "\n\n" + turns.pop(0)["content"]
@@ -190,13 +168,14 @@ def _with_arguments(messages: list[Json], convert: Callable[[Json], object]) -> 
 
 def _arguments_object(call: Json) -> Json:
     arguments: Any = call["function"].get("arguments") or {}
-    with suppress(TypeError, ValueError):
-        arguments = from_json(arguments)
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = from_json(with_whole_characters(arguments))
     # A call that was cut off is not JSON. Its text is kept as one argument.
     return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
-def _arguments_text(call: Json) -> str:
+def arguments_text(call: Json) -> str:
     arguments = call["function"].get("arguments") or "{}"
     return arguments if isinstance(arguments, str) else as_json(arguments)
 

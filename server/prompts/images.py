@@ -1,7 +1,8 @@
 """Carries the places of images through the reshaping of messages, as marks in their text."""
 
 import secrets
-from itertools import groupby, pairwise
+from itertools import count, groupby, pairwise
+from operator import add
 
 from formwork.server.body import Json
 
@@ -10,18 +11,23 @@ _MARK = f"\ufffc{secrets.token_hex(8)}"
 
 
 def with_images_marked(messages: list[Json]) -> list[Json]:
-    """Few templates take an image in a tool's result, so those move to a user turn after the results."""
+    """Few templates take an image in a tool's result, so those move to a user turn after the results.
+
+    A numbered label in both places says which result each came from.
+    """
     marked: list[Json] = []
+    numbers = count(1)
     for role, run in groupby(messages, key=lambda message: message["role"]):
         moved = ""
         for message in run:
             message = dict(message)
-            offsets = [image["offset"] for image in message.pop("images", ())]
-            if role == "tool":
-                moved += _MARK * len(offsets)
-            elif offsets:
+            if offsets := [image["offset"] for image in message.pop("images", ())]:
+                marks = [f"[Image {next(numbers)}]" if role == "tool" else _MARK for _ in offsets]
+                if role == "tool":
+                    moved += "".join(label + _MARK for label in marks)
                 text = message["content"]
-                message["content"] = _MARK.join(text[a:b] for a, b in pairwise([0, *offsets, len(text)]))
+                pieces = (text[a:b] for a, b in pairwise([0, *offsets, len(text)]))
+                message["content"] = "".join(map(add, pieces, [*marks, ""]))
             marked.append(message)
         if moved:
             marked.append({"role": "user", "content": moved})

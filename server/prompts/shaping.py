@@ -11,11 +11,11 @@ from formwork.server.prompts.history import (
     Reshape,
     as_json,
     with_arguments_as_objects,
-    with_results_matched,
     with_system_note,
 )
 from formwork.server.prompts.images import with_content_parts
 from formwork.server.prompts.plain import plain_messages
+from formwork.server.prompts.results import with_results_matched
 
 Escape = Callable[[Any], Any]
 """Marks special tokens' spellings in a value's strings, so that they are encoded as text."""

@@ -16,6 +16,7 @@ from formwork.grammar.tools.formats import choose_format
 from formwork.server.body import Json
 from formwork.server.prompts import history, probes
 from formwork.server.prompts.history import Reshape
+from formwork.server.prompts.results import with_results_matched
 from formwork.server.prompts.shaping import Shaping, ToolListing
 from formwork.server.prompts.thinking import thinking_style
 
@@ -82,7 +83,7 @@ class Template:
 
     def _native(self, basic: Shaping) -> Iterator[Shaping]:
         """The ways of giving the template tools and calls with which it shows a known format."""
-        loop = history.with_arguments_as_objects(history.with_results_matched(probes.TOOL_LOOP))
+        loop = history.with_arguments_as_objects(with_results_matched(probes.TOOL_LOOP))
         writers: tuple[Reshape, ...] = (list, history.with_arguments_as_text)
         for listing, write_calls in product(get_args(ToolListing), writers):
             shaping = replace(basic, listing=listing, write_calls=write_calls)

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator
 
 from formwork.server.api.content import Text, image_part, message_members, text_part
+from formwork.server.api.foreign import Foreign, is_foreign
 from formwork.server.body import Items, Json, Wire
 
 SIGNATURE = "formwork:"
@@ -99,7 +100,36 @@ class ToolReferenceBlock(Wire):
 
 
 ShownBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
-ShownBlocks = Items[Annotated[ShownBlock, Discriminator("type")]]
+
+
+class ForeignBlock(Foreign):
+    def part(self) -> Json:
+        return text_part(self.note())
+
+
+_BLOCK_TYPES = (
+    *("text", "image", "document", "search_result", "tool_reference"),
+    *("thinking", "redacted_thinking", "tool_use", "tool_result"),
+)
+
+
+def _origin(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else None
+    return "foreign" if isinstance(kind, str) and is_foreign(kind, _BLOCK_TYPES) else "known"
+
+
+def _result_origin(block: Any) -> str:
+    """A file that was uploaded to Anthropic is foreign too. In a user's own turn it is refused."""
+    source = block.get("source") if isinstance(block, dict) else None
+    return "foreign" if isinstance(source, dict) and source.get("type") == "file" else _origin(block)
+
+
+ResultBlocks = Items[
+    Annotated[
+        Annotated[ShownBlock, Discriminator("type"), Tag("known")] | Annotated[ForeignBlock, Tag("foreign")],
+        Discriminator(_result_origin),
+    ]
+]
 
 
 class ThinkingBlock(Wire):
@@ -126,7 +156,7 @@ class ToolUseBlock(Wire):
 class ToolResultBlock(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[ShownBlocks, BeforeValidator(_as_blocks, str | ShownBlocks)] = Field([])
+    content: Annotated[ResultBlocks, BeforeValidator(_as_blocks, str | ResultBlocks)] = Field([])
     is_error: bool = False
 
     def message(self) -> Json:
@@ -134,8 +164,14 @@ class ToolResultBlock(Wire):
         return {"role": "tool", "tool_call_id": self.tool_use_id, **message_members(parts)}
 
 
-Block = ShownBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
-Blocks = Items[Annotated[Block, Discriminator("type")]]
+KnownBlock = ShownBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+Block = KnownBlock | ForeignBlock
+Blocks = Items[
+    Annotated[
+        Annotated[KnownBlock, Discriminator("type"), Tag("known")] | Annotated[ForeignBlock, Tag("foreign")],
+        Discriminator(_origin),
+    ]
+]
 
 
 class Turn(Wire):
@@ -146,6 +182,8 @@ class Turn(Wire):
     @classmethod
     def _check_roles(cls, blocks: list[Block], info: ValidationInfo) -> list[Block]:
         for index, block in enumerate(blocks):
+            if isinstance(block, ForeignBlock) and info.data.get("role") != "assistant":
+                raise ValueError(f"block {index} is a `{block.type}`, which is not supported")
             owner = "user" if isinstance(block, ToolResultBlock) else "assistant"
             if not isinstance(block, ShownBlock) and info.data.get("role") != owner:
                 raise ValueError(f"block {index} is a `{block.type}`, which belongs in the {owner}'s turn")
@@ -153,7 +191,10 @@ class Turn(Wire):
 
 
 def as_messages(turns: Iterable[Turn]) -> list[Json]:
-    """Turns of one role in a row are one turn. Its tool results become messages before it."""
+    """Turns of one role in a row are one turn. Its tool results become messages before it.
+
+    So do foreign blocks: in the assistant's own text, the model would learn to write such notes itself.
+    """
     messages = []
     for role, run in groupby(turns, key=lambda turn: turn.role):
         blocks = [block for turn in run for block in turn.content]
@@ -164,5 +205,7 @@ def as_messages(turns: Iterable[Turn]) -> list[Json]:
             message["reasoning_content"] = thought
         if calls := [block.call() for block in blocks if isinstance(block, ToolUseBlock)]:
             message["tool_calls"] = calls
+        if notes := [block.note() for block in blocks if isinstance(block, ForeignBlock)]:
+            messages.append({"role": "note", "content": "\n".join(notes)})
         messages += results if results and not parts else [*results, message]
     return messages

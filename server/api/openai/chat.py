@@ -3,12 +3,12 @@
 import secrets
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, ValidationInfo, field_validator
 
 from formwork.engine.request import Request
 from formwork.grammar.tools.parser import Arguments, CallStart, Content
 from formwork.server import limits
-from formwork.server.api.content import TextAndImages, message_members
+from formwork.server.api.content import TextAndImages, message_members, with_unsupported_parts_noted
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.openai.choices import ChoicesTranslator
 from formwork.server.api.openai.logprobs import token_logprobs
@@ -39,6 +39,11 @@ class Message(Wire):
     tool_call_id: str = ""
     function_call: Any = None
     audio: Any = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _note_parts(cls, content: Any, info: ValidationInfo) -> Any:
+        return with_unsupported_parts_noted(content) if info.data.get("role") == "tool" else content
 
     @field_validator("function_call", "audio")
     @classmethod
@@ -82,7 +87,7 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
                 advice = f"Chat takes only functions. Send a `{tool.type}` tool to /v1/responses."
                 raise unsupported(f"tools[{index}]", advice)
         for index, message in enumerate(body.messages):
-            if message.role != "assistant" and "content" not in message.model_fields_set:
+            if message.role not in ("assistant", "tool") and "content" not in message.model_fields_set:
                 field = f"messages[{index}].content"
                 raise ApiError(f"`{field}` is required in a {message.role} message.", field)
         messages = [message.plain() for message in body.messages]

@@ -99,11 +99,6 @@ def test_a_null_keyword_in_a_tool_is_absent_but_a_null_value_stays(server):
     }
 
 
-def test_a_result_without_its_call_is_refused(server):
-    orphan = {"type": "function_call_output", "call_id": "nope", "output": "x"}
-    assert "nope" in refusal(server.post(PATH, input=[orphan]))["message"]
-
-
 def test_truncation_drops_the_oldest_turns_and_keeps_calls_with_their_results(server):
     items = [{"role": "user", "content": "Old " + "word " * 1000}, {"role": "assistant", "content": "Stale"}]
     items.append({"role": "user", "content": "The task"})

@@ -82,7 +82,7 @@ def test_a_bad_field_is_refused_by_name_even_when_streaming(server, fields, para
 def test_harmless_fields_and_neutral_values_change_nothing(server):
     server.choice()
     harmless = {
-        **dict.fromkeys(["user", "service_tier", "safety_identifier", "prompt_cache_key"], "x"),
+        **dict.fromkeys(["service_tier", "prompt_cache_key"], "x"),
         **dict.fromkeys(["prompt_cache_retention", "reasoning_effort", "verbosity"], "low"),
         **{"metadata": {"a": "b"}, "store": True, "prompt_cache_options": {"a": 1}, "cache_prompt": True},
         **{"stream_options": {"include_obfuscation": False}, "modalities": ["text"], "functions": []},
@@ -111,7 +111,7 @@ def test_a_bom_and_a_missing_content_type_are_fine(server):
         (b"", "JSON"),
         (b"[]", "must be a JSON object"),
         (raw()[:-1], "line 2"),
-        (raw(content="\\ud83d"), "surrogate"),
+        (raw(', "guided_choice": ["\\ud83d"]'), "`guided_choice` holds a lone surrogate"),
         (raw(content="é").decode().encode("latin-1"), "UTF-8"),
         (raw(', "top_p": NaN'), "line 2"),
         (raw(', "top_p": 1e999'), "top_p"),

@@ -165,13 +165,12 @@ def user(block):
     ("fields", "param"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": user({"type": "container_upload"})}, "messages[0].content[0]"),
+        ({"messages": user({"type": "container_upload"})}, "messages[0].content"),
         (
             {"messages": user({"type": "document", "source": {"type": "base64"}})},
             "messages[0].content[0].source",
         ),
         ({"messages": user({"type": "tool_use", "id": "a", "name": "f"})}, "messages[0].content"),
-        ({"messages": user({"type": "tool_result", "tool_use_id": "nope"})}, "messages"),
         ({"tools": [WEATHER]}, "tools[0]"),
         ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice"),

@@ -116,7 +116,7 @@ def test_the_store_forgets_the_oldest_first():
     ("fields", "param"),
     [
         ({"input": []}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0]"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
         ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format"),
         ({"conversation": "conv_1"}, "conversation"),

@@ -138,7 +138,6 @@ def test_thinking_is_continued(gemma):
     ("fields", "param", "cause"),
     [
         ({"continue_final_message": True}, "continue_final_message", "assistant's text"),
-        ({"messages": [ASK, CALL, result("Bodø")]}, "messages", "`Bodø` matches no earlier call"),
         ({"reasoning_effort": "great"}, "reasoning_effort", "minimal"),
     ],
 )

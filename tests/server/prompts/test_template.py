@@ -2,8 +2,8 @@ import pytest
 
 from formwork.grammar.constraints import Tool, ToolCalls
 from formwork.grammar.tools.formats import FORMATS
-from formwork.server.prompts.history import with_results_matched
 from formwork.server.prompts.prompter import Conversation, Prompter
+from formwork.server.prompts.results import with_results_matched
 from tests.engine.scripted import load_tokenizer, text_of
 from tests.server.prompts.conversations import CONVERSATIONS, missing
 from tests.server.scripting import THINKS_AND_CALLS, WEATHER, tokenizer_with
@@ -154,4 +154,4 @@ def test_images_become_parts_and_leave_tool_results():
         Prompter(tokenizer_with(template), 4096).render(Conversation(messages), "messages").tokens
     )
     assert prompt.startswith(b"[user] <image>Is it<image> cold?")
-    assert prompt.endswith(b"[tool] Minus nine.[user] <image>")
+    assert prompt.endswith(b"[tool] [Image 1]Minus nine.[user] [Image 1]<image>")

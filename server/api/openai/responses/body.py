@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, PrivateAttr, Tag, TypeAdapter, model_validator
 
 from formwork.server import limits
 from formwork.server.api.constraints import Format
-from formwork.server.api.content import Text, TextAndImages, message_members
+from formwork.server.api.content import Text, TextAndImages, ToolOutput, message_members
 from formwork.server.api.conversation import ConversationBody
-from formwork.server.api.tool_types import custom_arguments, flat_name
+from formwork.server.api.foreign import Foreign, is_foreign
+from formwork.server.api.tool_types import AnyTool, custom_arguments, flat_name
 from formwork.server.body import ClosedWire, Items, Json, Wire
+from formwork.server.prompts.history import as_json
 from formwork.server.prompts.thinking import Effort
 
 
@@ -41,8 +43,9 @@ class CustomCallItem(Wire):
 
 class CallOutputItem(Wire):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
-    output: TextAndImages
+    call_id: str = ""
+    name: str = ""
+    output: ToolOutput = ""
 
 
 class ReasoningItem(Wire):
@@ -55,10 +58,46 @@ class Reference(Wire):
     id: str
 
 
+class ToolsItem(Wire):
+    """Tools that a client declares in the input, or that a search has found."""
+
+    type: Literal["additional_tools", "tool_search_output"]
+    tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
+
+
+class ReasoningOptions(Wire):
+    effort: Effort | None = None
+
+
+class UpdateItem(ClosedWire):
+    """A change of settings from this point on. Only the effort can be changed so."""
+
+    type: Literal["configuration_update"]
+    id: str = ""
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+
+
+class ForeignItem(Foreign):
+    @model_validator(mode="after")
+    def _refuse_compaction(self) -> Self:
+        if self.type == "compaction_trigger":
+            raise ValueError('compaction is not served. Summarize, or set `truncation` to "auto"')
+        return self
+
+
+_ITEM_TYPES = (
+    *("message", "reasoning", "item_reference"),
+    *("configuration_update", "additional_tools", "tool_search_output"),
+    *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+)
+
+
 def _item_type(item: Any) -> str:
     if not isinstance(item, dict):
         return "message"
-    return str(item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message"))
+    untyped = "item_reference" if "id" in item and "role" not in item else "message"
+    kind = str(item.get("type") or untyped)
+    return "foreign" if is_foreign(kind, _ITEM_TYPES) else kind
 
 
 Item = Annotated[
@@ -68,7 +107,11 @@ Item = Annotated[
     | Annotated[CallOutputItem, Tag("function_call_output")]
     | Annotated[CallOutputItem, Tag("custom_tool_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")]
-    | Annotated[Reference, Tag("item_reference")],
+    | Annotated[Reference, Tag("item_reference")]
+    | Annotated[ToolsItem, Tag("additional_tools")]
+    | Annotated[ToolsItem, Tag("tool_search_output")]
+    | Annotated[UpdateItem, Tag("configuration_update")]
+    | Annotated[ForeignItem, Tag("foreign")],
     Discriminator(_item_type),
 ]
 ItemList = Annotated[Items[Item], Field(max_length=limits.MESSAGES)]
@@ -82,10 +125,6 @@ def _as_items(value: Any) -> Any:
 class TextOptions(ClosedWire):
     format: Format | None = None
     verbosity: str = ""
-
-
-class ReasoningOptions(Wire):
-    effort: Effort | None = None
 
 
 class ResponseBody(ConversationBody):
@@ -102,11 +141,28 @@ class ResponseBody(ConversationBody):
     truncation: Literal["auto", "disabled"] = "disabled"
     """With `auto`, the oldest turns are dropped until the prompt leaves room for a reply."""
     n: Literal[1] = 1
+    _added_tools: list[AnyTool] = PrivateAttr(default_factory=list)
 
     @model_validator(mode="after")
     def _take_effort(self) -> Self:
         self.reasoning_effort = self.reasoning.effort or self.reasoning_effort
         return self
+
+    def take_settings(self, history: list[Item]) -> None:
+        """Apply the items that change the request, stored ones included."""
+        for item in history:
+            if isinstance(item, ToolsItem):
+                self._added_tools += item.tools
+            elif isinstance(item, UpdateItem):
+                self.reasoning_effort = item.reasoning.effort or self.reasoning_effort
+
+    def added_tools(self) -> list[AnyTool]:
+        return self._added_tools
+
+    def has_tools(self) -> bool:
+        return bool(self.tools or self._added_tools) or any(
+            isinstance(each, ToolsItem) for each in self.input
+        )
 
     @property
     def alternatives(self) -> int | None:
@@ -138,7 +194,11 @@ def as_messages(items: list[Item]) -> list[Json]:
                 call = {"id": item.call_id, "type": "function", "function": function}
                 last.setdefault("tool_calls", []).append(call)
             case CallOutputItem():
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, **message_members(item.output)}
-                )
+                result = {"role": "tool", "tool_call_id": item.call_id, "name": item.name}
+                messages.append(result | message_members(item.output))
+            case ToolsItem(type="tool_search_output"):
+                found = [each.name for tool in item.tools for each in tool.offered()]
+                messages.append({"role": "note", "content": f"[{item.type}: {as_json(found)}]"})
+            case ForeignItem():
+                messages.append({"role": "note", "content": item.note()})
     return messages

@@ -30,15 +30,16 @@ from formwork.server.updates import Update
 class ResponseTranslator(Translator[ResponseBody]):
     BODY = ResponseBody
     NAMED_EVENTS = True
+    # Set by `translate`, since the history may declare tools.
+    _output: Output
+    _settings: Json
 
     def __init__(self, body: ResponseBody, context: Context) -> None:
         super().__init__(body, context)
         self._id = context.store.new_id("resp")
-        self._output = Output(context.store.new_id, body.declared_tools(), context.engine.vocabulary)
         self._sequence = itertools.count()
         self._whole = Update(0)
         self._status = "in_progress"
-        self._settings = _echoed_settings(body)
         self._history: list[Item] = []
         self._sources: list[Item | bytes] = []
         if body.previous_response_id:
@@ -52,6 +53,10 @@ class ResponseTranslator(Translator[ResponseBody]):
     def translate(self) -> list[Request]:
         for source in self._sources:
             self._history += STORED_ITEMS.validate_json(source) if isinstance(source, bytes) else [source]
+        self.body.take_settings(self._history)
+        self._settings = _echoed_settings(self.body)
+        vocabulary = self.context.engine.vocabulary
+        self._output = Output(self.context.store.new_id, self.body.declared_tools(), vocabulary)
         messages = as_messages(self._history)
         if self.body.instructions:
             messages.insert(0, {"role": "system", "content": self.body.instructions})
