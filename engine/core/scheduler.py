@@ -40,11 +40,13 @@ class Scheduler:
         if sequence.status not in (IN_FLIGHT, FINISHED):
             self.residency.remove(sequence)
 
-    def schedule(self) -> tuple[list[ScheduledRequest], Budget]:
-        """The next batch, and what it leaves for drafts."""
+    def schedule(self, most_rows: int | None = None) -> tuple[list[ScheduledRequest], Budget]:
+        """The next batch, and what it leaves for drafts. `most_rows` limits the logit rows before drafts."""
         residency, heavy_tokens = self.residency, self._policy.heavy_tokens
         residency.secure()
         budget = self._next_budget()
+        withheld = max(budget.logit_rows - most_rows, 0) if most_rows else 0
+        budget.logit_rows -= withheld
         urgent, self._before_image = [self._before_image] if self._before_image else [], None
         ordinary, heavy = self._policy.order(residency.running + residency.waiting)
         batch = self._fill(urgent, budget, budget.tokens)
@@ -57,6 +59,7 @@ class Scheduler:
             scheduled.state_plan = self._cache.plan_state(
                 sequence.allocation, hashes, sequence.num_stable, scheduled.end
             )
+        budget.logit_rows += withheld
         return batch, budget
 
     def run_ahead(self, batch: list[ScheduledRequest]) -> None:

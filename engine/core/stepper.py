@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
@@ -24,12 +25,25 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
+class Overlap(Enum):
+    """How a step overlaps the host's work with the device's."""
+
+    NONE = auto()
+    """The step waits for its samples, and the device is idle until the next one is launched."""
+    AHEAD = auto()
+    """Overlap scheduling: a pass is launched before the last one's tokens have reached the host, and the
+    device feeds them in itself. There can be no drafts, and a forced run is computed one pass later."""
+    HALVES = auto()
+    """The halves of the batch take turns: the host verifies and drafts for one while the other's pass
+    runs. The weights are read once for each half."""
+
+
 class Speculator(Protocol):
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         """Give each sequence that chooses its logit rows, and spend what is left of the budget on drafts."""
 
-    def is_worth_waiting(self, sequences: int) -> bool:
-        """Whether drafts and forced runs would save more than the device loses by waiting for the host."""
+    def choose_overlap(self, sequences: int) -> Overlap:
+        """The one that would waste least of the device's time with so many sequences."""
 
     def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
         """A step has ended, and took so long."""
@@ -38,15 +52,11 @@ class Speculator(Protocol):
 class _Launched(NamedTuple):
     batch: list[ScheduledRequest]
     samples: Callable[[], list[Sample]]
+    overlap: Overlap
 
 
 class Stepper:
-    """Every pass holds the whole batch. A step either goes through to its samples, or runs ahead.
-
-    To run ahead is to launch a pass before the last one's tokens have reached the host: the device feeds
-    them in itself. All the host's work then overlaps a pass, but there can be no drafts, and a forced run
-    is computed one pass later.
-    """
+    """Runs the engine's steps. At most one pass is on the device while the host prepares the next."""
 
     def __init__(
         self,
@@ -67,23 +77,29 @@ class Stepper:
         self._masks = MaskFiller(sampler, totals)
         self._device = ThreadPoolExecutor(1, "formwork-device")
         self._launched: _Launched | None = None
-        """The pass whose samples have not been accepted, while steps run ahead."""
+        """The pass whose samples have not been accepted, while steps overlap."""
         self._started = 0.0
 
     async def step(self) -> bool:
         """Returns False if there was nothing to do."""
         residency = self._scheduler.residency
         sequences = min(len(residency.running) + len(residency.waiting), residency.max_running)
-        runs_ahead = self._ahead_runner is not None and not self._speculator.is_worth_waiting(sequences)
-        if not runs_ahead:
+        overlap = self._speculator.choose_overlap(sequences) if self._ahead_runner else Overlap.NONE
+        if self._launched and self._launched.overlap is not overlap:
             await self._accept_launched()
         if not self._launched:
             self._started = time.perf_counter()
-        batch, budget = self._scheduler.schedule()
+        # One more than half, so that one of the two passes has room for whatever is waiting.
+        batch, budget = self._scheduler.schedule(sequences // 2 + 1 if overlap is Overlap.HALVES else None)
         if not batch:
             return await self._accept_launched() is not None
         try:
-            await (self._run_ahead(batch) if runs_ahead else self._run_through(batch, budget))
+            if overlap is Overlap.NONE:
+                await self._run_through(batch, budget)
+            elif overlap is Overlap.AHEAD:
+                await self._run_ahead(batch)
+            else:
+                await self._run_half(batch, budget)
         except MemoryError:
             await self._accept_launched()
             self._retry_smaller(batch)
@@ -107,17 +123,26 @@ class Stepper:
         samples = await self._accept_launched() or []
         for scheduled in batch:
             scheduled.catch_up(samples)
+        await self._launch_sampling(batch, hidden, Overlap.AHEAD)
+        self._scheduler.run_ahead(batch)
+
+    async def _run_half(self, batch: list[ScheduledRequest], budget: Budget) -> None:
+        self._speculator.extend(batch, budget)
+        hidden = await self._on_device(self._forward, batch)
+        await self._accept_launched()  # Only then is the masks' buffer free.
+        await self._launch_sampling(batch, hidden, Overlap.HALVES)
+
+    async def _launch_sampling(self, batch: list[ScheduledRequest], hidden: Tensor, overlap: Overlap) -> None:
         rows = [row for scheduled in batch for row in scheduled.logit_rows]
         result = await self._on_device(self._sample, hidden, rows, self._masks.start(batch, rows))
-        self._launched = _Launched(batch, result)
-        self._scheduler.run_ahead(batch)
+        self._launched = _Launched(batch, result, overlap)
 
     async def _accept_launched(self) -> list[Sample] | None:
         launched, self._launched = self._launched, None
         if launched is None:
             return None
         samples = await self._on_device(launched.samples)
-        self._accept(launched.batch, samples, ran_ahead=True)
+        self._accept(launched.batch, samples, ran_ahead=launched.overlap is Overlap.AHEAD)
         return samples
 
     def _accept(self, batch: list[ScheduledRequest], samples: list[Sample], ran_ahead: bool) -> None:
@@ -141,7 +166,7 @@ class Stepper:
 
     def _forward(self, batch: list[ScheduledRequest]) -> Tensor:
         started, segments = time.perf_counter(), [scheduled.segment() for scheduled in batch]
-        if self._launched and self._ahead_runner:
+        if self._ahead_runner and self._launched and self._launched.overlap is Overlap.AHEAD:
             hidden = self._ahead_runner.forward_after(segments, self._sampler.sampled)
         else:
             hidden = self._runner.forward(segments)

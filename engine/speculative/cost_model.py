@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from formwork.engine.core.stepper import Overlap
+
 RETENTION = 0.998
 WARM_UP_STEPS = 8
 GUESS_SECONDS = 25e-6
@@ -9,20 +11,22 @@ GUESS_SECONDS = 25e-6
 HOST_STEP_SECONDS = 300e-6
 HOST_SEQUENCE_SECONDS = 100e-6
 """About what the host takes between two passes that draft: for the step, and for each sequence."""
+HOPED_PASSES = 1.2
+"""What drafts are assumed to save until they are seen. Above 1, so that a batch of any size tries them."""
 
 
 class Savings:
     """How many passes drafts and forced runs have lately saved a sequence in a step."""
 
     def __init__(self) -> None:
-        self.passes = 1.0
+        self.passes = HOPED_PASSES
 
     def observe(self, passes: float) -> None:
         self.passes += (passes - self.passes) / 10
 
     def fade(self) -> None:
         """A step that runs ahead shows nothing, so the estimate drifts back until drafts get another try."""
-        self.passes += (1 - self.passes) / 1000
+        self.passes += (HOPED_PASSES - self.passes) / 1000
 
 
 class CostModel:
@@ -50,9 +54,14 @@ class CostModel:
         """Whether even a sure guess would save more than it costs the host to make."""
         return self._fixed > GUESS_SECONDS * sequences
 
-    def is_worth_waiting(self, passes_saved: float, sequences: int) -> bool:
-        """Whether saving each sequence so many passes is worth a device that idles while the host works."""
-        return passes_saved * self._fixed > HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
+    def choose_overlap(self, passes_saved: float, sequences: int) -> Overlap:
+        """By the device's time that each wastes while all sequences get as far as one drafted step goes."""
+        waste = {
+            Overlap.NONE: HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences,
+            Overlap.AHEAD: passes_saved * self._fixed,
+            Overlap.HALVES: self._fixed,
+        }
+        return min(waste, key=waste.__getitem__)
 
     def pays(self, chance: float, tokens: int, sequences: int) -> bool:
         """Whether to feed a guess and its forced run, `tokens` in all, in a batch of `sequences`.

@@ -9,6 +9,7 @@ from formwork.engine.core.host_time import Stopwatch
 from formwork.engine.core.scheduled import Draft, LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget
 from formwork.engine.core.sequence import FINISHED, Sequence
+from formwork.engine.core.stepper import Overlap
 from formwork.engine.speculative.cost_model import CostModel, Savings
 from formwork.engine.speculative.history import History
 from formwork.engine.speculative.proposer import Forecast, Guess, Proposer
@@ -54,8 +55,8 @@ class Drafter:
                 budget.tokens -= len(draft.token_ids)
                 budget.logit_rows -= len(rows) - 1
 
-    def is_worth_waiting(self, sequences: int) -> bool:
-        return self._cost_model.is_worth_waiting(self._savings.passes, sequences)
+    def choose_overlap(self, sequences: int) -> Overlap:
+        return self._cost_model.choose_overlap(self._savings.passes, sequences)
 
     def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
         tokens, rows = sum([each.size for each in batch]), sum([len(each.logit_rows) for each in batch])

@@ -7,6 +7,8 @@ from random import Random
 import pytest
 
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
+from formwork.engine.core.acceptor import Acceptor
+from formwork.engine.core.stepper import Overlap
 from formwork.engine.errors import Unavailable
 from formwork.engine.speculative.cost_model import CostModel, Savings
 from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, until
@@ -16,22 +18,34 @@ from tests.engine.test_scheduler import ENDLESS, out_of_memory_above
 
 
 @pytest.fixture(autouse=True)
-def always_ahead(monkeypatch):
-    monkeypatch.setattr(CostModel, "is_worth_waiting", lambda *_: False)
+def overlap(monkeypatch):
+    """Sets the overlaps from which each step draws its own. At first, every step runs ahead."""
+    random = Random(0)
+
+    def choose_from(*overlaps):
+        monkeypatch.setattr(CostModel, "choose_overlap", lambda *_: random.choice(overlaps))
+
+    choose_from(Overlap.AHEAD)
+    return choose_from
 
 
-async def test_running_ahead_never_changes_a_reply(monkeypatch):
+async def test_overlap_never_changes_a_reply(monkeypatch, overlap):
     script, random = babbles(WORDS), Random(1)
     requests = [ask("red fox 123", **features(random)) for _ in range(24)]
     hybrid = {"windows": (WindowSpec(6, 24),), "recurrent": RecurrentSpec(9, 5, 9)}
     runner = AheadRunner(script)
     async with scripted_engine(runner, speculate=False) as engine:
         compiler = engine.compiler
-        monkeypatch.setattr(CostModel, "is_worth_waiting", lambda *_: True)
+        overlap(Overlap.NONE)
         expected = [await outcome(engine, request) for request in requests]
         assert not runner.placeholders
-        for shape, waits in [({}, 0), ({"step_tokens": 9}, 0.3), (hybrid, 0.1)]:
-            monkeypatch.setattr(CostModel, "is_worth_waiting", lambda *_, at=waits: random.random() < at)
+        mostly_halves = [*Overlap, *[Overlap.HALVES] * 6]
+        for shape, overlaps in [
+            ({}, [Overlap.AHEAD]),
+            ({"step_tokens": 9}, Overlap),
+            (hybrid, mostly_halves),
+        ]:
+            overlap(*overlaps)
             runner = AheadRunner(script, **{"block_count": 20, "step_tokens": 24} | shape)
             async with scripted_engine(runner) as ahead:
                 with monkeypatch.context() as patch:
@@ -50,6 +64,24 @@ async def test_every_pass_holds_the_whole_batch():
     assert runner.placeholders == 8 * 8
 
 
+async def test_halves_draft_and_each_is_launched_before_the_others_samples_are_read(monkeypatch, overlap):
+    overlap(Overlap.HALVES)
+    runner, passes_at_each_read, accept = AheadRunner(says(ANN)), [], Acceptor.accept
+
+    def note_passes(*arguments):
+        passes_at_each_read.append(len(runner.passes))
+        accept(*arguments)
+
+    monkeypatch.setattr(Acceptor, "accept", note_passes)
+    async with scripted_engine(runner) as engine:
+        requests = [ask(f"{n} {ANN * 3}", min_tokens=40, max_tokens=40) for n in range(8)]
+        results = await asyncio.gather(*(generate(engine, request) for request in requests))
+    assert all(result.text.startswith(ANN) for result in results)
+    assert engine.totals.accepted_draft_tokens and not runner.placeholders
+    assert max(map(len, runner.passes)) <= 5
+    assert passes_at_each_read[:8] == list(range(2, 10))
+
+
 async def test_a_long_prompt_is_in_every_pass_and_is_scored_as_usual():
     request = ask("word " * 40, score_from=20, logprobs=1, max_tokens=2)
     async with scripted_engine(babbles(WORDS)) as engine:
@@ -63,7 +95,9 @@ async def test_a_long_prompt_is_in_every_pass_and_is_scored_as_usual():
     assert list(map(len, runner.passes[passes : passes + 3])) == [2, 2, 2]
 
 
-async def test_leaving_being_set_aside_and_running_out_of_memory_lose_nothing(monkeypatch):
+@pytest.mark.parametrize("kind", [Overlap.AHEAD, Overlap.HALVES])
+async def test_leaving_being_set_aside_and_running_out_of_memory_lose_nothing(monkeypatch, overlap, kind):
+    overlap(kind)
     runner = AheadRunner(says(ANN))
     runner.before_pass = out_of_memory_above(40)
     async with scripted_engine(runner) as engine:
@@ -90,14 +124,22 @@ async def test_another_thread_can_fail_the_engine():
         assert not engine.healthy
 
 
-def test_the_device_waits_only_for_a_small_batch_whose_drafts_save_passes(monkeypatch):
+def test_a_batch_drafts_whole_while_it_is_small_and_in_halves_once_the_host_is_slower_than_a_pass(
+    monkeypatch,
+):
     monkeypatch.undo()
     cost_model, savings = paced(0.006, 0.00002), Savings()
-    assert cost_model.is_worth_waiting(savings.passes, sequences=8)
-    assert not cost_model.is_worth_waiting(savings.passes, sequences=256)
+
+    def chosen():
+        return [cost_model.choose_overlap(savings.passes, sequences) for sequences in (8, 256)]
+
+    assert chosen() == [Overlap.NONE, Overlap.HALVES]
     for _ in range(40):
         savings.observe(0)
-    assert not cost_model.is_worth_waiting(savings.passes, sequences=8)
+    assert chosen() == [Overlap.AHEAD, Overlap.AHEAD]
     for _ in range(400):
         savings.fade()
-    assert cost_model.is_worth_waiting(savings.passes, sequences=8)
+    assert chosen() == [Overlap.NONE, Overlap.AHEAD]
+    for _ in range(2000):
+        savings.fade()
+    assert chosen() == [Overlap.NONE, Overlap.HALVES]
