@@ -25,6 +25,7 @@ from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.device import running_on
 from formwork.engine.models.images import image_rows
 from formwork.engine.models.memory import SizeCaches, host_cache_sizes
+from formwork.engine.models.parity import lone_segment
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
 
@@ -77,6 +78,12 @@ class TritonRunner:
             max_logit_rows=min(step_tokens, max(LOGIT_ROWS, options.max_running)),
             **sizes._asdict(),
         )
+        if capture and not self._graphs and decoder.device.type == "cuda":
+            self._compile_kernels()
+
+    def close(self) -> None:
+        """Destroy the graphs. Passes then run without them."""
+        self._graphs.clear()
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         return self.forward_after(segments, None)
@@ -121,6 +128,14 @@ class TritonRunner:
             scan=self._scan,
             adapters=self._buffers.adapters[:tokens] if self._has_adapters else None,
         )
+
+    def _compile_kernels(self) -> None:
+        """Run passes of every order of size, as capturing would have, so that no request waits for Triton."""
+        info = self.info
+        blocks = min([info.block_count, *(spec.block_count for spec in info.windows)])
+        most = min(info.step_tokens, info.max_context, blocks * BLOCK_SIZE)
+        for tokens in {min(1 << power, most) for power in range(most.bit_length() + 1)}:
+            self.forward([lone_segment(info, [0] * tokens)])
 
     def _capture(self) -> dict[int, Pass]:
         recorder = Recorder(self._decoder.device)

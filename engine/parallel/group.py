@@ -1,6 +1,7 @@
 """The ranks' collectives: NCCL between cards, and gloo on the CPU. Both stay on loopback."""
 
 import os
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,7 @@ class Group:
     def __init__(self, store: dist.Store, rank: Rank, device: torch.device) -> None:
         """Waits for all ranks."""
         self.rank, self.device = rank, device
+        self._aborting: threading.Thread | None = None
         self._backend = (_nccl if device.type == "cuda" else _gloo)(store, rank)
         self.sum(torch.zeros(1, device=device))  # NCCL connects at first use, which a graph can't hold.
 
@@ -42,9 +44,22 @@ class Group:
         _run(self._backend.broadcast, dist.BroadcastOptions(), [tensor])
         return tensor
 
-    def abort(self) -> None:
-        """From any thread. A card would wait for a dead rank for ever, where gloo sees its socket close."""
+    def interrupt(self) -> None:
+        """End the collectives that wait for a dead rank, as a card's would for ever. For any thread.
+
+        It returns at once. Since NCCL 2.26 an abort itself does not, while a graph holds a collective.
+        Gloo needs none, as it sees its socket close.
+        """
         if self.device.type == "cuda":
+            aborting = threading.Thread(target=self._backend.abort, name="formwork-abort", daemon=True)
+            aborting.start()
+            self._aborting = aborting
+
+    def close(self) -> None:
+        """Every graph that holds one of its collectives must have been destroyed."""
+        if self._aborting:
+            self._aborting.join()
+        elif self.device.type == "cuda":
             self._backend.abort()
 
 

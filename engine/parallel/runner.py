@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import cast
+from typing import Protocol, cast, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,11 @@ from formwork.engine.parallel.group import Group
 from formwork.engine.protocols import AheadRunner, Masks, Runner, RunnerInfo, Segment
 
 Build = Callable[[Group], Runner]
+
+
+@runtime_checkable
+class _HoldsGraphs(Protocol):
+    def close(self) -> None: ...
 
 
 def rank_devices(first: torch.device, count: int) -> list[torch.device]:
@@ -47,7 +52,7 @@ def start_ranks(devices: Sequence[torch.device], build_own: Build, build_other: 
         try:
             followers.answers()
             group = Group(dist.FileStore(rendezvous, len(ranks)), ranks[0], devices[0])
-            followers.on_failure(lambda _: group.abort())
+            followers.on_failure(lambda _: group.interrupt())
             own = build_own(group)
             infos = [own.info, *followers.answers()]
             _check_alike(infos)
@@ -67,7 +72,7 @@ class ParallelRunner:
     def __init__(self, own: Runner, info: RunnerInfo, group: Group, followers: Followers) -> None:
         self.info, self.followers = info, followers
         self._own, self._group = own, group
-        weakref.finalize(self, _close, followers, group)
+        weakref.finalize(self, _close, followers, own, group)
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         with self._in_step():
@@ -107,9 +112,11 @@ class _ParallelAheadRunner(ParallelRunner):
             return cast(AheadRunner, self._own).forward_after(segments, sampled)
 
 
-def _close(followers: Followers, group: Group) -> None:
+def _close(followers: Followers, own: Runner, group: Group) -> None:
     followers.close()
-    group.abort()
+    if isinstance(own, _HoldsGraphs):
+        own.close()
+    group.close()
 
 
 def _check_alike(infos: Sequence[RunnerInfo]) -> None:

@@ -89,4 +89,6 @@ def test_a_graph_can_hold_nccls_collectives(device):
     replay = Recorder(device).capture(lambda: group.gather(group.sum(group.broadcast(states + 1))))
     states.fill_(2)
     assert torch.equal(replay().cpu(), torch.full((1, 2, 8), 3.0))
-    group.abort()
+    group.interrupt()  # With the graph alive, as when another rank dies.
+    del replay
+    group.close()
