@@ -15,6 +15,7 @@ from formwork.engine.cpu.build import build_fused_runner
 from formwork.engine.engine import Engine
 from formwork.engine.errors import ModelRefused, NotFusable, summary
 from formwork.engine.gpu.build import build_cuda_runner, load_model
+from formwork.engine.gpu.memory import holding_room_for, with_default_max_running
 from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
 from formwork.engine.models.decoder import PagedDecoder
@@ -58,6 +59,7 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
             "and a container needs --gpus. To use the CPU on purpose, pass --device cpu.",
             torch.version.cuda,
         )
+    options = with_default_max_running(options, device)
     progress(f"Loading {options.model}")
     checkpoint = open_checkpoint(options)
     skeleton = _prepare(checkpoint, options, progress)
@@ -68,7 +70,8 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
     vision = _open_vision(checkpoint, options, progress)
     if vision:
         options = _with_room_for(vision.family.whole_tokens, options, device)
-    runner = _choose_runner(checkpoint, skeleton, options, progress)
+    with holding_room_for(vision.encode_largest if vision else None, device):
+        runner = _choose_runner(checkpoint, skeleton, options, progress)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
     sampler = partial(_prepare_sampler, runner, options, device, progress)
     defaults = sampling_defaults(checkpoint) if options.generation_config == "auto" else None

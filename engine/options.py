@@ -58,7 +58,9 @@ class EngineOptions(BaseModel):
     repair: bool = Field(
         default=True, description="Repair JSON values where a request has no structured_outputs.repair."
     )
-    max_running: int = Field(default=64, ge=1, description="Sequences that generate at once.")
+    max_running: int = Field(
+        default=64, ge=1, description="Sequences that generate at once. A large GPU raises the default."
+    )
     max_waiting: int = Field(default=512, ge=0, description="Sequences that may queue. More get a 429.")
     kv_cache_tokens: int | None = Field(
         default=None, ge=1, description="The size of the KV cache. By default, from free memory."

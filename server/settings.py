@@ -58,7 +58,8 @@ class EngineSettings(BaseSettings, EngineOptions):
         return [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
 
     def engine_options(self) -> EngineOptions:
-        return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))
+        """Those that were not given stay unset, since a default may follow the device."""
+        return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True))
 
     @property
     def name(self) -> str:

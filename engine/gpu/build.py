@@ -84,5 +84,11 @@ def _one_pass(
 def _spare_bytes(trial: Runner, decoder: PagedDecoder, options: EngineOptions) -> int:
     info = trial.info
     segment = lone_segment(info, [0] * min(info.step_tokens, info.max_context))
-    logits = info.max_logit_rows * info.vocab_size
-    return spare_device_bytes(decoder.device, options, logits, lambda: trial.forward([segment]))
+    hidden = trial.forward([lone_segment(info, [0])._replace(logit_offsets=[0])])
+    return spare_device_bytes(
+        decoder.device,
+        options,
+        info.max_logit_rows * info.vocab_size,
+        lambda: trial.forward([segment]),
+        lambda: trial.logits(hidden.repeat(info.max_logit_rows, 1), None),
+    )

@@ -20,7 +20,7 @@ def token_buckets(most: int) -> list[int]:
 
 
 class Recorder:
-    """Its graphs share their memory, so a result lasts only until the next replay of any of them."""
+    """Captures graphs. They share memory, so a result lasts only until the next replay of any of them."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_cuda = device.type == "cuda"
@@ -33,13 +33,16 @@ class Recorder:
         if not self._on_cuda:
             return run
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        # This also restores the thread's stream, which a capture that fails does not.
-        with torch.cuda.stream(self._stream):
-            run()  # Compiles the kernels, and gives this stream its cuBLAS workspace.
-            _run_without_waiting(run)
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                output = run()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            # This also restores the thread's stream, which a capture that fails does not.
+            with torch.cuda.stream(self._stream):
+                run()  # Compiles the kernels, and gives this stream its cuBLAS workspace.
+                _run_without_waiting(run)
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    output = run()
+        finally:
+            torch.cuda.synchronize()  # After a failure, this stream may still be reading the pass's inputs.
         return partial(_replay, graph, output)
 
 

@@ -1,6 +1,7 @@
-"""How much of a GPU's memory is left for the caches."""
+"""How a card's memory is shared: what passes, sampling and images need, and what is left for the caches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -9,23 +10,62 @@ from formwork.engine.options import EngineOptions
 
 _MARGIN = 0.08
 """The share of the card left for the driver's copy of the graphs, and for fragmentation."""
-_TRITON_LOGIT_BYTES = 8
-"""For each logit: the head's result, and an fp32 copy for penalties or logprobs."""
-_TORCH_LOGIT_BYTES = 40
+_TRITON_LOGIT_BYTES = 12
+"""Three float32 copies of each logit: for penalties, for logprobs, and within their `logsumexp`."""
+_TORCH_LOGIT_BYTES = 44
 """The torch sampler also sorts them."""
+_MOST_HELD = 0.1
+"""The most of a card that `holding_room_for` takes from the caches."""
+_SEQUENCES_A_GIB = 4
+_MOST_RUNNING = 256
+"""Beyond it, the host's work for a step outlasts a pass."""
+
+
+def with_default_max_running(options: EngineOptions, device: torch.device) -> EngineOptions:
+    """Unless `max_running` is given, a larger card runs more sequences at once."""
+    if device.type != "cuda" or "max_running" in options.model_fields_set:
+        return options
+    total = options.tensor_parallel * torch.cuda.get_device_properties(device).total_memory
+    running = min(max(_SEQUENCES_A_GIB * round(total / 2**30), options.max_running), _MOST_RUNNING)
+    return options.model_copy(update={"max_running": running})
 
 
 def spare_device_bytes(
-    device: torch.device, options: EngineOptions, logits: int, largest_pass: Callable[[], object]
+    device: torch.device,
+    options: EngineOptions,
+    logits: int,
+    largest_pass: Callable[[], object],
+    largest_head: Callable[[], object],
 ) -> int:
-    """Runs `largest_pass` to learn what it takes. `logits` is the most that one step samples from."""
-    torch.cuda.reset_peak_memory_stats(device)
-    largest_pass()
-    torch.cuda.synchronize(device)
-    activations = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
+    """Runs a step's largest pass and output head to learn what they take. The head gives `logits` logits."""
+    # Graphs keep a pool of their own, beside the memory of a pass without one.
+    working = 2 * _peak_bytes(device, largest_pass) + _peak_bytes(device, largest_head)
     sorts = options.sampler == "torch" or triton_obstacle(device)
     sampling = logits * (_TORCH_LOGIT_BYTES if sorts else _TRITON_LOGIT_BYTES)
-    # Graphs keep a pool of their own, beside that of the eager pass before each capture.
-    return int(free - total * _MARGIN - 2 * activations - sampling)
+    free, total = torch.cuda.mem_get_info(device)
+    return int(free - total * _MARGIN - working - sampling)
+
+
+@contextmanager
+def holding_room_for(work: Callable[[], object] | None, device: torch.device) -> Iterator[None]:
+    """Caches that are sized within it leave the card the memory that `work` takes."""
+    if work is None or device.type != "cuda":
+        yield
+        return
+    needed = _peak_bytes(device, work)
+    free, total = torch.cuda.mem_get_info(device)
+    held = torch.empty(min(needed, int(_MOST_HELD * total), free // 2), dtype=torch.uint8, device=device)
+    yield
+    del held
+    torch.cuda.empty_cache()  # Torch would keep it for this stream, and the work may have its own.
+
+
+def _peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
+    """What `work` needs while it runs. The driver has that memory back afterwards."""
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        work()
+        torch.cuda.synchronize(device)
+        return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    finally:
+        torch.cuda.empty_cache()

@@ -1,14 +1,15 @@
 """The sampler in plain torch operations, for a device on which Triton's is not used."""
 
+import torch
 from torch import Tensor
 
-from formwork.engine.sampling.device import DeviceSampler, masked
+from formwork.engine.sampling.device import DeviceSampler, mask_
 
 
 class BatchedSampler(DeviceSampler):
     def _choose(self, logits: Tensor, bits: Tensor | None, settings: Tensor, truncates: bool) -> Tensor:
         mask_rows, scale, uniform, top_k, top_p, min_p = settings.split(1, dim=1)
-        logits = masked(logits, bits, mask_rows[:, 0])
+        logits = mask_(logits.to(torch.float32, copy=True), bits, mask_rows[:, 0])
         peak, best = logits.max(1, keepdim=True)
         weights = ((logits - peak) * scale).exp_()
         if truncates:

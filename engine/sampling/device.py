@@ -110,15 +110,19 @@ class DeviceSampler(ABC):
         """For each row that asks: the floats and then the ids that `_read_logprobs` reads, all as int32."""
         wanted = [(index, -1 if rows[index].fixed is None else rows[index].fixed) for index in asking]
         indexes, fixed = upload(np.array(wanted), self._device).unbind(1)
-        legal = masked(logits[indexes], bits, settings[indexes, 0])
-        logprobs = legal.log_softmax(1)
-        peak, favourite = logits[indexes].float().max(1, keepdim=True)
-        log_all = logits[indexes].float().logsumexp(1, True)
-        blocked = favourite.where(legal.gather(1, favourite) < peak, -1)
-        unmasked = [legal.logsumexp(1, True) - log_all, peak - log_all]
+        # One float32 copy of the rows, and one temporary at a time: `gpu/memory.py` reserves no more.
+        scores = logits[indexes].float()
+        peak, favourite = scores.max(1, keepdim=True)
+        log_all = scores.logsumexp(1, True)
+        mask_(scores, bits, settings[indexes, _MASK_ROW])
+        blocked = favourite.where(scores.gather(1, favourite) < peak, -1)
+        log_legal = scores.logsumexp(1, True)
         tokens = torch.where(fixed >= 0, fixed, chosen[indexes]).clamp(min=0)
-        top = logprobs.topk(min(max(row.sampling.logprobs or 0 for row in rows), self._vocab_size))
-        values = torch.cat([logprobs.gather(1, tokens[:, None]), *unmasked, top.values], 1)
+        top = scores.topk(min(max(row.sampling.logprobs or 0 for row in rows), self._vocab_size))
+        unmasked = [log_legal - log_all, peak - log_all]
+        values = torch.cat(
+            [scores.gather(1, tokens[:, None]) - log_legal, *unmasked, top.values - log_legal], 1
+        )
         return torch.cat([values.view(torch.int32), blocked.int(), top.indices.int()], 1)
 
     def _unpack(
@@ -135,14 +139,14 @@ class DeviceSampler(ABC):
         return samples
 
 
-def masked(logits: Tensor, bits: Tensor | None, mask_rows: Tensor) -> Tensor:
-    """The logits in float32, with blocked tokens at -inf."""
+def mask_(logits: Tensor, bits: Tensor | None, mask_rows: Tensor) -> Tensor:
+    """Set the blocked tokens' logits to -inf, in place."""
     if bits is None:
-        return logits.float()
+        return logits
     shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
-    packed = bits[mask_rows.long().clamp(min=0)].view(torch.uint8)
-    legal = (packed[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]].bool()
-    return logits.float().where(legal | (mask_rows < 0)[:, None], -torch.inf)
+    words = bits[mask_rows.long().clamp(min=0)].bitwise_not_().masked_fill_((mask_rows < 0)[:, None], 0)
+    blocked = (words.view(torch.uint8)[:, :, None] >> shifts).bitwise_and_(1).view(torch.bool)
+    return logits.masked_fill_(blocked.flatten(1)[:, : logits.shape[1]], -torch.inf)
 
 
 def _read_logprobs(report: NDArray[np.int32], count: int, measures_mask: bool) -> Logprobs:

@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from cachetools import LRUCache
+from PIL import Image
 from transformers import AutoImageProcessor
 
 from formwork.engine.errors import (
@@ -33,6 +36,18 @@ CACHE_BYTES = 256 * 2**20
 """For the embeddings of recent images, which a conversation sends again with every turn."""
 MAX_REQUESTS = 64
 """How many requests may wait for their images at once."""
+TRIAL_SIDES = (4096, 2896, 2048, 1448, 1024, 512, 256, 64)
+"""In pixels. No supported processor keeps more than 4,096 by 4,096 by default."""
+
+
+class _Blank(NamedTuple):
+    """An `ImageSource` of one colour."""
+
+    side: int
+    digest: bytes = b""
+
+    def pixels(self) -> Image.Image:
+        return Image.new("RGB", (self.side, self.side))
 
 
 class ImageEncoder:
@@ -71,6 +86,14 @@ class ImageEncoder:
         finally:
             self._requests -= 1
         return expand_prompt(self.family, prompt, encoded)
+
+    def encode_largest(self) -> None:
+        """Run the tower on the largest image that fits the context and the device."""
+        assert self._tower
+        for side in TRIAL_SIDES:
+            with suppress(InvalidRequest, Overloaded):
+                self._encode(self._tower, _Blank(side), 0)
+                return
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -116,7 +116,7 @@ async def _run_on(engine: "EngineFront", job: Job, settings: EngineSettings) -> 
 
     with progress(job.tally.lines, job.tally.done) as advance:
         async with local_client(engine, settings.name) as client:
-            await job.run(client.answer, settings.max_running, on_row=advance)
+            await job.run(client.answer, engine.options.max_running, on_row=advance)
 
 
 def _summarize(tally: Tally, seconds: float, output: Path) -> None:

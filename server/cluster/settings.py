@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from formwork.engine.options import EngineOptions
 from formwork.server.settings import Settings
 
 
@@ -32,6 +33,10 @@ class ClusterSettings(Settings):
         if self.most_replicas < self.replicas:
             raise ValueError("--max-replicas must be at least --replicas")
         return self
+
+    def engine_options(self) -> EngineOptions:
+        """The router and the autoscaler count on `max_running`, so it does not follow a replica's card."""
+        return super().engine_options().model_copy(update={"max_running": self.max_running})
 
     @property
     def most_replicas(self) -> int:

@@ -1,39 +1,47 @@
 """Choosing a GPU's runner, with the memory that the device reports scripted."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.gpu import build
-from formwork.engine.gpu.memory import spare_device_bytes
+from formwork.engine.gpu.memory import with_default_max_running
 from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.loading import build_runner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
+from formwork.server.settings import EngineSettings
 from tests.engine.gpu.models import tiny_model
 from tests.engine.weights.memory import MemoryCheckpoint
 
 GIB = 2**30
 
 
-@pytest.mark.parametrize(("sampler", "gibibytes"), [("torch", 45), ("auto", 47)])
-def test_the_cache_leaves_room_for_the_largest_pass_and_for_sampling(monkeypatch, sampler, gibibytes):
-    passes = []
-    for name in ("reset_peak_memory_stats", "synchronize", "empty_cache"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 16 * GIB)
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: (16 + 3 * len(passes)) * GIB)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 * GIB, 80 * GIB))
-    monkeypatch.setattr("formwork.engine.gpu.memory.triton_obstacle", lambda _: None)
-    options = EngineOptions(sampler=sampler)
-    spare = spare_device_bytes(torch.device("cuda"), options, 512 * 128256, lambda: passes.append(1))
-    assert spare // GIB == gibibytes
+@pytest.mark.parametrize(
+    ("gibibytes", "given", "running"),
+    [
+        (8, {}, 64),
+        (23.6, {}, 96),
+        (79.2, {}, 256),
+        (23.6, {"tensor_parallel": 2}, 188),
+        (79.2, {"max_running": 64}, 64),
+    ],
+)
+def test_a_larger_card_runs_more_sequences_unless_told_otherwise(monkeypatch, gibibytes, given, running):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gibibytes * GIB)
+    )
+    options = EngineSettings(**given).engine_options()
+    assert with_default_max_running(options, torch.device("cuda", 0)).max_running == running
+    assert with_default_max_running(options, torch.device("cpu")).max_running == 64
 
 
 def test_without_the_kernels_the_generic_runner_serves_with_a_cache_sized_for_the_device(monkeypatch, caplog):
-    def spare(device, options, logits, largest_pass):
+    def spare(device, options, logits, largest_pass, largest_head):
         largest_pass()
         return 400 * 512  # A token of this model takes 512 bytes.
 
