@@ -5,9 +5,10 @@ from hypothesis import HealthCheck, settings
 
 from formwork.engine.speculative.drafter import Drafter
 from formwork.grammar.vocabulary import Vocabulary
+from tests import stand_in
 from tests.model import load_vocabulary
 
-pytest_plugins = ["tests.server.fixtures"]
+pytest_plugins = ["tests.server.fixtures", *["tests.stand_in.fixtures"] * stand_in.ACTIVE]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

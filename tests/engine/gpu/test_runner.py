@@ -17,7 +17,7 @@ from formwork.engine.protocols import Masks, SampleRow, Segment
 from formwork.engine.request import SamplingParams
 from formwork.engine.sampling import create_sampler
 from formwork.engine.weights.stock import whole_model
-from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
+from tests.engine.devices import KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS, ON_CARD
 from tests.engine.gpu.models import tiny_model
 from tests.engine.models import tiny
 from tests.engine.models.adapters import merged, random_adapter
@@ -66,7 +66,7 @@ def assert_follows_stock(model):
 )
 def test_padded_passes_give_the_stock_logits(model_type, settings):
     description = assert_follows_stock(tiny_model(model_type, **settings)).info.description
-    assert ("interpreted" if INTERPRETED else "7 graphs") in description
+    assert ("7 graphs" if ON_CARD else "interpreted") in description
 
 
 @pytest.mark.parametrize("name", ["gemma4", "lfm2", "qwen3_5", "nemotron_h"])
@@ -117,9 +117,9 @@ async def test_a_prompt_with_an_image_and_the_tokens_after_it(name, tmp_path):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:])
 def test_half_precision_passes_the_start_up_check_with_a_cache_sized_from_free_memory(dtype, monkeypatch):
-    if INTERPRETED:
+    if not ON_CARD:
         monkeypatch.setattr(
-            "formwork.engine.gpu.build.spare_device_bytes", lambda *call: (call[-1](), 10**9)[1]
+            "formwork.engine.gpu.build.spare_device_bytes", lambda *call: (call[-2](), 10**9)[1]
         )
     model = tiny_model(dtype=dtype)
     reference = Reference(model)
@@ -133,7 +133,7 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_so(monkeypatch, c
     def fail(*_):
         raise RuntimeError("called a synchronizing CUDA operation")
 
-    if INTERPRETED:
+    if not ON_CARD:
         monkeypatch.setattr(Recorder, "capture", fail)
     # Dynamic RoPE reads the largest position back from the device.
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
@@ -184,13 +184,13 @@ def test_launching_a_step_never_waits_for_the_device():
     masks = Masks(sampler.mask_buffer(1), [-1, 0])
     masks.bits[:] = [0, 1 << 8, 0, 0, 0, 0, 0]
     rows = [SampleRow(SamplingParams(top_p=0.9, logprobs=2, presence_penalty=1), 0.5, output=[4])] * 2
-    if not INTERPRETED:
+    if ON_CARD:
         torch.cuda.set_sync_debug_mode("error")
     try:
         with ForbidReads():
             hidden = runner.forward([Segment([5, 6, 7], 0, [0], [1, 2])])
             result = sampler.sample(runner.logits(hidden, masks), rows, masks)
     finally:
-        if not INTERPRETED:
+        if ON_CARD:
             torch.cuda.set_sync_debug_mode("default")
     assert result()[1].token == 40

@@ -26,11 +26,11 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=TEMPLATE)
 
 
-def save_tiny_model(name, folder):
+def save_tiny_model(name, folder, **settings):
     """Returns the model and its tokenizer."""
     tokenizer = tiny_tokenizer()
     sizes = ["vocab_size", "vocab_size_per_layer_input"] if name.startswith("gemma4") else ["vocab_size"]
-    model = tiny_model(name, **dict.fromkeys(sizes, len(tokenizer)))
+    model = tiny_model(name, **dict.fromkeys(sizes, len(tokenizer)) | settings)
     if hasattr(model.config, "boi_token_id"):
         model.config.boi_token_id, model.config.eoi_token_id = tokenizer.encode("<boi><eoi>")
     model.save_pretrained(folder)
