@@ -11,8 +11,7 @@ from torch.nn.functional import pad
 from formwork.engine.gpu.packed.matrix import STEP, Format
 from formwork.engine.weights import ggml
 from formwork.engine.weights.codes import Factors
-from formwork.engine.weights.methods.compressed import FP4_LEVELS
-from formwork.engine.weights.quantized import Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix
+from formwork.engine.weights.quantized import FP4_LEVELS, Float8Matrix, GgmlMatrix, IntegerMatrix, Matrix
 
 _LEAST_GROUP = 16
 _ROUNDED_GROUP = 32

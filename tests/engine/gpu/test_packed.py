@@ -12,8 +12,7 @@ from formwork.engine.gpu.packed.packing import pack
 from formwork.engine.gpu.packed.products import multiply, widen
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.methods.compressed import FP4_LEVELS
-from formwork.engine.weights.quantized import ConcatenatedMatrix, Float8Matrix, GgmlMatrix
+from formwork.engine.weights.quantized import FP4_LEVELS, ConcatenatedMatrix, Float8Matrix, GgmlMatrix
 from formwork.engine.weights.stock import whole_model
 from tests.engine.cpu.test_packed import EXACT, INPUTS, dense, ggml_matrix, integer_matrix
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
