@@ -36,10 +36,6 @@ class Belief:
     options: tuple[bytes, ...] = ()
     """The JSON texts of the values that are allowed here, where there are no others."""
     legal: float = 0.0
-    """The log of the probability that the mask left. `logprob - legal` is the token's under the mask."""
-    overruled: bool = False
-    """Whether the mask removed the model's likeliest token."""
-    legal: float = 0.0
     """The log of the model's probability that the mask left."""
     blocked: tuple[bytes, float] | None = None
     """The text and logprob of the model's likeliest token, if the mask removed it."""
@@ -55,6 +51,17 @@ class Token:
     logprobs: Logprobs | None = None
     belief: Belief | None = None
     """For evidence. None where the token was forced, and no part of a value."""
+    replaced: tuple["Token", ...] = ()
+    """For evidence, on the first token of a text that the server revised: what the model had written there.
+
+    That is a whole value with the token that ended it, or else the tokens of one slip inside a string.
+    """
+    whole_values: tuple[tuple[bytes, float], ...] = ()
+    """For evidence, on the token that decided a listed value: the values that the search weighed.
+
+    Each is a JSON text with its logprob under the mask, the chosen one first. For a value that was not
+    followed to its end, that is the logprob of its start, and so an upper bound.
+    """
 
 
 @dataclass(slots=True)
@@ -83,25 +90,6 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class ValueBelief:
-    """For evidence: what the model thought of one value, where the reply's tokens don't show it."""
-
-    pointer: str
-    call: int | None = None
-    first_tokens: tuple[Token, ...] = ()
-    """For a value that was rewritten, mismatched or nulled: the tokens that the model first wrote.
-
-    They run from the one that holds the value's first byte to the one that ended it, or that had a slip
-    inside a string. In the reply, the tokens that the server put in their place have no belief.
-    """
-    whole_values: tuple[tuple[bytes, float], ...] = ()
-    """The listed values that the whole-value search weighed: JSON text and logprob, the chosen one first.
-
-    For a value that was not followed to its end, the logprob is that of its start, and so an upper bound.
-    """
-
-
-@dataclass(frozen=True, slots=True)
 class Finish:
     choice: int
     reason: FinishReason
@@ -111,7 +99,6 @@ class Finish:
     interventions: tuple[Intervention, ...] = ()
     stop_string: str | None = None
     """The request's stop string that ended the reply, if one did."""
-    value_beliefs: tuple[ValueBelief, ...] = ()
 
 
 Event = Delta | Finish
