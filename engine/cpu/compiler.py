@@ -25,7 +25,7 @@ def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[
 
     Import torch first: the library then binds to torch's OpenMP, and shares its threads.
     """
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+    command = _command()
     try:
         return load(str(_link(command, sources, flags, cache_folder())))
     except OSError:
@@ -37,9 +37,17 @@ def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[
             raise NotFusable(f"the compiled kernels can't be loaded ({error})") from error
 
 
+def describe_target() -> bytes:
+    """The compiler's command and its own macros, which name its version and every feature of this CPU."""
+    return repr(_command()).encode() + _run([*_command(), "-dM", "-E", "-x", "c", os.devnull])
+
+
+def _command() -> list[str]:
+    return [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+
+
 def _link(command: list[str], sources: Sequence[Path], flags: Sequence[str], cache: Path) -> Path:
-    # The compiler's own macros name its version and every feature of this CPU.
-    machine = repr(command).encode() + _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+    machine = describe_target()
 
     def compile_unit(source: Path) -> str:
         """Cached by its preprocessed text, so that a flag which it doesn't read costs nothing."""
@@ -49,7 +57,7 @@ def _link(command: list[str], sources: Sequence[Path], flags: Sequence[str], cac
 
     texts = [path.read_bytes() for path in [*sources, *sorted(KERNELS.glob("*.h"))]]
     library = cache / f"{sources[0].stem}-{_digest(machine, repr(flags).encode(), *texts)}.so"
-    if not library.exists():
+    if not _is_whole(library):
         with ThreadPoolExecutor() as pool:
             _build(library, [*command, "-shared", *pool.map(compile_unit, sources), "-lm"])
     return library
@@ -60,14 +68,28 @@ def _digest(*parts: bytes) -> str:
 
 
 def _build(path: Path, command: list[str]) -> Path:
-    if not path.exists():
+    if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Replicas may start together, and none may read a half-written file.
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder) / path.name
             _run([*command, "-o", str(draft)])
+            _checksum_file(draft).write_text(_digest(draft.read_bytes()))
             draft.replace(path)
+            _checksum_file(draft).replace(_checksum_file(path))
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    """A power cut or a full disk can leave a file short, and loading such a library kills the process."""
+    try:
+        return _checksum_file(path).read_bytes() == _digest(path.read_bytes()).encode()
+    except FileNotFoundError:
+        return False
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
 
 
 def _run(command: list[str]) -> bytes:

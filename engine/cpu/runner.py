@@ -1,6 +1,7 @@
 """The runner on the fused kernels. A row's result is the same, bit for bit, in any batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.library import Struct, address, ffi
 from formwork.engine.cpu.lower import lower
 from formwork.engine.cpu.packed.readers import GRAIN
+from formwork.engine.errors import NotFusable
 from formwork.engine.families.spec.parts import Decoder
 from formwork.engine.models.memory import host_cache_sizes
+from formwork.engine.models.routing import Pin
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
 from formwork.engine.weights.quantized import dequantize
@@ -103,6 +106,21 @@ class FusedRunner:
             address(self._logits),
         )
         return self._logits[:rows]
+
+    @contextmanager
+    def pinned(self, pins: Sequence[Pin]) -> Iterator[None]:
+        """See `PinningRunner`. The pins must cover every row of the pass."""
+        sublayers, kind = self._model.sublayers[0 : self._model.sublayer_count], self._builder.kernels.MIXTURE
+        mixtures = [ffi.cast("Mixture *", each.part) for each in sublayers if each.kind == kind]
+        try:
+            for mixture, pin in zip(mixtures, pins, strict=True):
+                if pin.experts.shape[1] != mixture.top_k:
+                    raise NotFusable("they give a token another number of experts than the model does")
+                mixture.pinned_experts, mixture.pinned_weights = address(pin.experts), address(pin.weights)
+            yield
+        finally:
+            for mixture in mixtures:
+                mixture.pinned_experts = mixture.pinned_weights = ffi.NULL
 
     def _allocate_workspace(self, layer_inputs: Tensor, threads: int) -> Struct:
         """Every buffer is as large as the largest needs to be. Only the pages in use are committed."""

@@ -2,7 +2,8 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -120,6 +121,18 @@ class TritonRunner:
         with running_on(self._decoder.device):
             return self._decoder.logits(hidden) if len(hidden) else hidden.new_empty(0, self.info.vocab_size)
 
+    @contextmanager
+    def uncaptured(self) -> Iterator[None]:
+        """See `parity.GraphRunner`."""
+        graphs, self._graphs = self._graphs, {tokens: self._buffered_pass(tokens) for tokens in self._graphs}
+        try:
+            yield
+        finally:
+            self._graphs = graphs
+
+    def _buffered_pass(self, tokens: int) -> Pass:
+        return partial(_run, self._decoder, self._buffers, tokens, self._buffered_context(tokens))
+
     def _buffered_context(self, tokens: int) -> ForwardContext:
         """Nothing in it may depend on the pass but through the buffers: a graph would freeze it."""
         return ForwardContext(
@@ -142,7 +155,7 @@ class TritonRunner:
         graphs, reason = {}, None
         for tokens in reversed(self._buckets):  # The smaller ones then fit in the memory of the largest.
             self._buffers.clear(tokens)
-            run = partial(_run, self._decoder, self._buffers, tokens, self._buffered_context(tokens))
+            run = self._buffered_pass(tokens)
             try:
                 graphs[tokens] = recorder.capture(run)
             except RuntimeError as error:

@@ -2,45 +2,86 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from formwork.engine.cache.specs import StatePlan
+from formwork.engine.models.routing import PinningRunner, pinned_by_hooks, recorded
 from formwork.engine.protocols import Runner, RunnerInfo, Segment
-from formwork.engine.weights.skeleton import holds_experts
 
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
 """Well above the rounding noise of each type, as a share of the logits' spread."""
-EXPERTS_TOLERANCE = 0.1
-"""Rounding can tip a router to another expert."""
+
+
+@runtime_checkable
+class GraphRunner(Protocol):
+    """A runner that replays its passes from CUDA graphs, in which no hook runs."""
+
+    def uncaptured(self) -> AbstractContextManager[None]:
+        """Makes it launch the same kernels, on the same sizes, one by one."""
 
 
 class Reference:
-    """The stock logits of a few tokens. Take it before a runner alters the model."""
+    """The stock logits and routing of a few tokens. Take it before a runner alters the model."""
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
         vocab_size = model.get_input_embeddings().num_embeddings
         tokens = torch.randint(vocab_size, (PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
-        self._tokens = tokens.tolist()
-        with _without_kernel_advice():
+        self._model, self._tokens = model, tokens.tolist()
+        with _without_kernel_advice(), recorded(model) as self._routing:
             logits = model(input_ids=tokens[None].to(model.device), use_cache=False).logits[0]
         self._logits = logits.float().cpu()
         self.tolerance = TOLERANCES[logits.dtype if model.device.type == "cpu" else model.dtype]
-        if any(holds_experts(module) for module in model.modules()):
-            self.tolerance = max(self.tolerance, EXPERTS_TOLERANCE)
 
     def error(self, runner: Runner) -> float:
         """How far the runner is off, as a share of the logits' spread. It overwrites the first blocks.
 
-        The tokens run in chunks, each behind an unrelated sequence, so that a model which carries state
-        from token to token outside the runner's caches, or ignores the given positions, comes out wrong.
+        With experts, that is under the stock pass's routing, and no less than any router's `regret`.
         """
-        info = runner.info
+        if not self._routing:
+            return self._distance(self._free_logits(runner))
+        if not isinstance(runner, GraphRunner):
+            return self._pinned_error(runner)
+        replayed = self._free_logits(runner)
+        with runner.uncaptured():
+            launched, error = self._free_logits(runner), self._pinned_error(runner)
+        # By the median token, as a kernel whose sums vary from run to run may still tip a router.
+        drift = (_spreads(replayed - launched) / _spreads(launched)).median()
+        return _worst(error, float(drift))
+
+    def _free_logits(self, runner: Runner) -> Tensor:
+        return torch.cat([_run(runner, segments) for segments in self._passes(runner.info)])
+
+    def _pinned_error(self, runner: Runner) -> float:
+        by_hooks = partial(pinned_by_hooks, self._model, self._routing)
+        pinned = runner.pinned if isinstance(runner, PinningRunner) else by_hooks
+        logits, choices = [], []
+        for *neighbours, segment in self._passes(runner.info):
+            # A neighbour's logits are not read, so any routing will do for it.
+            tokens = [*[0] * len(neighbours), *range(segment.start, segment.end)]
+            pins = [layer.pin(tokens) for layer in self._routing]
+            with pinned(pins):
+                logits.append(_run(runner, [*neighbours, segment]))
+            choices.append([pin.experts[len(neighbours) :] for pin in pins])
+        regrets = (layer.regret(torch.cat(own)) for layer, *own in zip(self._routing, *choices, strict=True))
+        return _worst(self._distance(torch.cat(logits)), *regrets)
+
+    def _distance(self, logits: Tensor) -> float:
+        expected = self._logits[: len(logits)]
+        return float(_spreads(logits - expected).norm() / _spreads(expected).norm())
+
+    def _passes(self, info: RunnerInfo) -> Iterator[list[Segment]]:
+        """The tokens in chunks, each behind an unrelated sequence.
+
+        So a model comes out wrong if it carries state outside the runner's caches, or ignores positions.
+        """
         pool = min([info.block_count, *(spec.block_count for spec in info.windows)])
         spare_block = -(-PROBE_TOKENS // info.block_size)
         blocks = list(range(min(spare_block, pool)))
@@ -49,17 +90,14 @@ class Reference:
         stateless = StatePlan(source=None, position=0, saves=(), ring=0, keep_from=1)
         neighbours = [_segment(info, self._tokens[-1:], 0, [spare_block], stateless)] if has_room else []
         chunk = min(PROBE_TOKENS // 3, info.step_tokens - len(neighbours), info.max_logit_rows)
-        parts, saved = [], 0
+        saved = 0
         for start in range(0, length, chunk):
             # The state is saved one token into each chunk, so the next one replays the rest from the ring.
             plan = StatePlan(0 if saved else None, saved, ((start + 1, 0),), ring=0, keep_from=start + 1)
             saved = start + 1
             segment = _segment(info, self._tokens[start : min(start + chunk, length)], start, blocks, plan)
             segment.logit_offsets.extend(range(len(segment.tokens)))
-            hidden = runner.forward([*neighbours, segment])
-            parts.append(runner.logits(hidden, None).to("cpu", torch.float32, copy=True))
-        expected = self._logits[:length]
-        return float(_spread(torch.cat(parts) - expected) / _spread(expected))
+            yield [*neighbours, segment]
 
 
 def lone_segment(info: RunnerInfo, tokens: list[int]) -> Segment:
@@ -87,5 +125,14 @@ def _without_kernel_advice() -> Iterator[None]:
         logger.removeFilter(is_wanted)
 
 
-def _spread(logits: Tensor) -> Tensor:
-    return (logits - logits.mean(-1, keepdim=True)).norm()
+def _run(runner: Runner, segments: list[Segment]) -> Tensor:
+    return runner.logits(runner.forward(segments), None).to("cpu", torch.float32, copy=True)
+
+
+def _spreads(logits: Tensor) -> Tensor:
+    return (logits - logits.mean(-1, keepdim=True)).norm(dim=-1)
+
+
+def _worst(*errors: float) -> float:
+    """NaN if any is, which Python's `max` would hide."""
+    return float(torch.tensor(errors).max())

@@ -92,6 +92,19 @@ static void choose_experts(const Mixture *mixture, float *scores, Choice *choice
     for (int k = 0; k < mixture->top_k; k++) choices[k].weight /= divisor;
 }
 
+// A row that has chosen other experts than the pinned ones takes those, and leaves its own in their place.
+static void pin_choices(const Mixture *mixture, int row, Choice *choices) {
+    int top_k = mixture->top_k, shared = 0;
+    int32_t *experts = mixture->pinned_experts + row * top_k;
+    for (int k = 0; k < top_k; k++)
+        for (int other = 0; other < top_k; other++) shared += choices[k].expert == experts[other];
+    for (int k = 0; shared < top_k && k < top_k; k++) {
+        Choice pinned = {.expert = experts[k], .weight = mixture->pinned_weights[row * top_k + k]};
+        experts[k] = choices[k].expert;
+        choices[k] = pinned;
+    }
+}
+
 // A counting sort, so that each expert's weights are read once for all of its rows.
 static void sort_choices(const Workspace *work, const Mixture *mixture, int choices) {
     int next[mixture->count], assignments = 0;
@@ -152,6 +165,8 @@ static void run_mixture(Pass *pass, const Mixture *mixture, const float *norm) {
     EACH_ROW(pass, place) {
         float *logits = line(work->key, place, stride_of(mixture->router));
         choose_experts(mixture, logits, work->choices + place * top_k);
+        if (mixture->pinned_experts)
+            pin_choices(mixture, pass->live.rows[place], work->choices + place * top_k);
     }
     EACH_TASK(pass, task, 1) sort_choices(work, mixture, pass->live.count * top_k);
     run_experts(pass, mixture, mixture->input_norm ? mixture->input_norm : norm);

@@ -94,6 +94,8 @@ typedef struct {
     const float *scales;        // Of each expert's weight.
     const float *router_norm, *input_norm;          // Null where they are the sublayer's.
     const float *output_norm, *shared_output_norm;  // May be null.
+    int32_t *pinned_experts;  // Null, but for the start-up check: [row][top_k], as `Pin` in routing.py.
+    const float *pinned_weights;
     int32_t count, top_k;
     int32_t sigmoid;      // Scores are sigmoids, not a softmax.
     int32_t renormalize;  // The chosen experts' weights sum to one.

@@ -26,7 +26,13 @@ logger = logging.getLogger(__name__)
 
 OFFSET = struct.Struct("<Q")
 ENGINE = Path(__file__).parents[2]
-SOURCES = ("cpu/packed/*.py", "cpu/kernels/quant_*.h", "cpu/kernels/linear_api.h", "weights/**/*.py")
+SOURCES = (
+    "cpu/packed/*.py",
+    "cpu/kernels/quant_*.h",
+    "cpu/kernels/linear_api.h",
+    "families/**/*.py",
+    "weights/**/*.py",
+)
 """The code that decides what a packed matrix holds. Another version of it has other files."""
 
 

@@ -50,6 +50,10 @@ class Packer:
         self.nbytes = 0
 
     @property
+    def has_cache(self) -> bool:
+        return self._cache is not None
+
+    @property
     def is_cached(self) -> bool:
         """Whether an earlier start got as far as `finish`, with this checkpoint and precision."""
         return self._cache is not None and self._cache.is_mapped

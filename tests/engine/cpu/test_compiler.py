@@ -1,4 +1,6 @@
 import ctypes
+import os
+from pathlib import Path
 
 import pytest
 
@@ -36,3 +38,15 @@ def test_a_unit_is_compiled_again_only_if_its_text_or_a_flag_that_it_reads_chang
 def test_a_cache_that_cannot_be_written(monkeypatch, sources):
     monkeypatch.setenv("XDG_CACHE_HOME", str(sources[0]))
     assert answer(sources, 0) == 1
+
+
+@pytest.mark.parametrize("patterns", [["*.so"], ["*.so", "*.o"], ["*"]])
+def test_files_that_were_cut_short_are_built_again(monkeypatch, tmp_path, sources, patterns):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library = load_compiled(sources, ["-DEXTRA=1"], Path)
+    whole = library.read_bytes()
+    for pattern in patterns:
+        for path in library.parent.glob(pattern):
+            os.truncate(path, path.stat().st_size // 2)
+    assert load_compiled(sources, ["-DEXTRA=1"], Path).read_bytes() == whole
+    assert answer(sources, 1) == 2

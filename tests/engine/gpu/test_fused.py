@@ -113,6 +113,25 @@ def test_fused_layers_that_differ_from_the_model_give_way_to_the_stock_ones(monk
     assert reference.error(GenericRunner(decoder, OPTIONS)) < 1e-4
 
 
+def test_fused_routers_are_checked_under_the_stock_routing(monkeypatch, caplog):
+    def tied_model():
+        model = tiny.tiny_model("qwen3_moe", num_hidden_layers=1, num_experts=16)
+        model.model.layers[0].mlp.gate.weight.zero_()
+        return model.to(KERNEL_DEVICE)
+
+    route = Router.__call__
+
+    def route_to_neighbours(router, states):
+        experts, weights = route(router, states)
+        return (experts + 1) % 4, weights
+
+    monkeypatch.setattr(Router, "__call__", route_to_neighbours)
+    decoder, reference = checked_decoder(tied_model())
+    assert decoder.fused and reference.error(TritonRunner(decoder, OPTIONS)) < 1e-3
+    decoder, _ = checked_decoder(tiny.tiny_model("qwen3_moe", num_hidden_layers=1).to(KERNEL_DEVICE))
+    assert decoder.fused is None and "off the model's stock forward pass" in caplog.text
+
+
 def test_another_family_keeps_its_layers_and_gets_the_experts_kernels(caplog):
     model = tiny.tiny_model("glm4_moe", num_hidden_layers=1, first_k_dense_replace=0).to(KERNEL_DEVICE)
     checked_decoder(model)

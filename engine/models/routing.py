@@ -1,0 +1,120 @@
+"""Holds a runner to the stock forward pass's choice of experts, for the start-up check.
+
+Rounding alone sends some tokens to another expert, which can move the logits as far as a fault does. So
+such a token gets the stock pass's experts, and the runner's own choice is judged by the stock scores.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from formwork.engine.weights.skeleton import holds_experts
+
+
+@dataclass
+class Pin:
+    """The routing of one layer for the first rows of one pass. Each tensor has the shape (rows, top_k).
+
+    A row for which the runner chooses the same experts keeps the runner's weights, so those are checked too.
+    """
+
+    experts: Tensor
+    """In int32. The pass overwrites them with the runner's own choice."""
+    weights: Tensor
+
+
+@runtime_checkable
+class PinningRunner(Protocol):
+    """A runner whose experts are not torch modules, so that hooks can't reach them."""
+
+    def pinned(self, pins: Sequence[Pin]) -> AbstractContextManager[None]:
+        """Applies a pin to each layer of experts, in order, during one pass."""
+
+
+@dataclass
+class Routing:
+    """What the stock pass's router did in one layer, for each token."""
+
+    module: str
+    """The name of the experts' module."""
+    experts: Tensor
+    weights: Tensor
+    scores: Tensor | None
+    """Those of all experts, of which the router took the highest. None if it chose in some other way."""
+
+    def pin(self, tokens: list[int]) -> Pin:
+        return Pin(self.experts[tokens].int(), self.weights[tokens].float())
+
+    def regret(self, chosen: Tensor) -> float:
+        """How much worse the `chosen` experts of the first tokens score: 0 for a tie, and 1 for chance."""
+        if self.scores is None:
+            return 0.0
+        scores, rounding = self.scores[: len(chosen)].double(), torch.finfo(self.scores.dtype).eps
+        best = scores.gather(1, self.experts[: len(chosen)])
+        lost = (best - scores.gather(1, chosen.long())).sum() - rounding * best.abs().sum()
+        return float(lost / (best - scores.mean(1, keepdim=True)).sum()) if lost > 0 else 0.0
+
+
+@contextmanager
+def recorded(model: nn.Module) -> Iterator[list[Routing]]:
+    """Gives a list to which a pass of the model adds the routing of each layer of experts."""
+    layers: list[Routing] = []
+
+    def note(name: str, _: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
+        _, experts, weights = (*arguments, *keywords.values())
+        layers.append(Routing(name, experts.cpu(), weights.cpu(), ranking.scores_behind(experts)))
+
+    with ExitStack() as hooks, _LastRanking() as ranking:
+        for name, module in model.named_modules():
+            if holds_experts(module):
+                hooks.enter_context(module.register_forward_pre_hook(partial(note, name), with_kwargs=True))
+        yield layers
+
+
+@contextmanager
+def pinned_by_hooks(model: nn.Module, layers: Sequence[Routing], pins: Sequence[Pin]) -> Iterator[None]:
+    """As `PinningRunner.pinned`, for a runner that calls the model's modules of experts."""
+    remaining = iter(pins)
+
+    def reroute(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        states, experts, weights = (*arguments, *keywords.values())
+        pin, experts, weights = next(remaining), experts.clone(), weights.clone()
+        rows, wanted = slice(len(pin.experts)), pin.experts.to(experts, copy=True)
+        pin.experts.copy_(experts[rows])
+        differs = (experts[rows].sort().values != wanted.sort().values).any(1, keepdim=True)
+        experts[rows] = wanted.where(differs, experts[rows])
+        weights[rows] = pin.weights.to(weights).where(differs, weights[rows])
+        return (states, experts, weights), {}
+
+    with ExitStack() as hooks:
+        for name in {layer.module for layer in layers}:
+            hooks.enter_context(
+                model.get_submodule(name).register_forward_pre_hook(reroute, with_kwargs=True)
+            )
+        yield
+
+
+class _LastRanking(TorchFunctionMode):
+    """Notes the latest call of `topk`. No router returns the very scores by which it chooses."""
+
+    _last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, Tensor.topk) and args:
+            self._last = args[0], result[1]
+        return result
+
+    def scores_behind(self, experts: Tensor) -> Tensor | None:
+        if self._last is None or not torch.equal(self._last[1], experts):
+            return None
+        # A router that first chooses groups rules the other experts out, though a group may lose by a hair.
+        return self._last[0].cpu() if self._last[0].isfinite().all() else None
