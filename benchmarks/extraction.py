@@ -30,13 +30,13 @@ from formwork import LLM, Record
 from formwork.server.bench.client import STRUCTURED_TOKENS, BenchOptions, measure
 from formwork.server.bench.workload import Case, load_workload
 from formwork.server.extraction.clients import Client
-from formwork.server.extraction.documents import Document, find_documents
+from formwork.server.extraction.documents import Document, InputColumns, find_documents
 from formwork.server.extraction.examples import Examples
 from formwork.server.extraction.extractor import READ_AHEAD, Extractor, Task
 from formwork.server.extraction.job import Job
 from formwork.server.extraction.labelled import Labelled
-from formwork.server.extraction.output import open_output
-from formwork.server.extraction.saved import SavedRecords
+from formwork.server.extraction.output.publishing import Output
+from formwork.server.extraction.saved import RunKey, SavedRun
 from formwork.server.extraction.schema import RecordSchema
 from formwork.server.extraction.scoring import Scorer
 
@@ -178,13 +178,11 @@ def _extract_from_mock(rows: int, suffix: str) -> dict[str, Any]:
         with source.open("w") as file:
             file.writelines(lines())
         started = time.process_time()
-        with (
-            closing(SavedRecords(output, task.digest())) as saved,
-            open_output(output, task.schema.columns) as write,
-        ):
-            job = Job(partial(find_documents, [str(source)], "text"), saved)
+        with closing(SavedRun(output, RunKey(task.digest()))) as saved:
+            job = Job(partial(find_documents, [str(source)], InputColumns()), saved)
             extractor = Extractor(task, Client(answer, 8192), 64)
-            asyncio.run(job.run(extractor, READ_AHEAD * 64, lambda _, record: write(record)))
+            asyncio.run(job.run(extractor, READ_AHEAD * 64, lambda *_: None))
+            Output(output, task.schema, (), reviewed=False).publish(saved)
     return {
         "rows": job.tally.written - job.tally.failed,
         "peak_megabytes": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, 1),

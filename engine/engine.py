@@ -55,6 +55,7 @@ class Engine:
         """`generation_config` has the checkpoint's sampling defaults, under `SamplingParams`' names."""
         self.vision = vision
         self.generation_config = generation_config or {}
+        self.fingerprint = ""
         self.info = runner.info
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary

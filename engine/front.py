@@ -45,6 +45,8 @@ class EngineFront(Protocol):
     options: EngineOptions
     generation_config: Mapping[str, Any]
     """The checkpoint's sampling defaults, under `SamplingParams`' names."""
+    fingerprint: str
+    """The `reply_fingerprint` of what was loaded. `open_engine` sets it."""
     max_length: int
     compiler: Compiler
 

@@ -10,6 +10,14 @@ if TYPE_CHECKING:
 
 
 def open_engine(options: EngineOptions, progress: Callable[[str], None] = lambda _: None) -> "EngineFront":
+    from formwork.engine.fingerprint import reply_fingerprint
+
+    engine = _load(options, progress)
+    engine.fingerprint = reply_fingerprint(options)
+    return engine
+
+
+def _load(options: EngineOptions, progress: Callable[[str], None]) -> "EngineFront":
     """On the CPU a pass holds no GIL and takes all the cores, so a second process would only cost memory."""
     if options.engine_process == "on" or (options.engine_process == "auto" and _uses_gpu(options)):
         from formwork.engine.process.client import EngineClient

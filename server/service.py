@@ -140,6 +140,8 @@ class Service:
             "created": self._started,
             "owned_by": "formwork",
             "max_model_len": self.engine.max_length,
+            "vision": self.engine.vision is not None,
+            "fingerprint": self.engine.fingerprint,
         }
         return card if self.context.adapter(model) is None else card | {"parent": self.context.model_name}
 

@@ -48,6 +48,7 @@ class EngineClient:
             self._stop()
             raise
         self.tokenizer, self.vocabulary, self.options, self.generation_config, self.max_length, _ = loaded
+        self.fingerprint = ""
         self.vision = self if loaded.takes_images else None
         self.pid = self._process.pid
         self.compiler = Compiler(self.vocabulary)

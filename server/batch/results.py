@@ -31,6 +31,7 @@ class Answered(NamedTuple):
     request_digest: str | None
     digest_without_limit: str | None
     cut_off: bool
+    fingerprint: str | None
 
 
 class Results:
@@ -38,6 +39,7 @@ class Results:
         if path.exists() and not path.is_file():
             raise BatchError(f"{path} must be a regular file, so that a run can resume from it")
         self.model = model
+        self._fingerprint = ""
         self._path = path.resolve()
         self._file = _open_alone(self._path)
         try:
@@ -50,6 +52,20 @@ class Results:
         # Each row is flushed, so this can only repeat an error that has been reported.
         with suppress(OSError):
             self._file.close()
+
+    @property
+    def fingerprints(self) -> set[str]:
+        """Those of the engines that gave the earlier answers. Rows of older releases name none."""
+        return {each.fingerprint for each in self._answered.values() if each.fingerprint}
+
+    def use_model(self, fingerprint: str) -> None:
+        """New answers come from an engine with this fingerprint, as the earlier ones must have."""
+        if self.fingerprints - {fingerprint}:
+            raise BatchError(
+                f"{self._path} holds the answers of other weights or settings, such as --quantize: "
+                "give the same flags as before, or name another output"
+            )
+        self._fingerprint = fingerprint
 
     def began_with(self, model: str, lines: Iterable[RequestLine | BadLine]) -> bool:
         """Whether that model answered any of these lines in an earlier run."""
@@ -102,7 +118,8 @@ class Results:
                 scratch.replace(self._path)
 
     def write_answer(self, line: RequestLine, body: dict[str, Any]) -> None:
-        self._write(line.custom_id, (200, body), error=None, **_digests(self.model, line))
+        digests = _digests(self.model, line) | {"fingerprint": self._fingerprint}
+        self._write(line.custom_id, (200, body), error=None, **digests)
 
     def write_failure(self, line: BadLine, response: tuple[int, dict[str, Any]] | None = None) -> None:
         error = {"code": line.code, "message": f"Line {line.number}: {line.message}", "line": line.number}
@@ -151,7 +168,9 @@ def is_cut_off(reply: dict[str, Any]) -> bool:
 
 def _remember(row: dict[str, Any]) -> Answered:
     cut_off = is_cut_off(row["response"].get("body") or {})
-    return Answered(row.get("request_digest"), row.get("digest_without_limit"), cut_off)
+    return Answered(
+        row.get("request_digest"), row.get("digest_without_limit"), cut_off, row.get("fingerprint")
+    )
 
 
 def _digests(model: str, line: RequestLine) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from formwork.engine.errors import ModelRefused
 from formwork.server.batch.job import Job, Tally
 from formwork.server.batch.lines import read_lines
 from formwork.server.batch.results import BatchError, Results
@@ -65,6 +66,8 @@ def batch(
 
     Exit status: 0 if every line has a valid answer, and not 0 otherwise.
     """
+    from formwork.engine.fingerprint import reply_fingerprint
+
     if not source.is_file():
         give_up(f"{source} must be a regular file, since it is read twice")
     if output.exists() and output.samefile(source):
@@ -73,11 +76,13 @@ def batch(
         with closing(Results(output, settings.model)) as results:
             if "model" not in settings.model_fields_set:
                 settings = _with_model_it_began_with(settings, source, results)
+            if results.fingerprints:
+                results.use_model(reply_fingerprint(settings))
             job = Job(source, results, retry_cut_off)
             if not job.tally.lines:
                 give_up(f"{source} holds no requests")
-            seconds = _run(job, settings)
-    except (BatchError, OSError) as error:
+            seconds = _run(job, results, settings)
+    except (BatchError, ModelRefused, OSError) as error:
         give_up(error)
 
     _summarize(job.tally, seconds, output)
@@ -97,7 +102,7 @@ def _with_model_it_began_with(settings: EngineSettings, source: Path, results: R
     return settings.model_copy(update={"model": _FORMER_DEFAULT_MODEL})
 
 
-def _run(job: Job, settings: EngineSettings) -> float:
+def _run(job: Job, results: Results, settings: EngineSettings) -> float:
     """Returns the seconds spent, without those of loading the model."""
     from formwork.server.cli.loading import load
 
@@ -105,6 +110,7 @@ def _run(job: Job, settings: EngineSettings) -> float:
         job.run_without_model()
         return 0
     engine = load(settings)
+    results.use_model(engine.fingerprint)
     started = time.perf_counter()
     with suppress(KeyboardInterrupt):
         asyncio.run(_run_on(engine, job, settings))
@@ -115,7 +121,7 @@ async def _run_on(engine: "EngineFront", job: Job, settings: EngineSettings) -> 
     from formwork.server.extraction.clients import local_client
 
     with progress(job.tally.lines, job.tally.done) as advance:
-        async with local_client(engine, settings.name) as client:
+        async with local_client(engine, settings) as client:
             await job.run(client.answer, engine.options.max_running, on_row=advance)
 
 

@@ -1,7 +1,6 @@
 """`formwork extract`."""
 
 import asyncio
-import json
 import time
 from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 from functools import partial
@@ -29,26 +28,45 @@ if TYPE_CHECKING:
     from formwork.server.extraction.documents import Document
     from formwork.server.extraction.extractor import Task
     from formwork.server.extraction.job import Job, Tally
+    from formwork.server.extraction.output.publishing import Edits
     from formwork.server.extraction.scoring import Scorer
 
-_CHANGES_RECORDS = {"model", "dtype", "quantize", "lora", "chat_template", "generation_config"}
+_IDS_SHOWN = 5
+
+Inputs = Annotated[
+    list[str],
+    Argument(metavar="INPUT...", help="Files, folders and globs of documents, or CSV, XLSX or JSONL tables."),
+]
+Instructions = Annotated[str | None, Option(help="What to extract, in your words.")]
+TextColumns = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A table's column that holds the text. Repeatable.", show_default="text"),
+]
+IdColumn = Annotated[
+    str | None, Option(metavar="NAME", help="A table's column that names its rows.", show_default="id")
+]
+Locale = Annotated[
+    str | None, Option(metavar="TAG", help="How documents and labels write numbers and dates, such as de-DE.")
+]
+Password = Annotated[str | None, Option(help="Opens encrypted PDFs.")]
 
 
 @with_settings(EngineSettings)
 def extract(
     settings: EngineSettings,
-    inputs: Annotated[
-        list[str],
-        Argument(
-            metavar="INPUT...", help="Files, folders and globs of documents, or CSV, XLSX or JSONL tables."
-        ),
-    ],
+    inputs: Inputs,
     schema: Annotated[str, Option(metavar="FILE|module:Class", help="A JSON Schema, or a Pydantic class.")],
     output: Annotated[
         Path, Option("--output", "-o", metavar="OUT", dir_okay=False, help="A .jsonl, .csv or .xlsx file.")
     ],
-    instructions: Annotated[str | None, Option(help="What to extract, in your words.")] = None,
-    column: Annotated[str, Option(help="A table's column that holds the text.")] = "text",
+    instructions: Instructions = None,
+    column: TextColumns = None,
+    id_column: IdColumn = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A table's column to copy to the output. Repeatable.")
+    ] = None,
+    locale: Locale = None,
+    password: Password = None,
     examples: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="Labelled rows. The nearest are shown.")
     ] = None,
@@ -71,51 +89,77 @@ def extract(
 ) -> None:
     """Turn documents into a table of records, with each value's confidence and source passage.
 
-    After an interruption, run the same command again: it keeps the finished records, and does the rest.
+    Run the same command again after an interruption, or for new files. It keeps the finished records and
+    your edits to the output, and does the rest.
 
     Exit status: 0 if every document has a record, and not 0 otherwise.
     """
     from formwork.server.cli.scores import print_scores
     from formwork.server.extraction.clients import Server
-    from formwork.server.extraction.documents import find_documents
+    from formwork.server.extraction.documents import InputColumns, find_documents
     from formwork.server.extraction.examples import Examples
     from formwork.server.extraction.extractor import Task
     from formwork.server.extraction.job import Job
     from formwork.server.extraction.labelled import read_labelled
-    from formwork.server.extraction.output import check_output
-    from formwork.server.extraction.saved import SavedRecords
+    from formwork.server.extraction.labelled_texts import with_texts
+    from formwork.server.extraction.output.layout import list_files
+    from formwork.server.extraction.output.publishing import Output
+    from formwork.server.extraction.run_key import run_key
+    from formwork.server.extraction.saved import SavedRun
     from formwork.server.extraction.schema import RecordSchema
     from formwork.server.extraction.scoring import Scorer
 
     own_files = [path for path in (Path(schema), examples, labels) if path]
-    if output.resolve() in {path.resolve() for path in (*own_files, *map(Path, inputs))}:
+    if output.resolve() in {path.resolve() for path in (Path(schema), *map(Path, inputs))}:
         give_up("the output must not be one of the files that are read")
     fields = json_object(extra, "--extra") | ({"max_tokens": max_tokens} if max_tokens else {})
+    if settings.thinking == "on":
+        fields = {"enable_thinking": True} | fields
     if url and "model" in settings.model_fields_set:
         # It can name one of the server's adapters.
         fields = {"model": settings.model} | fields
+    columns = InputColumns(column or ["text"], id_column, keep or [])
     try:
-        check_output(output)
         record_schema = RecordSchema(schema)
-        shown = (
-            Examples(read_labelled(examples, record_schema, column), record_schema, shots)
-            if examples
-            else None
-        )
-        task = Task(record_schema, instructions, shown, quote, fields)
-        scorer = Scorer(read_labelled(labels, record_schema, column)) if labels else None
+        target = Output(output, record_schema, columns.kept, reviewed=False)
+        own_files += [
+            *target.files,
+            *(each for path in own_files for each in list_files(path, record_schema)),
+        ]
+        documents = partial(find_documents, inputs, columns, skip=own_files)
+        shown = None
+        if examples:
+            rows = read_labelled(examples, record_schema, columns, locale)
+            rows = with_texts(rows, documents(), examples.parent, password)
+            shown = Examples(rows, record_schema, shots)
+        task = Task(record_schema, instructions, shown, quote, fields, password, locale)
+        scorer = Scorer(read_labelled(labels, record_schema, columns, locale)) if labels else None
+        for document in documents() if scorer else ():
+            scorer.labels.find(document)
         server = Server(url, api_key) if url else None
-        model = server.model if server else settings.model_dump(include=_CHANGES_RECORDS)
-        with closing(SavedRecords(output, task.digest() + json.dumps(model).encode())) as saved:
-            job = Job(partial(find_documents, inputs, column, skip=[output, *own_files]), saved)
+        with closing(SavedRun(output, run_key(task, settings, server))) as saved:
+            job = Job(documents, saved)
             if not job.tally.documents:
                 give_up(f"there are no documents in {', '.join(inputs)}")
-            check_output(output, rows=job.tally.documents)
-            seconds = _run(job, task, output, scorer, server, settings)
+            target.check(saved, job.tally.documents)
+            try:
+                seconds = _run(job, task, scorer, server, settings)
+                # An output that exists is replaced only by a complete one.
+                is_written = job.tally.written == job.tally.documents or (
+                    job.tally.written and not output.exists()
+                )
+                edits = target.publish(saved) if is_written else None
+            except ExtractionError as error:
+                kept = f". Finished records are kept. {RESUME}" if job.tally.written else ""
+                give_up(f"{str(error).rstrip('.')}{kept}")
     except ExtractionError as error:
         give_up(error)
 
-    _summarize(job.tally, seconds, output)
+    if edits:
+        _summarize(job.tally, seconds, list(target.files))
+        _summarize_edits(edits)
+    else:
+        say(f"{job.tally.written} of {job.tally.documents} documents are done, and {output} is as it was.")
     if job.tally.written < job.tally.documents:
         say(f"Interrupted. {RESUME}")
         raise typer.Exit(INTERRUPTED)
@@ -128,7 +172,6 @@ def extract(
 def _run(
     job: "Job",
     task: "Task",
-    output: Path,
     scorer: "Scorer | None",
     server: "Server | None",
     settings: EngineSettings,
@@ -137,40 +180,58 @@ def _run(
     from formwork.server.cli.loading import load
     from formwork.server.extraction.clients import local_client
     from formwork.server.extraction.extractor import READ_AHEAD, Extractor
-    from formwork.server.extraction.output import open_output
 
     connection: AbstractAsyncContextManager[Client | None] = nullcontext()
     if job.tally.to_ask:
-        connection = server.client() if server else local_client(load(settings), settings.name)
+        connection = server.client() if server else local_client(load(settings), settings)
 
     async def run() -> None:
         async with connection as client:
-            with open_output(output, task.schema.columns) as write, progress(job.tally.documents) as advance:
+            running = (client and client.max_running) or settings.max_running
+            extractor = client and Extractor(task, client, running)
+            with closing(extractor) if extractor else nullcontext(), progress(job.tally.documents) as advance:
 
                 def on_record(document: "Document", record: Record) -> None:
-                    write(record)
                     advance()
                     if scorer:
                         scorer.add(document, record)
 
-                extractor = Extractor(task, client, settings.max_running) if client else None
-                await job.run(extractor, READ_AHEAD * settings.max_running, on_record)
+                await job.run(extractor, READ_AHEAD * running, on_record)
 
     started = time.perf_counter()
-    try:
-        with suppress(KeyboardInterrupt):
-            asyncio.run(run())
-    except ExtractionError as error:
-        give_up(
-            f"{str(error).rstrip('.')}. Finished records are kept. {RESUME}" if job.tally.written else error
-        )
+    with suppress(KeyboardInterrupt):
+        asyncio.run(run())
     return time.perf_counter() - started
 
 
-def _summarize(tally: "Tally", seconds: float, output: Path) -> None:
+def _summarize(tally: "Tally", seconds: float, files: list[Path]) -> None:
+    output, *lists = map(str, files)
     say(f"{tally.written} of {tally.documents} documents are in {output}")
+    if lists:
+        say(f"  their lists' items are rows of {', '.join(lists)}")
     if tally.done_earlier:
         say(f"  {tally.done_earlier} done by an earlier run")
     if (fresh := tally.written - tally.done_earlier - tally.failed) > 0:
         say(f"  {fresh} done in {seconds:.1f} s: {fresh / seconds:.2f} a second")
+    if tally.interventions:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in tally.interventions.most_common())
+        say(f"  the server touched some values, and marked each as an intervention: {kinds}")
+    if tally.to_review:
+        say(f"  {tally.to_review} with a value that is marked for review")
     list_failures(tally.failed, [f"{record.id}: {record.error}" for record in tally.first_failures])
+
+
+def _summarize_edits(edits: "Edits") -> None:
+    def listed(ids: list[str]) -> str:
+        return ", ".join(ids[:_IDS_SHOWN]) + (f" and {len(ids) - _IDS_SHOWN} more" * (len(ids) > _IDS_SHOWN))
+
+    if edits.files:
+        say(f"Updated in place, with any edits of yours kept: {', '.join(map(str, reversed(edits.files)))}")
+    if edits.conflicts:
+        say(
+            f"  where a record that you had edited has changed, your cells stay: {listed([*edits.conflicts])}"
+        )
+    if edits.deleted:
+        say(f"  the rows that you deleted stay deleted: {listed(edits.deleted)}")
+    for copy in edits.copies:
+        say(f"  charts, drawings and comments may not be kept whole, so the workbook as it was is in {copy}")

@@ -1,6 +1,7 @@
 """The report of `formwork extract --labels`."""
 
 from formwork.server.cli.terminal import say
+from formwork.server.extraction.certification import RISK, certify, why_uncertified
 from formwork.server.extraction.extractor import Task
 from formwork.server.extraction.scoring import Counts, Scorer
 
@@ -11,7 +12,7 @@ _VALUE_CHARACTERS = 80
 def print_scores(scorer: Scorer, precision: float, task: Task) -> None:
     say("")
     say(f"Scored {scorer.documents} documents against their labels.")
-    if unused := scorer.unused_labels:
+    if unused := scorer.labels.unused:
         say(f"{len(unused)} labels match no document's id, file name or text, such as {unused[0].place}.")
     columns = [column for column in task.schema.columns if column.keys]
     if unlabelled := [column.name for column in columns if column.keys[0] not in scorer.labelled_keys]:
@@ -28,12 +29,17 @@ def print_scores(scorer: Scorer, precision: float, task: Task) -> None:
         say(_line(name, width, _figures(counts)))
 
     say("")
-    if threshold := scorer.threshold(precision):
-        share = f"{threshold.passing} of {scorer.total.given} ({threshold.passing / scorer.total.given:.0%})"
-        say(f"At a confidence of {threshold.confidence} or more, precision is {threshold.precision:.2f}.")
-        say(f"Values that pass: {share}.")
+    say(f"Documents with every value right: {share(scorer.right_documents, scorer.documents)}.")
+    if threshold := certify(scorer.outcomes, precision):
+        say(
+            f"At a confidence of {threshold.confidence} or more, precision is {threshold.precision:.2f} here."
+        )
+        say(f"On other documents like these it is at least {precision}, with {1 - RISK:.0%} certainty.")
+        say(f"Values that pass: {share(threshold.passing, scorer.total.given)}.")
+        passing = scorer.documents_passing(threshold.confidence)
+        say(f"Documents whose values all pass: {share(passing, scorer.documents)}.")
     else:
-        say(f"No confidence gives a precision of {precision}.")
+        say(why_uncertified(scorer.outcomes, precision))
 
     if scorer.misses:
         say("")
@@ -41,6 +47,10 @@ def print_scores(scorer: Scorer, precision: float, task: Task) -> None:
     for miss in sorted(scorer.misses, key=lambda miss: -miss.confidence)[:_MISSES_SHOWN]:
         given, expected = ((value or "nothing")[:_VALUE_CHARACTERS] for value in (miss.given, miss.expected))
         say(f"  {miss.confidence:.2f}  {miss.id}  {miss.field}: {given}, but the label has {expected}")
+
+
+def share(part: int, whole: int) -> str:
+    return f"{part} of {whole} ({part / whole:.0%})"
 
 
 def _figures(counts: Counts) -> list[str]:

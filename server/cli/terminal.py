@@ -30,7 +30,10 @@ def list_failures(count: int, first: list[str]) -> None:
 
 
 def give_up(error: Exception | str) -> NoReturn:
-    say(f"formwork: {error}", err=True)
+    first, *rest = str(error).split("\n")
+    say(f"formwork: {first}", err=True)
+    for line in rest:
+        say(f"  {line}", err=True)
     raise typer.Exit(COULD_NOT_RUN)
 
 

@@ -12,6 +12,7 @@ from formwork.server.batch.concurrency import Answer
 from formwork.server.clientside import authorization, http_client, server_root
 from formwork.server.errors import ApiError
 from formwork.server.extraction.records import ExtractionError
+from formwork.server.settings import EngineSettings
 
 if TYPE_CHECKING:
     from formwork.engine.front import EngineFront
@@ -26,15 +27,21 @@ class Client:
     answer: Answer
     context: int
     """The most tokens of a prompt and its reply."""
+    vision: bool = False
+    """The model takes images."""
+    max_running: int | None = None
+    """How many requests the engine runs at once, if it is in this process."""
 
 
 @asynccontextmanager
-async def local_client(engine: "EngineFront", name: str) -> AsyncIterator[Client]:
+async def local_client(engine: "EngineFront", settings: EngineSettings) -> AsyncIterator[Client]:
     from formwork.server.service import Service
 
-    with closing(Service(engine, name)) as service:
+    with closing(Service(engine, settings.name, thinking=settings.thinking)) as service:
         async with engine:
-            yield Client(service.answer, engine.max_length)
+            yield Client(
+                service.answer, engine.max_length, engine.vision is not None, engine.options.max_running
+            )
 
 
 class Server:
@@ -46,7 +53,9 @@ class Server:
             response = httpx.get(f"{self._url}/v1/models", headers=authorization(api_key), trust_env=False)
             card = _reply_of(response)["data"][0]
             self.model: str = card["id"]
-            self._context: int = card["max_model_len"]
+            self.context: int = card["max_model_len"]
+            self._vision: bool = card.get("vision", False)
+            self.fingerprint: str | None = card.get("fingerprint")
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, ApiError) as error:
             raise ExtractionError(f"can't use {self._url}: {str(error) or type(error).__name__}") from None
         except (LookupError, TypeError):
@@ -69,7 +78,7 @@ class Server:
                     reason = f"HTTP {response.status_code}"
                 raise ExtractionError(f"{self._url} has stopped answering: {reason}")
 
-            yield Client(answer, self._context)
+            yield Client(answer, self.context, self._vision)
 
 
 def _reply_of(response: httpx.Response) -> dict[str, Any]:

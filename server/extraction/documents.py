@@ -1,18 +1,36 @@
 """From the files, folders, globs and tables that a user names, to one `Document` at a time."""
 
+import asyncio
 import glob
 import hashlib
 import os
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from formwork.server.extraction.formats import READERS, Content, read_content
-from formwork.server.extraction.records import DocumentError, ExtractionError, RecordId
-from formwork.server.extraction.tables import TABLE_READERS, Row, column_key, read_table
+from formwork.server.documents.content import Content, DocumentError
+from formwork.server.documents.options import FILE_BYTES, ReadOptions
+from formwork.server.documents.reader import SUFFIXES, Reader
+from formwork.server.extraction.records import ExtractionError, RecordId
+from formwork.server.extraction.tables import (
+    TABLE_READERS,
+    WORKBOOKS,
+    NoSuchTable,
+    Row,
+    column_key,
+    read_table,
+)
 
-FILE_BYTES = 200 * 2**20
+
+@dataclass(frozen=True)
+class InputColumns:
+    """Which columns of an input table make a document."""
+
+    text: Sequence[str] = ("text",)
+    id: str | None = None
+    """By default, the column `id` if there is one."""
+    kept: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -23,21 +41,24 @@ class Document:
     text: str | None = None
     path: Path | None = None
     error: str | None = None
+    kept: dict[str, Any] = field(default_factory=dict)
+    numbered: bool = False
+    """Its id is only its row's number, which changes when a row is added above it."""
 
-    def read(self) -> Content:
+    async def read(self, reader: Reader, options: ReadOptions) -> Content:
         """Raises `DocumentError`."""
         if self.error:
             raise DocumentError(self.error)
         try:
-            content = (
-                read_content(self.path.name, self.path.read_bytes())
-                if self.path
-                else Content(self.text or "")
-            )
+            content = Content(self.text or "")
+            if self.path:
+                content = await reader.read(
+                    self.path.name, await asyncio.to_thread(self.path.read_bytes), options
+                )
         except OSError as error:
             raise DocumentError(f"It can't be read: {error.strerror}.") from None
         if not (content.text.strip() or content.images):
-            raise DocumentError("It has no text.")
+            raise DocumentError(" ".join(content.missing) or "It has no text.")
         return content
 
     def digest(self) -> bytes | None:
@@ -52,7 +73,7 @@ class Document:
 
 
 def find_documents(
-    names: Sequence[str], column: str, skip: Collection[Path] = (), whole_input: bool = True
+    names: Sequence[str], columns: InputColumns, skip: Collection[Path] = (), whole_input: bool = True
 ) -> Iterator[Document]:
     """Each file, and each row of each table. What folders and globs find leaves out the files in `skip`.
 
@@ -61,18 +82,18 @@ def find_documents(
     skipped = {path.resolve() for path in skip}
     for name in names:
         if Path(name).is_file():
-            yield from _documents_in(Path(name), column, alone=whole_input and len(names) == 1)
+            yield from _documents_in(Path(name), columns, alone=whole_input and len(names) == 1)
             continue
         for path in _files(name):
             if path.resolve() not in skipped:
                 try:
-                    yield from _documents_in(path, column, alone=False)
+                    yield from _documents_in(path, columns, alone=False)
                 except ExtractionError as error:
                     yield Document(_id_of(path), error=f"{error}.")
 
 
-def row_id(row: Row) -> RecordId | None:
-    given: Any = row.cells.get("id")
+def row_id(row: Row, column: str | None = None) -> RecordId | None:
+    given: Any = row.cells.get(column_key(column or "id"))
     # pandas writes the integers of a column that has gaps as floats.
     if isinstance(given, float) and given.is_integer():
         return int(given)
@@ -109,15 +130,15 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _documents_in(path: Path, column: str, alone: bool) -> Iterator[Document]:
+def _documents_in(path: Path, columns: InputColumns, alone: bool) -> Iterator[Document]:
     name, suffix = _id_of(path), path.suffix.lower()
     if not path.is_file():
         yield Document(name, error="It is not a regular file.")
-    elif suffix in TABLE_READERS:
-        for number, row in enumerate(read_table(path, [column]), start=1):
-            yield row_document(row, number if alone else f"{name}:{number}", column)
-    elif suffix not in READERS:
-        known = ", ".join([*READERS, *TABLE_READERS])
+    elif suffix in TABLE_READERS and not _is_one_document(path, columns):
+        for number, row in enumerate(_rows(path, columns), start=1):
+            yield row_document(row, number if alone else f"{name}:{number}", columns)
+    elif suffix not in SUFFIXES:
+        known = ", ".join([*SUFFIXES, *TABLE_READERS])
         yield Document(name, error=f"Its extension is not one of {known}.")
     elif path.stat().st_size > FILE_BYTES:
         yield Document(name, error=f"It is larger than the limit of {FILE_BYTES >> 20} MiB.")
@@ -125,14 +146,45 @@ def _documents_in(path: Path, column: str, alone: bool) -> Iterator[Document]:
         yield Document(name, path=path)
 
 
-def row_document(row: Row, default_id: RecordId, column: str) -> Document:
-    name = default_id if (given := row_id(row)) is None else given
-    text = row.cells.get(column_key(column))
+def _is_one_document(path: Path, columns: InputColumns) -> bool:
+    """A workbook without the default text column is a document, such as an invoice that was made in Excel."""
+    if path.suffix.lower() not in WORKBOOKS or list(columns.text) != ["text"] or columns.id or columns.kept:
+        return False
+    try:
+        next(read_table(path, columns.text), None)
+    except NoSuchTable:
+        return True
+    return False
+
+
+def row_document(row: Row, default_id: RecordId, columns: InputColumns) -> Document:
+    """Several text columns become lines of "name: cell"."""
+    given = row_id(row, columns.id)
+    cells = {name: row.cells.get(column_key(name)) for name in columns.text}
+    stated = {name: cell for name, cell in cells.items() if cell is not None and str(cell).strip()}
+    text: Any = next(iter(stated.values()), None)
+    if len(cells) > 1 and stated:
+        text = "\n".join(f"{name}: {cell}" for name, cell in stated.items())
+    error = None
     if row.fault:
-        return Document(name, error=f"At {row.place}, the row is {row.fault}.")
-    if not isinstance(text, str) or not text.strip():
-        return Document(name, error=f"At {row.place}, {column!r} holds no text.")
-    return Document(name, text)
+        error = f"At {row.place}, the row is {row.fault}."
+    elif not isinstance(text, str):
+        error = f"At {row.place}, {' and '.join(map(repr, cells))} hold{'s' * (len(cells) == 1)} no text."
+    kept = {name: row.cells.get(column_key(name)) for name in columns.kept}
+    name = default_id if given is None else given
+    return Document(name, None if error else text, error=error, kept=kept, numbered=given is None)
+
+
+def _rows(path: Path, columns: InputColumns) -> Iterator[Row]:
+    """The table's rows. A line of JSONL may lack a key, so a column is missing only if all lack it."""
+    missing = [name for name in (*columns.text, columns.id, *columns.kept) if name]
+    names: Collection[str] = ()
+    for row in read_table(path, columns.text):
+        missing = [name for name in missing if column_key(name) not in row.cells]
+        names = names or row.cells
+        yield row
+    if missing and names:
+        raise ExtractionError(f"{path} has no column {missing[0]!r}. It has: {', '.join(names)[:200]}")
 
 
 def _id_of(path: Path) -> str:

@@ -3,20 +3,23 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from formwork.server.batch.concurrency import answer_patiently
 from formwork.server.body import Json
 from formwork.server.clientside import CHAT, strict_format
+from formwork.server.documents.content import Content, DocumentError
+from formwork.server.documents.options import ReadOptions
+from formwork.server.documents.reader import Reader
 from formwork.server.errors import ApiError
+from formwork.server.extraction.cells import check_locale
 from formwork.server.extraction.clients import Client
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.examples import Examples
-from formwork.server.extraction.merge import Reading, merge
+from formwork.server.extraction.merge import Reading, has_unplaced_items, merge
 from formwork.server.extraction.parts import Part
-from formwork.server.extraction.records import DocumentError, ExtractionError, FieldEvidence, Record
+from formwork.server.extraction.records import ExtractionError, FieldEvidence, Passage, Record
 from formwork.server.extraction.schema import RecordSchema
 
 DEFAULT_INSTRUCTIONS = "Extract the information from the document. Answer in JSON."
@@ -27,6 +30,14 @@ READ_AHEAD = 8
 _CHARACTERS_PER_TOKEN = 8
 """More than any text has on average. A part with more for each token of the context is cut unasked."""
 _OWN_FIELDS = {"messages", "response_format", "evidence", "n", "stream", "tools", "on_length"}
+_THINKING_FIELDS = {"enable_thinking", "reasoning_effort", "thinking_budget", "thinking_token_budget"}
+_SHOWN_CHARACTERS = 80
+_REASONS = {
+    "rewritten": "rewritten: the model wrote {}, which is the same value in another form",
+    "mismatch": "mismatch: the model first wrote {}, which the schema does not allow",
+    "nulled": "nulled: the model wrote {}, which is not in the document",
+    "loop_ended": "loop_ended: the model kept repeating {}, so the list was ended",
+}
 
 
 @dataclass(frozen=True)
@@ -39,25 +50,35 @@ class Task:
     quote: bool = False
     fields: Json = field(default_factory=dict)
     """More fields of a chat request."""
+    password: str | None = None
+    locale: str | None = None
 
     def __post_init__(self) -> None:
         if taken := _OWN_FIELDS & self.fields.keys():
             raise ExtractionError(f"`{min(taken)}` can't be set in an extraction")
+        check_locale(self.locale)
 
     def digest(self) -> bytes:
         """A hash of all that decides a record, but for the token limit, which a finished reply kept."""
         fields = {name: value for name, value in self.fields.items() if name != "max_tokens"}
         examples = self.examples and (self.examples.shots, [vars(each) for each in self.examples.all])
         described = [self.schema.definition, self.instructions, examples, self.quote, fields]
+        described += [self.locale] if self.locale else []
         return hashlib.sha256(json.dumps(described).encode()).digest()
 
 
 class Extractor:
+    """Makes the records of one task. It has worker processes for reading files, until it is closed."""
+
     def __init__(self, task: Task, client: Client, concurrency: int) -> None:
         self._task = task
         self._client = client
         self._open_documents = asyncio.Semaphore(concurrency)
         self._requests = asyncio.Semaphore(concurrency)
+        self._reader = Reader()
+
+    def close(self) -> None:
+        self._reader.close()
 
     async def record(self, document: Document) -> Record:
         """Raises `ExtractionError` for a fault that every document would meet."""
@@ -65,57 +86,72 @@ class Extractor:
             try:
                 return await self._record(document)
             except DocumentError as error:
-                return Record(id=document.id, error=str(error))
+                return Record(id=document.id, error=str(error), kept=document.kept)
 
     async def _record(self, document: Document) -> Record:
-        content = await asyncio.to_thread(document.read) if document.path else document.read()
-        readings = await self._read(Part(content.text)) if content.text.strip() else []
-        warning = None
+        content = await document.read(self._reader, ReadOptions(self._task.password, self._client.vision))
+        missing = list(content.missing)
+        reading = await self._read(Part(content.text)) if content.text.strip() else None
         if content.images:
             try:
-                readings += await self._read(Part(images=tuple(content.images)))
+                seen = await self._read(Part(images=tuple(content.images)))
+                reading = merge(reading, seen, self._task.schema.validator) if reading else seen
             except DocumentError as error:
-                if not readings:
+                if reading is None:
                     raise
-                warning = f"The value is from the text alone, without {len(content.images)} image(s): {error}"
-        value, evidence = merge(readings, self._task.schema.validator)
-        if objection := self._task.schema.objection(value):
+                missing.append(
+                    f"The value is from the text alone, without {len(content.images)} image(s): {error}"
+                )
+        assert reading is not None
+        if objection := self._task.schema.objection(reading.value):
             raise DocumentError(f"The record is not valid: {objection}")
-        return Record(id=document.id, value=value, evidence=evidence, error=warning)
+        for item in reading.evidence:
+            if item.span:
+                _place(item.span, content)
+        fault = " ".join([*missing, *reading.losses]) or None
+        return Record(
+            id=document.id, value=reading.value, evidence=reading.evidence, error=fault, kept=document.kept
+        )
 
-    async def _read(self, part: Part) -> list[Reading]:
-        """One reading, or several if the part proves too long."""
+    async def _read(self, part: Part) -> Reading:
+        """The part's reading, from its halves if it proves too long."""
         if len(part.text) > self._client.context * _CHARACTERS_PER_TOKEN and part.halves():
-            return await self._read_all(part.halves())
+            return await self._read_halves(part)
         try:
             async with self._requests:
                 body = self._body(part)
                 reply = await answer_patiently(self._client.answer, CHAT, body)
         except ApiError as refusal:
             if _is_too_long(refusal) and part.halves():
-                return await self._read_all(part.halves())
+                return await self._read_halves(part)
             raise _failure(refusal) from None
         (choice,) = reply["choices"]
         if choice["finish_reason"] == "stop":
-            return [_reading(part, choice)]
+            return _reading(part, choice)
         written = reply["usage"]["completion_tokens"]
         context_was_full = reply["usage"]["total_tokens"] >= self._client.context
         # A short text that fills the limit has sent the model in circles, and so would its halves.
         may_hold_more = len(part.text) > 2 * written or part.images
         if (context_was_full or may_hold_more) and part.halves():
-            return await self._read_all(part.halves())
+            return await self._read_halves(part)
         remedy = "Use a longer context" if context_was_full else "Raise max_tokens"
         raise DocumentError(
             f"The reply was cut off at {written} tokens. {remedy}, or bound the schema's lists."
         )
 
-    async def _read_all(self, parts: Iterable[Part]) -> list[Reading]:
+    async def _read_halves(self, part: Part) -> Reading:
+        halves = part.halves()
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._read(part)) for part in parts]
+                tasks = [group.create_task(self._read(half)) for half in halves]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return [reading for task in tasks for reading in task.result()]
+        earlier, later = (task.result() for task in tasks)
+        shared = halves[0].overlap(halves[1])
+        overlap = (
+            await self._read(shared) if shared.text.strip() and has_unplaced_items(earlier, later) else None
+        )
+        return merge(earlier, later, self._task.schema.validator, overlap)
 
     def _body(self, part: Part) -> Json:
         """What all documents share comes first, so that the prefix cache holds it."""
@@ -130,8 +166,11 @@ class Extractor:
         # An image has no text to quote.
         schema = _without_quotes(task.schema.definition) if images else task.schema.definition
         body = {"temperature": 0, "max_tokens": MAX_TOKENS} | task.fields
-        if task.quote and not images:
-            body["structured_outputs"] = {**task.fields.get("structured_outputs", {}), "quote": True}
+        if _THINKING_FIELDS.isdisjoint({*body, *(body.get("chat_template_kwargs") or ())}):
+            body["enable_thinking"] = False
+        options = {"quote": task.quote and not images, "locale": task.locale}
+        if given := {name: option for name, option in options.items() if option}:
+            body["structured_outputs"] = {**task.fields.get("structured_outputs", {}), **given}
         response_format = strict_format("record", schema)
         return body | {"messages": messages, "response_format": response_format, "evidence": True}
 
@@ -139,13 +178,34 @@ class Extractor:
 def _reading(part: Part, choice: Json) -> Reading:
     if "evidence" not in choice:
         raise ExtractionError("the server gives no `evidence`: it must be a recent Formwork")
+    reasons = {each["pointer"]: _reason(each) for each in choice.get("interventions") or ()}
     evidence = []
     for item in choice["evidence"]:
         if span := item["span"]:
             start, end = span["start"], span["end"]
             span = {"start": part.start + start, "end": part.start + end, "text": part.text[start:end]}
         evidence.append(FieldEvidence.model_validate(item | {"span": span}))
-    return Reading(part, json.loads(choice["message"]["content"]), evidence)
+    for pointer, reason in reasons.items():
+        # An intervention on a list, such as an ended loop, is shown at the list's last value.
+        if touched := [each for each in evidence if f"{each.pointer}/".startswith(f"{pointer}/")]:
+            touched[-1].intervention, touched[-1].reason = reason
+    return Reading(json.loads(choice["message"]["content"]), evidence)
+
+
+def _reason(intervention: Json) -> tuple[str, str]:
+    kind, original = intervention["kind"], intervention.get("original") or ""
+    shown = original if len(original) <= _SHOWN_CHARACTERS else f"{original[:_SHOWN_CHARACTERS]}…"
+    return kind, _REASONS.get(kind, kind).format(shown)
+
+
+def _place(passage: Passage, content: Content) -> None:
+    """Gives a passage its line and, in a paged document, its page and box."""
+    text, start, end = content.text, passage.start, passage.end
+    before = text[max(start - _SHOWN_CHARACTERS, 0) : start].rpartition("\n")[2]
+    after = text[end : end + _SHOWN_CHARACTERS].partition("\n")[0]
+    passage.context = " ".join(f"{before}{passage.text}{after}".split())
+    if place := content.locate(start, end):
+        passage.page, passage.box = place.page, list(place.box)
 
 
 def _is_too_long(refusal: ApiError) -> bool:

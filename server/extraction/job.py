@@ -1,6 +1,7 @@
 """One run of `formwork extract`: documents in order, each from an earlier run or from the model."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from formwork.server.batch.concurrency import in_order
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.extractor import Extractor
 from formwork.server.extraction.records import Record
-from formwork.server.extraction.saved import SavedRecords
+from formwork.server.extraction.saved import SavedRun
 
 _FAILURES_KEPT = 5
 
@@ -22,18 +23,21 @@ class Tally:
     """How many documents need the model."""
     written: int = 0
     failed: int = 0
+    interventions: Counter[str] = field(default_factory=Counter)
+    """How many values the server touched, by kind."""
+    to_review: int = 0
     first_failures: list[Record] = field(default_factory=list)
 
 
 class Job:
-    def __init__(self, documents: Callable[[], Iterator[Document]], saved: SavedRecords) -> None:
+    def __init__(self, documents: Callable[[], Iterator[Document]], saved: SavedRun) -> None:
         """Goes through the documents once, so that a fault in a table is found before any work."""
         self._documents = documents
         self._saved = saved
         self.tally = Tally()
         for document in documents():
             self.tally.documents += 1
-            if saved.get(saved.key(document)):
+            if (digest := document.digest()) and saved.get(digest):
                 self.tally.done_earlier += 1
             elif not document.error:
                 self.tally.to_ask += 1
@@ -45,22 +49,28 @@ class Job:
         tasks = (asyncio.create_task(self._record(each, extractor)) for each in self._documents())
         with closing(in_order(tasks, ahead)) as ordered:
             for task in ordered:
-                document, record = await task
+                document, digest, record = await task
+                self._saved.stage(digest, record)
                 self.tally.written += 1
+                self.tally.interventions.update(filter(None, (item.intervention for item in record.evidence)))
+                self.tally.to_review += any(item.review for item in record.evidence)
                 if record.error:
                     self.tally.failed += 1
                     if len(self.tally.first_failures) < _FAILURES_KEPT:
                         self.tally.first_failures.append(record)
                 on_record(document, record)
 
-    async def _record(self, document: Document, extractor: Extractor | None) -> tuple[Document, Record]:
-        key = self._saved.key(document)
-        if record := self._saved.get(key):
-            record.id = document.id
-        elif extractor is None:
+    async def _record(
+        self, document: Document, extractor: Extractor | None
+    ) -> tuple[Document, bytes | None, Record]:
+        digest = document.digest()
+        record = self._saved.get(digest) if digest else None
+        if record is None and extractor is None:
             record = Record(id=document.id, error=document.error or "It changed during the run.")
-        else:
+        elif record is None:
+            assert extractor is not None
             record = await extractor.record(document)
-            if key and not record.error:
-                self._saved.put(key, record)
-        return document, record
+            if digest and not record.error:
+                self._saved.put(digest, record)
+        record.id, record.kept = document.id, document.kept
+        return document, digest, record

@@ -1,19 +1,22 @@
-"""Reading rows whose right record is known: examples to show to the model, or labels to score it by."""
+"""Rows whose right record is known: examples to show to the model, or labels to score it by."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from formwork.server.extraction.documents import row_id
-from formwork.server.extraction.output import unguarded
+from formwork.server.extraction.cells import BadCell, check_locale, read_column
+from formwork.server.extraction.documents import Document, InputColumns, row_document, row_id
+from formwork.server.extraction.output.files import unguarded
+from formwork.server.extraction.output.layout import line_column, list_check, list_file, sheet_title
 from formwork.server.extraction.records import ExtractionError, RecordId
 from formwork.server.extraction.schema import Column, RecordSchema
-from formwork.server.extraction.tables import Row, column_key, read_table
-from formwork.server.jsontext import NotJson, parse
+from formwork.server.extraction.tables import NoSuchTable, Row, column_key, read_table
 
 _JSON_LINES = (".jsonl", ".ndjson")
+_FAULTS_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -23,51 +26,223 @@ class Labelled:
     id: RecordId | None
     text: str | None
     expected: Any
+    passages: Sequence[str] = ()
+    """What a corrected output quotes of the document."""
 
 
-def read_labelled(path: Path, schema: RecordSchema, column: str) -> Iterator[Labelled]:
-    """A row has its record in `expected`, or in a column for each field, as the output has them."""
-    text_keys = column_key(column), "text"
-    for row in read_table(path, [*dict.fromkeys([column, "text", "id"])]):
+class LabelIndex:
+    """Finds a document's label: by its id or file name or, where it has no id of its own, by its text."""
+
+    def __init__(self, labels: Iterable[Labelled]) -> None:
+        self.all = list(labels)
+        self._by_id: dict[str, Labelled] = {}
+        self._by_text: dict[str | None, Labelled] = {}
+        self._used: set[int] = set()
+        for label in self.all:
+            if label.id is None and label.text is None:
+                raise ExtractionError(f"{label.place} has neither an id nor a text")
+            with_text = self._by_text.setdefault(label.text, label) if label.text else label
+            first = with_text if label.id is None else self._by_id.setdefault(str(label.id), label)
+            if first.expected != label.expected:
+                raise ExtractionError(f"{label.place} and {first.place} label one document differently")
+            if first is not label:
+                self._used.add(id(label))
+
+    @property
+    def unused(self) -> list[Labelled]:
+        return [label for label in self.all if id(label) not in self._used]
+
+    def find(self, document: Document) -> Labelled | None:
+        name = str(document.id)
+        label = self._by_id.get(name) or self._by_id.get(PurePath(name).name)
+        if label is None or (document.numbered and label.text not in (None, document.text)):
+            label = self._by_text.get(document.text)
+        elif (
+            document.numbered and document.text and not all(each in document.text for each in label.passages)
+        ):
+            raise ExtractionError(
+                f"{label.place} quotes another text than row {name} has: rows were added or moved since it "
+                "was written. Run the command that wrote it again, which renumbers it"
+            )
+        if label:
+            self._used.add(id(label))
+        return label
+
+
+def read_labelled(
+    path: Path, schema: RecordSchema, columns: InputColumns, locale: str | None = None
+) -> list[Labelled]:
+    """A row has its record in `expected`, or in a column for each field, as an output has them.
+
+    Raises one `ExtractionError` that lists the rows that can't be read or that break the schema.
+    """
+    check_locale(locale)
+    names = [*dict.fromkeys([*columns.text, "text", columns.id or "id", "id"])]
+    rows = _sheet_rows(path, names, "") or list(read_table(path, names))
+    is_json = path.suffix.lower() in _JSON_LINES
+    values = map(_json_record, rows) if is_json else _table_records(path, rows, schema, locale)
+    labelled, faults = [], []
+    for row, expected in zip(rows, values, strict=True):
         place = f"{row.place} of {path}"
         if row.fault:
-            raise ExtractionError(f"{place} is {row.fault}")
-        text = next((row.cells[key] for key in text_keys if isinstance(row.cells.get(key), str)), None)
-        try:
-            expected = _expected(row, schema.columns, is_json=path.suffix.lower() in _JSON_LINES)
-        except ValueError as error:
-            raise ExtractionError(f"{place}: {error}") from None
-        yield Labelled(place, row_id(row), text, expected)
+            faults.append(f"{place} is {row.fault}")
+        elif isinstance(expected, BadCell):
+            faults.append(f"{place}: {expected.reason}")
+        elif fault := schema.label_fault(expected):
+            faults.append(f"{place} does not follow the schema: {fault}")
+        # An output's row for a document that failed is no label, until someone fills it in.
+        elif not (row.cells.get("error") and _is_blank(expected)):
+            name = row_id(row) if "id" in row.cells else row_id(row, columns.id)
+            labelled.append(Labelled(place, name, _text(row, columns, is_json), expected, _passages(row)))
+    refuse_rows(faults)
+    return labelled
 
 
-def _expected(row: Row, columns: Sequence[Column], is_json: bool) -> Any:
-    if is_json:
-        # `value` is where an output row has its record.
-        if not (keys := [key for key in ("expected", "value") if key in row.cells]):
-            raise ValueError('it has no "expected"')
-        return row.cells[keys[0]]
-    if "expected" in row.cells:
-        return _parse_cell("expected", row.cells["expected"])
-    present = [column for column in columns if column_key(column.name) in row.cells]
-    if not present:
-        names = ", ".join(column.name for column in columns)
-        raise ValueError(f"the table needs a column 'expected', or the schema's fields: {names}")
-    root: dict[str, Any] = {}
-    for column in present:
-        cell = unguarded(row.cells[column_key(column.name)].strip())
-        value = None if not cell else cell if column.textual else _parse_cell(column.name, cell)
+def refuse_rows(faults: list[str]) -> None:
+    """Raises one `ExtractionError` with a line for each faulty row, if there are any."""
+    if faults:
+        more = [f"and {len(faults) - _FAULTS_LISTED} more rows"] if len(faults) > _FAULTS_LISTED else []
+        raise ExtractionError("\n".join([*faults[:_FAULTS_LISTED], *more]))
+
+
+def _text(row: Row, columns: InputColumns, is_json: bool) -> str | None:
+    kept = row.cells.get("kept") if is_json and isinstance(row.cells.get("kept"), dict) else {}
+    cells = {column_key(name): cell for name, cell in kept.items()} | row.cells
+    if "error" in cells and not is_json:
+        cells = {name: unguarded(cell) for name, cell in cells.items()}
+    texts = (row_document(Row(row.place, cells), 0, each).text for each in (columns, InputColumns()))
+    return next(filter(None, texts), None)
+
+
+def _passages(row: Row) -> list[str]:
+    """Only words are taken, since a spreadsheet respells what looks like a number or a date."""
+    quoted = [
+        unguarded(cell)
+        for name, cell in row.cells.items()
+        if name.endswith(".source") and isinstance(cell, str)
+    ]
+    if isinstance(evidence := row.cells.get("evidence"), list):
+        quoted += (
+            str(item["span"].get("text", ""))
+            for item in evidence
+            if isinstance(item, dict) and item.get("span")
+        )
+    lines = (line for text in quoted for line in text.splitlines())
+    return [
+        line for line in lines if line.replace(" ", "").isalpha() and line.lower() not in ("true", "false")
+    ]
+
+
+def _is_blank(value: Any) -> bool:
+    return all(map(_is_blank, value.values())) if isinstance(value, dict) else value in (None, [])
+
+
+def _json_record(row: Row) -> Any:
+    # `value` is where an output row has its record.
+    return next(
+        (row.cells[key] for key in ("expected", "value") if key in row.cells), BadCell('it has no "expected"')
+    )
+
+
+def _table_records(path: Path, rows: list[Row], schema: RecordSchema, locale: str | None) -> list[Any]:
+    if any("expected" in row.cells for row in rows):
+        cells = [row.cells.get("expected", "").strip() for row in rows]
+        values = read_column(Column(("expected",), textual=False), cells, None)
+        return [
+            value if cell else BadCell("expected is empty") for cell, value in zip(cells, values, strict=True)
+        ]
+    members = _members(rows, schema.columns, locale)
+    for column in schema.columns:
+        if column.items and (lists := _lists(path, column, locale)) is not None:
+            for row, values in zip(rows, members, strict=True):
+                check = row.cells.get(column_key(f"{column.name}.check"))
+                values[column] = _edited_list(
+                    column, values.get(column), lists.get(str(row_id(row)), []), check
+                )
+    if rows and not any(members):
+        names = ", ".join(column.name for column in schema.columns)
+        raise ExtractionError(f"{path} needs a column 'expected', or the schema's fields: {names}")
+    return [_nested(values) for values in members]
+
+
+def _members(rows: list[Row], columns: Sequence[Column], locale: str | None) -> list[dict[Column, Any]]:
+    members: list[dict[Column, Any]] = [{} for _ in rows]
+    for column in columns:
+        key = column_key(column.name)
+        cells = [unguarded(row.cells.get(key, "").strip()) for row in rows]
+        for row, values, value in zip(rows, members, read_column(column, cells, locale), strict=True):
+            if key in row.cells:
+                values[column] = value
+    return members
+
+
+def _lists(path: Path, column: Column, locale: str | None) -> dict[str, Any] | None:
+    """Each id's items from the list's own sheet or file, or a `BadCell`. None if there is no such table."""
+    if (rows := _item_rows(path, column)) is None:
+        return None
+    line = column_key(line_column(column.name))
+    numbered: dict[str, list[tuple[float, Any]]] = defaultdict(list)
+    for row, values in zip(rows, _members(rows, column.items, locale), strict=True):
+        item = BadCell(f"it is {row.fault}") if row.fault else _nested(values)
+        if isinstance(item, BadCell):
+            item = BadCell(f"its item at {row.place} in {column.name}: {item.reason}")
+        elif _is_blank(item):
+            continue
+        if (name := row_id(row)) is None:
+            raise ExtractionError(f"{row.place} of {column.name} beside {path} has no id")
+        items, number = numbered[str(name)], row.cells.get(line, "").strip()
+        # A row that was typed in without a number stays behind the one above it.
+        items.append((int(number) if number.isdecimal() else items[-1][0] if items else 0, item))
+    lists = {
+        name: [item for _, item in sorted(items, key=lambda each: each[0])]
+        for name, items in numbered.items()
+    }
+    return {name: next(_bad(items), items) for name, items in lists.items()}
+
+
+def _item_rows(path: Path, column: Column) -> list[Row] | None:
+    if path.suffix.lower() in (".csv", ".tsv"):
+        file = list_file(path, column.name)
+        return list(read_table(file, ["id"])) if file.exists() else None
+    return _sheet_rows(path, ["id"], column.name)
+
+
+def _sheet_rows(path: Path, names: list[str], table: str) -> list[Row] | None:
+    """The rows of the sheet in which an output has that table. Other sheets are the user's own."""
+    with suppress(NoSuchTable):
+        if path.suffix.lower() == ".xlsx":
+            return list(read_table(path, names, sheet=sheet_title(table)))
+    return None
+
+
+def _edited_list(column: Column, cell: Any, rows: Any, check: str | None) -> Any:
+    """An output has a list twice, as JSON in a cell and as rows. The label is the one that was edited."""
+    if bad := next(_bad([rows, cell]), None):
+        return bad
+    in_cell, in_rows = list_check(cell), list_check(rows)
+    if in_cell == in_rows:
+        return rows if cell is None and not check else cell
+    if in_rows == check or (not rows and not check):
+        return cell
+    if in_cell == check or cell is None:
+        return rows
+    return BadCell(
+        f"{column.name} differs from its rows, and both were edited: empty the cell, or make them agree"
+    )
+
+
+def _bad(values: Iterable[Any]) -> Iterator[BadCell]:
+    return (value for value in values if isinstance(value, BadCell))
+
+
+def _nested(values: dict[Column, Any]) -> Any:
+    if bad := next(_bad(values.values()), None):
+        return bad
+    root: dict[str, Any] = {"": {}}
+    for column, value in values.items():
         *parents, last = ("", *column.keys)
         holder = root
         for key in parents:
             holder = holder.setdefault(key, {})
         holder[last] = value
     return root[""]
-
-
-def _parse_cell(name: str, cell: str) -> Any:
-    # A spreadsheet writes TRUE and FALSE.
-    try:
-        return parse(cell.lower() if cell.lower() in ("true", "false") else cell)
-    except NotJson:
-        shown = json.dumps(cell[:60], ensure_ascii=False)
-        raise ValueError(f'{name} must be JSON, such as 1234.5, true or ["a"], but it is {shown}') from None

@@ -1,13 +1,14 @@
-"""Merging the records of a document's parts into one valid record.
+"""Merging the records of two overlapping parts of a document into one valid record.
 
-Objects are merged key by key, lists are joined without the repeats from the parts' overlap, and of
-single values the most confident one wins. A null only says that its part lacks the value, so it loses.
+Objects are merged key by key, and lists are joined, with what both parts read from their overlap kept
+once. Of single values the more confident one wins. A null only says that its part lacks the value.
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from dataclasses import dataclass, field
+from functools import reduce
 from itertools import takewhile
 from operator import getitem
 from statistics import fmean
@@ -16,17 +17,20 @@ from typing import Any
 import jsonschema_rs
 
 from formwork.grammar.pointers import pointer_of
-from formwork.server.extraction.parts import Part
 from formwork.server.extraction.records import FieldEvidence, Keys, Passage
+
+Tree = Any
+"""A JSON value with a `_Leaf` in place of each scalar, so that evidence moves along with its value."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What the model made of one part. Its spans refer to the whole document."""
+    """What the model made of one or more parts. Its spans refer to the whole document."""
 
-    part: Part
     value: Any
     evidence: list[FieldEvidence]
+    losses: list[str] = field(default_factory=list)
+    """What a merge had to leave out to keep the record valid."""
 
 
 @dataclass(frozen=True)
@@ -35,39 +39,22 @@ class _Leaf:
     evidence: FieldEvidence | None
 
 
-Tree = Any
-"""A JSON value with a `_Leaf` in place of each scalar, so that evidence moves along with its value."""
+def has_unplaced_items(earlier: Reading, later: Reading) -> bool:
+    """Whether both have an equal item with no passage: only a reading of the overlap says if it is one."""
+    return not set(_unplaced(_tree_of(earlier))).isdisjoint(_unplaced(_tree_of(later)))
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    part: Part
-    tree: Tree
-
-    @cached_property
-    def text(self) -> str:
-        return _canonical(self.tree)
-
-    @cached_property
-    def passages(self) -> list[Passage]:
-        """The longest first: it is the least likely to have been found in the wrong place."""
-        found = [leaf.evidence.span for _, leaf in _leaves(self.tree) if leaf.evidence and leaf.evidence.span]
-        return sorted(found, key=lambda passage: -len(passage.text))
-
-
-def merge(readings: list[Reading], validator: jsonschema_rs.Validator) -> tuple[Any, list[FieldEvidence]]:
-    if len(readings) == 1:
-        return readings[0].value, readings[0].evidence
-    candidates = [
-        _Candidate(each.part, _tree(each.value, {item.pointer: item for item in each.evidence}, ()))
-        for each in readings
-    ]
+def merge(
+    earlier: Reading, later: Reading, validator: jsonschema_rs.Validator, overlap: Reading | None = None
+) -> Reading:
+    trees = _tree_of(earlier), _tree_of(later)
     # Where mixing parts breaks the schema, the value there comes whole from one part. At the root
     # that is one part's record, which is valid.
     unmixed: set[Keys] = set()
     while True:
-        tree = _merge(candidates, (), unmixed)
-        while _shorten_a_list(tree, validator.iter_errors(_plain(tree))):
+        tree = _merge(*trees, overlap and _tree_of(overlap), (), unmixed)
+        losses = [f"{_name(keys)} is from one part of the document alone." for keys in unmixed]
+        while _shorten_a_list(tree, validator.iter_errors(_plain(tree)), losses):
             pass
         error = next(validator.iter_errors(_plain(tree)), None)
         if error is None or () in unmixed:
@@ -81,74 +68,87 @@ def merge(readings: list[Reading], validator: jsonschema_rs.Validator) -> tuple[
         for keys, leaf in _leaves(tree)
         if leaf.evidence
     ]
-    return _plain(tree), evidence
+    return Reading(_plain(tree), evidence, list(dict.fromkeys([*earlier.losses, *later.losses, *losses])))
 
 
-def _merge(candidates: list[_Candidate], keys: Keys, unmixed: set[Keys]) -> Tree:
-    stated = [each for each in candidates if each.text not in ("null", '""')] or candidates
-    best = max(stated, key=lambda each: _confidence(each.tree)).tree
-    alike = [each for each in stated if type(each.tree) is type(best)]
-    if keys in unmixed or isinstance(best, _Leaf):
-        return best
-    if isinstance(best, list):
-        return _join(alike)
-    return {
-        key: _merge(
-            [_Candidate(each.part, each.tree[key]) for each in alike if key in each.tree],
-            (*keys, key),
-            unmixed,
-        )
-        for key in dict.fromkeys(key for each in alike for key in each.tree)
-    }
+def _merge(earlier: Tree, later: Tree, overlap: Tree, keys: Keys, unmixed: set[Keys]) -> Tree:
+    if keys not in unmixed and isinstance(earlier, list) and isinstance(later, list):
+        return _join(earlier, later, overlap if isinstance(overlap, list) else [])
+    if keys not in unmixed and isinstance(earlier, dict) and isinstance(later, dict):
+        shared = overlap if isinstance(overlap, dict) else {}
+        return (earlier | later) | {
+            key: _merge(earlier[key], later[key], shared.get(key), (*keys, key), unmixed)
+            for key in earlier.keys() & later.keys()
+        }
+    return max(earlier, later, key=lambda tree: (_plain(tree) not in (None, ""), _confidence(tree)))
 
 
-def _join(lists: list[_Candidate]) -> list[Tree]:
-    joined: list[_Candidate] = []
-    for each in lists:
-        new = [_Candidate(each.part, item) for item in each.tree]
-        # An earlier item accounts for one later item at most, so a document's own repeats stay.
-        unmatched = [
-            index for index, item in enumerate(joined) if not item.passages or item.part.overlap(each.part)
-        ]
-        for same in (_repeats, _was_cut):
-            for item in list(new):
-                index = next((index for index in unmatched if same(joined[index], item)), None)
-                if index is not None:
-                    unmatched.remove(index)
-                    new.remove(item)
-                    fuller = max(joined[index], item, key=_fullness)
-                    joined[index] = _Candidate(each.part, fuller.tree)
-        joined += new
-    return [item.tree for item in joined]
+def _join(earlier: list[Tree], later: list[Tree], overlap: list[Tree]) -> list[Tree]:
+    """Two items are one only if they are from the same place, so a document's own repeats stay."""
+    before, after = _own_passages(earlier), _own_passages(later)
+    overlap_start = min((passage.start for passages in after for passage in passages), default=0)
+    near = [index for index, passages in enumerate(before) if any(p.end > overlap_start for p in passages)]
+    unplaced = Counter(
+        _canonical(item) for item, passages in zip(earlier, before, strict=True) if not passages
+    )
+    read_twice = unplaced & Counter(map(_canonical, overlap))
+    joined = list(earlier)
+    for item, passages in zip(later, after, strict=True):
+        twin = next((index for index in near if _same_place(before[index], passages)), None)
+        if twin is not None:
+            near.remove(twin)
+            # A part's edge may have cut one of them short.
+            joined[twin] = max(joined[twin], item, key=_fullness)
+        elif not passages and read_twice[text := _canonical(item)]:
+            read_twice[text] -= 1
+        else:
+            joined.append(item)
+    return joined
 
 
-def _repeats(earlier: _Candidate, later: _Candidate) -> bool:
-    """Equal items are one, unless their passage is outside the text that their parts share."""
-    if earlier.text != later.text:
-        return False
-    return not later.passages or later.passages[0].text in earlier.part.overlap(later.part)
+def _own_passages(items: list[Tree]) -> list[list[Passage]]:
+    """The passages of each item that no other has, as all have a currency's. The longest is first."""
+    found = [_passages(item) for item in items]
+    uses = Counter(place for passages in found for place in {(p.start, p.end) for p in passages})
+    own = ([p for p in passages if uses[p.start, p.end] == 1] for passages in found)
+    return [sorted(passages, key=lambda passage: -len(passage.text)) for passages in own]
 
 
-def _was_cut(earlier: _Candidate, later: _Candidate) -> bool:
-    """An item at a part's edge is read differently by the two parts, but from the same place."""
+def _same_place(earlier: list[Passage], later: list[Passage]) -> bool:
+    """Only an item's longest passage counts: a short one may have been found in the wrong place."""
     return any(
-        first.start < second.end and second.start < first.end
-        for first in earlier.passages[:1]
-        for second in later.passages
+        anchor.start < other.end and other.start < anchor.end
+        for first, second in ((earlier, later), (later, earlier))
+        for anchor in first[:1]
+        for other in second
     )
 
 
-def _fullness(item: _Candidate) -> tuple[int, float]:
-    return sum(len(passage.text) for passage in item.passages), _confidence(item.tree)
+def _unplaced(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
+    if isinstance(tree, dict):
+        for key, member in tree.items():
+            yield from _unplaced(member, (*keys, key))
+    elif isinstance(tree, list):
+        yield from (
+            (keys, _canonical(item)) for item, own in zip(tree, _own_passages(tree), strict=True) if not own
+        )
 
 
-def _shorten_a_list(tree: Tree, errors: Iterable[jsonschema_rs.ValidationError]) -> bool:
+def _passages(tree: Tree) -> list[Passage]:
+    return [leaf.evidence.span for _, leaf in _leaves(tree) if leaf.evidence and leaf.evidence.span]
+
+
+def _fullness(item: Tree) -> tuple[int, float]:
+    return sum(len(passage.text) for passage in _passages(item)), _confidence(item)
+
+
+def _shorten_a_list(tree: Tree, errors: Iterable[jsonschema_rs.ValidationError], losses: list[str]) -> bool:
     """Mends the first joined list that breaks `uniqueItems` or `maxItems`. Says whether there was one."""
     for error in errors:
         keyword = error.kind.name
         if keyword == "anyOf":
             branches = error.kind.as_dict()["context"]
-            if any(_shorten_a_list(tree, branch) for branch in branches):
+            if any(_shorten_a_list(tree, branch, losses) for branch in branches):
                 return True
         elif keyword in ("uniqueItems", "maxItems"):
             items = reduce(getitem, error.instance_path, tree)
@@ -159,16 +159,27 @@ def _shorten_a_list(tree: Tree, errors: Iterable[jsonschema_rs.ValidationError])
                 kept = list({_canonical(items[index]): index for index in reversed(ranked)}.values())
             if len(kept) < len(items):
                 items[:] = [items[index] for index in sorted(kept)]
+                if keyword == "maxItems":
+                    losses.append(f"{_name(error.instance_path)} lacks the items beyond its maxItems.")
                 return True
     return False
 
 
-def _tree(value: Any, evidence: dict[str, FieldEvidence], keys: Keys) -> Tree:
-    if isinstance(value, dict):
-        return {key: _tree(member, evidence, (*keys, key)) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_tree(item, evidence, (*keys, index)) for index, item in enumerate(value)]
-    return _Leaf(value, evidence.get(pointer_of(keys)))
+def _name(keys: Iterable[str | int]) -> str:
+    return ".".join(map(str, keys)) or "The record"
+
+
+def _tree_of(reading: Reading) -> Tree:
+    evidence = {item.pointer: item for item in reading.evidence}
+
+    def tree(value: Any, keys: Keys) -> Tree:
+        if isinstance(value, dict):
+            return {key: tree(member, (*keys, key)) for key, member in value.items()}
+        if isinstance(value, list):
+            return [tree(item, (*keys, index)) for index, item in enumerate(value)]
+        return _Leaf(value, evidence.get(pointer_of(keys)))
+
+    return tree(reading.value, ())
 
 
 def _plain(tree: Tree) -> Any:

@@ -20,8 +20,8 @@ class Part:
     def end(self) -> int:
         return self.start + len(self.text)
 
-    def overlap(self, later: "Part") -> str:
-        return later.text[: max(self.end - later.start, 0)]
+    def overlap(self, later: "Part") -> "Part":
+        return Part(later.text[: max(self.end - later.start, 0)], later.start)
 
     def halves(self) -> list["Part"]:
         """Two smaller parts that cover this one, or none if it is too small to cut."""

@@ -1,6 +1,8 @@
 """What an extraction gives for each document, and how it fails."""
 
-from collections.abc import Iterator
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic
 
 from pydantic import BaseModel, Field
@@ -18,8 +20,9 @@ class ExtractionError(Exception):
     """The whole run can't start or go on."""
 
 
-class DocumentError(Exception):
-    """One document failed. The message goes into its record, and the run goes on."""
+def _if_given() -> Any:
+    """A field that a record's JSON has only where it applies."""
+    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Passage(BaseModel):
@@ -28,6 +31,11 @@ class Passage(BaseModel):
     start: int
     end: int
     text: str
+    context: str | None = _if_given()
+    """The line that it stands in."""
+    page: int | None = _if_given()
+    box: list[float] | None = _if_given()
+    """Left, top, right and bottom, as shares of the page."""
 
 
 class FieldEvidence(BaseModel):
@@ -36,8 +44,14 @@ class FieldEvidence(BaseModel):
     pointer: str
     confidence: float
     span: Passage | None = None
-    probabilities: Any = Field(default=None, exclude_if=lambda value: value is None)
+    probabilities: Any = _if_given()
     """For an enum or a boolean, each option's probability."""
+    intervention: str | None = _if_given()
+    """How the server touched the value, if it did."""
+    reason: str | None = _if_given()
+    """The intervention in a sentence."""
+    review: bool | None = _if_given()
+    """With a tuned model: false if the value passes its certified threshold."""
 
 
 class Record(BaseModel, Generic[Value]):
@@ -45,9 +59,26 @@ class Record(BaseModel, Generic[Value]):
     value: Value | None = None
     evidence: list[FieldEvidence] = []
     error: str | None = None
+    kept: dict[str, Any] = Field(default={}, exclude_if=lambda cells: not cells)
+    """The cells of the input's row that were asked for."""
 
 
-def evidence_under(record: Record, keys: Keys) -> Iterator[FieldEvidence]:
+def evidence_under(evidence: Iterable[FieldEvidence], keys: Keys) -> Iterator[FieldEvidence]:
     """The evidence for the value at `keys`, or for all the values inside it."""
     prefix = pointer_of(keys) + "/"
-    return (item for item in record.evidence if (item.pointer + "/").startswith(prefix))
+    return (item for item in evidence if (item.pointer + "/").startswith(prefix))
+
+
+def comparable(value: Any) -> str:
+    """A value's JSON in a form in which equal values are equal text. An empty member counts as absent."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(member) for key, member in value.items() if member not in (None, "")}
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+        return " ".join(value.split()) if isinstance(value, str) else value
+
+    return unicodedata.normalize("NFC", json.dumps(plain(value), sort_keys=True, ensure_ascii=False))

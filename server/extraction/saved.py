@@ -1,21 +1,73 @@
-"""The finished records, in a SQLite file beside the output, so that a later run need not ask again.
+"""The `.resume` file beside an output: the finished records, and the rows that the output was given.
 
-A record is kept under a hash of the task, the model and the document's content. It is on disk, and
-so costs no memory, and it is written as soon as it is ready, whatever the output's order and format.
+It is SQLite, so it costs no memory, and a record is saved as soon as it is ready. The rows are what a
+later run compares the output with, to tell the user's edits from its own cells.
+
+Version 1 had only `records`, under a hash that named the model and not its weights.
 """
 
 import hashlib
+import json
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from formwork.server.extraction.documents import Document
+from formwork.server.extraction.output.update import Block, Written
 from formwork.server.extraction.records import ExtractionError, Record
 
+VERSION = 2
 
-class SavedRecords:
-    def __init__(self, output: Path, task_digest: bytes) -> None:
+# The lock is held until the process ends. Commits outlast a kill without waiting for the disk.
+_OPEN = """
+PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+BEGIN EXCLUSIVE; COMMIT;
+"""
+_FROM_VERSION_1 = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS records (key BLOB PRIMARY KEY, record TEXT);
+ALTER TABLE records RENAME TO records_1;
+ALTER TABLE records_1 ADD COLUMN digest TEXT;
+CREATE TABLE records (key BLOB PRIMARY KEY, record TEXT);
+CREATE TABLE files (file TEXT, pending INTEGER, digest TEXT, headers TEXT);
+CREATE TABLE blocks (file TEXT, pending INTEGER, sheet TEXT, id TEXT, digest TEXT, rows TEXT);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class RunKey:
+    """Hashes of all that decides a record, but for its document."""
+
+    current: bytes
+    version_1: bytes | None = None
+    """None if the run has a setting that version 1 lacked."""
+
+
+@dataclass
+class Writing:
+    """The rows of a file that is being written."""
+
+    saved: "SavedRun"
+    file: str
+    headers: dict[str, list[str]] = field(default_factory=dict)
+    digest: str | None = None
+    """Of the file, if it holds nothing of the user's."""
+
+    def add(self, sheet: str, block: Block) -> None:
+        row = self.file, sheet, block.id, block.digest, json.dumps(block.rows)
+        self.saved.execute("INSERT INTO blocks VALUES (?, 1, ?, ?, ?, ?)", *row)
+
+
+class SavedRun:
+    """A file of the output is named here by its first table, so that the user can rename both."""
+
+    def __init__(self, output: Path, key: RunKey) -> None:
         self.path = output.with_name(f".{output.name}.resume")
-        self._task_digest = task_digest
+        self._key = key
         if output.exists() and output.stat().st_size and not self.path.exists():
             raise ExtractionError(
                 f"{output} exists, and without {self.path.name} beside it there is no run to resume: "
@@ -26,34 +78,117 @@ class SavedRecords:
         except sqlite3.Error as error:
             raise ExtractionError(f"can't write {self.path}: {error}") from None
         try:
-            # The lock is held until the process ends. Commits outlast a kill without waiting for the disk.
-            self._database.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-                "BEGIN EXCLUSIVE; CREATE TABLE IF NOT EXISTS records (key BLOB PRIMARY KEY, record TEXT);"
-                "COMMIT;"
-            )
-            # Deleting the output is the way to start again.
-            if not output.exists():
-                self._database.execute("DELETE FROM records")
-        except sqlite3.Error as error:
+            self._open(output)
+        except ExtractionError:
             self.close()
+            raise
+
+    def _open(self, output: Path) -> None:
+        try:
+            self._database.executescript(_OPEN)
+            if (version := self.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+                raise ExtractionError(f"{self.path} is from a later release of Formwork: upgrade")
+            if version < VERSION:
+                self._database.executescript(_FROM_VERSION_1)
+        except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise ExtractionError(f"another run is writing {output}") from None
             raise ExtractionError(f"can't use {self.path}: {error}") from None
+        self.execute("CREATE TEMP TABLE staged (digest TEXT, record TEXT)")
+        # Deleting the output is the way to start again.
+        if not output.exists() and (version < VERSION or self.header_of("")):
+            with self._transaction():
+                self.execute("DELETE FROM records")
+                self.execute("DELETE FROM records_1")
+                self._forget("", pending=0)
 
     def close(self) -> None:
         self._database.close()
 
-    def key(self, document: Document) -> bytes | None:
-        digest = document.digest()
-        return digest and hashlib.sha256(self._task_digest + digest).digest()[:16]
-
-    def get(self, key: bytes | None) -> Record | None:
-        row = self._database.execute("SELECT record FROM records WHERE key = ?", (key,)).fetchone()
-        return row and Record.model_validate_json(row[0])
-
-    def put(self, key: bytes, record: Record) -> None:
+    def execute(self, statement: str, *values: Any) -> sqlite3.Cursor:
         try:
-            self._database.execute("REPLACE INTO records VALUES (?, ?)", (key, record.model_dump_json()))
+            return self._database.execute(statement, values)
         except sqlite3.Error as error:
             raise ExtractionError(f"can't write {self.path}: {error}") from None
+
+    def get(self, document_digest: bytes) -> Record | None:
+        """A record of version 1 is taken once, and then belongs to the weights of the run that took it."""
+        key = _key(self._key.current, document_digest)
+        row = self.execute("SELECT record FROM records WHERE key = ?", key).fetchone()
+        if row is None and self._key.version_1:
+            old = _key(self._key.version_1, document_digest)
+            row = self.execute(
+                "SELECT record FROM records_1 WHERE key = ? AND digest IS NULL", old
+            ).fetchone()
+            if row:
+                with self._transaction():
+                    self.execute("REPLACE INTO records VALUES (?, ?)", key, row[0])
+                    self.execute("UPDATE records_1 SET digest = ? WHERE key = ?", document_digest.hex(), old)
+        return row and Record.model_validate_json(row[0])
+
+    def put(self, document_digest: bytes, record: Record) -> None:
+        key = _key(self._key.current, document_digest)
+        self.execute("REPLACE INTO records VALUES (?, ?)", key, record.model_dump_json())
+
+    def version_1_records(self) -> Iterator[tuple[str | None, Record]]:
+        """Each with its document's digest if a run has taken it. Those come last, and then the newest."""
+        return self._records("SELECT digest, record FROM records_1 ORDER BY digest IS NOT NULL, rowid")
+
+    def stage(self, document_digest: bytes | None, record: Record) -> None:
+        """Adds the next record of this run's output."""
+        digest = document_digest and document_digest.hex()
+        self.execute("INSERT INTO staged VALUES (?, ?)", digest, record.model_dump_json())
+
+    def staged(self) -> Iterator[tuple[str | None, Record]]:
+        return self._records("SELECT digest, record FROM staged ORDER BY rowid")
+
+    def digest_of(self, file: str) -> str | None:
+        row = self.execute("SELECT digest FROM files WHERE file = ? AND NOT pending", file).fetchone()
+        return row and row[0]
+
+    def header_of(self, sheet: str) -> list[str] | None:
+        files = self.execute("SELECT headers FROM files WHERE NOT pending").fetchall()
+        return next((headers[sheet] for (text,) in files if sheet in (headers := json.loads(text))), None)
+
+    def written(self, sheet: str) -> Written:
+        query = "SELECT id, digest, rows FROM blocks WHERE sheet = ? AND NOT pending ORDER BY rowid"
+        blocks = [Block(name, digest, json.loads(rows)) for name, digest, rows in self.execute(query, sheet)]
+        return Written(self.header_of(sheet) or [], blocks)
+
+    @contextmanager
+    def writing(self, file: str) -> Iterator[Writing]:
+        """The rows stay pending until `recover` finds that their scratch file has replaced the output."""
+        with self._transaction():
+            yield (writing := Writing(self, file))
+            self.execute(
+                "INSERT INTO files VALUES (?, 1, ?, ?)", file, writing.digest, json.dumps(writing.headers)
+            )
+
+    def recover(self, file: str, scratch: Path) -> None:
+        """Ends a write, also one that a kill cut short: it took place if its scratch file is gone."""
+        if self.execute("SELECT 1 FROM files WHERE file = ? AND pending", file).fetchone():
+            with self._transaction():
+                self._forget(file, pending=scratch.exists())
+                for table in ("files", "blocks"):
+                    self.execute(f"UPDATE {table} SET pending = 0 WHERE file = ?", file)
+        scratch.unlink(missing_ok=True)
+
+    def _forget(self, file: str, pending: int) -> None:
+        for table in ("files", "blocks"):
+            self.execute(f"DELETE FROM {table} WHERE file = ? AND pending = ?", file, pending)
+
+    def _records(self, query: str) -> Iterator[tuple[str | None, Record]]:
+        return ((digest, Record.model_validate_json(record)) for digest, record in self.execute(query))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self.execute("BEGIN")
+        try:
+            yield
+            self.execute("COMMIT")
+        finally:
+            self._database.rollback()
+
+
+def _key(run: bytes, document: bytes) -> bytes:
+    return hashlib.sha256(run + document).digest()[:16]

@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class Column:
     keys: tuple[str, ...]
     textual: bool
     """Its cells hold strings as they are. Other cells hold JSON."""
+    is_date: bool = False
+    is_number: bool = False
+    items: tuple["Column", ...] = ()
+    """For a list of objects, the columns of the table in which each item is a row."""
 
     @property
     def name(self) -> str:
@@ -74,6 +79,15 @@ class RecordSchema:
             return _placed(invalid.errors()[0]["loc"], invalid.errors()[0]["msg"])
         return None
 
+    def label_fault(self, value: Any) -> str | None:
+        """Why `value` can't be a label. A label may leave a field out, or say with null that it has none."""
+        stated = (error for error in self._with_formats.iter_errors(value) if not _is_about_a_gap(error))
+        return next((_placed(error.instance_path, error.message) for error in stated), None)
+
+    @cached_property
+    def _with_formats(self) -> jsonschema_rs.Validator:
+        return jsonschema_rs.validator_for(self.definition, validate_formats=True, offline=True)
+
     def as_written(self, value: Any, drop_nulls: bool, node: Any = None) -> Any:
         """`value` with its keys in declared order, and with `drop_nulls` without its optional nulls."""
         node = self._resolve(self.definition if node is None else node)
@@ -92,10 +106,23 @@ class RecordSchema:
         node = self._resolve(node)
         is_open = any(node.get(keyword) for keyword in _OPEN_KEYS | _COMBINATORS | {"$ref"})
         if not node.get("properties") or is_open or id(node) in enclosing:
-            yield Column(keys, self._admits_text(node))
+            yield self._column(node, keys, enclosing)
             return
         for name, member in node["properties"].items():
             yield from self._columns(member, (*keys, name), (*enclosing, id(node)))
+
+    def _column(self, node: dict[str, Any], keys: tuple[str, ...], enclosing: tuple[int, ...]) -> Column:
+        types = {*([kind] if isinstance(kind := node.get("type", ()), str) else kind)} - {"null"}
+        items: tuple[Column, ...] = ()
+        if types == {"array"} and "prefixItems" not in node and id(node) not in enclosing:
+            items = tuple(self._columns(node.get("items", {}), (), (*enclosing, id(node))))
+        return Column(
+            keys,
+            self._admits_text(node),
+            is_date=types == {"string"} and node.get("format") == "date",
+            is_number=bool(types) and types <= {"number", "integer"},
+            items=items if all(item.keys for item in items) else (),
+        )
 
     def _admits_text(self, node: dict[str, Any]) -> bool:
         options = [node, *map(self._resolve, node.get("anyOf", node.get("oneOf", ())))]
@@ -157,6 +184,12 @@ def _import_class(name: str) -> Any:
         raise ExtractionError(f"can't import {name}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
+
+
+def _is_about_a_gap(error: jsonschema_rs.ValidationError) -> bool:
+    if error.kind.name == "anyOf":
+        return any(all(map(_is_about_a_gap, branch)) for branch in error.kind.as_dict()["context"])
+    return error.instance is None or error.kind.name == "required"
 
 
 def _placed(keys: Any, message: str) -> str:

@@ -22,6 +22,7 @@ HEADER_ROWS = 30
 CELL_CHARACTERS = 100_000_000
 DECODED_BYTES = 16 * 2**20
 """A larger CSV file that is in UTF-8 is read as a stream. Any other is decoded whole."""
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 
@@ -193,7 +194,7 @@ def _no_column(path: Path, wanted: list[str], names: Iterable[str]) -> NoSuchTab
 TABLE_READERS: dict[str, Callable[[Path, list[str]], Iterator[Row]]] = {
     ".csv": _csv,
     ".tsv": _csv,
-    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], _workbook),
+    **dict.fromkeys(WORKBOOKS, _workbook),
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
 }

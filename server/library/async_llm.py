@@ -1,7 +1,7 @@
 """The awaited API."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import closing, suppress
 from typing import Any, Literal, Self, overload
 
@@ -9,7 +9,7 @@ from formwork.server.body import Json
 from formwork.server.extraction.records import Record
 from formwork.server.library.base import BaseLLM, Messages, extraction_task
 from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, Parsed
-from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs
+from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, input_columns
 
 
 class AsyncLLM(BaseLLM):
@@ -107,16 +107,21 @@ class AsyncLLM(BaseLLM):
         quote: bool = False,
         *,
         shots: int | None = None,
-        column: str = "text",
+        column: str | Sequence[str] = "text",
+        id_column: str | None = None,
+        keep: str | Sequence[str] = (),
+        locale: str | None = None,
+        password: str | None = None,
         progress: bool = True,
         **fields: Any,
     ) -> AsyncGenerator[Record[Parsed], None]:
         """As `LLM.extract`, for `async for`."""
+        columns = input_columns(column, id_column, keep)
         task = await asyncio.to_thread(
-            extraction_task, schema, instructions, examples, shots, quote, column, fields
+            extraction_task, schema, instructions, examples, shots, quote, columns, locale, password, fields
         )
         await self._load()
-        with closing(self._start_extraction(inputs, task, column, progress)) as futures:
+        with closing(self._start_extraction(inputs, task, columns, progress)) as futures:
             for future in futures:
                 yield await asyncio.wrap_future(future)
 

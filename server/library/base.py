@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -16,7 +17,7 @@ from formwork.server.batch.concurrency import answer_patiently, in_order
 from formwork.server.body import Json
 from formwork.server.clientside import CHAT, strict_format
 from formwork.server.extraction.clients import Client
-from formwork.server.extraction.documents import Document
+from formwork.server.extraction.documents import Document, InputColumns
 from formwork.server.extraction.examples import Examples
 from formwork.server.extraction.extractor import READ_AHEAD, Extractor, Task
 from formwork.server.extraction.records import Record
@@ -50,7 +51,7 @@ class BaseLLM:
     ) -> Generator[Future[ChatCompletion], None, None]:
         if isinstance(conversations, str):
             raise TypeError("chat_batch takes a list of conversations. For one, use chat.")
-        running = asyncio.Semaphore(self._session.settings.max_running)
+        running = asyncio.Semaphore(self._session.max_running)
         shared = _body([], response_format, fields)
 
         async def chat(index: int, messages: Messages) -> ChatCompletion:
@@ -75,10 +76,14 @@ class BaseLLM:
         return future
 
     def _start_extraction(
-        self, inputs: Inputs, task: Task, column: str, progress: bool
+        self, inputs: Inputs, task: Task, columns: InputColumns, progress: bool
     ) -> Generator[Future[Record], None, None]:
         session = self._session
-        extractor = Extractor(task, Client(session.answer, session.context), session.settings.max_running)
+        if session.settings.thinking == "on":
+            task = replace(task, fields={"enable_thinking": True} | task.fields)
+        extractor = Extractor(
+            task, Client(session.answer, session.context, session.vision), session.max_running
+        )
 
         async def record(document: Document) -> Record:
             found = await extractor.record(document)
@@ -86,8 +91,9 @@ class BaseLLM:
                 found.value = task.schema.instance(found.value)
             return found
 
-        futures = (session.submit(record(document)) for document in documents_of(inputs, column))
-        return self._in_order(futures, inputs, progress)
+        futures = (session.submit(record(document)) for document in documents_of(inputs, columns))
+        with closing(extractor):
+            yield from self._in_order(futures, inputs, progress)
 
     async def _chat(self, body: Json, response_format: Any) -> ChatCompletion:
         return read_completion(await answer_patiently(self._session.answer, CHAT, body), response_format)
@@ -98,7 +104,7 @@ class BaseLLM:
         total = len(source) if isinstance(source, Sized) and not isinstance(source, str) else None
         with (
             tqdm(total=total, delay=_QUIET_SECONDS, disable=not progress, mininterval=1) as bar,
-            closing(in_order(futures, READ_AHEAD * self._session.settings.max_running)) as ordered,
+            closing(in_order(futures, READ_AHEAD * self._session.max_running)) as ordered,
         ):
             for future in ordered:
                 yield future
@@ -111,16 +117,18 @@ def extraction_task(
     examples: ExampleRows | None,
     shots: int | None,
     quote: bool,
-    column: str,
+    columns: InputColumns,
+    locale: str | None,
+    password: str | None,
     fields: Json,
 ) -> Task:
     record_schema = RecordSchema(schema)
     shown = (
         None
         if examples is None
-        else Examples(examples_of(examples, record_schema, column), record_schema, shots)
+        else Examples(examples_of(examples, record_schema, columns, locale, password), record_schema, shots)
     )
-    return Task(record_schema, instructions, shown, quote, fields)
+    return Task(record_schema, instructions, shown, quote, fields, password, locale)
 
 
 def _body(messages: Messages, response_format: Any, fields: Json) -> Json:

@@ -1,6 +1,6 @@
 """The blocking API."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from queue import SimpleQueue
 from typing import Any, Literal, Self, overload
@@ -9,7 +9,7 @@ from formwork.server.body import Json
 from formwork.server.extraction.records import Record
 from formwork.server.library.base import BaseLLM, Messages, extraction_task
 from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, Parsed
-from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs
+from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, input_columns
 
 
 class LLM(BaseLLM):
@@ -103,7 +103,11 @@ class LLM(BaseLLM):
         quote: bool = False,
         *,
         shots: int | None = None,
-        column: str = "text",
+        column: str | Sequence[str] = "text",
+        id_column: str | None = None,
+        keep: str | Sequence[str] = (),
+        locale: str | None = None,
+        password: str | None = None,
         progress: bool = True,
         **fields: Any,
     ) -> Generator[Record[Parsed], None, None]:
@@ -112,7 +116,10 @@ class LLM(BaseLLM):
         `inputs` is a file, a folder or a glob, or an iterable of texts, `Path`s and `{"id", "text"}` rows.
         `examples` is a file, or `{"text", "expected"}` rows. `fields` go into each chat request.
         """
-        task = extraction_task(schema, instructions, examples, shots, quote, column, fields)
-        with closing(self._start_extraction(inputs, task, column, progress)) as futures:
+        columns = input_columns(column, id_column, keep)
+        task = extraction_task(
+            schema, instructions, examples, shots, quote, columns, locale, password, fields
+        )
+        with closing(self._start_extraction(inputs, task, columns, progress)) as futures:
             for future in futures:
                 yield future.result()

@@ -29,6 +29,8 @@ class Session:
         self.settings = settings
         self.context = 0
         """The most tokens of a prompt and its reply, once started."""
+        self.vision = False
+        self.max_running = settings.max_running
         self._lock = threading.RLock()
         self._closed = False
         self._service: Service | None = None
@@ -47,7 +49,8 @@ class Session:
             if self.started:
                 return
             engine = open_engine(self.settings.engine_options())
-            self.context = engine.max_length
+            self.context, self.vision = engine.max_length, engine.vision is not None
+            self.max_running = engine.options.max_running
             ready: Future[None] = Future()
             self._thread = threading.Thread(
                 target=asyncio.run, args=(self._serve(engine, ready),), name="formwork-engine", daemon=True

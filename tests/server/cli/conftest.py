@@ -4,10 +4,18 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.server.extraction.command import served_model
+
 
 @pytest.fixture
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def model(monkeypatch, in_a_folder_of_its_own):
+    with served_model(monkeypatch) as model:
+        yield model
 
 
 @pytest.fixture

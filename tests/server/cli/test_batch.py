@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from formwork.engine.fingerprint import reply_fingerprint
 from formwork.server.cli.main import app
 from tests.engine.scripted import ScriptedRunner, says, scripted_engine
 from tests.model import MODEL
@@ -37,7 +38,13 @@ def batch(*flags):
 
 
 def load_scripted(monkeypatch, runner):
-    monkeypatch.setattr("formwork.server.cli.loading.load", lambda settings: scripted_engine(runner))
+    def load(settings):
+        engine = scripted_engine(runner, max_running=settings.max_running)
+        if settings.model == MODEL:
+            engine.fingerprint = reply_fingerprint(settings)
+        return engine
+
+    monkeypatch.setattr("formwork.server.cli.loading.load", load)
 
 
 def test_every_route_runs_and_failures_are_summed_up(monkeypatch):
@@ -59,6 +66,18 @@ def test_every_route_runs_and_failures_are_summed_up(monkeypatch):
     assert result.exit_code == 1
     for part in ("5 of 5 lines", "3 answered in", "1 of those cut off", "2 failed", "Line 5: `temperature`"):
         assert part in result.stdout
+
+
+def test_a_batch_does_not_go_on_under_another_quantization(monkeypatch):
+    load_scripted(monkeypatch, says("Yes"))
+    write_requests({"body": {"messages": MESSAGES}})
+    assert batch(f"--model={MODEL}").exit_code == 0
+    write_requests(*[{"body": {"messages": MESSAGES}}] * 2)
+
+    assert "other weights or settings" in batch(f"--model={MODEL}", "--quantize=int4").stderr
+    assert list(read_rows()) == ["r0"]
+    assert batch(f"--model={MODEL}", "--max-context=900").exit_code == 0
+    assert list(read_rows()) == ["r0", "r1"]
 
 
 def test_an_interrupted_run_says_so_and_a_finished_one_loads_no_model(monkeypatch, interruptible):

@@ -1,88 +1,20 @@
 """`formwork extract --url`, against a stand-in for the server on a real socket."""
 
-import asyncio
-import csv
+import datetime
 import json
 import signal
 import subprocess
 import sys
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import openpyxl
 import pytest
-from typer.testing import CliRunner
 
-from formwork.server.cli.main import app
 from formwork.server.errors import ApiError
+from formwork.server.extraction.output.layout import DETAILS
 from tests.server.cli.conftest import files_limited_to
-from tests.server.extraction.model import SCHEMA, Model
+from tests.server.extraction.command import arguments, extract, read_rows, read_table, write_texts
 from tests.waiting import wait_until
-
-pytestmark = pytest.mark.usefixtures("in_a_folder_of_its_own")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        if self.headers["Authorization"] != "Bearer sesame":
-            return self.reply(401, ApiError("The API key is missing or wrong.").body())
-        return self.reply(200, {"data": [{"id": "mock", "max_model_len": self.server.model.context}]})
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        try:
-            self.reply(200, asyncio.run(self.server.model.answer(self.path, body)))
-        except ApiError as error:
-            self.reply(error.status, error.body())
-
-    def reply(self, status, body):
-        with suppress(ConnectionError):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def model(monkeypatch, in_a_folder_of_its_own):
-    Path("schema.json").write_text(json.dumps(SCHEMA))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.model = Model()
-        monkeypatch.setenv("FORMWORK_URL", f"http://127.0.0.1:{server.server_port}/v1")
-        monkeypatch.setenv("FORMWORK_API_KEY", "sesame")
-        monkeypatch.setenv("FORMWORK_MAX_RUNNING", "3")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server.model
-        server.shutdown()
-
-
-def arguments(*flags, output="out.jsonl"):
-    return ["extract", "in.jsonl", "--schema=schema.json", f"--output={output}", *flags]
-
-
-def extract(*flags, **output):
-    return CliRunner().invoke(app, arguments(*flags, **output), catch_exceptions=False)
-
-
-def write_texts(*texts):
-    Path("in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-
-
-def read_rows():
-    return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
-
-
-def read_table(name):
-    if name.endswith(".csv"):
-        with Path(name).open(newline="") as file:
-            return list(csv.DictReader(file))
-    header, *rows = openpyxl.load_workbook(name).active.iter_rows()
-    assert all(cell.data_type != "f" for row in rows for cell in row)
-    return [{name.value: cell.value for name, cell in zip(header, row, strict=True)} for row in rows]
 
 
 def test_rows_are_in_order_with_evidence_and_a_failure_spoils_no_other(model):
@@ -95,7 +27,11 @@ def test_rows_are_in_order_with_evidence_and_a_failure_spoils_no_other(model):
         "id": 1,
         "value": {"name": "Ada", "total": None, "items": []},
         "evidence": [
-            {"pointer": "/name", "confidence": 0.6, "span": {"start": 11, "end": 14, "text": "Ada"}},
+            {
+                "pointer": "/name",
+                "confidence": 0.6,
+                "span": {"start": 11, "end": 14, "text": "Ada", "context": "Dear Name: Ada!"},
+            },
             {"pointer": "/total", "confidence": 0.99, "span": None},
         ],
         "error": None,
@@ -111,12 +47,16 @@ def test_text_stays_text_in_a_spreadsheet(model):
         assert extract(output=name).exit_code == 0
 
     first, second, third = read_table("out.xlsx")
-    assert first == {
+    assert {
+        name: cell
+        for name, cell in first.items()
+        if cell is not None and not name.endswith((".context", ".check"))
+    } == {
         "id": 1,
         **{"name": "=1+1", "name.confidence": 0.5, "name.source": "=1+1"},
         **{"total": -5, "total.confidence": 0.5, "total.source": "-5"},
         "items": '[{"what": "tea", "count": 2}, {"what": "pie", "count": 1}]',
-        **{"items.confidence": 0.5, "items.source": "tea\n2\npie\n1", "error": None},
+        **{"items.confidence": 0.5, "items.source": "tea\n2\npie\n1"},
     }
     assert second["name"] == "007_x0007_" and "cut to Excel's" in third["error"]
     first, _, _ = read_table("out.csv")
@@ -144,8 +84,8 @@ def test_the_report_gives_fields_a_threshold_and_misses(model):
     for part in (
         "1 labels match no",
         "no label has them: items.",
-        "confidence of 0.6 or more",
-        "2 of 4 (50%)",
+        "every value right: 0 of 3",
+        "No confidence gives a precision of 1.0",
         "3  total: 7, but the label has 8",
     ):
         assert part in report
@@ -226,7 +166,7 @@ def test_a_class_is_imported_from_the_current_folder(model):
     )
     write_texts("Total: 5")
     assert extract("--schema=my_records:Bill", output="out.csv").exit_code == 0
-    names = [name for name in read_table("out.csv")[0] if not name.endswith((".confidence", ".source"))]
+    names = [name for name in read_table("out.csv")[0] if name.rpartition(".")[2] not in DETAILS]
     assert names == ["id", "total", "value.id", "shop.city", "shop.parent", "error"]
 
 
@@ -253,3 +193,55 @@ def test_what_cannot_work_is_refused_before_any_request(model, flag, cause):
     result = extract(flag)
     assert (result.exit_code, model.bodies, Path("notes.csv").read_text()) == (2, [], "mine")
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("output", "items"), [("out.csv", ["out.items.csv"]), ("out.xlsx", ["out.xlsx", "items"])]
+)
+def test_line_items_are_rows_joined_by_any_column(model, output, items):
+    Path("in.csv").write_text("Ref,Subject,Body,total\nA7,Name: Ada,- tea 2 - pie 1,9\nB8,,- jam,\n")
+    flags = ["--column=subject", "--column=body", "--id-column=ref", "--keep=total", "--keep=Subject"]
+    assert extract(*flags, output=output, source="in.csv").exit_code == 0
+
+    assert sorted(body["messages"][-1]["content"] for body in model.bodies) == [
+        "body: - jam",
+        "subject: Name: Ada\nbody: - tea 2 - pie 1",
+    ]
+    first = read_table(output)[0]
+    assert (first["id"], first["input.total"], first["Subject"], first["name.context"]) == (
+        "A7",
+        "9",
+        "Name: Ada",
+        "subject: Name: Ada",
+    )
+    rows = [
+        (row["id"], int(row["items.line"]), row["what"], row["what.source"]) for row in read_table(*items)
+    ]
+    assert rows == [("A7", 1, "tea", "tea"), ("A7", 2, "pie", "pie"), ("B8", 1, "jam", "jam")]
+    assert (
+        "has no column 'Nothing'" in extract(*flags, "--keep=Nothing", output=output, source="in.csv").stderr
+    )
+
+
+def test_a_workbook_has_real_dates_widths_and_a_filter(model):
+    schema = {"properties": {"name": {"type": ["string", "null"], "format": "date"}}}
+    Path("schema.json").write_text(json.dumps(schema))
+    write_texts("Name: 2026-03-14", "Name: 1850-01-02")
+    extract(output="out.xlsx")
+    sheet = openpyxl.load_workbook("out.xlsx").active
+    assert (sheet["B2"].value, sheet["B3"].value) == (datetime.datetime(2026, 3, 14), "1850-01-02")
+    assert (sheet.auto_filter.ref, sheet.column_dimensions["B"].width) == (sheet.dimensions, 12)
+
+
+def test_a_value_that_the_server_touched_is_marked_with_the_reason(model):
+    model.interventions = [{"pointer": "/total", "kind": "mismatch", "original": '"1.5 million"'}]
+    write_texts("Total: 1")
+    assert "intervention: 1 mismatch" in extract(output="out.csv").stdout
+    assert 'first wrote "1.5 million"' in read_table("out.csv")[0]["total.intervention"]
+
+
+def test_records_are_not_reused_for_other_weights(model):
+    write_texts("Name: Ada")
+    for model.weights in ("first", "first", "second"):
+        extract()
+    assert len(model.bodies) == 2

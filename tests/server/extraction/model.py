@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from contextlib import closing
 
 from formwork.server.errors import ApiError
 from formwork.server.extraction.clients import Client
@@ -30,6 +31,9 @@ class Model:
     def __init__(self, context=100_000, sees_images=True):
         self.context = context
         self.sees_images = sees_images
+        self.weights = "first"
+        self.interventions = []
+        self.finds_passages = True
         self.bodies = []
         self.before_reply = lambda text: None
 
@@ -50,13 +54,17 @@ class Model:
         choice = {
             "message": {"content": json.dumps(value)},
             "finish_reason": "length" if cut_off else "stop",
-            "evidence": evidence,
+            "evidence": evidence if self.finds_passages else [item | {"span": None} for item in evidence],
+            "interventions": self.interventions,
         }
         return {"choices": [choice], "usage": {"completion_tokens": body["max_tokens"], "total_tokens": size}}
 
     def record(self, document, schema=SCHEMA, **task):
-        extractor = Extractor(Task(RecordSchema(schema), **task), Client(self.answer, self.context), 4)
-        return asyncio.run(extractor.record(document))
+        extractor = Extractor(
+            Task(RecordSchema(schema), **task), Client(self.answer, self.context, self.sees_images), 4
+        )
+        with closing(extractor):
+            return asyncio.run(extractor.record(document))
 
 
 def read(text):

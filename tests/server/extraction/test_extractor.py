@@ -52,6 +52,20 @@ def test_parts_give_the_record_that_the_whole_would(kinds, separator, context):
             )
 
 
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.sampled_from(["- tape 1", "- tape 1", "- tape 2", "- saw", "...."]), min_size=60, max_size=300
+    ),
+    st.integers(400, 900),
+    st.booleans(),
+)
+def test_every_line_that_the_document_repeats_is_kept(lines, context, with_spans):
+    (model := Model(context)).finds_passages = with_spans
+    text = "\n".join(lines)
+    assert model.record(Document("a", text)).value == read(text)[0]
+
+
 def test_the_most_confident_value_wins_and_null_loses_to_any():
     model = Model(context=600)
     text = f"Name: Ada\nTotal: 1!\n{FILLER}Total: 2!!!\n{FILLER}Total: 3!!\n- tea 1\n{FILLER}- tea 1"
@@ -73,6 +87,7 @@ def test_the_most_confident_value_wins_and_null_loses_to_any():
 def test_the_merged_record_is_valid(schema, kept):
     record = Model(context=600).record(Document("a", f"- a 1\n{FILLER}- b 2!!\n{FILLER}- a 1!"), schema)
     assert [item["what"] for item in record.value["items"]] == kept
+    assert bool(record.error) == (len(kept) == 1)
     assert [item.span.text for item in record.evidence if item.pointer.endswith("what")] == kept
 
 
@@ -83,17 +98,19 @@ def test_a_reply_that_is_cut_off_is_split_if_its_text_is_long_and_else_an_error(
     assert record.value is None and "cut off at 2 tokens. Raise max_tokens" in record.error
 
 
-def test_images_are_sent_without_quotes_and_a_text_model_says_what_it_missed(tmp_path):
+def test_images_are_sent_without_quotes_and_a_row_names_those_that_were_refused(tmp_path):
     (path := tmp_path / "a.pdf").write_bytes(pdf("Name: Ada", None, None))
     record = (model := Model()).record(Document("a", path=path), quote=True)
     assert (record.value["name"], record.value["total"], record.error) == ("Ada", 2, None)
     assert ["quote" in json.dumps(body) for body in model.bodies] == [True, False]
 
-    record = Model(sees_images=False).record(Document("a", path=path))
-    assert record.value["name"] == "Ada" and "without 2 image(s): This model takes no" in record.error
-    path.write_bytes(pdf(None))
-    record = Model(sees_images=False).record(Document("a", path=path))
-    assert (record.value, record.error) == (None, "This model takes no images.")
+    def refuse_images(text):
+        if text.startswith("Total"):
+            raise ApiError("The image is too large.", "messages[1].content")
+
+    model.before_reply = refuse_images
+    record = model.record(Document("a", path=path))
+    assert record.value["name"] == "Ada" and "without 2 image(s): The image is too large" in record.error
 
 
 def test_a_refusal_that_every_document_would_get_ends_the_run():

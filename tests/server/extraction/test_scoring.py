@@ -3,7 +3,7 @@ import pytest
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.labelled import Labelled
 from formwork.server.extraction.records import ExtractionError, Record
-from formwork.server.extraction.scoring import Counts, Miss, Scorer, Threshold
+from formwork.server.extraction.scoring import Counts, Miss, Scorer
 
 
 def scored(*rows):
@@ -27,12 +27,11 @@ def test_values_are_right_wrong_invented_or_missed():
     assert max(scorer.misses, key=lambda miss: miss.confidence) == Miss(1, "a", "2", "3", 0.7)
 
 
-def test_the_threshold_is_the_lowest_that_holds_and_never_splits_a_tie():
-    outcomes = [(0.9, 1), (0.8, 0), (0.7, 1), (0.6, 1), (0.5, 1), (0.5, 0), (0.5, 0)]
-    scorer = scored(*[({"a": 1}, {"/a": confidence}, {"a": label}) for confidence, label in outcomes])
-    assert scorer.threshold(0.75) == Threshold(0.6, 0.75, 4)
-    assert scorer.threshold(1) == Threshold(0.9, 1, 1)
-    assert scored(({"a": 1}, {"/a": 1}, {"a": 2})).threshold(0.5) is None
+def test_a_document_is_right_or_passes_only_with_all_its_values():
+    sure, unsure = {"/a": 0.9, "/b": 0.9}, {"/a": 0.9, "/b": 0.2}
+    both = {"a": 1, "b": 2}
+    scorer = scored((both, sure, both), (both, unsure, both), ({"a": 1, "b": None}, sure, both))
+    assert (scorer.right_documents, scorer.documents_passing(0.5)) == (2, 2)
 
 
 def test_a_label_is_found_by_id_file_name_or_text():
@@ -40,6 +39,6 @@ def test_a_label_is_found_by_id_file_name_or_text():
     scorer = Scorer(labels)
     for document in (Document("in/a.txt"), Document(5, "Tea"), Document("other")):
         scorer.add(document, Record(id=document.id, value=1))
-    assert (scorer.documents, scorer.total.right, scorer.unused_labels) == (2, 2, labels[2:])
+    assert (scorer.documents, scorer.total.right, scorer.labels.unused) == (2, 2, labels[2:])
     with pytest.raises(ExtractionError, match="label one document differently"):
         Scorer([Labelled("1", 1, None, "x"), Labelled("2", "1", None, "y")])

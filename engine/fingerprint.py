@@ -1,0 +1,37 @@
+"""A digest of all that decides an engine's replies: its weights, adapters, template and settings."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from formwork.engine.options import EngineOptions
+from formwork.engine.weights.files import refusing
+from formwork.engine.weights.fingerprint import fingerprint_files, fingerprint_model
+from formwork.engine.weights.repository import Repository
+
+_CHANGE_REPLIES = ("dtype", "quantize", "kv_cache_dtype", "generation_config", "repair")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "formwork.json")
+
+
+def reply_settings(options: EngineOptions) -> dict[str, Any]:
+    """The settings that change a reply and are not at their defaults."""
+    return options.model_dump(include=set(_CHANGE_REPLIES), exclude_defaults=True)
+
+
+def reply_fingerprint(options: EngineOptions) -> str:
+    """It is the same wherever the files lie, and loads no model. Raises `ModelRefused`."""
+    adapters = {}
+    for name, path in options.adapters.items():
+        with refusing(path):
+            folder = Repository(path)
+            adapters[name] = fingerprint_files(folder, filter(folder.fetch_optional, _ADAPTER_FILES))
+    with refusing(str(options.chat_template)):
+        template = options.chat_template and Path(options.chat_template).read_bytes().hex()
+    described = [
+        fingerprint_model(options.model, options.revision),
+        adapters,
+        template,
+        reply_settings(options),
+    ]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,201 @@
+"""A three-way merge of a table: as it was last written, as the user has it now, and the new records.
+
+A cell is replaced only if it still holds what was last written there. Rows never move, so that a
+spreadsheet's formulas go on pointing at them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from formwork.server.extraction.output.layout import ERROR, ID, Row, Table
+
+Same = Callable[[Any, Any], bool]
+"""Whether a cell that was read from a file holds a value that was written to it."""
+
+
+@dataclass
+class Block:
+    """The rows that one id has in one table."""
+
+    id: str
+    digest: str | None
+    """Of the document's content, by which its rows follow it to another id."""
+    rows: list[Row]
+
+
+@dataclass
+class Sheet:
+    """A table as a file has it now."""
+
+    header: list[str]
+    rows: list[Row]
+
+
+@dataclass
+class Written:
+    """A table as Formwork last wrote it."""
+
+    header: list[str]
+    blocks: list[Block]
+
+
+@dataclass
+class Changes:
+    """What to do to a `Sheet`. Rows are named by their index in it."""
+
+    columns: list[str] = field(default_factory=list)
+    cells: dict[int, Row] = field(default_factory=lambda: defaultdict(dict))
+    appended: list[Row] = field(default_factory=list)
+    removed: set[int] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.columns or self.cells or self.appended or self.removed)
+
+
+class Update:
+    """The changes that bring a sheet up to date and keep the user's edits."""
+
+    def __init__(self, table: Table, sheet: Sheet, before: Written, new: Iterable[Block], same: Same) -> None:
+        self._table, self._sheet, self._same = table, sheet, same
+        # A column that the user deleted stays deleted.
+        known = {*sheet.header, *before.header}
+        self.changes = Changes(columns=[name for name in table.header if name not in known])
+        self._present = {*sheet.header, *self.changes.columns}
+        self._users_columns = set(sheet.header) - set(before.header) - set(table.header)
+        self.written = Written(list(dict.fromkeys([*before.header, *table.header])), [])
+        self.conflicts: list[str] = []
+        """The ids whose records have changed where the user had edited them."""
+        self.deleted: list[str] = []
+        """The ids whose row the user has deleted."""
+
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for index, row in enumerate(sheet.rows):
+            self._places[id_text(row.get(ID))].append(index)
+        blocks = _one_for_each_id(new)
+        earlier, vanished = _pair_blocks(blocks, _one_for_each_id(before.blocks))
+        places = {
+            block.id: self._places.pop(block.id.strip(), []) for block in [*earlier.values(), *vanished]
+        }
+        for block in blocks:
+            if old := earlier.get(block.id):
+                self._merge(old, block, places[old.id])
+            else:
+                self._add(block, self._places.pop(block.id.strip(), []))
+        taken = {block.id for block in [*blocks, *vanished]}
+        reused = {block.id for block in blocks}
+        for old in vanished:
+            name = old.id
+            while old.id in reused and name in taken:
+                name += " (earlier)"
+            taken.add(name)
+            self._rename(places[old.id], old.id, name)
+            self.written.blocks.append(Block(name, old.digest, old.rows))
+
+    def _add(self, new: Block, places: list[int]) -> None:
+        """A row that is there already is the user's, but for its empty cells and an earlier run's error."""
+        if len(places) == len(new.rows) == 1 and not self._table.name:
+            self._merge(Block(new.id, None, [{ERROR: self._sheet.rows[places[0]].get(ERROR)}]), new, places)
+        else:
+            self._merge(Block(new.id, None, []), new, places)
+
+    def _merge(self, old: Block, new: Block, places: list[int]) -> None:
+        self._rename(places, old.id, int(new.id) if _is_number(new.id) else new.id)
+        is_record = len(places) == len(old.rows) == len(new.rows) == 1 and not self._table.name
+        paired = {0: places[0]} if is_record else self._unedited(old.rows, places)
+        if old.rows and not places and not self._table.name:
+            self.deleted.append(new.id)
+        untouched = len(paired) == len(places) == len(old.rows) and not self._annotated(places)
+        only_grew = len(new.rows) >= len(old.rows) and all(map(_agree, old.rows, new.rows))
+        if not (is_record or untouched or (only_grew and (old.rows or not places))):
+            self.conflicts.append(new.id)
+            self.written.blocks.append(Block(new.id, new.digest, old.rows))
+            return
+        rows = list(new.rows)
+        for number, place in paired.items():
+            if number < len(rows):
+                rows[number] = self._merge_row(place, old.rows[number], rows[number])
+            else:
+                self.changes.removed.add(place)
+        self.changes.appended += rows[len(old.rows) :]
+        self.written.blocks.append(Block(new.id, new.digest, rows))
+
+    def _merge_row(self, place: int, old: Row, new: Row) -> Row:
+        """Returns what the row's cells were last written with."""
+        current, written, conflict = self._sheet.rows[place], dict(new), False
+        for first, group in self._table.groups.items():
+            names = [name for name in group if name in self._present and name != ID]
+            changed = [name for name in names if old.get(name) != new.get(name)]
+            edited = {name for name in names if not self._same(current.get(name), old.get(name))}
+            for name in changed:
+                # A column that is new describes the old value too, if that has not changed.
+                is_filled_in = name not in old and name not in edited and first not in changed
+                if (first in edited and not is_filled_in) or name in edited:
+                    written[name] = old.get(name)
+                    conflict |= name == first and not self._same(current.get(name), new.get(name))
+                else:
+                    self.changes.cells[place][name] = new.get(name)
+        if conflict:
+            self.conflicts.append(str(new[ID]))
+        return written
+
+    def _unedited(self, rows: list[Row], places: list[int]) -> dict[int, int]:
+        """The place of each of `rows` that the sheet still has, in whatever order it was sorted."""
+        paired, free = {}, list(places)
+        for number, row in enumerate(rows):
+            names = [name for name in row if name in self._present and name != ID]
+            for place in free:
+                if all(self._same(self._sheet.rows[place].get(name), row[name]) for name in names):
+                    paired[number] = place
+                    free.remove(place)
+                    break
+        return paired
+
+    def _annotated(self, places: list[int]) -> bool:
+        """Whether the user has written beside these rows, which would then stand beside other items."""
+        rows = self._sheet.rows
+        return any(
+            rows[place].get(name) not in (None, "") for place in places for name in self._users_columns
+        )
+
+    def _rename(self, places: list[int], old: str, new: str | int) -> None:
+        for place in places if old != str(new) else ():
+            self.changes.cells[place][ID] = new
+
+
+def _agree(old: Row, new: Row) -> bool:
+    return all(new[name] == cell for name, cell in old.items() if name in new and name != ID)
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 15 and str(int(text)) == text
+
+
+def id_text(cell: Any) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _one_for_each_id(blocks: Iterable[Block]) -> list[Block]:
+    """A sheet can't tell apart the documents that share an id, so they make one block."""
+    joined: dict[str, Block] = {}
+    for block in blocks:
+        joined.setdefault(block.id, Block(block.id, block.digest, [])).rows.extend(block.rows)
+    return list(joined.values())
+
+
+def _pair_blocks(new: list[Block], old: list[Block]) -> tuple[dict[str, Block], list[Block]]:
+    """The old block for each new id, and the old blocks that are left.
+
+    Content goes before id, since a row that is inserted in a table shifts the numbers of all below it.
+    """
+    earlier: dict[str, Block] = {}
+    left = {block.id: block for block in old}
+    for key in (lambda each: (each.id, each.digest), lambda each: each.digest, lambda each: each.id):
+        candidates: dict[Any, list[str]] = defaultdict(list)
+        for block in reversed(left.values()):
+            candidates[key(block)].append(block.id)
+        for block in new:
+            if block.id not in earlier and key(block) is not None and (ids := candidates.get(key(block))):
+                earlier[block.id] = left.pop(ids.pop())
+    return earlier, list(left.values())

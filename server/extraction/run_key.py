@@ -1,0 +1,33 @@
+"""What a saved record is valid for: the task, the model's weights, and the settings that change a reply."""
+
+import json
+
+from formwork.engine.errors import ModelRefused
+from formwork.engine.fingerprint import reply_fingerprint, reply_settings
+from formwork.server.extraction.clients import Server
+from formwork.server.extraction.extractor import Task
+from formwork.server.extraction.records import ExtractionError
+from formwork.server.extraction.saved import RunKey
+from formwork.server.settings import EngineSettings
+
+_IN_VERSION_1 = ("model", "dtype", "quantize", "lora", "chat_template", "generation_config")
+_UNKNOWN_TO_VERSION_1 = {"repair", "kv_cache_dtype"}
+
+
+def run_key(task: Task, settings: EngineSettings, server: Server | None) -> RunKey:
+    digest = task.digest()
+    if server:
+        name = json.dumps(server.model).encode()
+        return RunKey(
+            digest + name + json.dumps([server.fingerprint, server.context]).encode(), digest + name
+        )
+    try:
+        current = digest + json.dumps([reply_fingerprint(settings), settings.max_context]).encode()
+    except ModelRefused as error:
+        raise ExtractionError(str(error)) from None
+    if settings.revision or not _UNKNOWN_TO_VERSION_1.isdisjoint(reply_settings(settings)):
+        return RunKey(current)
+    named = {name: getattr(settings, name) for name in _IN_VERSION_1}
+    # Version 1 knew only `auto` and `off`. At temperature 0, any other is as good as `off`.
+    named["generation_config"] = "auto" if settings.generation_config == "auto" else "off"
+    return RunKey(current, digest + json.dumps(named).encode())
