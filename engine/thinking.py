@@ -42,6 +42,10 @@ class Thinking:
         thought = max(self.budget or 0, len(self.opening_tokens(vocabulary)))
         return thought + len(self.closing_tokens(vocabulary))
 
+    def is_too_costly(self, limit: int, vocabulary: Vocabulary) -> bool:
+        """Whether an empty block's markup alone would take over a quarter of `limit`."""
+        return replace(self, budget=0).most_tokens(vocabulary) > limit // 4
+
     def within(self, limit: int, vocabulary: Vocabulary) -> "Thinking":
         """The block, made to leave the answer half of `limit` unless its budget leaves `ANSWER_TOKENS`."""
         if self.budget is not None and self.most_tokens(vocabulary) + ANSWER_TOKENS <= limit:

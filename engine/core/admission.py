@@ -32,6 +32,11 @@ def fit_request(request: Request, info: RunnerInfo, vocabulary: Vocabulary) -> R
         raise InvalidRequest(message, "min_tokens")
     thinking = request.thinking
     if thinking and (request.close_on_length or needs_answer(request.constraint)):
+        if needs_answer(request.constraint) and thinking.is_too_costly(limit, vocabulary):
+            # A block that the prompt has opened is closed there, and one that it hasn't can't be opened.
+            closing = () if thinking.start else thinking.closing_tokens(vocabulary)
+            closed = replace(request, prompt=[*request.prompt, *closing], thinking=None)
+            return fit_request(closed, info, vocabulary)
         thinking = thinking.within(limit, vocabulary)
     return replace(request, max_tokens=limit, thinking=thinking)
 

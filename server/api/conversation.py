@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field
 
 from formwork.engine.request import Request
 from formwork.engine.thinking import ANSWER_TOKENS, needs_answer
-from formwork.grammar.constraints import Choice, Constraint, JsonSchema, Regex, Tool, ToolCalls
+from formwork.grammar.constraints import Choice, Constraint, Ebnf, JsonSchema, Lark, Regex, Tool, ToolCalls
 from formwork.server.api.constraints import GivenConstraint, Index, StructuredOutputs, schema_text
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.tools import Offer, ToolFields
@@ -134,6 +134,8 @@ class ConversationBody(GenerationBody, ToolFields):
                 return f"Answer with exactly one of these, and nothing else: {as_json(options)}"
             case Regex(pattern):
                 return f"Your whole answer must match this regular expression: {pattern}"
+            case Ebnf(grammar) | Lark(grammar):
+                return f"Your whole answer must follow this grammar:\n{grammar}"
         return ""
 
     def _whole_schema(self, schema: JsonSchema, lead: str = "Answer in") -> str:

@@ -27,7 +27,7 @@ _REPAIRS: tuple[tuple[Reshape, list[list[Json]]], ...] = (
     (history.without_system_role, [probes.FIRST_SYSTEM, probes.SYSTEM_WITH_TOOL_LOOP]),
     (history.with_one_system_turn, [probes.LATER_SYSTEMS]),
     (history.with_runs_joined, [probes.REPEATED_ROLES]),
-    (history.with_user_first, [probes.ASSISTANT_FIRST, probes.ONLY_SYSTEM]),
+    (history.with_user_first, [probes.ASSISTANT_FIRST, probes.CALL_FIRST, probes.ONLY_SYSTEM]),
     (history.with_one_call_a_turn, [probes.TWO_CALLS]),
     (history.with_text_before_calls, [probes.TEXT_BESIDE_CALL]),
     (history.with_turns_alternating, [probes.TEXT_BESIDE_CALL, probes.USER_AFTER_RESULT]),

@@ -91,6 +91,8 @@ class DecisionBody(ClosedWire):
         min_length=1, max_length=limits.QUESTIONS, fail_fast=True
     )
     cache_salt: str = Field("", max_length=1024)
+    user: str = ""
+    """Users share no cached prefix."""
 
     @field_validator("questions")
     @classmethod

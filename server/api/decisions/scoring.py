@@ -18,6 +18,7 @@ from formwork.server.api.decisions.body import DecisionBody, Option, Question, a
 from formwork.server.api.translator import Context
 from formwork.server.body import Json
 from formwork.server.prompts.prompter import Conversation
+from formwork.server.tenants import end_user
 
 EMPTY_STATE = "N/A"
 _PRIOR_WEIGHT = 0.5
@@ -52,6 +53,7 @@ class Decision:
                     score_from=len(prompt),
                     adapter=self._context.adapter(self._body.model),
                     cache_salt=self._body.cache_salt,
+                    user=end_user({"user": self._body.user}),
                 )
 
     def reply(self, finishes: Sequence[Finish]) -> Json:

@@ -8,6 +8,7 @@ from openai.types.responses import Response
 
 from tests.engine.scripted import encode, says, text_of
 from tests.server.scripting import (
+    CHAT,
     CITY,
     HELLO,
     THINKS_AND_CALLS,
@@ -117,3 +118,82 @@ def test_responses_has_a_reasoning_item_that_works_as_history(thinker):
     ) as stream:
         assert "response.reasoning_text.delta" in [event.type for event in stream]
     assert "<think>Greet them.</think>Hello.<|im_end|>" in thinker.prompt
+
+
+RAMBLING = "Let me see. " * 400
+SHAPES = {
+    "schema": {"response_format": json_format(CITY)},
+    "choice": {"guided_choice": ['{"city": "Oslo"}', "Bern"]},
+    "tool": {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False},
+}
+
+
+def rambles(server, answer):
+    """The model never ends its thinking by itself."""
+    thinks, answers = says(RAMBLING, after=OPEN), says(answer, after="</think>\n\n")
+    server.runner.script = lambda context: (answers if b"</think>" in text_of(context) else thinks)(context)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"max_tokens": 256}, False),
+        ({"max_tokens": 512}, True),
+        ({"max_tokens": 80, "enable_thinking": True}, True),
+        ({"max_tokens": 80, "thinking_budget": 10_000}, True),
+    ],
+)
+def test_thinking_ends_in_time_for_a_constrained_answer(thinker, shape, fields, thinks):
+    rambles(thinker, CALL if shape == "tool" else '{"city": "Oslo"}')
+    choice = thinker.choice(**SHAPES[shape], **fields)
+    message = choice["message"]
+    answer = message["tool_calls"][0]["function"]["arguments"] if shape == "tool" else message["content"]
+    assert (answer, "reasoning_content" in message) == ('{"city": "Oslo"}', thinks)
+    assert choice["finish_reason"] != "length"
+
+
+def test_without_a_constraint_thinking_may_use_the_whole_limit(thinker):
+    rambles(thinker, "Oslo")
+    choice = thinker.choice(max_tokens=20)
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"response_format": json_format(CITY)}, '"required":["city"]'),
+        ({"guided_choice": ["Bern", "Oslo"]}, '["Bern", "Oslo"]'),
+        ({"guided_regex": "Os+lo"}, "Os+lo"),
+        ({"guided_grammar": 'start: "Oslo"'}, 'start: "Oslo"'),
+    ],
+)
+def test_only_a_model_that_thinks_is_shown_its_constraint(thinker, fields, text):
+    def is_shown(**more):
+        thinker.choice(**fields, **more, max_tokens=1)
+        return text in thinker.prompt
+
+    assert is_shown(enable_thinking=True)
+    assert not is_shown(enable_thinking=False) and not is_shown(enable_thinking=True, show_schema=False)
+
+
+@pytest.mark.parametrize(("setting", "ending", "other"), [("off", CLOSED, OPEN), ("on", OPEN, CLOSED)])
+def test_the_servers_default_holds_on_each_route_until_a_request_says_otherwise(setting, ending, other):
+    with scripted_server(THINKS_AND_CALLS, thinking=setting) as server:
+        for path, field in (CHAT, "messages"), ("/v1/responses", "input"), ("/v1/messages", "messages"):
+            server.post(path, **{field: HELLO}, max_tokens=1)
+            assert server.prompt.endswith(ending)
+            server.post(path, **{field: HELLO}, max_tokens=1, enable_thinking=setting == "off")
+            assert server.prompt.endswith(other)
+
+
+def test_a_template_gets_the_nearest_effort_that_it_takes_and_keeps_its_default_system_prompt():
+    lead = """
+    {%- set effort = reasoning_effort | default('xhigh') %}
+    {%- if effort not in ('low', 'medium', 'xhigh') %}{{ raise_exception('Unknown effort') }}{% endif %}
+    {{- 'Effort: ' + effort }}
+    {%- if messages[0].role != 'system' %}{{ '<|im_start|>system\\nThink first.<|im_end|>\\n' }}{% endif %}"""
+    with scripted_server(lead + THINKS_AND_CALLS) as server:
+        for asked, given in ("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh"):
+            server.choice(reasoning_effort=asked, response_format=json_format(CITY), max_tokens=1)
+            assert server.prompt.startswith(f"Effort: {given}<|im_start|>system\nThink first.\n\nAnswer in")

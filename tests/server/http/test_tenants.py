@@ -85,6 +85,16 @@ def test_users_share_the_system_turn_and_tools_and_no_more(shared, path, naming)
     assert cached(shared, path, system, bearer("red"), **naming("ann")) > public + 20
 
 
+def test_decisions_are_cached_for_each_key_and_user(server):
+    def computed(key, user):
+        body = {"state": SECRET * 3, "questions": {"q": {"type": "choice", "criteria": {"yes": None}}}}
+        reply = server.http.post("/v1/systemone", json=body | {"user": user}, headers=bearer(key))
+        return reply.json()["usage"]["input_tokens"]
+
+    first, again = computed("red", "ann"), computed("red", "ann")
+    assert min(first, computed("red", "bob"), computed("blue", "ann")) > again + 100
+
+
 def test_truncation_does_not_make_a_users_text_shared(shared):
     ask = {"system": "Cut. " * 40, "headers": bearer("red"), "truncate_prompt_tokens": 24}
     assert [cached(shared, CHAT, user=name, **ask) for name in ("ann", "bob", "ann")] == [0, 0, 20]

@@ -54,6 +54,12 @@ CONVERSATIONS = {
     ],
     "two rounds": [ASK, CALL, result("Tromsø"), turn("assistant", "Once more.", "Bodø"), result("Bodø")],
     "a user after a result": [ASK, CALL, result("Tromsø"), AGAIN],
+    "a result without its call": [SYSTEM, result("Tromsø"), SAID, AGAIN],
+    "a call without its result": [ASK, turn("assistant", "", "Tromsø", "Bodø"), result("Bodø")],
+    "an interrupted call": [ASK, CALL, AGAIN],
+    "a late result": [ASK, CALL, AGAIN, SAID, result("Tromsø")],
+    "a reminder before a result": [SYSTEM, ASK, CALL, turn("system", "Now use Kelvin."), result("Tromsø")],
+    "a window that starts with a call": [SYSTEM, CALL, result("Tromsø")],
 }
 
 

@@ -96,6 +96,13 @@ def test_with_thinking_off_a_block_is_closed_at_once(ministral, gpt_oss, off):
         assert server.reply(guided_choice=["Oslo"], **off) == (None, "Oslo", [])
 
 
+@pytest.mark.parametrize("fields", [{}, {"enable_thinking": True}])
+def test_a_tiny_limit_is_not_spent_on_an_empty_block(ministral, gemma, gpt_oss, fields):
+    for server, start in ((ministral, "[THINK]"), (gemma, "<|channel>thought\n"), (gpt_oss, "")):
+        server.say(f"{start}Well")
+        assert server.reply(guided_choice=["In Oslo"], max_tokens=4, **fields) == (None, "In Oslo", [])
+
+
 def test_a_budget_ends_the_block_with_its_markup(gpt_oss):
     gpt_oss.say("They ask\n<|end|><|start|>assistant<|channel|>final<|message|>Oslo")
     assert gpt_oss.reply(thinking_token_budget=2) == ("They ask", "Oslo", [])
