@@ -27,7 +27,7 @@ class Checkpoint(Protocol):
     revision: str | None
     """The commit on the hub at which its other files are to be fetched."""
     config: PreTrainedConfig
-    """The language model's. Like the tokenizer, it is there before any safetensors are downloaded."""
+    """The language model's. Like the tokenizer, it is there before any weights are downloaded."""
     outer_config: PreTrainedConfig
     """The multimodal model's, or else `config` itself."""
     trust_remote_code: bool
@@ -49,7 +49,7 @@ class Checkpoint(Protocol):
         """The shape of each of the language model's weights, by the config alone."""
 
     def inspect(self) -> dict[str, float]:
-        """Refuses what the files' headers rule out, without downloading any safetensors.
+        """Refuses what the files' headers rule out, without downloading any weights.
 
         Returns how many bits a weight takes in each quantized matrix, by the matrix's name.
         """

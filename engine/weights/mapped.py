@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from formwork.engine.weights.files import Unreadable
+from formwork.engine.weights.repository import Repository
 
 
 class StoredTensor(Protocol):
@@ -49,6 +50,19 @@ class FileTensor:
                 file.fileno(), skipped + self.size, access=mmap.ACCESS_COPY, offset=self.offset - skipped
             )
         return torch.frombuffer(pages, dtype=self.dtype, offset=skipped).view(self.shape)
+
+
+@dataclass(frozen=True)
+class HubTensor(FileTensor):
+    """A tensor of a file that is not downloaded. `path` is the file's name in the repository."""
+
+    repository: Repository
+
+    def __call__(self) -> Tensor:
+        data = self.repository.read(self.path.as_posix(), self.offset, self.size)
+        if len(data) < self.size:
+            raise Unreadable(f"{self.path.name} is cut short")
+        return torch.frombuffer(bytearray(data), dtype=self.dtype).view(self.shape)
 
 
 def check_complete(path: Path, tensors: dict[str, FileTensor]) -> None:

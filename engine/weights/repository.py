@@ -3,11 +3,20 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    hf_hub_download,
+    hf_hub_url,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.files import Unreadable
@@ -59,6 +68,26 @@ class Repository:
             return self.fetch(file)
         except (Unreadable, EntryNotFoundError):
             return None
+
+    def read(self, file: str, start: int, size: int) -> bytes:
+        """A part of a file on the hub, which is shorter than `size` where the file ends."""
+        url = hf_hub_url(self.name, file, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        ) as response:
+            if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return b""
+            hf_raise_for_status(response)
+            # A proxy may ignore the range, and send the file from its start.
+            position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk[max(start - position, 0) :]
+                position += len(chunk)
+                if len(data) >= size:
+                    break
+        return bytes(data[:size])
 
     def fetch_all(self, patterns: list[str]) -> Path:
         """Returns the folder in which the files lie."""

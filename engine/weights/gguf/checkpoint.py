@@ -5,13 +5,12 @@ from functools import cached_property
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
 from formwork.engine.families import GGUF_FORMATS
-from formwork.engine.weights import ggml
 from formwork.engine.weights.files import Unreadable, refusing
-from formwork.engine.weights.fingerprint import fingerprint_model
-from formwork.engine.weights.gguf.header import DENSE_TYPES, read_header
-from formwork.engine.weights.gguf.locating import locate
+from formwork.engine.weights.fingerprint import fingerprint_files
+from formwork.engine.weights.gguf.header import DENSE_TYPES, preview_header, read_header
+from formwork.engine.weights.gguf.locating import find_files, locate
 from formwork.engine.weights.gguf.metadata import Metadata
-from formwork.engine.weights.gguf.tensors import find_weights
+from formwork.engine.weights.gguf.tensors import find_weights, quantized_bits
 from formwork.engine.weights.gguf.tokenizer import build_tokenizer, stop_tokens
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
 
@@ -27,11 +26,11 @@ SAMPLING_KEYS = {
 class GgufCheckpoint(LazyCheckpoint):
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
-        paths = locate(name, revision)
-        headers = [read_header(path) for path in paths]
+        self._repository, self._files = find_files(name, revision)
+        headers = [preview_header(self._repository, file) for file in self._files]
         tensors = {name: tensor for _, table in headers for name, tensor in table.items()}
         self._metadata = metadata = Metadata(headers[0][0], tensors)
-        _check_kind(metadata, len(paths))
+        _check_kind(metadata, len(headers))
         self._format = GGUF_FORMATS[metadata.architecture]
         self.config = self.outer_config = AutoConfig.for_model(**self._format.config(metadata))
         self.config.name_or_path = name
@@ -40,13 +39,12 @@ class GgufCheckpoint(LazyCheckpoint):
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint_model(self.name, self.revision)
+        with refusing(self.name):
+            return fingerprint_files(self._repository, self._files)
 
     def inspect(self) -> dict[str, float]:
-        """Every weight is given the mean size of the file's. Types that no kernel reads take 16 bits."""
-        sizes = [(each.count, each) for each in self._metadata.tensors.values()]
-        bits = sum(8 * each.data.size if each.type in ggml.READERS else 16 * count for count, each in sizes)
-        return dict.fromkeys(self.shapes, bits / sum(count for count, _ in sizes)) if self.quantized else {}
+        with refusing(self.name):
+            return quantized_bits(self._metadata.tensors, self._format, self.config, self.shapes)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -63,7 +61,9 @@ class GgufCheckpoint(LazyCheckpoint):
         )
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
-        return find_weights(self._metadata.tensors, self._format, self.config, self.shapes)
+        tables = [read_header(path)[1] for path in locate(self.name, self.revision)]
+        tensors = {name: tensor for table in tables for name, tensor in table.items()}
+        return find_weights(tensors, self._format, self.config, self.shapes)
 
 
 def _check_kind(metadata: Metadata, parts: int) -> None:

@@ -5,9 +5,11 @@
 
 import mmap
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import gguf
 import torch
@@ -15,8 +17,9 @@ from gguf import GGMLQuantizationType, GGUFValueType
 
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.gguf.locating import MAGIC
-from formwork.engine.weights.mapped import FileTensor, check_complete
+from formwork.engine.weights.mapped import FileTensor, HubTensor, check_complete
 from formwork.engine.weights.quantized import GgmlMatrix, Matrix
+from formwork.engine.weights.repository import Repository
 
 DENSE_TYPES = {
     GGMLQuantizationType.F32: torch.float32,
@@ -37,6 +40,9 @@ NUMBER_FORMATS = {
     GGUFValueType.BOOL: "?",
 }
 LENGTH = struct.Struct("<Q")
+FIRST_PREVIEW_BYTES = 4 << 20
+MAX_PREVIEW_BYTES = 256 << 20
+"""Gemma 4's header, with 262,144 tokens and their merges, takes 16 MB."""
 
 
 @dataclass(frozen=True)
@@ -61,39 +67,69 @@ class GgufTensor:
         return replace(self, data=replace(self.data, offset=offset, shape=tuple(shape)))()
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
+Header: TypeAlias = tuple[dict[str, Any], dict[str, GgufTensor]]
+"""The metadata, and the tensors by their names."""
+NewTensor: TypeAlias = Callable[[int, torch.dtype, tuple[int, ...]], FileTensor]
+
+
+def read_header(path: Path) -> Header:
     with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise Unreadable(f"{path.name} is not a GGUF file")
+        _check_magic(path, file.read(len(MAGIC)))
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                metadata, entries, end = _Parser(data).header()
-            except (struct.error, KeyError, OverflowError, RecursionError):
-                raise Unreadable(f"{path.name} is cut short or damaged within its header") from None
+            if not (header := _parse(data, partial(FileTensor, path))):
+                raise Unreadable(f"{path.name} is cut short or damaged within its header")
+    check_complete(path, {name: tensor.data for name, tensor in header[1].items()})
+    return header
+
+
+def preview_header(repository: Repository, file: str) -> Header:
+    """The header of a file that need not be downloaded. Nothing states a header's length in advance."""
+    if path := repository.at_hand(file):
+        return read_header(path)
+    path, data = Path(file), b""
+    while len(data) < MAX_PREVIEW_BYTES and (
+        more := repository.read(file, len(data), len(data) or FIRST_PREVIEW_BYTES)
+    ):
+        data += more
+        _check_magic(path, data)
+        if header := _parse(data, partial(HubTensor, path, repository=repository)):
+            return header
+    raise Unreadable(f"{path.name} is cut short or damaged within its header")
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if not start.startswith(MAGIC):
+        raise Unreadable(f"{path.name} is not a GGUF file")
+
+
+def _parse(data: mmap.mmap | bytes, new_tensor: NewTensor) -> Header | None:
+    """None if the data holds no whole header."""
+    try:
+        metadata, entries, end = _Parser(data).header()
+    except (struct.error, KeyError, OverflowError, RecursionError):
+        return None
     start = end + -end % metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    tensors = {
-        name: _tensor(path, name, shape, kind, start + offset) for name, shape, kind, offset in entries
+    return metadata, {
+        name: _tensor(new_tensor, name, shape, kind, start + offset) for name, shape, kind, offset in entries
     }
-    check_complete(path, {name: tensor.data for name, tensor in tensors.items()})
-    return metadata, tensors
 
 
-def _tensor(path: Path, name: str, shape: tuple[int, ...], kind: int, offset: int) -> GgufTensor:
+def _tensor(new_tensor: NewTensor, name: str, shape: tuple[int, ...], kind: int, offset: int) -> GgufTensor:
     if kind not in gguf.GGML_QUANT_SIZES:
         raise Unreadable(f"the tensor {name} has ggml's type {kind}, which the gguf package doesn't know")
     ggml_type = GGMLQuantizationType(kind)
     if ggml_type in DENSE_TYPES:
-        return GgufTensor(FileTensor(path, offset, DENSE_TYPES[ggml_type], shape), ggml_type)
+        return GgufTensor(new_tensor(offset, DENSE_TYPES[ggml_type], shape), ggml_type)
     if ggml_type not in gguf.quants._type_traits:
         raise Unreadable(f"the tensor {name} has the type {ggml_type.name}, which is not supported")
     if shape[-1] % gguf.GGML_QUANT_SIZES[ggml_type][0]:
         raise Unreadable(f"the rows of the tensor {name} are not whole blocks of {ggml_type.name}")
     in_bytes = gguf.quant_shape_to_byte_shape(shape, ggml_type)
-    return GgufTensor(FileTensor(path, offset, torch.uint8, in_bytes), ggml_type)
+    return GgufTensor(new_tensor(offset, torch.uint8, in_bytes), ggml_type)
 
 
 class _Parser:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data, self._position = data, len(MAGIC)
 
     def header(self) -> tuple[dict[str, Any], list[tuple], int]:

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from formwork.engine.families.spec.gguf import NAMES, GgufFormat
+from formwork.engine.weights import ggml
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.gguf.header import GgufTensor
 from formwork.engine.weights.lazy import Experts, Reader
@@ -29,36 +31,70 @@ PARAMETER = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?
 TENSOR = re.compile(r"(?:blk\.(\d+)\.)?([^.]*)(.*)")
 
 
+class Source(NamedTuple):
+    """Where a parameter is stored: in some rows of the concatenation of these tensors."""
+
+    tensors: list[GgufTensor]
+    rows: slice
+    holds_experts: bool
+
+
 def find_weights(
     tensors: dict[str, GgufTensor],
     layout: GgufFormat,
     config: PreTrainedConfig,
     shapes: dict[str, tuple[int, ...]],
 ) -> dict[str, Reader | Experts]:
+    weights: dict[str, Reader | Experts] = {}
+    for name, source in _match(tensors, layout, config, shapes).items():
+        restore = partial(_restore, layout, config, name)
+        if source.holds_experts:
+            weights[name] = Experts(shapes[name][0], partial(_read_expert, source.tensors, restore))
+        else:
+            weights[name] = partial(_read, source.tensors, source.rows, shapes[name], restore)
+    return weights
+
+
+def quantized_bits(
+    tensors: dict[str, GgufTensor],
+    layout: GgufFormat,
+    config: PreTrainedConfig,
+    shapes: dict[str, tuple[int, ...]],
+) -> dict[str, float]:
+    """The bits of a weight in each matrix of a type that the kernels read. This reads no tensor."""
+    return {
+        name: 8 * sum(each.data.size for each in source.tensors) / sum(each.count for each in source.tensors)
+        for name, source in _match(tensors, layout, config, shapes).items()
+        if all(each.type in ggml.READERS for each in source.tensors)
+    }
+
+
+def _match(
+    tensors: dict[str, GgufTensor],
+    layout: GgufFormat,
+    config: PreTrainedConfig,
+    shapes: dict[str, tuple[int, ...]],
+) -> dict[str, Source]:
     """Every tensor must be accounted for: one that is left over, such as a scale, would change the model."""
     names = {name: _gguf_name(name, {**NAMES, **layout.names}) for name in shapes}
     rows = {names[name]: shape[0] for name, shape in shapes.items()}
     unused = dict(tensors)
-    weights: dict[str, Reader | Experts] = {}
+    found = {}
     for name, shape in shapes.items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
         sources, part = _sources(names[name], tensors, rows)
         for source in sources:
             unused.pop(source, None)
-        stored = [tensors[source] for source in sources]
-        restore = partial(_restore, layout, config, name)
-        if "_exps.weight" in names[name]:
-            if any(tensor.data.shape[:-2] != shape[:1] for tensor in stored):
-                raise Unreadable(f"its tensor {sources[0]} doesn't hold {shape[0]} experts")
-            weights[name] = Experts(shape[0], partial(_read_expert, stored, restore))
-        else:
-            weights[name] = partial(_read, stored, part, shape, restore)
+        stored, holds_experts = [tensors[source] for source in sources], "_exps.weight" in names[name]
+        if holds_experts and any(tensor.data.shape[:-2] != shape[:1] for tensor in stored):
+            raise Unreadable(f"its tensor {sources[0]} doesn't hold {shape[0]} experts")
+        found[name] = Source(stored, part, holds_experts)
     for name in unused:
         layer, stem, _ = _split(TENSOR, name)
         if stem not in layout.spare and int(layer or 0) < config.num_hidden_layers:
             raise Unreadable(f"its tensor {name} has no place in a {config.model_type} model")
-    return weights
+    return found
 
 
 def _gguf_name(parameter: str, names: dict[str, str]) -> str:

@@ -48,7 +48,6 @@ class CompressedTensors:
             "weight": "values",
             "weight_packed": "values",
             "weight_scale": "scales",
-            "scale": "scales",
             "weight_zero_point": "zeros",
             "weight_g_idx": "groups",
             "weight_shape": "shape",

@@ -116,6 +116,7 @@ def check_keys(section: Mapping[str, Any], known: Collection[str]) -> None:
 def _split(key: str) -> tuple[str, str]:
     """The name of the plain weight, and the tensor's ending."""
     if match := STACK.fullmatch(key):
-        return match[1], match[2] or "weight"
+        # A stack's "scale" is renamed, since other modules have weights of that name.
+        return match[1], "weight_scale" if match[2] == "scale" else match[2] or "weight"
     module, _, ending = key.rpartition(".")
     return f"{module}.weight", ending

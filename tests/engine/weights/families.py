@@ -1,9 +1,8 @@
-"""A tiny model of each family that is read from GGUF, and what llama.cpp's converter says of it."""
+"""A tiny model of each family that is read from GGUF."""
 
-import torch
-from transformers import ROPE_INIT_FUNCTIONS, LlamaConfig
+from copy import deepcopy
 
-from tests.engine.weights.models import EXPERTS, QWEN_EXPERTS
+from tests.engine.weights.models import EXPERTS, QWEN_EXPERTS, language_model, multimodal_model
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -63,132 +62,46 @@ PHI = {
     "sliding_window": 9,
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
-
-
-def llama3_divisors(rope, head_dim):
-    config = LlamaConfig(head_dim=head_dim, max_position_embeddings=131072, rope_parameters=dict(rope))
-    plain = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
-    return plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
-
-
-SAYS_EXPERTS = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 96}
-SAYS_YARN = {
-    "rope.scaling.type": "yarn",
-    "rope.scaling.factor": 16.0,
-    "rope.scaling.original_context_length": 16,
+GEMMA3 = {
+    "num_hidden_layers": 6,
+    "sliding_window": 7,
+    "query_pre_attn_scalar": 32,
+    "rope_parameters": GEMMA3_ROPE,
 }
-SAYS_MINISTRAL = SAYS_YARN | {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1}
-SAYS_QWEN35 = {
-    "full_attention_interval": 2,
-    "rope.freq_base": 1e5,
-    "rope.dimension_count": 8,
-    "rope.dimension_sections": [2, 1, 1, 0],
-    "ssm.conv_kernel": 4,
-    "ssm.state_size": 16,
-    "ssm.group_count": 2,
-    "ssm.time_step_rank": 6,
-    "ssm.inner_size": 96,
-}
-SAYS_GRANITE = {"embedding_scale": 12.0, "residual_scale": 0.25, "attention.scale": 0.5, "logit_scale": 3.0}
-SAYS_MAMBA = SAYS_GRANITE | {
-    "attention.head_count_kv": [0, 2],
-    "expert_shared_feed_forward_length": 96,
-    "rope.scaling.finetuned": False,
-    "ssm.conv_kernel": 4,
-    "ssm.state_size": 16,
-    "ssm.group_count": 1,
-    "ssm.time_step_rank": 2,
-    "ssm.inner_size": 128,
-}
-SAYS_GEMMA = {"attention.sliding_window": 7, "rope.freq_base": 1e6}
-SAYS_GEMMA4 = SAYS_GEMMA | {
-    "attention.sliding_window_pattern": [True, False] * 2,
-    "attention.key_length": 64,
-    "attention.key_length_swa": 32,
-    "final_logit_softcapping": 30.0,
-    "rope_freqs.weight": torch.tensor([1.0] * 8 + [1e30] * 24),
-}
-SAYS_PHI = {
-    "attention.sliding_window": 9,
-    "rope.dimension_count": 12,
-    "rope.scaling.original_context_length": 64,
-    "rope_factors_long.weight": torch.tensor(LONGROPE["long_factor"]),
-    "rope_factors_short.weight": torch.tensor(LONGROPE["short_factor"]),
-}
+GEMMA4_SMALL = {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+WITH_VISION = ("qwen3_vl", "qwen3_vl_moe")
 FAMILIES = {
-    "llama": (
-        "llama",
-        {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True},
-        "llama",
-        {"rope_freqs.weight": llama3_divisors(LLAMA3, 32)},
-    ),
-    "mistral": ("mistral", {"sliding_window": None, "tie_word_embeddings": True}, "llama", {}),
-    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL}, "mistral3", SAYS_MINISTRAL),
-    "mixtral": ("mixtral", EXPERTS, "llama", SAYS_EXPERTS | {"rope.freq_base": 1e6}),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4}, "smollm3", {"rope.freq_base": 2e6}),
-    "qwen2": ("qwen2", {"rope_parameters": YARN}, "qwen2", SAYS_YARN),
-    "qwen3": ("qwen3", {}, "qwen3", {}),
-    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}, "qwen3moe", SAYS_EXPERTS),
-    "qwen3_5": ("qwen3_5_text", QWEN35, "qwen35", SAYS_QWEN35),
-    "qwen3_5_moe": (
-        "qwen3_5_moe_text",
-        QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
-        "qwen35moe",
-        SAYS_QWEN35 | SAYS_EXPERTS | {"expert_shared_feed_forward_length": 32},
-    ),
-    "granite": ("granite", GRANITE, "granite", SAYS_GRANITE),
-    "granite_moe": ("granitemoe", GRANITE | EXPERTS, "granitemoe", SAYS_GRANITE | SAYS_EXPERTS),
-    "granite4_h": ("granitemoehybrid", GRANITE4 | DENSE | HYBRID, "granitehybrid", SAYS_MAMBA),
-    "granite4_h_moe": (
-        "granitemoehybrid",
-        GRANITE4 | EXPERTS | HYBRID,
-        "granitehybrid",
-        SAYS_MAMBA | SAYS_EXPERTS,
-    ),
-    "gemma3": (
-        "gemma3_text",
-        {
-            "num_hidden_layers": 6,
-            "sliding_window": 7,
-            "query_pre_attn_scalar": 32,
-            "rope_parameters": GEMMA3_ROPE,
-        },
-        "gemma3",
-        SAYS_GEMMA | {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0},
-    ),
-    "gemma4": (
-        "gemma4_text",
-        GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
-        "gemma4",
-        SAYS_GEMMA4
-        | {"embedding_length_per_layer_input": 32, "attention.shared_kv_layers": 2}
-        | {"feed_forward_length": [96, 96, 192, 192], "blk.3.attn_k.weight": torch.ones(128, 64)},
-    ),
-    "gemma4_moe": (
-        "gemma4_text",
-        GEMMA4
-        | GEMMA4_EXPERTS
-        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
-        "gemma4",
-        SAYS_GEMMA4 | SAYS_EXPERTS | {"attention.head_count_kv": [2, 1] * 2},
-    ),
-    "lfm2": (
-        "lfm2",
-        {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "head_dim": 16},
-        "lfm2",
-        {
-            "attention.head_count_kv": [0, 2],
-            "feed_forward_length": 64,
-            "shortconv.l_cache": 3,
-            "rope.freq_base": 1e6,
-        },
-    ),
-    "phi3": ("phi3", PHI, "phi3", SAYS_PHI),
-    "gpt_oss": (
-        "gpt_oss",
-        EXPERTS | {"sliding_window": 7, "rope_parameters": YARN | {"truncate": False}},
-        "gpt-oss",
-        SAYS_EXPERTS | SAYS_YARN | {"attention.sliding_window": 7},
-    ),
+    "llama": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": None, "tie_word_embeddings": True}),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL}),
+    "mixtral": ("mixtral", EXPERTS),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_vl": ("qwen3_vl", MROPE),
+    "qwen3_vl_moe": ("qwen3_vl_moe", MROPE | QWEN_EXPERTS),
+    "qwen3_5": ("qwen3_5_text", QWEN35),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32}),
+    "granite": ("granite", GRANITE),
+    "granite_moe": ("granitemoe", GRANITE | EXPERTS),
+    "granite4_h": ("granitemoehybrid", GRANITE4 | DENSE | HYBRID),
+    "granite4_h_moe": ("granitemoehybrid", GRANITE4 | EXPERTS | HYBRID),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4 | GEMMA4_SMALL),
+    "gemma4_moe": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS | GEMMA4_LARGE),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "head_dim": 16}),
+    "phi3": ("phi3", PHI),
+    "gpt_oss": ("gpt_oss", EXPERTS | {"sliding_window": 7, "rope_parameters": YARN | {"truncate": False}}),
 }
-"""transformers' model type and settings; then GGUF's architecture, and its further metadata and tensors."""
+"""transformers' model type and settings."""
+
+
+def family_model(family, **settings):
+    model_type, defaults = FAMILIES[family]
+    if family in WITH_VISION:
+        return multimodal_model(model_type, deepcopy(defaults | settings), dict(QWEN_VISION))
+    return language_model(model_type, **defaults | settings)

@@ -1,27 +1,44 @@
-"""Writes a transformers model as GGUF, in llama.cpp's conventions. The names come from the gguf package."""
+"""GGUF files of tiny models, as llama.cpp's converter writes them, and a way to write changed copies.
 
+The converter is installed and run at the first use, so tests that call `converted` are marked slow.
+"""
+
+import json
 import re
-from functools import cache
+import tempfile
+from functools import cache, partial
+from pathlib import Path
 
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file, save_file
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tests.engine.weights.families import FAMILIES
-from tests.engine.weights.models import SIZES, language_model
+from tests.engine.weights.families import FAMILIES, LLAMA3, family_model
+from tests.engine.weights.models import SIZES
+from tests.producers.running import finished, run_producer
 
-PAIRS_ROTARY_ROWS = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
-NAMED_BY_HAND = {
-    r"\.dt_bias": "ssm_dt.bias",
-    r"\.self_attn\.sinks": "attn_sinks.weight",
-    r"\.layer_scalar": "layer_output_scale.weight",
-    r"\.router\.scale": "ffn_gate_inp.scale",
-    r"\.router\.per_expert_scale": "ffn_down_exps.scale",
-    r"\.block_sparse_moe\.router\.weight": "ffn_gate_inp.weight",
-    r"experts\.down_proj": "ffn_down_exps.weight",
-    r"experts\.down_proj_bias": "ffn_down_exps.bias",
+
+def _llama_3(head_dim, factor):
+    rope = LLAMA3 | {"rope_theta": 5e5, "factor": factor, "original_max_position_embeddings": 8192}
+    return "llama", {"head_dim": head_dim, "max_position_embeddings": 131072, "rope_parameters": rope}, {}
+
+
+CASES = {
+    **{family: (family, {}, {}) for family in FAMILIES},
+    **{
+        f"{family} in Q8_0": (family, {}, {"file_type": "MOSTLY_Q8_0"}) for family in ("llama", "qwen3_5_moe")
+    },
+    **{
+        f"{family} joined": (family, {}, {"fuse_qkv": True, "fuse_gate_up_exps": True})
+        for family in ("llama", "qwen3_5_moe")
+    },
+    "split": ("mistral", {}, {"split_max_tensors": 8}),
+    "llama 3.1": _llama_3(128, 8.0),
+    "llama 3.2": _llama_3(64, 32.0),
 }
+"""The family, its model's other settings, and the converter's."""
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 WORDS = ["hi", "Ġhi", "12", "<think>"]
 VOCABULARY = {
@@ -36,26 +53,40 @@ VOCABULARY = {
 }
 
 
-def converted(family):
-    """A tiny model of the family, and the architecture, metadata and tensors of its GGUF file."""
-    model_type, settings, architecture, stated = FAMILIES[family]
-    model, sizes = language_model(model_type, **settings), SIZES | settings
-    metadata = {
-        "block_count": sizes["num_hidden_layers"],
-        "context_length": sizes["max_position_embeddings"],
-        "embedding_length": sizes["hidden_size"],
-        "feed_forward_length": sizes["intermediate_size"],
-        "attention.head_count": sizes["num_attention_heads"],
-        "attention.head_count_kv": sizes["num_key_value_heads"],
-        "attention.key_length": sizes["head_dim"],
-        "attention.layer_norm_rms_epsilon": getattr(model.config, "rms_norm_eps", 1e-5),
-        **stated,
+def converted_file(case):
+    """The tiny model, and the path of its file or of the first part."""
+    scratch, models = _convert_all()
+    return models[case], min(finished(Path(scratch.name, f"{case} converted")).glob("*.gguf"))
+
+
+def converted(case):
+    """The tiny model, and the architecture, metadata and tensors of its file, for `write_gguf`."""
+    model, path = converted_file(case)
+    reader = gguf.GGUFReader(path)
+    values = {key: field.contents() for key, field in reader.fields.items()}
+    architecture = values["general.architecture"]
+    metadata = {key: value for key, value in values.items() if key.startswith(f"{architecture}.")}
+    tensors = {
+        each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in reader.tensors
     }
-    tensors = {key: metadata.pop(key) for key in stated if key.endswith(".weight")}
-    for name, weight in model.state_dict().items():
-        if name != "lm_head.weight" or not model.config.tie_word_embeddings:
-            tensors |= _named(architecture, model.config, name, _altered(architecture, sizes, name, weight))
-    return model, architecture, {f"{architecture}.{key}": value for key, value in metadata.items()}, tensors
+    return model, architecture, metadata, tensors
+
+
+def random_llama():
+    """The architecture, metadata and tensors of a file with one layer, for tests that need no converter."""
+    metadata = {
+        "llama.block_count": 1,
+        "llama.context_length": 256,
+        "llama.embedding_length": 64,
+        "llama.feed_forward_length": 64,
+        "llama.attention.head_count": 2,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    random = partial(torch.normal, 0, 0.1, generator=torch.Generator().manual_seed(0))
+    matrices = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+    tensors = {f"blk.0.{name}.weight": random((64, 64)) for name in matrices}
+    tensors |= {f"{name}_norm.weight": 1 + random((64,)) for name in ("blk.0.attn", "blk.0.ffn", "output")}
+    return "llama", metadata, tensors | {"token_embd.weight": random((SIZES["vocab_size"], 64))}
 
 
 def write_gguf(path, architecture, metadata, tensors, matrix_type=Type.F32, **settings):
@@ -78,51 +109,29 @@ def write_gguf(path, architecture, metadata, tensors, matrix_type=Type.F32, **se
     return path
 
 
-def _altered(architecture, sizes, name, weight):
-    if architecture in PAIRS_ROTARY_ROWS and re.search(r"\.[qk]_proj\.", name):
-        weight = weight.unflatten(0, (-1, 2, sizes["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
-    if architecture.startswith(("gemma3", "qwen35")) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
-        weight = weight + 1
-    if ".linear_attn." in name and ".norm." not in name:
-        dim, keys, heads = (
-            int("out_proj" in name),
-            sizes["linear_num_key_heads"],
-            sizes["linear_num_value_heads"],
-        )
-        count = min(weight.shape[dim], heads * sizes["linear_value_head_dim"])
-        rest, values = weight.split([weight.shape[dim] - count, count], dim)
-        values = (
-            values.unflatten(dim, (keys, heads // keys, -1)).transpose(dim, dim + 1).flatten(dim, dim + 2)
-        )
-        weight = torch.cat([rest, values], dim)
-    if name.endswith("A_log"):
-        weight = -weight.exp()
-    if re.search(r"mamba\.(A_log|D)$", name):
-        return weight[:, None]
-    if architecture == "gpt-oss" and name.endswith("_proj"):
-        return weight.mT
-    return weight.squeeze() if weight.ndim > 1 else weight
-
-
-def _named(architecture, config, name, weight):
-    layer = "blk." + "".join(re.findall(r"\.(\d+)\.", name))
-    if "experts.gate_up_proj" in name and architecture != "gemma4":
-        gate, up = (weight[:, ::2], weight[:, 1::2]) if architecture == "gpt-oss" else weight.chunk(2, 1)
-        ending = "exps.bias" if name.endswith("bias") else "exps.weight"
-        return {f"{layer}.ffn_gate_{ending}": gate, f"{layer}.ffn_up_{ending}": up}
-    if "shared_mlp" in name:
-        parts = ["gate", "up"] if "input" in name else ["down"]
-        names = [f"{layer}.ffn_{part}{'_shexp' if config.num_local_experts else ''}.weight" for part in parts]
-        return dict(zip(names, weight.chunk(len(parts)), strict=True))
-    if "experts.gate_up_proj" in name:
-        return {f"{layer}.ffn_gate_up_exps.weight": weight}
-    for pattern, ending in NAMED_BY_HAND.items():
-        if re.search(f"{pattern}$", name):
-            return {f"{layer}.{ending}": weight}
-    return {_name_map(architecture).get_name(name, (".weight", ".bias")): weight}
-
-
 @cache
-def _name_map(architecture):
-    (member,) = (member for member, known in gguf.MODEL_ARCH_NAMES.items() if known == architecture)
-    return gguf.get_tensor_name_map(member, 6)
+def _convert_all():
+    """The folder lasts until the process ends."""
+    scratch, models, jobs = tempfile.TemporaryDirectory(), {}, []
+    for case, (family, changes, settings) in CASES.items():
+        source, models[case] = Path(scratch.name, case), family_model(family, **changes)
+        models[case].save_pretrained(source)
+        tokenizer = {"model": {"vocab": [""] * SIZES["vocab_size"]}, "added_tokens": []}
+        (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+        if family.startswith("granite4"):
+            # The converter knows the layer's type only by its name in the released configs.
+            config = source / "config.json"
+            config.write_text(config.read_text().replace('"full_attention"', '"attention"'))
+        if family == "qwen3_vl_moe":
+            # The converter expects the experts as they were released: [experts, inputs, outputs].
+            stored = load_file(file := source / "model.safetensors")
+            save_file(
+                {
+                    name: each.mT.contiguous() if ".experts." in name else each
+                    for name, each in stored.items()
+                },
+                file,
+            )
+        jobs.append({"source": source, "output": f"{source} converted", "tokens": [], "settings": settings})
+    run_producer("llama_cpp", jobs)
+    return scratch, models

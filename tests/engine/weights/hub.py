@@ -19,6 +19,7 @@ class Hub:
         """By repository and revision."""
         self.downloads = []
         """The names of the files that were sent whole."""
+        self.takes_ranges = True
         self.failure = None
         """An exception, or a status and an error code, with which every request is answered."""
 
@@ -57,8 +58,11 @@ class Hub:
         data, headers = path.read_bytes(), {"X-Repo-Commit": commit, "ETag": f'"{_tag(path)}"'}
         if request.method == "HEAD":
             return httpx2.Response(200, headers=headers | {"Content-Length": str(len(data))})
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", "")):
-            return httpx2.Response(206, headers=headers, content=data[int(wanted[1]) : int(wanted[2]) + 1])
+        if self.takes_ranges and (
+            wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", ""))
+        ):
+            part = data[int(wanted[1]) : int(wanted[2]) + 1]
+            return httpx2.Response(206 if part else 416, headers=headers, content=part)
         self.downloads.append(path.name)
         return httpx2.Response(200, headers=headers, content=data)
 

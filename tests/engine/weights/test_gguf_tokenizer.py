@@ -1,10 +1,18 @@
 import pytest
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.weights.gguf.header import read_header
+from formwork.engine.weights.gguf.metadata import Metadata
+from formwork.engine.weights.gguf.tokenizer import build_tokenizer
 from formwork.grammar.vocabulary import Vocabulary
-from tests.engine.weights.gguf_files import VOCABULARY, converted, write_gguf
+from tests.engine.weights.gguf_files import VOCABULARY, random_llama, write_gguf
 from tests.engine.weights.models import opened
+from tests.producers.install import llama_cpp
 
+REAL_VOCABULARIES = (
+    "llama-spm llama-bpe phi-3 qwen2 qwen35 gemma-4 refact starcoder gpt-2 command-r deepseek-coder"
+)
+SEPARATOR = "\n__ggml_vocab_test__\n"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 SENTENCEPIECE = {
     "tokenizer.ggml.model": "llama",
@@ -17,7 +25,7 @@ SENTENCEPIECE = {
 
 @pytest.fixture(scope="module")
 def with_vocabulary(tmp_path_factory):
-    _, architecture, metadata, tensors = converted("mistral")
+    architecture, metadata, tensors = random_llama()
 
     def open_file(changes):
         path = tmp_path_factory.mktemp("gguf") / "model.gguf"
@@ -73,3 +81,16 @@ def test_a_template_for_tools(with_vocabulary):
 def test_an_unknown_kind_is_named(key, with_vocabulary):
     with pytest.raises(ModelRefused, match="novel, is not supported"):
         with_vocabulary({key: "novel"}).tokenizer  # noqa: B018
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", REAL_VOCABULARIES.split())
+def test_texts_are_split_as_llama_cpp_splits_them(name):
+    path, inputs, outputs = (
+        llama_cpp() / f"models/ggml-vocab-{name}.gguf{end}" for end in ("", ".inp", ".out")
+    )
+    tokenizer = build_tokenizer(Metadata(*read_header(path)))
+    texts = inputs.read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    for text, line in zip(texts, outputs.read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split()))

@@ -1,3 +1,5 @@
+"""Damaged and mismatched adapters. tests/producers/test_peft.py has those that PEFT writes."""
+
 import json
 
 import pytest
@@ -30,21 +32,11 @@ def load(folder, checkpoint, tensors, encoding="utf-8", **config):
     return load_adapters(EngineOptions(lora=[f"mine={folder}"]), checkpoint)[0]
 
 
-@pytest.mark.parametrize(
-    ("config", "rank", "scales"),
-    [
-        ({}, 4, [2, 2]),
-        ({"encoding": "utf-8-sig", "rank_pattern": None}, 4, [2, 2]),
-        ({"use_rslora": True}, 4, [4, 4]),
-        ({"rank_pattern": {"down_proj": 16}}, 16, [2, 0.5]),
-        ({"alpha_pattern": {"proj": 1, r"layers\.0\..*": 32}}, 4, [8, 2]),
-    ],
-)
-def test_each_matrix_gets_its_factors_and_scale(config, rank, scales, checkpoint, tmp_path):
-    tensors = factors(QUERY, 128, 64) | factors(DOWN, 64, 96, rank)
-    adapter = load(tmp_path, checkpoint, tensors, **config)
+def test_a_config_with_a_byte_order_mark_and_nulls(checkpoint, tmp_path):
+    tensors = factors(QUERY, 128, 64) | factors(DOWN, 64, 96)
+    adapter = load(tmp_path, checkpoint, tensors, "utf-8-sig", rank_pattern=None)
     query, down = adapter.matrices[f"{QUERY}.weight"], adapter.matrices[f"{DOWN}.weight"]
-    assert (adapter.name, [query.scale, down.scale]) == ("mine", scales)
+    assert (adapter.name, [query.scale, down.scale]) == ("mine", [2, 2])
     assert all(map(torch.equal, [query.a, query.b, down.a, down.b], tensors.values()))
 
 
@@ -58,16 +50,9 @@ def test_an_adapter_of_a_multimodal_model_fits_its_language_model(prefix, checkp
 @pytest.mark.parametrize(
     ("extra", "config", "reason"),
     [
-        ({}, {"use_dora": True}, "DoRA"),
-        ({}, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({}, {"bias": "all"}, "biases"),
-        ({}, {"peft_type": "IA3"}, "IA3"),
-        ({}, {"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({}, {"r": 8}, "rank 4, and its config says 8"),
         ({}, {"lora_alpha": "8"}, "no number for lora_alpha"),
-        ({"model.embed_tokens.lora_embedding_A": torch.ones(1)}, {}, "lora_embedding_A"),
         ({f"{DOWN}.lora_A.weight": torch.ones(4, 96)}, {}, "only one of A and B"),
-        (factors("lm_head", 288, 64), {}, "lm_head.weight"),
         (factors("model.layers.2.mlp.down_proj", 64, 96), {}, "layers.2"),
         (factors(DOWN, 64, 32), {}, r"down_proj.weight of shape \[64, 32\]"),
         (factors(DOWN, 64, 96, fill=lambda *shape: torch.full(shape, torch.nan)), {}, "not finite"),

@@ -1,8 +1,6 @@
-"""Real templates and vocabularies, from the copy of llama.cpp's `models` folder that a variable names."""
+"""The vendors' templates and vocabularies that llama.cpp's source holds."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +10,7 @@ from formwork.engine.weights.gguf.tokenizer import build_tokenizer
 from formwork.grammar.tools.formats import FORMATS
 from formwork.server.prompts.prompter import Prompter
 from tests.engine.scripted import load_tokenizer
+from tests.producers.install import llama_cpp
 from tests.server.prompts.conversations import CONVERSATIONS, missing
 from tests.server.prompts.families import (
     ANSWER,
@@ -26,17 +25,10 @@ from tests.server.prompts.families import (
 )
 from tests.server.scripting import tokenizer_with
 
-SOURCE = os.environ.get("LLAMA_CPP_SOURCE", "")
-MODELS = Path(SOURCE, "models")
-pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE is not set")
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 NOT_FOR_CHAT = ("tts", "ASR", "translategemma", "firefunction")
 """The last needs variables that only its own provider sets."""
-TEMPLATES = [
-    path.stem
-    for path in sorted(MODELS.glob("templates/*.jinja"))
-    if not any(word in path.stem for word in NOT_FOR_CHAT)
-]
 
 
 def writing(name, thinking=""):
@@ -66,20 +58,26 @@ FAMILIES = [
 
 
 def template(name):
-    return (MODELS / "templates" / f"{name}.jinja").read_text()
+    return (llama_cpp() / f"models/templates/{name}.jinja").read_text()
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_ordinary_conversations_are_whole(name):
-    prompter = Prompter(tokenizer_with(template(name)), 32768)
-    lost = {title: missing(prompter, load_tokenizer().decode, each) for title, each in CONVERSATIONS.items()}
-    assert not any(lost.values()), lost
+def test_ordinary_conversations_are_whole(subtests):
+    names = [path.stem for path in sorted(llama_cpp().glob("models/templates/*.jinja"))]
+    names = [name for name in names if not any(word in name for word in NOT_FOR_CHAT)]
+    assert len(names) > 60
+    for name in names:
+        with subtests.test(name):
+            prompter, decode = Prompter(tokenizer_with(template(name)), 32768), load_tokenizer().decode
+            lost = {title: missing(prompter, decode, each) for title, each in CONVERSATIONS.items()}
+            assert not any(lost.values()), lost
 
 
 @pytest.mark.parametrize(("name", "vocabulary", "family"), FAMILIES, ids=[name for name, _, _ in FAMILIES])
 def test_a_family_speaks_its_format(name, vocabulary, family):
     if vocabulary:
-        tokenizer = build_tokenizer(Metadata(*read_header(MODELS / f"ggml-vocab-{vocabulary}.gguf")))
+        tokenizer = build_tokenizer(
+            Metadata(*read_header(llama_cpp() / f"models/ggml-vocab-{vocabulary}.gguf"))
+        )
     else:
         tokenizer = with_markers(family.markers)
     with speaking(tokenizer, template(name)) as server:
