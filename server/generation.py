@@ -34,10 +34,10 @@ class Generation:
         with_pieces = translator.body.token_origins or requests[0].sampling.logprobs is not None
         by_choice = [request for request in requests for _ in range(request.choices)]
         self._readers = [ChoiceReader(request, with_pieces) for request in by_choice]
-        self._recorders: list[EvidenceRecorder] = []
+        self.recorders: list[EvidenceRecorder] = []
         if translator.body.evidence:
             source_message = translator.source_message()
-            self._recorders = [EvidenceRecorder(request, source_message) for request in by_choice]
+            self.recorders = [EvidenceRecorder(request, source_message) for request in by_choice]
         self._last_token_times: dict[int, float] = {}
         self._usages: list[Usage] = []
         """In the order of the choices, once all have ended."""
@@ -68,7 +68,7 @@ class Generation:
         finishes = []
         async for event in self._events:
             update = self._readers[event.choice].read(event)
-            if self._recorders:
+            if self.recorders:
                 await self._record(event, update)
             if isinstance(event, Delta):
                 self._time_tokens(event)
@@ -84,7 +84,7 @@ class Generation:
         )
 
     async def _record(self, event: Event, update: Update) -> None:
-        recorder = self._recorders[event.choice]
+        recorder = self.recorders[event.choice]
         recorder.add(event, update.parts)
         if update.finish:
             self.translator.evidence[event.choice] = await asyncio.to_thread(recorder.items)

@@ -15,6 +15,7 @@ from formwork.server.api.store import Store
 from formwork.server.api.unseen import without_unseen_images
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
+from formwork.server.evidence.reasons import reason_for
 from formwork.server.media import require_vision
 from formwork.server.prompts.billing import without_billing_header
 from formwork.server.prompts.prompter import Prompter
@@ -122,7 +123,9 @@ class Translator(ABC, Generic[Body]):
                 for token, channel, text in update.pieces
             ]
         if update.finished and update.finished.interventions:
-            members["interventions"] = [asdict(each) for each in update.finished.interventions]
+            members["interventions"] = [
+                asdict(each) | {"reason": reason_for(each)} for each in update.finished.interventions
+            ]
         if update.finished and self._omitted_images:
             members["omitted_images"] = self._omitted_images
         if update.finished and update.choice in self.evidence:

@@ -7,15 +7,38 @@ from typing import NamedTuple
 
 from formwork.grammar.pointers import pointer_of
 
+Path = tuple[str | int, ...]
+"""The keys and array indexes that lead to a value."""
+
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{},]|[-+.\w]++|"', re.DOTALL)
 
 
 class Leaf(NamedTuple):
     """A string, number, boolean or null."""
 
-    pointer: str
+    path: Path
     start: int
     end: int
+
+    @property
+    def pointer(self) -> str:
+        return pointer_of(self.path)
+
+
+def item_of(path: Path) -> Path:
+    """The path of the innermost array item that holds a value. It is empty outside any array."""
+    depth = max((depth for depth, step in enumerate(path, 1) if isinstance(step, int)), default=0)
+    return path[:depth]
+
+
+def field_of(path: Path) -> tuple[str, ...]:
+    """The keys alone, which the items of an array have in common."""
+    return tuple(step for step in path if isinstance(step, str))
+
+
+def key_of(path: Path) -> str:
+    """The last key, or nothing for a value outside any object."""
+    return "".join(field_of(path)[-1:])
 
 
 def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
@@ -35,4 +58,4 @@ def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
         elif path and path[-1] is None:
             path[-1] = loads(lexeme)
         elif complete or match.end() < len(text) or lexeme.endswith(b'"'):
-            yield Leaf(pointer_of(path), *match.span())
+            yield Leaf(tuple(step for step in path if step is not None), *match.span())

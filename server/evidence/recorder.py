@@ -3,127 +3,168 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from formwork.engine.events import Delta, Event, Token
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema, ToolCalls
-from formwork.grammar.guides.layout import QUOTE
-from formwork.grammar.tools.parser import Arguments
-from formwork.server.evidence.confidence import ScoredToken, confidence, probabilities
-from formwork.server.evidence.leaves import Leaf, leaves
-from formwork.server.evidence.spans import Span, SpanFinder
+from formwork.grammar.pointers import pointer_of
+from formwork.grammar.protocols import Intervention
+from formwork.grammar.tools.parser import Arguments, CallStart
+from formwork.server.evidence.beliefs import (
+    Likelihood,
+    ScoredToken,
+    likelihood,
+    option_shares,
+    revised_likelihood,
+)
+from formwork.server.evidence.confidence import confidence
+from formwork.server.evidence.documents import Document
+from formwork.server.evidence.fields import read_fields
+from formwork.server.evidence.labels import Labels
+from formwork.server.evidence.leaves import Leaf, Path, leaves
+from formwork.server.evidence.occurrences import OccurrenceFinder
+from formwork.server.evidence.reasons import reason_for
+from formwork.server.evidence.signals import Kind, Observed, Signals, signals_of
+from formwork.server.evidence.spans import Origin, Wanted, find_origins
 
 DIGITS = 6
 
 
-@dataclass
-class _Document:
-    """A JSON text, and the stretch of the reply that each piece of it came from."""
+class Finding(NamedTuple):
+    """All that is known of one value."""
 
-    text: bytearray = field(default_factory=bytearray)
-    piece_starts: list[int] = field(default_factory=list)
-    origins: list[tuple[int, int, bool]] = field(default_factory=list)
-    """The start and end in the reply, and whether the piece stands there byte for byte."""
-
-    def add(self, piece: bytes, start: int, end: int) -> None:
-        self.piece_starts.append(len(self.text))
-        self.origins.append((start, end, end - start == len(piece)))
-        self.text += piece
-
-    def in_reply(self, leaf: Leaf) -> tuple[int, int]:
-        first, last = (
-            bisect_right(self.piece_starts, leaf.start) - 1,
-            bisect_left(self.piece_starts, leaf.end) - 1,
-        )
-        start, _, verbatim = self.origins[first]
-        start += (leaf.start - self.piece_starts[first]) * verbatim
-        last_start, end, verbatim = self.origins[last]
-        return start, last_start + leaf.end - self.piece_starts[last] if verbatim else end
+    call: int | None
+    observed: Observed
+    origin: Origin | None
+    signals: Signals
 
 
 class EvidenceRecorder:
     def __init__(self, request: Request, source_message: int | None) -> None:
         """`source_message` is the index of the message that `request.source` is the text of."""
-        constraint = request.constraint
-        self._answers_in_json = isinstance(
-            constraint.answer if isinstance(constraint, ToolCalls) else constraint, JsonSchema
-        )
+        self._request = request
         self._source_message = source_message
-        self._finder = SpanFinder(request.source)
         self._reply = bytearray(request.written.encode())
         self._tokens: list[Token] = []
         self._token_starts: list[int] = []
-        self._calls: dict[int, _Document] = {}
+        self._calls: dict[int, Document] = {}
         self._complete = False
-        self._originals: dict[tuple[int | None, str], str] = {}
+        self._interventions: dict[tuple[int | None, str], Intervention] = {}
 
     def add(self, event: Event, parts: Iterable[object]) -> None:
         """An event, and the parts that were parsed from it."""
         if not isinstance(event, Delta):
             self._complete = event.reason == "stop"
-            self._originals = {
-                (each.call, each.pointer): each.original
-                for each in event.interventions
-                if each.original and each.kind == "rewritten"
-            }
+            self._interventions = {(each.call, each.pointer): each for each in event.interventions}
         elif event.channel == "content":
             for token in event.tokens:
                 self._tokens.append(token)
                 self._token_starts.append(len(self._reply))
                 self._reply += token.piece
         for part in parts:
-            if isinstance(part, Arguments):
-                self._calls.setdefault(part.index, _Document()).add(part.text.encode(), part.start, part.end)
+            if isinstance(part, CallStart):
+                assert isinstance(self._request.constraint, ToolCalls)
+                tools = {tool.name: tool for tool in self._request.constraint.tools}
+                self._calls[part.index] = Document(tools[part.name].parameters)
+            elif isinstance(part, Arguments):
+                self._calls[part.index].add(part.text.encode(), part.start, part.end)
 
     def items(self) -> list[dict[str, Any]]:
+        """The `evidence` of the reply."""
+        return [self._item(finding) for finding in self.findings()]
+
+    def findings(self) -> Iterator[Finding]:
         """One for each finished leaf of the answer, or of the calls' arguments."""
-        documents: dict[int | None, _Document] = dict(self._calls.items())
-        if self._answers_in_json and not documents:
-            documents[None] = _Document()
-            documents[None].add(bytes(self._reply), 0, len(self._reply))
-        return [item for call, document in documents.items() for item in self._items(document, call)]
+        finder = OccurrenceFinder(self._request.source, self._request.locale)
+        for call, document in self._documents().items():
+            found = leaves(bytes(document.text), self._complete)
+            values = [self._observe(document, leaf, call) for leaf in found]
+            fields = read_fields(document.schema)
+            labels = Labels(finder.lowercase, fields.descriptions)
+            origins = find_origins(finder, labels, list(map(_wanted, values)))
+            signals = signals_of(values, origins, fields.formatted, self._request.images is not None)
+            yield from (Finding(call, *each) for each in zip(values, origins, signals, strict=True))
 
-    def _items(self, document: _Document, call: int | None) -> Iterator[dict[str, Any]]:
-        text = bytes(document.text)
-        for leaf in leaves(text, self._complete):
-            written, tokens = text[leaf.start : leaf.end], self._scored_tokens(*document.in_reply(leaf))
-            span = self._find(written, self._originals.get((call, leaf.pointer)))
-            item: dict[str, Any] = {
-                "pointer": leaf.pointer,
-                "confidence": round(confidence(tokens), DIGITS),
-                "span": span and {"message": self._source_message, "start": span[0], "end": span[1]},
-            }
-            if shares := probabilities(written, tokens):
-                item["probabilities"] = {
-                    _name(option): round(share, DIGITS) for option, share in shares.items()
-                }
-            yield item if call is None else item | {"call": call}
+    def _documents(self) -> dict[int | None, Document]:
+        constraint = self._request.constraint
+        answer = constraint.answer if isinstance(constraint, ToolCalls) else constraint
+        if self._calls or not isinstance(answer, JsonSchema):
+            return dict(self._calls.items())
+        document = Document(answer.text)
+        document.add(bytes(self._reply), 0, len(self._reply))
+        return {None: document}
 
-    def _scored_tokens(self, start: int, end: int) -> list[ScoredToken]:
+    def _observe(self, document: Document, leaf: Leaf, call: int | None) -> Observed:
+        start, end = document.in_reply(leaf)
         # Only the token after a number says that it has no more digits.
         reach = end + self._reply[end - 1 : end].isdigit()
-        inner_start, inner_end = start + (self._reply[start] == QUOTE), end - (self._reply[end - 1] == QUOTE)
-        first, scored = max(bisect_right(self._token_starts, start) - 1, 0), []
-        for index in range(first, bisect_left(self._token_starts, reach)):
-            token, offset = self._tokens[index], self._token_starts[index]
-            if token.belief:
-                before, lead = bytes(self._reply[start:offset]), bytes(self._reply[offset:start])
-                has_content = offset < inner_end and offset + len(token.piece) > inner_start
-                scored.append(ScoredToken(before, lead, has_content, token.belief))
-        return scored
+        first = max(bisect_right(self._token_starts, start) - 1, 0)
+        tokens = [
+            (self._token_starts[index] - start, self._tokens[index])
+            for index in range(first, bisect_left(self._token_starts, reach))
+        ]
+        scored = [ScoredToken(offset, token.piece, token.belief) for offset, token in tokens if token.belief]
+        text, written = bytes(document.text[leaf.start : leaf.end]), bytes(self._reply[start:end])
+        if intervention := self._interventions.get((call, leaf.pointer)):
+            replaced = [(offset, token.replaced) for offset, token in tokens if token.replaced]
+            believed = revised_likelihood(intervention.kind, written, scored, replaced)
+        else:
+            believed, intervention = likelihood(written, scored), self._ended_loop(call, leaf.path)
+        shares = option_shares(text, scored)
+        if not intervention and (len(shares) == 1 if shares else not scored):
+            return Observed(leaf.path, text, "fixed", Likelihood(), shares, None)
+        return Observed(leaf.path, text, _kind(text, shares), believed, shares, intervention)
 
-    def _find(self, written: bytes, original: str | None) -> Span | None:
-        if original and (span := self._finder.find_text(original)):
-            return span
-        value = json.loads(written, parse_float=Decimal, parse_int=Decimal)
-        if isinstance(value, Decimal):
-            return self._finder.find_number(value)
-        return self._finder.find_text(value) if isinstance(value, str) else None
+    def _ended_loop(self, call: int | None, path: Path) -> Intervention | None:
+        """Containers have no evidence of their own, so the values in one that was ended show it."""
+        depths = range(len(path)) if self._interventions else ()
+        around = (self._interventions.get((call, pointer_of(path[:depth]))) for depth in depths)
+        return next((each for each in around if each and each.kind == "loop_ended"), None)
+
+    def _item(self, finding: Finding) -> dict[str, Any]:
+        call, observed, origin, signals = finding
+        item: dict[str, Any] = {
+            "pointer": pointer_of(observed.path),
+            "confidence": round(confidence(signals), DIGITS),
+            "likelihood": round(signals.probability, DIGITS),
+            "span": origin and self._span(origin),
+            "intervention": signals.intervention,
+        }
+        if observed.intervention:
+            item["reason"] = reason_for(observed.intervention)
+        if shares := observed.shares:
+            rounded = (round(share, DIGITS) for share in shares.values())
+            item["probabilities"] = dict(zip(_names(list(shares)), rounded, strict=True))
+        return item if call is None else item | {"call": call}
+
+    def _span(self, origin: Origin) -> dict[str, Any]:
+        start, end = origin.start, origin.end
+        return {
+            "message": self._source_message,
+            "start": start,
+            "end": end,
+            "text": self._request.source[start:end],
+        }
 
 
-def _name(option: bytes) -> str:
-    """A string stands for itself, and any other value for its JSON."""
-    return json.loads(option) if option.startswith(b'"') else option.decode()
+def _kind(text: bytes, shares: dict[bytes, float] | None) -> Kind:
+    if text == b"null":
+        return "null"
+    if shares or text in (b"true", b"false"):
+        return "choice"
+    return "text" if text.startswith(b'"') else "number"
+
+
+def _wanted(observed: Observed) -> Wanted:
+    value = json.loads(observed.text, parse_float=Decimal, parse_int=Decimal)
+    done = observed.intervention
+    original = done.original if done and done.kind == "rewritten" else None
+    return Wanted(observed.path, value if isinstance(value, str | Decimal) else None, original)
+
+
+def _names(options: list[bytes]) -> list[str]:
+    """A string stands for itself, unless two options would then be alike, as `1` and `"1"` would."""
+    plain = [json.loads(option) if option.startswith(b'"') else option.decode() for option in options]
+    return plain if len(set(plain)) == len(plain) else [option.decode() for option in options]

@@ -1,55 +1,188 @@
-"""Finding a value in the text that it was extracted from."""
+"""Choosing, for each value of a document, the occurrence in the source that it came from.
+
+Where a value occurs more than once, each occurrence gets a score. It gains from the key's words beside it,
+and from standing next to the rest of its array item. It loses where it is part of a date, or of a passage
+that another value has.
+"""
 
 import re
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from decimal import Decimal
-from functools import cached_property
-from itertools import islice
+from typing import NamedTuple
 
-Span = tuple[int, int]
+import numpy as np
+import regex
 
-MAX_OCCURRENCES = 256
-_NUMBER = re.compile(r"(?<![\d.])(-?)((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?)")
+from formwork.server.evidence.labels import Labels
+from formwork.server.evidence.leaves import Path, field_of, item_of
+from formwork.server.evidence.occurrences import Match, Occurrence, OccurrenceFinder
+
+MAX_CANDIDATES = 48
+"""Of more occurrences, those nearest to the value's neighbours are compared."""
+
+# What an occurrence loses. The key's words directly beside it gain 1, and so does the rest of its item.
+PARTIAL = 0.8
+IN_DATE = 0.8
+IN_CODE = 0.4
+INSIDE_OTHER = 0.9
+SAME_AS_OTHER = 0.3
+SAME_AS_OTHER_ITEM = 1.5
+IN_ROW = 0.15
+"""For a value in no array, where the next figure is only a space away. That is a table's row."""
+AFTER_LAST_ITEM = 0.3
+"""What an occurrence gains where it follows the array's previous item."""
+MAX_GAP, LINE_GAP = 400, 40
+"""How many characters apart two values of an item may lie, and how many a line break counts for."""
+
+_FIGURE_BEFORE = regex.compile(r"(?r)\d[ \t]{1,40}")
+_FIGURE_AFTER = re.compile(r"[ \t]{1,40}[\d.,]+(?!\S)")
+_CODE_BEFORE = re.compile(r"(?<=[^\W_]{2}[-/])|(?<=[^\W\d_]{3})")
+_CODE_AFTER = re.compile(r"[-/][^\W_]|%")
 
 
-class SpanFinder:
-    """Values are asked for in the reply's order. Offsets count code points.
+class Wanted(NamedTuple):
+    """A value whose origin is sought."""
 
-    Of several occurrences, one between word edges is preferred, and then one that no earlier value has.
-    """
+    path: Path
+    value: str | Decimal | None
+    """None for a null or a boolean, which have no passage."""
+    original: str | None = None
+    """What the model wrote, where the server rewrote it."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._taken: set[Span] = set()
 
-    def find_text(self, text: str) -> Span | None:
-        """Any run of whitespace stands for any other."""
-        if not (words := text.split()):
-            return None
-        matches = re.finditer(r"\s+".join(map(re.escape, words)), self._source)
-        return self._best(match.span() for match in matches)
+class Origin(NamedTuple):
+    """The passage that a value came from."""
 
-    def find_number(self, number: Decimal) -> Span | None:
-        return self._best(iter(self._numbers.get(number, [])))
+    start: int
+    end: int
+    match: Match
+    label: float
+    """How well the words beside it agree with the value's key, from 0 to 1."""
 
-    @cached_property
-    def _numbers(self) -> dict[Decimal, list[Span]]:
-        spans: dict[Decimal, list[Span]] = {}
-        for match in _NUMBER.finditer(self._source):
-            size = Decimal(match[2].replace(",", ""))
-            # A hyphen may be a sign, or only join two things.
-            spans.setdefault(size, []).append(match.span(2))
-            if match[1]:
-                spans.setdefault(size.copy_negate(), []).append(match.span())
-        return spans
 
-    def _best(self, spans: Iterator[Span]) -> Span | None:
-        def rank(span: Span) -> tuple[bool, bool]:
-            return any(map(self._splits_word, span)), span in self._taken
+def find_origins(finder: OccurrenceFinder, labels: Labels, values: list[Wanted]) -> list[Origin | None]:
+    """`values` are those of one document, in its order."""
+    return _Placement(finder, labels, values).origins()
 
-        if best := min(islice(spans, MAX_OCCURRENCES), key=rank, default=None):
-            self._taken.add(best)
+
+class _Placement:
+    def __init__(self, finder: OccurrenceFinder, labels: Labels, values: list[Wanted]) -> None:
+        self._finder = finder
+        self._labels = labels
+        self._values = values
+        self._candidates = [self._occurrences(each) for each in values]
+        self._chosen: dict[int, Occurrence] = {}
+        self._cover = np.zeros(len(finder.source), np.int32)
+        """How many chosen passages hold each character."""
+        self._taken: Counter[tuple[int, int]] = Counter()
+        self._taken_by_field: Counter[tuple[int, int, Path]] = Counter()
+        self._items: dict[Path, list[int]] = defaultdict(list)
+        """The values of each array item. Those outside any array are under the empty path."""
+        for index, each in enumerate(values):
+            if self._candidates[index]:
+                self._items[item_of(each.path)].append(index)
+
+    def origins(self) -> list[Origin | None]:
+        for index, candidates in enumerate(self._candidates):
+            if len(candidates) == 1:
+                self._take(index, candidates[0], 1)
+        # The second round lets an early value give way to what later ones have taken.
+        for _ in range(2):
+            self._place_all()
+        return [self._origin(index) for index in range(len(self._values))]
+
+    def _occurrences(self, wanted: Wanted) -> list[Occurrence]:
+        if wanted.value is None:
+            return []
+        if (found := self._finder.find(wanted.value)) or not wanted.original:
+            return found
+        written = self._finder.find(wanted.original)
+        return [each._replace(match=Match.CONVERTED) for each in written if each.match is not Match.PARTIAL]
+
+    def _place_all(self) -> None:
+        previous_end = 0
+        for item, members in self._items.items():
+            # The rarest value of an item shows best where the item stands.
+            for index in sorted(members, key=lambda index: len(self._candidates[index])):
+                if len(self._candidates[index]) > 1:
+                    self._place(index, members if item else [], previous_end if item else 0)
+            if item:
+                previous_end = max(self._chosen[index].end for index in members)
+
+    def _place(self, index: int, item: list[int], previous_end: int) -> None:
+        if index in self._chosen:
+            self._take(index, self._chosen[index], -1)
+        others = [self._chosen[other] for other in item[:MAX_CANDIDATES] if other in self._chosen]
+        candidates = self._candidates[index]
+        middle = bisect_left(candidates, (others[0].start if others else previous_end,))
+        first = max(min(middle - MAX_CANDIDATES // 2, len(candidates) - MAX_CANDIDATES), 0)
+
+        def score(each: Occurrence) -> float:
+            follows = each.start >= previous_end
+            company = (
+                self._closeness(each, others) + AFTER_LAST_ITEM * follows if item else -self._in_row(each)
+            )
+            return self._own_score(index, each) + company
+
+        self._take(index, max(candidates[first : first + MAX_CANDIDATES], key=score), 1)
+
+    def _take(self, index: int, occurrence: Occurrence, count: int) -> None:
+        """Chooses an occurrence with a `count` of 1, and gives it up with -1."""
+        start, end, _ = self._chosen[index] = occurrence
+        self._cover[start:end] += count
+        self._taken[start, end] += count
+        self._taken_by_field[start, end, field_of(self._values[index].path)] += count
+        if count < 0:
+            del self._chosen[index]
+
+    def _own_score(self, index: int, occurrence: Occurrence) -> float:
+        start, end, match = occurrence
+        source, path = self._finder.source, self._values[index].path
+        is_figure = source[start].isdigit()
+        return (
+            self._labels.agreement(path, start, end)
+            - PARTIAL * (match is Match.PARTIAL)
+            - IN_DATE * self._finder.dates.covers(start, end)
+            - IN_CODE
+            * bool(is_figure and (_CODE_BEFORE.match(source, start) or _CODE_AFTER.match(source, end)))
+            - INSIDE_OTHER * self._is_inside_other(start, end)
+            - SAME_AS_OTHER * (self._taken[start, end] > 0)
+            - SAME_AS_OTHER_ITEM * (self._taken_by_field[start, end, field_of(path)] > 0)
+        )
+
+    def _in_row(self, occurrence: Occurrence) -> float:
+        source = self._finder.source
+        beside = _FIGURE_BEFORE.match(source, 0, occurrence.start) or _FIGURE_AFTER.match(
+            source, occurrence.end
+        )
+        return IN_ROW * bool(beside)
+
+    def _is_inside_other(self, start: int, end: int) -> bool:
+        return int(self._cover[start:end].min()) > self._taken[start, end]
+
+    def _closeness(self, occurrence: Occurrence, others: Iterable[Occurrence]) -> float:
+        """From 1 beside another value of the item, to 0 far from all. A line break counts as a long way."""
+        best = 0.0
+        for other in others:
+            first, last = min(occurrence.end, other.end), max(occurrence.start, other.start)
+            if first <= last < first + MAX_GAP:
+                gap = last - first + LINE_GAP * self._finder.source.count("\n", first, last)
+                best = max(best, 1 / (1 + gap / LINE_GAP))
         return best
 
-    def _splits_word(self, offset: int) -> bool:
-        return 0 < offset < len(self._source) and self._source[offset - 1 : offset + 1].isalnum()
+    def _origin(self, index: int) -> Origin | None:
+        if (chosen := self._chosen.get(index)) is None:
+            return None
+        start, end, match = chosen
+        label = self._labels.agreement(self._values[index].path, start, end)
+        # One or two digits of a date, or of another value, equal a number by chance.
+        is_short = isinstance(self._values[index].value, Decimal) and end - start <= 2
+        if (
+            is_short
+            and not label
+            and (self._is_inside_other(start, end) or self._finder.dates.covers(start, end))
+        ):
+            return None
+        return Origin(start, end, match, label)

@@ -64,12 +64,16 @@ class Span(_Open):
     message: int
     start: int
     end: int
+    text: str
 
 
 class Evidence(_Open):
     pointer: str
     confidence: float
+    likelihood: float
     span: Span | None = None
+    intervention: str | None = None
+    reason: str | None = None
     probabilities: Any = None
     call: int | None = None
 
@@ -77,6 +81,7 @@ class Evidence(_Open):
 class Intervention(_Open):
     pointer: str
     kind: str
+    reason: str
     original: str | None = None
     call: int | None = None
 

@@ -4,11 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from formwork.grammar.pointers import local_target
+from formwork.grammar.schema.annotations import schemas_by_path
 
-_SAME_VALUE = ("allOf", "anyOf", "oneOf", "then", "else")
-_INNER_VALUES = ("items", "prefixItems", "additionalItems", "contains", "additionalProperties")
-_LABEL_DEPTH = 4
 _SEARCH_BUDGET = 2**27
 """Descriptions times characters of prompt. Past it, repeating a description is cheaper than finding it."""
 
@@ -35,25 +32,8 @@ def list_descriptions(descriptions: list[Description]) -> str:
 
 
 def _descriptions(root: Any) -> Iterator[tuple[str, str]]:
-    """Each description with the path of its value, in declared order. A definition is read once."""
-    pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
-    seen: set[int] = set()
-    while pending:
-        path, schema = pending.pop()
-        if not isinstance(schema, dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
+    """Each description with the path of its value, in declared order."""
+    for path, schema in schemas_by_path(root):
         if isinstance(schema.get("description"), str):
             constant = f" = {json.dumps(schema['const'], ensure_ascii=False)}" if "const" in schema else ""
             yield ".".join(path) + constant, schema["description"]
-        pending += reversed(list(_subschemas(root, schema, path)))
-
-
-def _subschemas(root: Any, schema: dict, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    yield path, local_target(root, schema.get("$ref"))
-    for keyword in ("properties", "patternProperties"):
-        if isinstance(members := schema.get(keyword), dict):
-            yield from (((*path, name)[-_LABEL_DEPTH:], member) for name, member in members.items())
-    for keyword in _SAME_VALUE + _INNER_VALUES:
-        value = schema.get(keyword)
-        yield from ((path, each) for each in (value if isinstance(value, list) else [value]))

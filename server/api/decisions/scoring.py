@@ -21,7 +21,7 @@ from formwork.server.prompts.prompter import Conversation
 from formwork.server.tenants import end_user
 
 EMPTY_STATE = "N/A"
-_PRIOR_WEIGHT = 0.5
+PRIOR_WEIGHT = 0.5
 """Less than 1, since "no" or "other" is the true answer for an empty state, and not only a bias."""
 _ANSWER_START = '{"answer": "'
 
@@ -31,6 +31,14 @@ class _Scored(NamedTuple):
 
     prompt: list[int]
     endings: list[list[int]]
+
+
+class OptionLogprobs(NamedTuple):
+    """The logprobs of the answer that names an option."""
+
+    on_state: float
+    prior: float
+    """On an empty state."""
 
 
 class Decision:
@@ -56,17 +64,20 @@ class Decision:
                     user=end_user({"user": self._body.user}),
                 )
 
-    def reply(self, finishes: Sequence[Finish]) -> Json:
-        """`finishes` has one for each request, in order."""
-        logprobs = [sum(token.chosen for token in each.prompt_logprobs) for each in finishes]
-        half = len(logprobs) // 2
-        scores = (
-            given - _PRIOR_WEIGHT * prior
-            for given, prior in zip(logprobs[:half], logprobs[half:], strict=True)
-        )
-        answers = {
-            name: question.answer(_softmax({option.label: next(scores) for option in question.options()}))
+    def logprobs(self, finishes: Sequence[Finish]) -> dict[str, dict[str, OptionLogprobs]]:
+        """By question and option. `finishes` has one for each request, in order."""
+        sums = [sum(token.chosen for token in each.prompt_logprobs) for each in finishes]
+        half = len(sums) // 2
+        pairs = map(OptionLogprobs, sums[:half], sums[half:])
+        return {
+            name: {option.label: next(pairs) for option in question.options()}
             for name, question in self._body.questions.items()
+        }
+
+    def reply(self, finishes: Sequence[Finish]) -> Json:
+        answers = {
+            name: self._body.questions[name].answer(option_probabilities(options, PRIOR_WEIGHT))
+            for name, options in self.logprobs(finishes).items()
         }
         usage = {
             "input_tokens": sum(each.usage.prompt_tokens - each.usage.cached_tokens for each in finishes),
@@ -109,7 +120,8 @@ def _listed(option: Option) -> str:
     return f"- {_quoted(option.label)}" + (f": {as_text(option.meaning)}" if option.meaning else "")
 
 
-def _softmax(scores: dict[str, float]) -> dict[str, float]:
+def option_probabilities(options: dict[str, OptionLogprobs], prior_weight: float) -> dict[str, float]:
+    scores = {label: each.on_state - prior_weight * each.prior for label, each in options.items()}
     best = max(scores.values())
     weights = {label: math.exp(score - best) for label, score in scores.items()}
     total = sum(weights.values())

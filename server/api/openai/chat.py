@@ -112,6 +112,9 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
             }
         delta = _delta(update.parts)
         if streamed:
+            # OpenAI's SDKs build a stream's final completion from the deltas alone.
+            if update.finished and update.choice in self.evidence:
+                delta["evidence"] = self.evidence[update.choice]
             return {"delta": delta, "logprobs": logprobs}
         for call in delta.get("tool_calls", ()):
             del call["index"]

@@ -1,7 +1,6 @@
 // One answer's card: its fields, its tokens with their origins, and what they cost.
 
 import { element, withCode } from "./dom.js";
-import { reasonFor } from "./interventions.js";
 
 export class Answer {
   root = document.querySelector("#answer").content.firstElementChild.cloneNode(true);
@@ -104,8 +103,8 @@ export class Answer {
   }
 
   #addIntervention(intervention) {
-    const { pointer } = intervention;
-    const note = element("li", {}, element("code", {}, pointer || "The answer"), `: ${reasonFor(intervention)}`);
+    const { pointer, reason } = intervention;
+    const note = element("li", {}, element("code", {}, pointer || "The answer"), `: ${reason}`);
     note.dataset.pointer = pointer;
     this.interventions.push(intervention);
     this.#part(".warnings").append(note);

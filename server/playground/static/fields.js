@@ -1,7 +1,6 @@
 // A JSON answer as rows: each value with its confidence and its passage in the prompt.
 
 import { element } from "./dom.js";
-import { reasonFor } from "./interventions.js";
 import { readJson } from "./json.js";
 import { placesIn } from "./places.js";
 
@@ -17,13 +16,13 @@ const percent = new Intl.NumberFormat("en", { style: "percent" }).format;
  */
 export function readFields({ text, evidence, interventions }, prompt) {
   const items = new Map(evidence.map((item) => [item.pointer, item]));
-  const reasons = new Map(interventions.map((each) => [each.pointer, reasonFor(each)]));
+  const reasons = new Map(interventions.map(({ pointer, reason }) => [pointer, reason]));
   const [placeOf, length] = [placesIn(prompt), [...prompt].length];
   return [...readJson(text).values].flatMap(([pointer, { path, start, end }]) => {
     const [json, item] = [text.slice(start, end), items.get(pointer)];
     if (!item && !/^[[{]\s*[\]}]$/.test(json)) return [];
     const passage = item?.span && item.span.end <= length ? placeOf(item.span) : null;
-    return { pointer, path, json, ...item, reason: reasons.get(pointer), passage };
+    return { pointer, path, json, reason: reasons.get(pointer), ...item, passage };
   });
 }
 

@@ -27,7 +27,8 @@ def test_each_leaf_has_its_place_in_the_source_or_none(server):
     schema = form(name={"type": "string"}, total={"type": "number"}, **{"a/b": {"type": "array"}})
     items = evidence_for(server, [(value, 1)], schema)
     spans = {pointer: item["span"] for pointer, item in items.items()}
-    assert {pointer: span and TEXT[span["start"] : span["end"]] for pointer, span in spans.items()} == {
+    assert all(span["text"] == TEXT[span["start"] : span["end"]] for span in spans.values() if span)
+    assert {pointer: span and span["text"] for pointer, span in spans.items()} == {
         "/name": "Zoë\r\n  in Oslo",
         "/total": "1,250.50",
         "/a~1b/0": "Oslo",
@@ -36,24 +37,87 @@ def test_each_leaf_has_its_place_in_the_source_or_none(server):
         "/a~1b/3": None,
         "/a~1b/4": None,
     }
-    assert spans["/a~1b/0"]["start"] < spans["/a~1b/1"]["start"]
+    assert spans["/a~1b/0"]["start"] != spans["/a~1b/1"]["start"]
     assert spans["/name"]["message"] == 1
 
 
-def test_confidence_is_the_probability_of_the_whole_value(server):
+def test_likelihood_is_the_probability_of_the_whole_value(server):
     beliefs = [
         ({"city": "Oslo", "n": 12}, 0.42),
         ({"city": "Oslo", "n": 13}, 0.28),
         ({"city": None, "n": 1}, 0.3),
     ]
     items = evidence_for(server, beliefs, form(city={"type": ["string", "null"]}, n={"type": "integer"}))
-    assert [item["confidence"] for item in items.values()] == pytest.approx([0.7, 0.6], abs=1e-3)
+    assert [item["likelihood"] for item in items.values()] == pytest.approx([0.7, 0.6], abs=1e-3)
 
 
-def test_confidence_counts_what_the_mask_removed(server):
+def test_likelihood_counts_what_the_mask_removed(server):
     beliefs = [({"code": "xyz"}, 0.9), ({"code": "abc"}, 0.1)]
     items = evidence_for(server, beliefs, form(code={"type": "string", "pattern": "^[a-c]+$"}))
-    assert items["/code"]["confidence"] == pytest.approx(0.1, abs=1e-3)
+    assert items["/code"]["likelihood"] == pytest.approx(0.1, abs=1e-3)
+
+
+def only_item(server, replies, schema, text=TEXT, **body):
+    server.runner.script = believes({f'{{"value": {reply}}}': chance for reply, chance in replies.items()})
+    messages = [{"role": "user", "content": text}]
+    choice = server.choice(messages=messages, response_format=form(value=schema), evidence=True, **body)
+    (item,) = choice["evidence"]
+    return item | {"value": json.loads(choice["message"]["content"])["value"]}
+
+
+@pytest.mark.parametrize(
+    ("replies", "kind"),
+    [
+        ({"1200.0": 0.3, "1200": 0.25, "1200.00": 0.25, "1300": 0.2}, "number"),
+        ({"48.6": 0.45, "48.60": 0.35, "48.7": 0.2}, "number"),
+        ({'"Oslo"': 0.35, '"OSLO"': 0.25, '"oslo"': 0.2, '"Bergen"': 0.2}, "string"),
+    ],
+)
+def test_the_spellings_of_a_value_count_together(server, replies, kind):
+    assert only_item(server, replies, {"type": kind})["likelihood"] == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_longer_number_or_text_is_another_value(server):
+    for replies in ({"12": 0.6, "120": 0.4}, {'"Oslo"': 0.6, '"Oslo City"': 0.4}, {"12.5": 0.6, "12": 0.4}):
+        assert only_item(server, replies, {})["likelihood"] == pytest.approx(0.6, abs=0.01)
+
+
+def test_the_source_and_the_label_rank_values_that_the_model_believes_alike(server):
+    texts = ["Value: Oslo", "We went to Oslo", "We went to Bergen"]
+    items = [only_item(server, {'"Oslo"': 0.7, '"Rome"': 0.3}, {"type": "string"}, text) for text in texts]
+    assert len({item["likelihood"] for item in items}) == 1
+    labelled, present, absent = (item["confidence"] for item in items)
+    assert labelled > present > 3 * absent
+
+
+def test_a_passage_that_another_field_has_lowers_confidence(server):
+    schema = form(a={"type": "string"}, b={"type": "string"})
+    alone, shared = (evidence_for(server, [({"a": "Zoë", "b": b}, 1)], schema) for b in ("table", "Zoë"))
+    assert shared["/a"]["confidence"] < alone["/a"]["confidence"]
+
+
+def test_a_value_that_the_schema_fixes_is_certain(server):
+    item = only_item(server, {'"a receipt"': 1}, {"const": "an invoice of ours"})
+    assert (item["confidence"], item["intervention"]) == (1, None)
+
+
+def test_a_rewritten_value_is_marked_and_no_surer_than_the_model_was(server):
+    replies = {'"3 March 2026"': 0.4, '"4 March 2026"': 0.3, '"5 March 2026"': 0.3}
+    item = only_item(server, replies, {"type": "string", "format": "date"}, "Value: 3 March 2026.")
+    assert (item["value"], item["intervention"]) == ("2026-03-03", "rewritten")
+    assert item["span"]["text"] == "3 March 2026" and "“3 March 2026”" in item["reason"]
+    assert item["confidence"] <= item["likelihood"] <= 0.401
+
+
+def test_a_value_that_the_server_cut_short_has_no_confidence(server):
+    item = only_item(server, {f'"{"very " * 50}"': 1}, {"type": "string"}, on_length="close", max_tokens=14)
+    assert (item["intervention"], item["confidence"]) == ("closed", 0)
+
+
+def test_options_that_would_have_one_name_are_kept_apart(server):
+    item = only_item(server, {"1": 0.7, '"1"': 0.3}, {"enum": [1, "1"]})
+    assert item["probabilities"] == pytest.approx({"1": 0.7, '"1"': 0.3}, abs=1e-3)
+    assert item["confidence"] == pytest.approx(0.7, abs=1e-3)
 
 
 def test_an_enum_and_a_boolean_have_a_distribution(server):

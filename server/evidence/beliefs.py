@@ -1,0 +1,273 @@
+"""What the model thought of a whole value, from what it thought of each token.
+
+A value has many spellings: `1200`, `1200.0` and `"$1,200.00"`, or `",` and `"}` at a string's end. So each
+likely alternative to a token is judged. It is the same value, another one, or doesn't tell yet.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from enum import Enum, auto
+from typing import NamedTuple
+
+import regex
+
+from formwork.engine.events import Belief, Token
+
+REACH = 128
+"""No token is compared with more of a value than this many bytes, and no longer text counts as a number."""
+
+_NUMBER = re.compile(rb"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+_NUMBER_SO_FAR = regex.compile(
+    r'["\s\p{Sc}]*(-?[0-9]*\.?[0-9]*(?:(?<=[0-9])[eE][-+]?[0-9]{0,3})?)(.?)', regex.S
+)
+_GROUP_MARK = re.compile(r"(?<=[0-9]),(?=[0-9])")
+_VALUE_IN_TOKENS = re.compile(rb'(?:"\s*:|[:,\[\s])*+("(?:[^"\\]|\\.)*+"?|.*?(?=[,\]}\s]*\Z))', re.DOTALL)
+_SPACE = re.compile(r"(?:\s|\\[nrt])+")
+
+
+class ScoredToken(NamedTuple):
+    offset: int
+    """Where the token starts in the value's text. Negative where it starts earlier, as with a space."""
+    piece: bytes
+    belief: Belief
+
+
+class Likelihood(NamedTuple):
+    """What the model thought of a value, before the mask and the temperature."""
+
+    probability: float = 1.0
+    """That it would write this value, in any spelling."""
+    support: float = 1.0
+    """The share of its probability that the mask left, multiplied over the value's tokens."""
+    margin: float = 1.0
+    """The lead over the likeliest other value, at the token where that came closest. From -1 to 1."""
+    null: float = 0.0
+    """That it would write null here."""
+
+    def times(self, factor: float) -> "Likelihood":
+        return self._replace(probability=self.probability * factor)
+
+    def at_most(self, limit: float) -> "Likelihood":
+        return self._replace(probability=min(self.probability, limit))
+
+
+UNSUPPORTED = Likelihood(0.0, 0.0, -1.0)
+"""For a value of the server's that the model was never asked about."""
+
+
+class _Verdict(Enum):
+    SAME = auto()
+    OTHER = auto()
+    OPEN = auto()
+
+
+def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> Likelihood:
+    """`text` is the value as the model wrote it, and `tokens` are those of its tokens that were scored.
+
+    `meaning` is the JSON text that it was rewritten to, if it was.
+    """
+    number = (meaning or text).decode() if _is_number(meaning or text) else None
+    if not (each := [_token_likelihood(text, number, token) for token in tokens]):
+        return Likelihood()
+    probabilities, supports, margins, _ = zip(*each, strict=True)
+    return Likelihood(math.prod(probabilities), math.prod(supports), min(margins), _null_chance(tokens[0]))
+
+
+def revised_likelihood(
+    kind: str, text: bytes, tokens: list[ScoredToken], replaced: list[tuple[int, Sequence[Token]]]
+) -> Likelihood:
+    """For a value with an intervention of this `kind`. Forced text has no probability, and must not get 1.
+
+    `replaced` has what the model had written, at each offset where the server revised it.
+    """
+    first = replaced[0][1] if replaced and replaced[0][0] <= 0 else ()
+    if kind == "nulled":
+        return _of_null(first)
+    if kind == "rewritten" and first:
+        return _of_rewrite(first, text, tokens)
+    if kind == "closed" or not tokens or not (replaced or kind == "mismatch"):
+        return UNSUPPORTED
+    own = likelihood(text, tokens)
+    if kind == "mismatch" and first:
+        # It chose again with its first words in view. It never believed this more than it doubted those.
+        return own.at_most(1 - likelihood(*_value_in(first)).probability)
+    slips = (token.belief.logprob for _, slip in replaced for token in slip if token.belief)
+    return own.times(math.exp(sum(slips)))
+
+
+def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) -> Likelihood:
+    """That of what the model `first` wrote, times the share of the reading that `text` is."""
+    written, scored = _value_in(first)
+    if not scored:
+        return UNSUPPORTED
+    counted = {token.belief for token in scored}
+    share = math.exp(sum(belief.logprob - belief.legal for *_, belief in tokens if belief not in counted))
+    return likelihood(written, scored, text).times(share)
+
+
+def _of_null(first: Sequence[Token]) -> Likelihood:
+    """That of the null which the model passed over, where it `first` began another value."""
+    _, scored = _value_in(first)
+    if not scored or (token := scored[0]).offset > 0:
+        return UNSUPPORTED
+    chance = _null_chance(token)
+    return Likelihood(chance, math.exp(token.belief.legal), 2 * chance - 1, chance)
+
+
+def _null_chance(token: ScoredToken) -> float:
+    belief = token.belief
+    rivals = (*belief.rivals, *filter(None, [belief.blocked])) if token.offset <= 0 else ()
+    return sum(
+        math.exp(logprob) for piece, logprob in rivals if (_in_value(token, piece) or b"").startswith(b"null")
+    )
+
+
+def _value_in(tokens: Sequence[Token]) -> tuple[bytes, list[ScoredToken]]:
+    """The text of the one value that these tokens hold, and those of them that were scored."""
+    found = _VALUE_IN_TOKENS.match(b"".join(token.piece for token in tokens))
+    assert found
+    offset, scored = -found.start(1), []
+    for token in tokens:
+        if token.belief and offset + len(token.piece) > 0:
+            scored.append(ScoredToken(offset, token.piece, token.belief))
+        offset += len(token.piece)
+    return found[1], scored
+
+
+def _is_number(text: bytes) -> bool:
+    return len(text) <= REACH and _NUMBER.fullmatch(text) is not None
+
+
+def _token_likelihood(text: bytes, number: str | None, token: ScoredToken) -> Likelihood:
+    """What doesn't tell yet is left out, so each figure is a share of the rest."""
+    belief = token.belief
+    masses = {_Verdict.SAME: math.exp(belief.logprob), _Verdict.OPEN: 0.0}
+    legal, best_other = math.exp(belief.legal), 0.0
+    for piece, logprob in belief.rivals:
+        if (verdict := _verdict(text, number, token, piece)) is _Verdict.OTHER:
+            best_other = max(best_other, math.exp(logprob))
+        else:
+            masses[verdict] += math.exp(logprob)
+    other, removed = max(legal - sum(masses.values()), best_other), 1 - legal
+    if belief.blocked:
+        verdict, chance = _verdict(text, number, token, belief.blocked[0]), math.exp(belief.blocked[1])
+        if verdict is _Verdict.OTHER:
+            best_other = max(best_other, chance)
+        else:
+            # Only the likeliest blocked token is known. The others are mostly its twins.
+            masses[verdict] += chance
+            removed = 0.0
+    same = masses[_Verdict.SAME]
+    total = max(same + other + removed, 1e-300)
+    return Likelihood(same / total, 1 - removed / total, max((same - best_other) / total, -1))
+
+
+def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) -> _Verdict:
+    """Which value the model would be writing, had it taken `rival` in place of the token."""
+    if (piece := _in_value(token, rival)) is None:
+        return _Verdict.OTHER
+    offset = max(token.offset, 0)
+    if not piece and not offset:
+        return _Verdict.OPEN
+    if (options := token.belief.options) and (begun := _begun(options, text[:offset] + piece)):
+        return _Verdict.SAME if text in begun else _Verdict.OTHER
+    own = token.piece[offset - token.offset :]
+    if number:
+        verdict = _number_verdict(number, text[:offset] + piece, own.startswith(piece))
+        if verdict is not _Verdict.OTHER or not text.startswith(b'"'):
+            return verdict
+    if text.startswith(b'"'):
+        return _string_verdict(text[offset : offset + REACH], own, piece, offset)
+    # A literal may be quoted, or have a capital as in Python.
+    is_same = _folded(piece.strip(b'",]} \n')) == _folded(text[offset : offset + REACH])
+    return _Verdict.SAME if is_same else _Verdict.OTHER
+
+
+def _string_verdict(rest: bytes, own: bytes, rival: bytes, offset: int) -> _Verdict:
+    """`rest` is the string from `offset` on, where the reply took `own`."""
+    if not offset:
+        if not rival.startswith(b'"'):
+            # Digits with no quotes are the model's way to write a number, whichever it is.
+            return _Verdict.OPEN if own == b'"' and rival[:1].isdigit() else _Verdict.OTHER
+        if rival == b'"':
+            return _Verdict.SAME if own == rival else _Verdict.OPEN
+    if rival in (b"\\", b"\\u") and not rest[:1].isalnum() and rest != b'"':
+        return _Verdict.OPEN
+    # A tokenizer takes the longest token that fits, so a shorter one begins another word.
+    if own.startswith(rival) and not rival.startswith(rest):
+        return _Verdict.OTHER
+    wanted, written = _folded(rival), _folded(rest)
+    is_whole = wanted.startswith(written) and not wanted[len(written) :].strip(b",]} ")
+    return _Verdict.SAME if is_whole or (wanted and written.startswith(wanted)) else _Verdict.OTHER
+
+
+def _number_verdict(number: str, text: bytes, is_shorter: bool) -> _Verdict:
+    """`text` ends with a rival, which `is_shorter` where the token that was taken begins with it."""
+    found = _NUMBER_SO_FAR.match(_GROUP_MARK.sub("", text.decode(errors="replace")))
+    assert found
+    digits, after = found.groups()
+    if not digits:
+        return _Verdict.OTHER if after else _Verdict.OPEN
+    if _is_number(digits.encode()) and Decimal(digits) == Decimal(number) and not after.isalnum():
+        return _Verdict.SAME
+    whole = number.partition(".")[0]
+    ends_group = digits[-1].isdigit() and whole.startswith(digits) and (len(whole) - len(digits)) % 3 == 0
+    if ends_group and after in ("", ","):
+        return _Verdict.OPEN
+    may_become = digits == f"{whole}." or (number.startswith(digits) and not is_shorter)
+    return _Verdict.OPEN if may_become and not after else _Verdict.OTHER
+
+
+def _in_value(token: ScoredToken, rival: bytes) -> bytes | None:
+    """What `rival` would add to the value. None where it leads to no value at all, as `]` does."""
+    if token.offset > 0:
+        return rival
+    lead, rival = token.piece[: -token.offset].strip(), rival.lstrip()
+    if rival.startswith(lead):
+        return rival[len(lead) :].lstrip()
+    return b"" if lead.startswith(rival) else None
+
+
+def _folded(text: bytes) -> bytes:
+    """Without the differences of case and whitespace."""
+    characters = text.decode(errors="surrogateescape").casefold()
+    return _SPACE.sub(" ", characters).encode(errors="surrogateescape")
+
+
+def option_shares(text: bytes, tokens: list[ScoredToken]) -> dict[bytes, float] | None:
+    """A distribution over the JSON texts of an enum or a boolean, and None for any other value.
+
+    Only the chosen value was followed to its end. Where a rival token begins several others, they get
+    equal shares of it.
+    """
+    options = next((token.belief.options for token in tokens if token.belief.options), None)
+    if options is None or text not in options:
+        return None
+    shares, remaining = dict.fromkeys(options, 0.0), 1.0
+    for token in tokens:
+        own, others = math.exp(token.belief.logprob), []
+        for rival, logprob in token.belief.rivals:
+            piece = _in_value(token, rival)
+            begun = _begun(options, text[: max(token.offset, 0)] + piece) if piece else []
+            if text in begun:
+                own += math.exp(logprob)
+            elif begun:
+                others.append((begun, math.exp(logprob)))
+        if total := own + sum(chance for _, chance in others):
+            for begun, chance in others:
+                for option in begun:
+                    shares[option] += remaining * chance / total / len(begun)
+            remaining *= own / total
+    shares[text] += remaining
+    return shares
+
+
+def _begun(options: tuple[bytes, ...], text: bytes) -> list[bytes]:
+    """The options that `text` begins, or is all of and then what follows a value."""
+    return [
+        option
+        for option in options
+        if option.startswith(text) or (text.startswith(option) and text[len(option)] in b",]} \n\t\r")
+    ]

@@ -1,0 +1,25 @@
+"""What a schema says of its fields that helps to judge their values."""
+
+import json
+from typing import NamedTuple
+
+from formwork.grammar.schema.annotations import schemas_by_path
+
+
+class Fields(NamedTuple):
+    """A field is known by its own key alone."""
+
+    descriptions: dict[str, str]
+    formatted: set[str]
+    """Those with a `format` or a `pattern`, which may need another form than the source's."""
+
+
+def read_fields(schema_text: str) -> Fields:
+    fields = Fields({}, set())
+    for path, schema in schemas_by_path(json.loads(schema_text)):
+        key = "".join(path[-1:])
+        if path and isinstance(schema.get("description"), str):
+            fields.descriptions.setdefault(key, schema["description"])
+        if "format" in schema or "pattern" in schema:
+            fields.formatted.add(key)
+    return fields
