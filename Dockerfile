@@ -29,13 +29,13 @@ RUN pip install --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX
 COPY . ./
 ARG EXTRAS=""
 # xgrammar brings Triton, a gigabyte that only a GPU uses.
-RUN pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" && pip uninstall --yes triton
+RUN pip install --constraint constraints.txt ".[ocr${EXTRAS:+,$EXTRAS}]" && pip uninstall --yes triton
 
 FROM build AS build-cuda
 RUN pip install --constraint constraints.txt torch
 COPY . ./
 ARG EXTRAS=""
-RUN pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+RUN pip install --constraint constraints.txt ".[ocr${EXTRAS:+,$EXTRAS}]"
 
 FROM base AS runtime
 # A login shell, which KubeRay uses, resets PATH.

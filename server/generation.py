@@ -87,7 +87,8 @@ class Generation:
         recorder = self.recorders[event.choice]
         recorder.add(event, update.parts)
         if update.finish:
-            self.translator.evidence[event.choice] = await asyncio.to_thread(recorder.items)
+            items = await asyncio.to_thread(recorder.items)
+            self.translator.evidence[event.choice] = self.translator.source.placed(items)
 
     def _time_tokens(self, delta: Delta) -> None:
         now = time.perf_counter()

@@ -31,8 +31,8 @@ class _Document:
         self._data = data
         codes = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
         outside = ~np.logical_xor.accumulate(codes == ord('"'))
-        if np.count_nonzero(outside) > limits.BODY_BYTES:
-            raise NotJson(f"larger than {limits.BODY_BYTES} bytes, even without its strings")
+        if np.count_nonzero(outside) > limits.STRUCTURE_BYTES:
+            raise NotJson(f"larger than {limits.STRUCTURE_BYTES} bytes, even without its strings")
         self._marks = marks = codes * outside
         opens, closes = ((marks == a) | (marks == b) for a, b in (b"[{", b"]}"))
         self._depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)

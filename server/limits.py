@@ -1,8 +1,8 @@
 """The stated limits on a request. docs/api.md lists them."""
 
-BODY_BYTES = 8 * 2**20
-IMAGE_BODY_BYTES = 48 * 2**20
-"""The body limit of a model that takes images."""
+BODY_BYTES = 48 * 2**20
+STRUCTURE_BYTES = 8 * 2**20
+"""Of a body without its strings. The rest is room for files and images."""
 MESSAGES = 10_000
 TOOLS = 512
 CHOICES = 128

@@ -23,6 +23,7 @@ from formwork.server.body import Json, read_body
 from formwork.server.errors import FAILURE_CODES, ApiError, as_api_error, unsupported
 from formwork.server.generation import Generation
 from formwork.server.media import attach_images
+from formwork.server.media.files import FileReader, size_of
 from formwork.server.observability.metrics import Metrics
 from formwork.server.offload import WorkerThread
 from formwork.server.prompts.prompter import Prompter
@@ -56,12 +57,14 @@ class Service:
         )
         self._large = WorkerThread("large requests")
         self._checks = WorkerThread("grammar checks")
+        self._files = FileReader(vision=engine.vision is not None)
         self._started = int(time.time())
 
     def close(self) -> None:
-        """End the service's threads. The engine is the caller's to close."""
+        """End the service's threads and processes. The engine is the caller's to close."""
         self._large.close()
         self._checks.close()
+        self._files.close()
 
     async def answer(self, path: str, body: bytes) -> Json:
         """The unstreamed reply of a generating route."""
@@ -161,7 +164,12 @@ class Service:
         context = replace(self.context, store=self.context.store.of(tenant))
         translator = await self._read(raw, lambda raw: kind(read_body(kind.BODY, raw), context))
         field_names.update(translator.field_names())
-        requests = await self._large.run_if_large(len(raw) + translator.recalled_bytes, translator.requests)
+        size = len(raw) + translator.recalled_bytes
+        if files := await self._large.run_if_large(size, translator.files):
+            owner = tenant, translator.body.cache_salt
+            translator.readings = await self._files.read(files, owner, field_names["prompt"])
+            size += sum(map(size_of, translator.readings.values()))
+        requests = await self._large.run_if_large(size, translator.requests)
         requests = [for_tenant(request, tenant) for request in requests]
         if urls := translator.image_urls:
             requests = [await attach_images(self.engine.vision, requests[0], urls, field_names["prompt"])]

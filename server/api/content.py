@@ -1,10 +1,11 @@
-"""A message's content: a string, or parts of text and images."""
+"""A message's content: a string, or parts of text, images and files."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from formwork.server.body import Json
+from formwork.server.media.files import InlineFile
 
 _TEXT_KEYS = {
     "text": "text",
@@ -14,6 +15,7 @@ _TEXT_KEYS = {
     "refusal": "refusal",
 }
 _IMAGE_TYPES = ("image_url", "input_image")
+_FILE_TYPES = ("file", "input_file")
 
 
 class UnsupportedPart(ValueError):
@@ -28,24 +30,36 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": url}
 
 
+def file_part(name: str, data: str, context: str = "") -> Json:
+    return {"type": "file", "file": {"filename": name, "file_data": data}, "context": context}
+
+
 def message_members(content: str | list[Json]) -> Json:
-    """`content` as one text and, if it has any, `images`, each with its offset in that text."""
+    """`content` as one text and, if it has any, `images` and `files`, each with its offset in that text.
+
+    A file also has the number of `images` before it, since several may share an offset.
+    """
     if isinstance(content, str):
         return {"content": content}
     texts: list[str] = []
-    images = []
+    images: list[Json] = []
+    files: list[Json] = []
     length = 0
     for part in content:
         if part["type"] == "text":
             texts.append(f"\n{part['text']}" if texts else part["text"])
             length += len(texts[-1])
+        elif part["type"] == "file":
+            file = InlineFile(part["file"]["filename"], part["file"]["file_data"], part["context"])
+            files.append({"file": file, "offset": length, "images": len(images)})
         else:
             images.append({"url": part["image_url"], "offset": length})
-    return {"content": "".join(texts)} | ({"images": images} if images else {})
+    attached = {"images": images, "files": files}
+    return {"content": "".join(texts)} | {name: each for name, each in attached.items() if each}
 
 
 def _normalize(content: Any) -> Any:
-    """Parts become one string, unless there is an image among them."""
+    """Parts become one string, unless there is an image or a file among them."""
     if not isinstance(content, list):
         return content
     parts = [_part(part, index) for index, part in enumerate(content)]
@@ -83,13 +97,26 @@ def _part(part: Any, index: int) -> Json:
             message = f"part {index} needs a data: URL as its `image_url`. There are no stored files"
             raise UnsupportedPart(message)
         return image_part(url)
+    if kind in _FILE_TYPES:
+        return _file_part(part.get("file", part), index)
     if kind not in _TEXT_KEYS:
-        message = f"part {index} has the type `{kind[:50]}`, but only text and images are supported"
+        message = f"part {index} has the type `{kind[:50]}`, but only text, images and files are supported"
         raise UnsupportedPart(message)
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):
         raise ValueError(f"part {index} needs a string as its `{_TEXT_KEYS[kind]}`")
     return text_part(text)
+
+
+def _file_part(file: Any, index: int) -> Json:
+    """A link is taken here, and refused by the reader like any other file that can't be read."""
+    members = file if isinstance(file, dict) else {}
+    data, name = members.get("file_data") or members.get("file_url"), members.get("filename")
+    if not isinstance(data, str):
+        raise UnsupportedPart(f"part {index} needs base64 as its `file_data`. There are no stored files")
+    if not isinstance(name, str | None):
+        raise ValueError(f"part {index} needs a string as its `filename`")
+    return file_part(name or "", data)
 
 
 Text = Annotated[str, BeforeValidator(_text_only, json_schema_input_type=str | list[Json])]

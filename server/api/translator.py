@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
-from formwork.server import limits
 from formwork.server.api.conversation import ConversationBody
+from formwork.server.api.files import Readings, Source, files_of, require_readable, unread, with_files_shown
 from formwork.server.api.options import GenerationBody
 from formwork.server.api.store import Store
 from formwork.server.api.unseen import without_unseen_images
@@ -17,6 +17,7 @@ from formwork.server.body import Json
 from formwork.server.errors import ApiError
 from formwork.server.evidence.reasons import reason_for
 from formwork.server.media import require_vision
+from formwork.server.media.files import InlineFile
 from formwork.server.prompts.billing import without_billing_header
 from formwork.server.prompts.prompter import Prompter
 from formwork.server.updates import Update
@@ -37,10 +38,6 @@ class Context:
     store: Store
     thinking: bool | None = None
     """Whether a model thinks where a request doesn't say. None leaves it to the model."""
-
-    @property
-    def body_limit(self) -> int:
-        return limits.BODY_BYTES if self.engine.vision is None else limits.IMAGE_BODY_BYTES
 
     def adapter(self, model: str) -> int | None:
         names = list(self.engine.options.adapters)
@@ -66,6 +63,11 @@ class Translator(ABC, Generic[Body]):
         self.created = int(time.time())
         self.recalled_bytes = 0
         """How much of the prompt comes from the store, and not from the body."""
+        self.messages: list[Json] = []
+        """Set by `files`."""
+        self.readings: Readings = {}
+        """What the files gave. The caller sets it between `files` and `requests`."""
+        self.source = Source([], {})
         self.image_urls: list[str] = []
         """Those of the conversation that was last rendered, in order."""
         self._omitted_images = 0
@@ -84,6 +86,15 @@ class Translator(ABC, Generic[Body]):
         may_call = isinstance(body, ConversationBody) and body.has_tools() and body.tool_choice != "none"
         return body.field_names() | {"constraint": "tools" if may_call else answer_field}
 
+    def conversation(self) -> list[Json]:
+        """The messages in Chat's shape, on a route that has any."""
+        return []
+
+    def files(self) -> list[InlineFile]:
+        """The first step of translating. These must be read before the prompt can be written."""
+        self.messages = self.conversation()
+        return files_of(self.messages)
+
     def requests(self) -> list[Request]:
         """One for each prompt."""
         defaults = self.context.engine.generation_config
@@ -101,18 +112,21 @@ class Translator(ABC, Generic[Body]):
         """The request for a conversation in Chat's shape."""
         body = self.body
         assert isinstance(body, ConversationBody)
+        self.source = Source(messages, self.readings)
+        messages = [with_files_shown(message, self.readings) for message in messages]
         messages = without_billing_header(messages) or messages
         if body.is_agents(messages, self.answer):
             has_vision = self.context.engine.vision is not None
             messages, self._omitted_images = without_unseen_images(messages, has_vision)
+        else:
+            require_readable(self.readings, body.PROMPT_FIELD)
         self.image_urls = [image["url"] for message in messages for image in message.get("images", ())]
         if self.image_urls:
             require_vision(self.context.engine.vision, body.PROMPT_FIELD)
         request = body.conversation_request(
             messages, self.answer, self.context.prompter, self.context.thinking, logprobs
         )
-        source = next((each["content"] for each in reversed(messages) if each["role"] == "user"), "")
-        return replace(request, source=source)
+        return replace(request, source=self.source.text)
 
     def annotations(self, update: Update) -> Json:
         """What a reply says of a choice, or of a chunk of one, beyond its wire format's own members."""
@@ -128,6 +142,8 @@ class Translator(ABC, Generic[Body]):
             ]
         if update.finished and self._omitted_images:
             members["omitted_images"] = self._omitted_images
+        if update.finished and (files := unread(self.readings)):
+            members["unread_files"] = files
         if update.finished and update.choice in self.evidence:
             members["evidence"] = self.evidence[update.choice]
         return members

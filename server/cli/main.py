@@ -9,6 +9,7 @@ from formwork.server.cli.bench import bench
 from formwork.server.cli.check import check
 from formwork.server.cli.cluster import cluster
 from formwork.server.cli.extract import extract
+from formwork.server.cli.read import read
 from formwork.server.cli.serve import serve
 from formwork.version import VERSION
 
@@ -25,6 +26,7 @@ app.command()(serve)
 app.command()(cluster)
 app.command()(batch)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(extract)
+app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(read)
 app.command()(check)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(bench)
 

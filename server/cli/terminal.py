@@ -18,8 +18,12 @@ _FAILURE_CHARACTERS = 400
 
 
 def say(line: str, *, err: bool = False) -> None:
-    """A line may quote a file or a server, whose control characters must not reach the terminal."""
-    typer.echo("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line), err=err)
+    typer.echo(printable(line), err=err)
+
+
+def printable(text: str, also: str = "") -> str:
+    """Text may quote a file or a server, whose control characters must not reach the terminal."""
+    return "".join(char if char.isprintable() or char in also else ascii(char)[1:-1] for char in text)
 
 
 def list_failures(count: int, first: list[str]) -> None:

@@ -12,7 +12,6 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
-from formwork.server import limits
 from formwork.server.body import parse_request
 from formwork.server.cluster.affinity import STORED_ID, Affinity, cache_keys, find_owner
 from formwork.server.cluster.connection import keep_replica_on_loopback
@@ -63,12 +62,7 @@ class Gateway:
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def _forward(self, request: Request) -> Response:
-        # A replica whose model takes no images applies its own, lower limit.
-        return Exchange(
-            lambda body, reply: reply(partial(self._relay, body)),
-            log_body=False,
-            limit=limits.IMAGE_BODY_BYTES,
-        )
+        return Exchange(lambda body, reply: reply(partial(self._relay, body)), log_body=False)
 
     async def _relay(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         find = partial(self._affinity, scope["path"], body, tenant_of(presented_keys(Request(scope).headers)))

@@ -1,8 +1,11 @@
 """Picks the reader for a file. Only a worker imports this module, and with it the formats' libraries."""
 
+import io
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePath
 
 from formwork.server.documents.content import Content, DocumentError
@@ -10,8 +13,8 @@ from formwork.server.documents.context import Context
 from formwork.server.documents.html import read_html_file
 from formwork.server.documents.kinds import KINDS, Kind
 from formwork.server.documents.mail import read_eml, read_msg
-from formwork.server.documents.office import read_docx, read_pptx, read_workbook
-from formwork.server.documents.options import CHARACTERS, ReadOptions
+from formwork.server.documents.office import OLE, read_docx, read_pptx, read_workbook
+from formwork.server.documents.options import ReadOptions
 from formwork.server.documents.pdf import read_pdf
 from formwork.server.documents.text import decode
 
@@ -26,7 +29,15 @@ _READERS: dict[Kind, Callable[[bytes, Context], Content]] = {
     "workbook": read_workbook,
     "image": lambda data, context: context.pictures.read_file(data),
 }
-_SIGNATURES: dict[bytes, Kind] = {b"%PDF-": "pdf", b"\x89PNG": "image", b"\xff\xd8\xff": "image"}
+_SIGNATURES: dict[bytes, Kind] = {
+    b"%PDF-": "pdf",
+    b"\x89PNG": "image",
+    b"\xff\xd8\xff": "image",
+    b"II*\0": "image",
+    b"MM\0*": "image",
+}
+_OFFICE_FOLDERS: dict[str, Kind] = {"word": "docx", "ppt": "pptx", "xl": "workbook"}
+_OUTLOOK_STREAM = "__properties_version1.0".encode("utf-16-le")
 _NUMBERED = re.compile(r"(.*?(?:[Pp]age|[Pp]icture|slide) )(\d+)\b(.*)")
 
 
@@ -34,8 +45,8 @@ def read_file(name: str, data: bytes, options: ReadOptions) -> Content:
     """The file's content, read in this process. Raises `DocumentError` if nothing of it can be read."""
     content = _read(name, data, Context(options, _read))
     content.missing = _folded(content.missing)
-    if len(content.text) > CHARACTERS:
-        raise DocumentError(f"It has more than the limit of {CHARACTERS:,} characters.")
+    if len(content.text) > options.characters:
+        raise DocumentError(f"It has more than the limit of {options.characters:,} characters.")
     if content.missing and not (content.text.strip() or content.images):
         raise DocumentError(" ".join(content.missing))
     return content
@@ -43,7 +54,10 @@ def read_file(name: str, data: bytes, options: ReadOptions) -> Content:
 
 def _read(name: str, data: bytes, context: Context) -> Content:
     suffix = PurePath(name).suffix.lower()
-    kind = next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), KINDS.get(suffix))
+    kind = _by_content(data) or KINDS.get(suffix)
+    # Here the name goes first, since an Excel 97 file may hold a mail.
+    if kind is None and data.startswith(OLE) and _OUTLOOK_STREAM in data:
+        kind = "msg"
     # Banks and shops export a web page under this name, which Excel opens.
     if (
         suffix == ".xls"
@@ -62,6 +76,16 @@ def _read(name: str, data: bytes, context: Context) -> Content:
         raise DocumentError(
             f"It can't be read as a {suffix or kind} file: {str(error).rstrip('.')}."
         ) from None
+
+
+def _by_content(data: bytes) -> Kind | None:
+    """The kind that a binary file shows itself to be. Its name may be wrong, or have no extension."""
+    if data.startswith(b"PK"):
+        with suppress(zipfile.BadZipFile):
+            folders = {name.partition("/")[0] for name in zipfile.ZipFile(io.BytesIO(data)).namelist()}
+            if "[Content_Types].xml" in folders:
+                return next((kind for folder, kind in _OFFICE_FOLDERS.items() if folder in folders), None)
+    return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
 
 
 def _of_unknown_kind(suffix: str, data: bytes) -> Content:

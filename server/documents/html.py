@@ -56,18 +56,36 @@ class _Flow:
         self._pieces: list[str] = []
         self._newlines = 0
         self._space = False
+        self._follows_marker = False
+        self._follows_script = False
 
     def write(self, text: str, verbatim: bool = False) -> None:
         shown = text if verbatim else " ".join(text.split())
         self._space |= not verbatim and text[:1].isspace()
         if shown:
+            self._space |= self._follows_script and shown[0].isdigit() and self.ends_in_digit()
+            self._follows_marker = self._follows_script = False
             if self._pieces:
                 self._pieces.append("\n" * self._newlines or " " * self._space)
             self._pieces.append(shown)
             self._newlines, self._space = 0, not verbatim and text[-1].isspace()
 
+    def write_marker(self, marker: str) -> None:
+        """A list item's text stays on the line of its bullet or number, even if it is a paragraph."""
+        self._newlines = max(self._newlines, 1)
+        self.write(f"{marker} ")
+        self._follows_marker = True
+
+    def end_script(self) -> None:
+        """A raised or lowered digit must not join a number that follows it."""
+        self._follows_script = True
+
     def end_line(self, newlines: int = 1) -> None:
-        self._newlines = max(self._newlines, newlines)
+        if not self._follows_marker:
+            self._newlines = max(self._newlines, newlines)
+
+    def end_item(self) -> None:
+        self._follows_marker = False
 
     def add_break(self) -> None:
         self._newlines = min(self._newlines + 1, 2)
@@ -122,6 +140,8 @@ class _Open:
     newlines: int = 0
     suffix: str = ""
     verbatim: bool = False
+    is_script: bool = False
+    """A superscript or a subscript."""
 
 
 class _Walk:
@@ -157,12 +177,14 @@ class _Walk:
         opened.verbatim = tag in ("pre", "textarea") or style.get("white-space", "").startswith("pre")
         self._verbatim += opened.verbatim
         if tag in _SPACED or (display and display != "inline"):
-            flow.write(opened_with := " ")
-            opened.suffix = opened_with
+            flow.write(" ")
+            opened.suffix = " "
         elif tag == "sup" or style.get("vertical-align") == "super":
+            opened.is_script = True
             flow.write("^" if node.text(strip=True)[:1].isalnum() and flow.ends_in_digit() else "")
-        elif tag == "sub" and flow.ends_in_digit():
-            flow.write("_")
+        elif tag == "sub":
+            opened.is_script = True
+            flow.write("_" * flow.ends_in_digit())
         elif tag in _STRUCK or style.get("text-decoration") == "line-through":
             flow.write("~~")
             opened.suffix = "~~"
@@ -183,6 +205,10 @@ class _Walk:
             self.flows[-1].write(table.text(), verbatim=True)
         elif opened.tag in ("ol", "ul"):
             self._lists.pop()
+        elif opened.tag == "li":
+            self.flows[-1].end_item()
+        if opened.is_script:
+            self.flows[-1].end_script()
         self.flows[-1].write(opened.suffix)
         self.flows[-1].end_line(opened.newlines)
 
@@ -197,7 +223,7 @@ class _Walk:
             self._lists.append(_number(attributes.get("start")) if tag == "ol" else None)
         elif tag == "li":
             number = self._lists[-1] if self._lists else None
-            self.flows[-1].write("* " if number is None else f"{number}. ")
+            self.flows[-1].write_marker("*" if number is None else f"{number}.")
             if number is not None:
                 self._lists[-1] = number + 1
 

@@ -203,8 +203,9 @@ def _is_parted(rows: list[Row], x: float) -> bool:
         return False
     is_prose = all(median((c.right - c.left) / c.size for c in side) >= _PROSE_WIDTH for side in sides)
     drawn = sorted((c.order, c.left < x) for side in sides for c in side if c.order is not None)
-    if not drawn:
-        # A table's rows may be long too, but OCR can't show how they were drawn.
+    # OCR can't show how rows were drawn, and a stamp on a scan says nothing of them.
+    if any(2 * sum(c.order is not None for c in side) <= len(side) for side in sides):
+        # A table's rows may be long too.
         return is_prose and lines >= 6
     # A table is mostly drawn row by row, and blocks one after the other.
     if sum(one[1] != other[1] for one, other in pairwise(drawn)) > max(1, lines // 4):

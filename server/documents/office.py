@@ -19,7 +19,7 @@ from formwork.server.documents.sheets import visible_sheets
 from formwork.server.documents.text import table_text
 
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
-_OLE = b"\xd0\xcf\x11\xe0"
+OLE = b"\xd0\xcf\x11\xe0"
 _XML = etree.XMLParser(resolve_entities=False, huge_tree=True)
 _FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
 _UNCALCULATED = re.compile(rb"</f>(?:<v\s*/>|<v></v>)?</c>")
@@ -27,7 +27,7 @@ _EMPTY_RESULT = re.compile(rb't="str"[^>]*><f[^<]*</f>(?:<v\s*/>|<v></v>)</c>')
 
 
 def _package(data: bytes) -> zipfile.ZipFile:
-    if data.startswith(_OLE):
+    if data.startswith(OLE):
         if _ENCRYPTED in data:
             raise DocumentError("It has a password. Save a copy without one.")
         raise DocumentError("It is in the format of Office 97. Save it in today's format, or as a PDF.")
@@ -73,7 +73,8 @@ def read_docx(data: bytes, context: Context) -> Content:
     converted = mammoth.convert_to_html(
         io.BytesIO(data), style_map="comment-reference => sup", include_embedded_style_map=False
     )
-    body = read_html(converted.value, context)
+    # mammoth ends each footnote and comment with a link back to its place.
+    body = read_html(converted.value.replace('">↑</a>', '"></a>'), context)
     ignored = {
         each.message.rpartition(" ")[2]
         for each in converted.messages
@@ -101,13 +102,13 @@ def read_docx(data: bytes, context: Context) -> Content:
 
 
 def read_workbook(data: bytes, context: Context) -> Content:
-    if data.startswith(_OLE) and _ENCRYPTED in data:
+    if data.startswith(OLE) and _ENCRYPTED in data:
         raise DocumentError("It has a password. Save a copy without one.")
     sections = []
     for name, rows in visible_sheets(io.BytesIO(data)):
         if table := table_text({at: cell for at, cell in enumerate(row) if cell} for row in rows):
             sections.append(Content(f"Sheet: {name}\n{table}"))
-    if not data.startswith(_OLE):
+    if not data.startswith(OLE):
         package = _package(data)
         sections.append(_paragraphs(package, r"xl/(drawings/drawing|comments/?\D*)\d*\.xml"))
         sections += _media(package, _parts(package, "xl/media/.+"), context)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 FILE_BYTES = 200 * 2**20
-CHARACTERS = FILE_BYTES
-"""In the text of one file, which a compressed one could otherwise exceed many times over."""
 MEMORY_BYTES = 4 * 2**30
 """The address space that reading one file may add to its worker."""
 NESTING = 10
@@ -17,6 +15,8 @@ class ReadOptions:
     """Opens an encrypted PDF. A file that needs none ignores it."""
     vision: bool = False
     """The model takes images, so scans and photos stay images. Otherwise they are read by OCR."""
+    characters: int = FILE_BYTES
+    """The most text of one file, which a compressed one could otherwise exceed many times over."""
     pages: int = 5_000
     """The most pages of one file."""
     scans: int = 500
@@ -25,4 +25,4 @@ class ReadOptions:
     """The processor time for one file."""
 
 
-IN_REQUESTS = ReadOptions(pages=500, scans=20, seconds=90)
+IN_REQUESTS = ReadOptions(characters=8_000_000, pages=500, scans=20, seconds=90)

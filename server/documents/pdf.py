@@ -1,6 +1,7 @@
 """Reads a PDF with PDFium: its text, its forms, the scans and pictures on its pages, and attached files."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -23,6 +24,8 @@ _LINE_POINTS = 7
 """A picture that is lower or narrower than this is a rule or a bullet."""
 _OUTLINES_PER_WORD = 30
 """A page with more shapes than this for each word has its text drawn as outlines."""
+_ELECTRONIC_INVOICE = re.compile(rb"CrossIndustry(?:Invoice|Document)|xsd:(?:Invoice|CreditNote)-2")
+"""The namespaces of Factur-X, ZUGFeRD and UBL."""
 
 
 def read_pdf(data: bytes, context: Context) -> Content:
@@ -51,12 +54,12 @@ def _open(data: bytes, password: str | None) -> pypdfium2.PdfDocument:
 def _attachments(document: pypdfium2.PdfDocument, context: Context) -> Iterator[Content]:
     for index in range(document.count_attachments()):
         attachment = document.get_attachment(index)
-        name = attachment.get_name()
+        name, data = attachment.get_name(), bytes(attachment.get_data())
         # An electronic invoice holds its pages' data again as XML, which would double its line items.
-        if name.lower().endswith(".xml"):
-            yield Content(f"Attachment: {name}")
+        if name.lower().endswith(".xml") and _ELECTRONIC_INVOICE.search(data[:8192]):
+            yield Content(f"Attachment: {name} (this invoice as data)")
         else:
-            yield context.attachment(name, bytes(attachment.get_data()))
+            yield context.attachment(name, data)
 
 
 def _read_page(document: pypdfium2.PdfDocument, index: int, context: Context) -> Content:
@@ -86,12 +89,14 @@ def _page_content(
         regions = [(_PAGE, 1.0)]
     else:
         regions = [] if drawn.has_hidden_text else _bands(drawn.pictures, frame)
-    render = cache(partial(_render, page, [] if context.options.vision else known))
+    painted_out = {True: [], False: known}
+    render = cache(lambda stays_image: _render(page, painted_out[stays_image]))
     words = text.words
     for region, share in regions:
         name = f"The {'scan' if share > 0.5 else 'picture'} on page {number}"
-        draw = partial(lambda region: _crop(render(), region), region)
-        if (found := context.pictures.read(draw, name, share < _LOGO_SHARE, notes)) is not None:
+        is_logo = share < _LOGO_SHARE
+        draw = partial(_crop, partial(render, context.pictures.stays_image(is_logo)), region)
+        if (found := context.pictures.read(draw, name, is_logo, notes)) is not None:
             known = words = [*known, *_on_page(found, region, frame, draw().size)]
     if text.lost and not (is_garbled and (words is known or notes.images)):
         notes.missing.append(f"Page {number} has {text.lost} character(s) that its fonts do not name.")
@@ -164,7 +169,8 @@ def _pixels(box: Box, image: Image.Image) -> tuple[int, int, int, int]:
     return left, top, max(right, left + 1), max(bottom, top + 1)
 
 
-def _crop(image: Image.Image, region: Box) -> Image.Image:
+def _crop(render: Callable[[], Image.Image], region: Box) -> Image.Image:
+    image = render()
     return image.crop(_pixels(region, image))
 
 

@@ -43,25 +43,26 @@ class Pictures:
         self._read: dict[int, ocr.Recognized] = {}
         """By a hash of the pixels, since a letterhead is on every page."""
 
+    def stays_image(self, is_logo: bool) -> bool:
+        return self._options.vision and not is_logo
+
     def read(
         self, draw: Callable[[], Image.Image], name: str, is_logo: bool, into: Content
     ) -> list[Word] | None:
         """The words that OCR finds in a picture, or None if OCR did not read it.
 
         `into` gets the picture as an image, or a sentence that starts with `name`. A picture as small
-        as a logo is read by OCR where that is in use, and otherwise passed over.
+        as a logo is read by OCR for any model, and is passed over where that is not installed.
         """
-        if self._options.vision or not ocr.is_installed():
-            if is_logo:
-                return None
-            if not self._options.vision:
-                into.missing.append(f"{name} was not read. {ocr.ADVICE}")
-                return None
+        stays_image = self.stays_image(is_logo)
+        if not (stays_image or ocr.is_installed()):
+            into.missing += [] if is_logo else [f"{name} was not read. {ocr.ADVICE}"]
+            return None
         if self._left <= 0:
             into.missing.append(f"{name} was not read: the limit is {self._options.scans} scanned pages.")
             return None
         picture = draw()
-        if self._options.vision:
+        if stays_image:
             self._left -= 1
             into.images.append(_data_url(picture))
             return None

@@ -17,12 +17,14 @@ def decode(data: bytes, label: str | None = None) -> str:
 
     The order is fixed, since detectors misread short texts: they take "£5" for Polish or Chinese.
     """
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ""
     declared = [codec] if (codec := _codec(label)) else []
     # Seven-bit encodings, such as ISO-2022-JP, are valid UTF-8 too.
     encodings = declared if declared and data.isascii() else ["utf-8", *declared, "windows-1252"]
     read = UnicodeDammit(data, user_encodings=encodings)
     text = read.unicode_markup or ""
-    is_known = not data or read.original_encoding in (*encodings, read.detector.sniffed_encoding)
+    is_known = read.original_encoding in (*encodings, read.detector.sniffed_encoding)
     if "\0" in text or read.contains_replacement_characters or not is_known:
         raise DocumentError("It is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

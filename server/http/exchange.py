@@ -79,12 +79,9 @@ def _frame(event: Json, named: bool) -> bytes:
 class Exchange(Response):
     """A response that is not known yet. Its handler is cancelled as soon as the client leaves or stalls."""
 
-    def __init__(
-        self, handler: Handler, log_body: bool, limit: int = limits.BODY_BYTES, encoding: str = ""
-    ) -> None:
+    def __init__(self, handler: Handler, log_body: bool, encoding: str = "") -> None:
         """`encoding` is the Content-Encoding to undo before the handler gets the body."""
         super().__init__()
-        self._limit = limit
         self._encoding = encoding
         self._handler = handler
         self._log_body = log_body
@@ -92,7 +89,9 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = _decoded(
-                await read_limited(Request(scope, receive), self._limit), self._encoding, self._limit
+                await read_limited(Request(scope, receive), limits.BODY_BYTES),
+                self._encoding,
+                limits.BODY_BYTES,
             )
         except ClientDisconnect:
             return

@@ -57,7 +57,7 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
         async def endpoint(request: Request) -> Response:
             handler = partial(route, _tenant(request, keys))
             encoding = request.headers.get("content-encoding", "").lower()
-            return Exchange(handler, settings.log_prompts, service.context.body_limit, encoding)
+            return Exchange(handler, settings.log_prompts, encoding)
 
         router.post(path, name=path, openapi_extra=takes(body))(endpoint)
 

@@ -22,6 +22,12 @@ class BadImage(ApiError):
         self.fault = fault
 
 
+def from_base64(text: str) -> bytes:
+    """Encoders differ in their line breaks, alphabet, escaping and padding. Raises `ValueError`."""
+    digits = unquote(text).encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
+    return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+
+
 class InlineImage:
     """Making one reads only the file's header, which is enough to refuse most bad images."""
 
@@ -48,9 +54,7 @@ class InlineImage:
                 "must be a base64 data URL, such as data:image/png;base64,… No URL is fetched"
             )
         try:
-            # Encoders differ in their line breaks, alphabet, escaping and padding.
-            digits = unquote(text).encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
-            data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+            data = from_base64(text)
         except ValueError:
             raise self._refusal("is not valid base64") from None
         if len(data) > limits.IMAGE_BYTES:

@@ -50,7 +50,7 @@ def test_no_one_parse_gets_a_whole_body_of_many_containers(monkeypatch):
 
 
 def test_only_strings_may_take_a_body_past_the_usual_limit(monkeypatch):
-    monkeypatch.setattr(limits, "BODY_BYTES", 200_000)
+    monkeypatch.setattr(limits, "STRUCTURE_BYTES", 200_000)
     assert parse_json(json.dumps(["," * 300_000]).encode())
     with pytest.raises(ApiError, match="without its strings"):
         parse_json(json.dumps([0] * 100_000).encode())

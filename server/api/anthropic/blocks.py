@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationInfo, field_validator
 
-from formwork.server.api.content import Text, image_part, message_members, text_part
+from formwork.server.api.content import Text, file_part, image_part, message_members, text_part
 from formwork.server.api.foreign import Foreign, is_foreign
 from formwork.server.body import Items, Json, Wire
 
@@ -26,7 +26,7 @@ class TextBlock(Wire):
         return text_part(self.text)
 
 
-class InlineImage(Wire):
+class InlineSource(Wire):
     type: Literal["base64"]
     media_type: str = Field(max_length=100)
     data: str
@@ -36,14 +36,14 @@ class InlineImage(Wire):
         return f"data:{self.media_type};base64,{self.data}"
 
 
-class LinkedImage(Wire):
+class LinkedSource(Wire):
     type: Literal["url"]
     url: str
 
 
 class ImageBlock(Wire):
     type: Literal["image"]
-    source: Annotated[InlineImage | LinkedImage, Discriminator("type")]
+    source: Annotated[InlineSource | LinkedSource, Discriminator("type")]
 
     def part(self) -> Json:
         return image_part(self.source.url)
@@ -73,10 +73,12 @@ class Citable(Wire):
 
 class DocumentBlock(Citable):
     type: Literal["document"]
-    source: Annotated[PlainSource | BlockSource, Discriminator("type")]
+    source: Annotated[PlainSource | BlockSource | InlineSource | LinkedSource, Discriminator("type")]
     context: str = ""
 
     def part(self) -> Json:
+        if isinstance(self.source, InlineSource | LinkedSource):
+            return file_part(self.title, self.source.url, self.context)
         return text_part("\n".join(filter(None, (self.title, self.context, self.source.data))))
 
 

@@ -38,7 +38,7 @@ class MessagesTranslator(Translator[MessagesBody]):
         self._texts: list[str] = []
         self._omits_thinking = body.thinking.display == "omitted"
 
-    def translate(self) -> list[Request]:
+    def conversation(self) -> list[Json]:
         body = self.body
         messages = as_messages(body.messages)
         if body.system:
@@ -47,7 +47,10 @@ class MessagesTranslator(Translator[MessagesBody]):
             messages.pop()
         elif messages[-1]["role"] == "assistant":
             body.continue_final_message, body.add_generation_prompt = True, False
-        return [self.render(messages)]
+        return messages
+
+    def translate(self) -> list[Request]:
+        return [self.render(self.messages)]
 
     def source_message(self) -> int | None:
         """User turns in a row are one message, which has the index of the first."""

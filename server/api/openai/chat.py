@@ -78,7 +78,7 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def translate(self) -> list[Request]:
+    def conversation(self) -> list[Json]:
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
@@ -90,9 +90,10 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
             if message.role not in ("assistant", "tool") and "content" not in message.model_fields_set:
                 field = f"messages[{index}].content"
                 raise ApiError(f"`{field}` is required in a {message.role} message.", field)
-        messages = [message.plain() for message in body.messages]
-        logprobs = body.top_logprobs if body.logprobs else None
-        return [self.render(messages, logprobs)]
+        return [message.plain() for message in body.messages]
+
+    def translate(self) -> list[Request]:
+        return [self.render(self.messages, self.body.top_logprobs if self.body.logprobs else None)]
 
     def source_message(self) -> int | None:
         return last_index(message.role == "user" for message in self.body.messages)

@@ -17,11 +17,11 @@ const percent = new Intl.NumberFormat("en", { style: "percent" }).format;
 export function readFields({ text, evidence, interventions }, prompt) {
   const items = new Map(evidence.map((item) => [item.pointer, item]));
   const reasons = new Map(interventions.map(({ pointer, reason }) => [pointer, reason]));
-  const [placeOf, length] = [placesIn(prompt), [...prompt].length];
+  const placeOf = placesIn(prompt);
   return [...readJson(text).values].flatMap(([pointer, { path, start, end }]) => {
     const [json, item] = [text.slice(start, end), items.get(pointer)];
     if (!item && !/^[[{]\s*[\]}]$/.test(json)) return [];
-    const passage = item?.span && item.span.end <= length ? placeOf(item.span) : null;
+    const passage = item?.span && item.span.file === undefined ? placeOf(item.span) : null;
     return { pointer, path, json, reason: reasons.get(pointer), ...item, passage };
   });
 }

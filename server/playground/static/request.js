@@ -48,7 +48,6 @@ export function promptFields(model, { system, prompt, attachments, temperature, 
   if (!prompt.trim() && !attachments.length) {
     throw new InputError("No prompt", "The prompt is empty. Write one, or add a document.", "prompt");
   }
-  // Documents follow the prompt, so that a span in the prompt has the same offsets as in the box.
   const parts = [
     ...attachments.filter(({ isImage }) => isImage).map(({ url }) => ({ type: "image_url", image_url: { url } })),
     ...(prompt ? [{ type: "text", text: prompt }] : []),

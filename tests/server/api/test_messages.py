@@ -167,7 +167,7 @@ def user(block):
         ({"messages": []}, "messages"),
         ({"messages": user({"type": "container_upload"})}, "messages[0].content"),
         (
-            {"messages": user({"type": "document", "source": {"type": "base64"}})},
+            {"messages": user({"type": "document", "source": {"type": "file", "file_id": "a"}})},
             "messages[0].content[0].source",
         ),
         ({"messages": user({"type": "tool_use", "id": "a", "name": "f"})}, "messages[0].content"),

@@ -7,6 +7,7 @@ from pydantic_core import to_json
 from formwork.engine.errors import PromptTooLong
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
+from formwork.server import limits
 from formwork.server.api.openai.responses.body import (
     STORED_ITEMS,
     Item,
@@ -30,7 +31,7 @@ from formwork.server.updates import Update
 class ResponseTranslator(Translator[ResponseBody]):
     BODY = ResponseBody
     NAMED_EVENTS = True
-    # Set by `translate`, since the history may declare tools.
+    # Set by `conversation`, since the history may declare tools.
     _output: Output
     _settings: Json
 
@@ -50,7 +51,7 @@ class ResponseTranslator(Translator[ResponseBody]):
             else:
                 self._sources.append(item)
 
-    def translate(self) -> list[Request]:
+    def conversation(self) -> list[Json]:
         for source in self._sources:
             self._history += STORED_ITEMS.validate_json(source) if isinstance(source, bytes) else [source]
         self.body.take_settings(self._history)
@@ -62,6 +63,10 @@ class ResponseTranslator(Translator[ResponseBody]):
             messages.insert(0, {"role": "system", "content": self.body.instructions})
         if not messages:
             raise ApiError("`input` must hold at least one message.", "input")
+        return messages
+
+    def translate(self) -> list[Request]:
+        messages = self.messages
         kept = fitting_messages(messages, self._fits) if self.body.truncation == "auto" else messages
         if len(kept) < len(messages):
             self._settings["dropped_messages"] = len(messages) - len(kept)
@@ -116,8 +121,8 @@ class ResponseTranslator(Translator[ResponseBody]):
             raise ApiError(f"`{field}`: `{key[:100]}` is not found. {ONLY_RECENT} {advice}", field, code=code)
         self._sources.append(stored.items)
         self.recalled_bytes += len(stored.items)
-        if self.recalled_bytes > self.context.body_limit:
-            raise ApiError(f"The stored items come to more than {self.context.body_limit} bytes.", field)
+        if self.recalled_bytes > limits.BODY_BYTES:
+            raise ApiError(f"The stored items come to more than {limits.BODY_BYTES} bytes.", field)
 
     def _remember(self, response: Json) -> None:
         store = self.context.store
