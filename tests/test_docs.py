@@ -1,7 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
 Every ```python block is run, and every ```bash block that has a line starting with `curl`, or with
-`formwork extract` on the examples. On the line above a block, `<!-- not run: REASON -->` skips it,
+`formwork extract` or `read` on the examples. On the line above a block, `<!-- not run: REASON -->` skips it,
 `<!-- continues -->` joins it to the block before, and `<!-- fails: 400 -->` says which status its curl
 must get.
 """
@@ -23,7 +23,7 @@ from tests.model import MODEL
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCS_URL = "http://127.0.0.1:8000"
-RUN_COMMANDS = re.compile(r"^(curl\b|formwork extract examples/)", re.MULTILINE)
+RUN_COMMANDS = re.compile(r"^(curl\b|formwork (extract|read) examples/)", re.MULTILINE)
 
 # Curl exits with 0 on an HTTP error, and so would a pipe that hid it, so each status is recorded.
 RECORD_STATUSES = """

@@ -24,7 +24,8 @@ TEST_TOOLS = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout"]
 PARALLEL_TESTS = ["pytest-xdist>=3.8,<4", "execnet>=2.1,<3"]
 WITH_TORCH = {"torch", "triton", "numpy", "filelock", "fsspec", "jinja2"}
 UNUSED = {
-    *("bm25s", "inscriptis", "lxml", "openpyxl", "pypdfium2"),  # They read documents for `extract`.
+    *("bm25s", "lxml", "mammoth", "openpyxl", "pypdfium2", "selectolax"),  # They read documents.
+    *("python-calamine", "python-oxmsg", "python-pptx"),
     *("hf-xet", "requests", "watchfiles", "websockets"),  # For downloads, reloading and WebSockets.
 }
 
