@@ -48,7 +48,7 @@ bench: .venv/.installed
 	$(if $(and $(PEER),$(GGUF)),,$(error Give PEER=path/to/llama-server and GGUF=path/to/model.gguf: see docs/performance.md))
 	$(BIN)/python -m benchmarks.peer --peer $(PEER) --gguf $(GGUF) $(ARGS)
 
-# make gpu [ARGS="tests bench serve"]
+# make gpu [ARGS="bench serve tests"]
 gpu: .venv/.installed-for-tests
 	$(BIN)/python -m benchmarks.gpu.stages $(ARGS)
 

@@ -51,7 +51,10 @@ GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
 logger = logging.getLogger(__name__)
 
 
-def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> Engine:
+def load_engine(
+    options: EngineOptions, progress: Progress = lambda _: None, checkpoint: Checkpoint | None = None
+) -> Engine:
+    """`checkpoint` takes the place of the one that the options name."""
     device = choose_device(options.device)
     if options.device == "auto" and device.type == "cpu" and _expects_gpu():
         logger.warning(
@@ -61,7 +64,7 @@ def load_engine(options: EngineOptions, progress: Progress = lambda _: None) -> 
         )
     options = with_default_max_running(options, device)
     progress(f"Loading {options.model}")
-    checkpoint = open_checkpoint(options)
+    checkpoint = checkpoint or open_checkpoint(options)
     skeleton = _prepare(checkpoint, options, progress)
     tokenizer = checkpoint.tokenizer
     if options.chat_template:
@@ -97,6 +100,7 @@ def _prepare_sampler(
 ) -> Sampler:
     sampler = create_sampler(options.sampler, device, runner.info.vocab_size)
     if device.type == "cuda":
+        progress(f"Using {runner.info.description}, for {options.max_running} sequences at once")
         progress("Compiling the sampler")
         warm_up(sampler, runner)
     return sampler

@@ -1,1 +1,1 @@
-"""The floors of the GPU path, measured offline on random weights: `python -m benchmarks.gpu`."""
+"""The floors of the GPU path, measured offline on random weights: `make gpu`."""

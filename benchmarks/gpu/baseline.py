@@ -22,7 +22,7 @@ def baseline_documents_a_second(
     )
 
     def run() -> float:
-        prompts = torch.tensor(random_prompts(plan, batch), device=model.device)
+        prompts = torch.tensor(random_prompts(plan, batch, plan.prompt_tokens), device=model.device)
         started = time.perf_counter()
         output = model.generate(
             prompts,

@@ -1,14 +1,20 @@
-"""A measurement beside its floor."""
+"""Measurements beside their floors, and the file in which a run's processes collect them."""
 
+import json
 import math
-from dataclasses import dataclass
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Figure:
     name: str
     value: float
-    detail: str
+    detail: str = ""
     at_least: float | None = None
     at_most: float | None = None
 
@@ -25,4 +31,59 @@ class Figure:
             floor = f"<= {self.at_most:g}" if self.at_least is None else f">= {self.at_least:g}"
             verdict = "MISSED" if self.missed else "met"
         value = "-" if math.isnan(self.value) else f"{self.value:.3f}"
-        return f"{self.name:<58}{value:>8}  {floor:<8}{verdict:<8}{self.detail}"
+        return f"{self.name:<72}{value:>10}  {floor:<8}{verdict:<8}{self.detail}".rstrip()
+
+
+@dataclass(frozen=True)
+class Report:
+    """A file with a JSON line for each figure and each fault. Both are also printed as they come.
+
+    A fault is an error, an invalid reply or a time-out. A missed floor is not one.
+    """
+
+    path: Path
+    part: str = ""
+    """The part of the run under whose name it writes."""
+
+    def add(self, figure: Figure) -> None:
+        print(figure, flush=True)
+        self._write(asdict(figure) | {"value": None if math.isnan(figure.value) else figure.value})
+
+    def add_fault(self, cause: str) -> None:
+        print(f"FAULT: {cause}", flush=True)
+        self._write({"fault": cause})
+
+    @contextmanager
+    def catching_faults(self) -> Iterator[None]:
+        """An error within it is noted, so that the next measurement still runs."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.add_fault(f"{type(error).__name__}: {error}".splitlines()[0])
+
+    def figures(self) -> list[tuple[str, Figure]]:
+        """Those of all parts so far, each with its part."""
+        lines = [line for line in self._read() if "fault" not in line]
+        for line in lines:
+            line["value"] = math.nan if line["value"] is None else line["value"]
+        return [(line.pop("part"), Figure(**line)) for line in lines]
+
+    def value(self, part: str, name: str) -> float:
+        """NaN if that part has not measured it."""
+        return {(owner, each.name): each.value for owner, each in self.figures()}.get((part, name), math.nan)
+
+    def conclude(self) -> int:
+        """Print the faults and the missed floors. Returns the exit status: 1 for a fault, 3 for a miss."""
+        faults = [f"{line['part']}: {line['fault']}" for line in self._read() if "fault" in line]
+        misses = [f"{part}: {figure}" for part, figure in self.figures() if figure.missed]
+        for title, lines in {"Faults": faults, "Missed floors": misses}.items():
+            print(f"\n{title}: {len(lines)}", *lines, sep="\n  ")
+        return 1 if faults else 3 if misses else 0
+
+    def _write(self, line: dict[str, Any]) -> None:
+        with self.path.open("a") as file:
+            print(json.dumps({"part": self.part} | line), file=file)
+
+    def _read(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, self.path.read_text().splitlines())) if self.path.exists() else []

@@ -16,23 +16,29 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 KIT = ROOT / ".gpu-kit"
-MOST_BYTES = 50 * 2**20
+MOST_BYTES = 56 * 2**20
 PYTHON = "3.12"
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(5, 32))]
 
-TEST_TOOLS = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout"]
-PARALLEL_TESTS = ["pytest-xdist>=3.8,<4", "execnet>=2.1,<3"]
+TEST_TOOLS = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 WITH_TORCH = {"torch", "triton", "numpy", "filelock", "fsspec", "jinja2"}
 UNUSED = {
-    *("bm25s", "lxml", "mammoth", "openpyxl", "pypdfium2", "selectolax"),  # They read documents.
-    *("python-calamine", "python-oxmsg", "python-pptx"),
+    # They read documents and examples.
+    *("beautifulsoup4", "bm25s", "inscriptis", "lxml", "mammoth", "openpyxl", "pypdfium2"),
+    *("python-calamine", "python-oxmsg", "python-pptx", "selectolax", "webencodings"),
+    "scipy",  # It fits confidences.
     *("hf-xet", "requests", "watchfiles", "websockets"),  # For downloads, reloading and WebSockets.
 }
+"""What the checks don't import. A test runs the benchmark without them."""
 
 
 def needed_packages() -> set[str]:
-    """The project's dependencies and theirs, by the metadata of those that are installed here."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return with_dependencies(project["dependencies"] + TEST_TOOLS, WITH_TORCH | UNUSED)
+
+
+def with_dependencies(requirements: Iterable[str], left_out: set[str]) -> set[str]:
+    """Their names, and those of all that they need, by the metadata of the packages installed here."""
     found: set[str] = set()
 
     def add(lines: Iterable[str], extras: Iterable[str]) -> None:
@@ -42,11 +48,11 @@ def needed_packages() -> set[str]:
         for needed in map(Requirement, lines):
             name = canonicalize_name(needed.name)
             applies = needed.marker is None or any(map(needed.marker.evaluate, targets))
-            if applies and name not in found | WITH_TORCH | UNUSED:
+            if applies and name not in found | left_out:
                 found.add(name)
                 add(requires(name) or (), needed.extras)
 
-    add(project["dependencies"] + TEST_TOOLS, ())
+    add(requirements, ())
     return found
 
 
@@ -54,7 +60,7 @@ def download_wheels(folder: Path) -> list[Path]:
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
     target = [f"--python-version={PYTHON}", *(f"--platform={platform}" for platform in PLATFORMS)]
     places = [f"--constraint={ROOT / 'constraints.txt'}", f"--dest={folder}"]
-    subprocess.run([*download, *target, *places, *sorted(needed_packages()), *PARALLEL_TESTS], check=True)
+    subprocess.run([*download, *target, *places, *sorted(needed_packages())], check=True)
     return sorted(folder.glob("*.whl"))
 
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# .gpu-kit/run [tests] [bench] [serve] [--logs FOLDER] [--tiny]
+# .gpu-kit/run [bench] [serve] [tests] [--logs FOLDER] [--tiny]
 # Checks the checkout that holds the kit. It installs nothing: the packages are unpacked in the user's cache.
 set -eu
 python=${PYTHON:-python3}

@@ -1,4 +1,7 @@
-"""Runs the checks of a card: each in a process of its own, with a time limit and a log."""
+"""Runs the checks of a card. Each part of a stage has a process of its own and a time limit.
+
+So a CUDA error, which lasts as long as its process, or a hang costs only that part.
+"""
 
 import argparse
 import os
@@ -8,18 +11,23 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.gpu.figures import Report
+from tests import stand_in
+
 ROOT = Path(__file__).parents[2]
-STAGES = ("tests", "bench", "serve")
-STAGE_SECONDS = 480
+STAGES = {
+    "bench": ("bf16", "fp8", "int4", "hybrid", "sampling", "small", "baseline"),
+    "serve": ("server",),
+    "tests": ("tests",),
+}
+"""Each stage's parts. The most telling come first."""
+PART_SECONDS = {"bench": 300, "serve": 480, "tests": 540}
 GRACE_SECONDS = 15
-"""Before the limit a stage is interrupted, so that it can still say what it has found."""
-TESTS = ("tests/engine/sampling", "tests/engine/gpu", "tests/engine/parallel")
+"""Before the limit a part is interrupted, so that it can still say what it has found."""
 # A machine's other plugins may be written for another pytest.
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-REHEARSAL = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 DESCRIBE = """
 import platform, sys, torch, triton
 names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
@@ -27,44 +35,44 @@ print(", ".join(names) or "No GPU", end="; ")
 print(f"Python {platform.python_version()}, torch {torch.__version__}, Triton {triton.__version__}")
 sys.exit(not names)
 """
+GUARD = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
+"""Runs a command, and kills its process group once the pipe on stdin closes, however its writer ends."""
 
 
-def arguments_of(stage: str, tiny: bool) -> list[str]:
-    if stage != "tests":
-        return ["-m", "benchmarks.gpu" if stage == "bench" else "benchmarks.gpu.server", *["--tiny"] * tiny]
-    plugins = ["-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
-    if find_spec("xdist"):  # Most of the time goes to compiling kernels, on one core each.
-        plugins += ["-p", "xdist.plugin", "-n", str(max(1, min(8, (os.cpu_count() or 1) // 2)))]
-    return [
-        "-m",
-        "pytest",
-        *plugins,
-        "-q",
-        "-ra",
-        "--tb=short",
-        "-m",
-        "interpreted" if tiny else "gpu",
-        *TESTS,
-    ]
+def arguments_of(part: str, report: Path, tiny: bool) -> list[str]:
+    if part != "tests":
+        return ["-m", "benchmarks.gpu", part, f"--report={report}", *["--tiny"] * tiny]
+    plugins = ("pytest_asyncio.plugin", "pytest_timeout", "xdist.plugin", "no:cacheprovider")
+    # Most of the time goes to compiling kernels, on one core each.
+    workers = 0 if tiny else min(8, (os.cpu_count() or 1) // 2)
+    flags = [*(f"-p{name}" for name in plugins), f"-n{workers}", "-q", "-ra", "--tb=short"]
+    return ["-m", "pytest", *flags, "-m", "gpu", *stand_in.GPU_TESTS]
 
 
-def run_stage(command: list[str], log: Path, seconds: float = STAGE_SECONDS) -> str:
-    """Copies its output to ours and to the log. Returns the verdict."""
+def run_part(command: list[str], log: Path, seconds: float) -> str | None:
+    """Copies its output to ours and to the log. Returns its fault, if it has one."""
     process = subprocess.Popen(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        ["sh", "-c", GUARD, "sh", *command],
+        cwd=ROOT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
     )
     copier = threading.Thread(target=_copy_output, args=(process, log), daemon=True)
     copier.start()
     try:
-        return "FAILED" if process.wait(seconds - GRACE_SECONDS) else "passed"
+        return f"it ended with status {status}" if (status := process.wait(seconds - GRACE_SECONDS)) else None
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS - 2)
-        return "RAN OUT OF TIME"
+        return f"it ran out of its {seconds:.0f} seconds"
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS - 2)
+        assert process.stdin
+        process.stdin.close()
+        process.wait()
         copier.join(1)
 
 
@@ -79,28 +87,39 @@ def _copy_output(process: subprocess.Popen[bytes], log: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Check the GPU path on this machine's card.")
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"{', '.join(STAGES)}; by default, all")
-    parser.add_argument("--logs", type=Path, default=ROOT / "build/gpu-logs", help="the folder for STAGE.log")
-    parser.add_argument("--tiny", action="store_true", help="rehearse on the CPU, under Triton's interpreter")
+    names = {**STAGES, **{part: (part,) for parts in STAGES.values() for part in parts}}
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(names)}; by default, all")
+    parser.add_argument("--logs", type=Path, default=ROOT / "build/gpu-logs", help="the folder for results")
+    parser.add_argument("--tiny", action="store_true", help="rehearse on the stand-in for a card")
     options = parser.parse_intermixed_args()
-    if unknown := [stage for stage in options.stages if stage not in STAGES]:
-        parser.error(f"there is no stage {unknown[0]!r}: choose from {', '.join(STAGES)}")
+    if unknown := [name for name in options.names if name not in names]:
+        parser.error(f"there is no stage or part {unknown[0]!r}: choose from {', '.join(names)}")
 
-    os.environ.update(ENVIRONMENT | (REHEARSAL if options.tiny else {}))
+    os.environ.update((stand_in.environment() if options.tiny else {}) | ENVIRONMENT)
     machine = subprocess.run([sys.executable, "-c", DESCRIBE], stdout=subprocess.PIPE, text=True)
     print(machine.stdout, end="", flush=True)
-    if machine.returncode and not options.tiny:  # Or every test would be skipped, and so pass.
-        sys.exit("This needs a GPU that torch can use. --tiny rehearses on the CPU.")
+    if machine.returncode:  # Or every test would be skipped, and so pass.
+        sys.exit("This needs a GPU that torch can use. --tiny rehearses without one.")
 
-    options.logs.mkdir(parents=True, exist_ok=True)
-    verdicts = {}
-    for stage in options.stages or STAGES:
-        log, started = options.logs / f"{stage}.log", time.monotonic()
-        log.write_text(machine.stdout)
-        verdict = run_stage([sys.executable, *arguments_of(stage, options.tiny)], log)
-        verdicts[f"{stage}: {verdict} after {time.monotonic() - started:.0f} s, see {log}"] = verdict
-    print("", *verdicts, sep="\n")
-    sys.exit(any(verdict != "passed" for verdict in verdicts.values()))
+    logs = options.logs.absolute()
+    logs.mkdir(parents=True, exist_ok=True)
+    (path := logs / "figures.jsonl").write_text("")
+    stage_of = {part: stage for stage, parts in STAGES.items() for part in parts}
+    chosen = [part for name in options.names or STAGES for part in names[name]]
+    for stage in {stage_of[part] for part in chosen}:
+        (logs / f"{stage}.log").write_text(machine.stdout)
+    for part in chosen:
+        stage, started = stage_of[part], time.monotonic()
+        command = [sys.executable, *arguments_of(part, path, options.tiny)]
+        seconds = PART_SECONDS[stage] * (10 if options.tiny else 1)
+        if fault := run_part(command, logs / f"{stage}.log", seconds):
+            Report(path, part).add_fault(f"{fault}, see {stage}.log")
+        print(f"{part} took {time.monotonic() - started:.0f} s", flush=True)
+    status = Report(path).conclude()
+    print(f"\nThe logs and figures are in {logs}.")
+    if options.tiny:
+        print("On the stand-in the figures say nothing of a GPU, so only faults count.")
+    sys.exit(status == 1 if options.tiny else status)
 
 
 if __name__ == "__main__":

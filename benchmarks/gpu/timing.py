@@ -1,4 +1,4 @@
-"""Times of single calls, and the speed of a device's memory."""
+"""Times of single calls, and the speed of the card's memory."""
 
 import statistics
 import timeit
@@ -7,22 +7,18 @@ from collections.abc import Callable
 import torch
 import triton.testing
 
-_PROBE_BYTES = {"cuda": 1 << 30, "cpu": 1 << 20}
-"""On a card, many times its cache."""
+from benchmarks.gpu.workload import CARD
 
 
-def bytes_a_second(device: torch.device) -> float:
-    """The better of a plain read and a copy, whose reads and writes both count."""
-    source = torch.rand(_PROBE_BYTES[device.type] // 4, device=device)
+def bytes_a_second(size: int) -> float:
+    """The better of a plain read and a copy of so many bytes. A copy's reads and writes both count."""
+    source = torch.rand(size // 4, device=CARD)
     target = torch.empty_like(source)
-    microseconds = min(device_time(source.sum, device), device_time(lambda: target.copy_(source), device) / 2)
-    return source.nbytes / microseconds * 1e6
+    return size / min(device_time(source.sum), device_time(lambda: target.copy_(source)) / 2) * 1e6
 
 
-def device_time(launch: Callable[[], object], device: torch.device) -> float:
+def device_time(launch: Callable[[], object]) -> float:
     """Median microseconds between CUDA events, with the L2 cache flushed before each launch."""
-    if device.type != "cuda":
-        return wall_time(launch)
     return 1000 * triton.testing.do_bench(launch, return_mode="median")
 
 

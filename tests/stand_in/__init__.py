@@ -16,6 +16,8 @@ results or a stall, raises `Fault`. `test_faults.py` plants one of each kind.
 | `collectives` | NCCL, over gloo |
 | `driver` | The functions of `torch.cuda`. It installs all of these |
 
+`test_runs.py` is how CI runs the GPU tests on it, and `unreached.py` lists the lines that they miss.
+
 It shows nothing of speed, of races between a kernel's programs, of the allocator's fragmentation, or of
 what cuBLAS, NCCL and Triton's compiler do.
 """
@@ -24,10 +26,11 @@ import os
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+GPU_TESTS = ("tests/engine/sampling", "tests/engine/gpu", "tests/engine/parallel", "tests/stand_in")
 ACTIVE = os.environ.get("STAND_IN") == "1"
 
 
-def environment():
+def environment() -> dict[str, str]:
     """The variables under which a Python process, and each that it starts, has the stand-in's cards."""
     path = [Path(__file__).with_name("startup"), ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {"STAND_IN": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}

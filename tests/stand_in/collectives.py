@@ -1,10 +1,10 @@
 """NCCL's process group, over gloo on loopback. Its collectives are work on a stream, as NCCL's are."""
 
+import sys
 import time
 from functools import partial
 from types import SimpleNamespace
 
-import coverage
 from torch.utils._pytree import tree_leaves
 
 from formwork.engine.parallel.cuts import Rank
@@ -21,7 +21,7 @@ class ProcessGroupNCCL:
     def __init__(self, store, rank, size, options):
         self._gloo = _gloo(store, Rank(rank, size))
         self._is_connected = False
-        if measuring := coverage.Coverage.current():
+        if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
             measuring.save()  # A rank's process is killed in the end.
 
     def __getattr__(self, name):

@@ -1,14 +1,14 @@
 """Installs the stand-in in this process: as `torch.cuda`, beneath torch's operations, and in Triton."""
 
-import os
 import threading
+import timeit
 from contextlib import nullcontext
 from functools import wraps
 from types import SimpleNamespace
 
-import coverage
 import torch
 import torch.distributed as dist
+import triton.testing
 
 # Before there is a card, since transformers would look for CUDA's libraries.
 from formwork.engine import loading
@@ -56,7 +56,9 @@ def _properties(device=None):
     # transformers chooses how to run its experts by the speeds, which are an H100's.
     speeds = {"clock_rate": 1_980_000, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
     sizes = {"multi_processor_count": 1, "total_memory": card.capacity}
-    return SimpleNamespace(name="Stand-in", major=major, minor=minor, **speeds, **sizes)
+    return SimpleNamespace(
+        name="Stand-in", gcnArchName="Stand-in", major=major, minor=minor, **speeds, **sizes
+    )
 
 
 _CUDA = {
@@ -96,14 +98,12 @@ def install():
     torch.Tensor._make_wrapper_subclass = staticmethod(operations.make_wrapper_subclass)
     torch.Tensor.record_stream = lambda tensor, stream: allocation_of(tensor).recorded.add(stream)
     dist.ProcessGroupNCCL = collectives.ProcessGroupNCCL
+    triton.testing.do_bench = lambda launch, **_: 1000 * timeit.timeit(launch, number=1)
+    torch.profiler.profile = lambda **_: nullcontext(SimpleNamespace(events=list))
     arithmetic.install()
     kernels.install()
     _watch_every_thread()
     _watch_the_engine()
-    if "COVERAGE_FILE" in os.environ:
-        coverage.Coverage(
-            data_suffix=True, auto_data=True, include=["*/engine/*"], omit=["*/tests/*"]
-        ).start()
 
 
 def _watch_every_thread():

@@ -95,12 +95,13 @@ class _Extent:
 
 def _check_access(pointers, mask, writes):
     addresses = pointers.data[mask.data.astype(bool, copy=False)]
-    if addresses.size:
-        low, high = int(addresses.min()), int(addresses.max())
-        extent = next((each for each in _extents if each.start <= low and high < each.end), None)
+    while addresses.size:  # One access may take its addresses from several tensors.
+        low = int(addresses.min())
+        extent = next((each for each in _extents if each.start <= low < each.end), None)
         if extent is None:
             raise fault(f"A kernel {'writes' if writes else 'reads'} outside its tensors.")
         extent.is_written |= writes
+        addresses = addresses[addresses >= extent.end]
 
 
 def install():

@@ -4,8 +4,10 @@ import os
 import sys
 import traceback
 
-# The grammar's compiler uses no device, and its workers have a limit on their memory.
-if "formwork.grammar" not in " ".join(sys.orig_argv):
+# These use no device: importing torch would take them seconds, and the workers have a limit on their memory.
+WITHOUT_CARDS = ("formwork.grammar.worker", "formwork bench")
+
+if not any(words in " ".join(sys.orig_argv) for words in WITHOUT_CARDS):
     try:
         from tests.stand_in.driver import install
 
