@@ -11,6 +11,8 @@ results or a stall, raises `Fault`. `test_faults.py` plants one of each kind.
 |---|---|
 | `card` | Memory, streams and events, and the order of the work on them |
 | `operations` | torch's operations and copies |
+| `scaled` | Products on the FP8 tensor cores |
+| `ptx` | The kernels' inline PTX |
 | `graphs` | CUDA graphs, which are replayed from their record, not by running the Python again |
 | `kernels`, `arithmetic` | Triton's launcher, and the arithmetic that its interpreter lacks |
 | `collectives` | NCCL, over gloo |

@@ -5,6 +5,8 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
+from tests.stand_in import ptx
+
 _TORCH_TYPES = {
     tl.bfloat16: torch.bfloat16,
     tl.float8e4nv: torch.float8_e4m3fn,
@@ -51,6 +53,7 @@ def _through_float32(method, rounds=True):
 
 
 def install():
+    ptx.install()
     builder = InterpreterBuilder
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.binary_op, builder.unary_op = map(_through_float32, (builder.binary_op, builder.unary_op))

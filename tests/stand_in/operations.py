@@ -25,6 +25,7 @@ from tests.stand_in.card import (
     storage_of,
     thread,
 )
+from tests.stand_in.scaled import scaled_mm
 
 CPU = torch.device("cpu")
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -235,6 +236,8 @@ def _run(operation, args, kwargs):
     name = operation.overloadpacket.__name__
     if name in _PRODUCTS and not args[0].is_floating_point():
         raise NotImplementedError(f'"addmm_cuda" not implemented for {args[0].dtype}')
+    if name == "_scaled_mm":
+        return scaled_mm(*args, **kwargs)
     if name == "histc" and not args[0].is_floating_point():
         return operation(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     return operation(*args, **kwargs)

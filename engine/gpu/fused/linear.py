@@ -36,6 +36,8 @@ class _Joined:
         (weight, bias), *others = self._products
         if isinstance(weight, Tensor) and not others:
             output = linear(states, weight, bias)  # Only so does cuBLAS add the bias in the same launch.
+        elif isinstance(weight, PackedMatrix) and not others:
+            output = multiply(states, weight, bias)
         else:
             output = states.new_empty(len(states), sum(self._widths))
             for (weight, bias), columns in zip(self._products, output.split(self._widths, 1), strict=True):

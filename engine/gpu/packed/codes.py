@@ -51,19 +51,19 @@ def read_exactly(matrix: Matrix, device: torch.device) -> Rows | None:
 
 def round_rows(weights: Tensor, precision: str) -> Rows:
     """`weights` is fp32, and `precision` a value of `--quantize`."""
-    group = STEP if precision == "fp8" else _ROUNDED_GROUP
+    if precision == "fp8":  # One scale for each row, as `torch._scaled_mm` takes on every card with FP8.
+        scales = weights.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+        codes = (weights / scales.clamp(min=1e-30)).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Rows(Format("fp8", 8, STEP), codes, scales.expand(-1, -(-weights.shape[1] // STEP)))
+    group = _ROUNDED_GROUP
     groups = pad(weights, (0, -weights.shape[1] % group)).unflatten(1, (-1, group))
     if precision == "int4":
         scales, minimums = _fit_four_bits(groups)
         codes = _nearest(groups + minimums, scales).clamp(0, 15).to(torch.uint8)
         return _integers(codes.flatten(1), 4, group, scales[..., 0], 0, minimums[..., 0])
     peaks = groups.abs().amax(-1, keepdim=True)
-    if precision == "int8":
-        codes = (_nearest(groups, peaks / 127) + 128).to(torch.uint8)
-        return Rows(Format("integer", 8, group), codes.flatten(1), peaks[..., 0] / 127)
-    scales = peaks / torch.finfo(torch.float8_e4m3fn).max
-    codes = (groups / scales.clamp(min=1e-30)).to(torch.float8_e4m3fn).view(torch.uint8)
-    return Rows(Format("fp8", 8, group), codes.flatten(1), scales[..., 0])
+    codes = (_nearest(groups, peaks / 127) + 128).to(torch.uint8)
+    return Rows(Format("integer", 8, group), codes.flatten(1), peaks[..., 0] / 127)
 
 
 def _nearest(values: Tensor, scales: Tensor) -> Tensor:

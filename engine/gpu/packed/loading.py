@@ -2,19 +2,21 @@
 
 import logging
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from formwork.engine.errors import ModelRefused
-from formwork.engine.gpu.packed.matrix import Format, PackedMatrix
+from formwork.engine.errors import ModelRefused, summary
+from formwork.engine.gpu.packed.matrix import STEP, Format, PackedMatrix
 from formwork.engine.gpu.packed.packing import join_all, pack
-from formwork.engine.gpu.packed.products import multiply, widen
+from formwork.engine.gpu.packed.products import dequantize, multiply
+from formwork.engine.gpu.packed.scaled import multiply_fp8
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.quantized import Matrix, dequantize
+from formwork.engine.weights.quantized import Matrix, dense
 from formwork.engine.weights.skeleton import holds_experts
 from formwork.engine.weights.stock import whole_model
 
@@ -22,10 +24,13 @@ logger = logging.getLogger(__name__)
 
 _NEVER_ROUNDED = re.compile(r"\.(router|gate|shared_expert_gate|in_proj_[ab])\.")
 """Routers and the recurrences' gates: they are small, and a little noise in them goes far."""
-_PROBE_ROWS = 64
+_PROBE_TOKENS = (4, 32, 64, 128)
+"""One for each size of tile."""
 _PROBE_TOLERANCE = 0.02
 _ROUNDED_PROBE_TOLERANCE = 0.25
 """Four bits move a matrix by about 0.08, and unrelated weights are off by 1.4."""
+_FP8_PROBE_TOLERANCE = 0.06
+"""Rounding the activations moves a product by about 0.03."""
 
 
 def packed_model(
@@ -34,11 +39,11 @@ def packed_model(
     """`precision` is what weights are rounded to that are not quantized yet."""
     packer = _Packer(checkpoint, device, dtype, precision)
     model = whole_model(checkpoint, device, dtype, packer.load)
-    if packer.widened:
+    if packer.dequantized:
         logger.warning(
-            "%d quantized weights, such as %s, are widened to %s: the GPU's kernels don't read their format",
-            len(packer.widened),
-            packer.widened[0],
+            "%d quantized weights, such as %s, are dequantized to %s: no GPU kernel reads their format",
+            len(packer.dequantized),
+            packer.dequantized[0],
             str(dtype).removeprefix("torch."),
         )
     if any(isinstance(weight, PackedWeight) and weight.ndim == 3 for weight in model.parameters()):
@@ -52,7 +57,9 @@ class _Packer:
     ) -> None:
         self._checkpoint, self._device, self._dtype, self._precision = checkpoint, device, dtype, precision
         self._checked: set[Format] = set()
-        self.widened: list[str] = []
+        self._fp8_works: dict[int, bool] = {}
+        """By the height of the scales' blocks."""
+        self.dequantized: list[str] = []
 
     def load(self, name: str, module: Any, empty: Tensor) -> Tensor | None:
         """None leaves the weight to be loaded whole."""
@@ -67,7 +74,7 @@ class _Packer:
         if matrix is not None:
             return PackedWeight(matrix, empty, is_stack and module.is_transposed)
         if not isinstance(self._checkpoint.matrix(name, experts[0]), Tensor):
-            self.widened.append(name)
+            self.dequantized.append(name)
         return None
 
     def _pack(self, source: Matrix, precision: str | None) -> PackedMatrix | None:
@@ -75,17 +82,43 @@ class _Packer:
         if matrix is not None and matrix.format not in self._checked:
             self._check(matrix, source, _ROUNDED_PROBE_TOLERANCE if precision else _PROBE_TOLERANCE)
             self._checked.add(matrix.format)
+        if matrix is not None and (scales := matrix.fp8_scales):
+            if scales.height not in self._fp8_works:
+                self._fp8_works[scales.height] = self._check_fp8(matrix[:STEP])
+            if not self._fp8_works[scales.height]:
+                return replace(matrix, fp8_scales=None)
         return matrix
 
     def _check(self, matrix: PackedMatrix, source: Matrix, tolerance: float) -> None:
         """The stock forward pass reads packed weights through the same kernels, so it can't check them."""
-        rows = slice(_PROBE_ROWS)
-        weights = dequantize(source, rows)
-        states = torch.randn(4, matrix.inputs, generator=torch.Generator().manual_seed(0))
-        product = multiply(states.to(self._device, self._dtype), matrix[rows])
-        for found, expected in (widen(matrix[rows], self._dtype), weights), (product, states @ weights.T):
-            if not (found.float().cpu() - expected).norm() <= tolerance * expected.norm():
-                raise ModelRefused(
-                    f"The kernels for {matrix.format} weights give wrong results on {self._device}. "
-                    "--no-fused, without --quantize, serves the weights widened."
-                )
+        matrix, weights = replace(matrix[:STEP], fp8_scales=None), dense(source[:STEP]).float().cpu()
+        results = [(dequantize(matrix, self._dtype), weights)]
+        for states in (self._probe(tokens, matrix) for tokens in _PROBE_TOKENS):
+            results.append((multiply(states, matrix), states.float().cpu() @ weights.T))
+        if not all(_is_close(found, expected, tolerance) for found, expected in results):
+            raise ModelRefused(
+                f"The kernels for {matrix.format} weights give wrong results on {self._device}. "
+                "--no-fused, without --quantize, serves the weights dequantized."
+            )
+
+    def _check_fp8(self, matrix: PackedMatrix) -> bool:
+        """Whether this build of torch multiplies such a matrix on this card."""
+        states = self._probe(STEP - 1, matrix)
+        expected = multiply(states, replace(matrix, fp8_scales=None))
+        try:
+            if _is_close(multiply_fp8(states, matrix), expected, _FP8_PROBE_TOLERANCE):
+                return True
+            failure = "its results are wrong"
+        except (RuntimeError, ValueError) as cause:
+            failure = f"it failed ({summary(cause)})"
+        logger.warning("Prompts will be slower: torch's FP8 product is not used, as %s", failure)
+        return False
+
+    def _probe(self, tokens: int, matrix: PackedMatrix) -> Tensor:
+        states = torch.randn(tokens, matrix.inputs, generator=torch.Generator().manual_seed(0))
+        return states.to(self._device, self._dtype)
+
+
+def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    found, expected = found.float().cpu(), expected.float().cpu()
+    return bool((found - expected).norm() <= tolerance * expected.norm())

@@ -6,13 +6,19 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 STEP = 128
 """Rows are padded to a multiple of this many inputs, and no group is longer."""
+FP4_PLACES = ((15, 6), (12, 3), (13, 0), (14, 9))
+"""The bits of the sign, and of the magnitude's lowest, for the four FP4 codes in each half of a word.
+
+The first two need just a shift and a mask to become bfloat16 numbers.
+"""
 
 
 class Format(NamedTuple):
-    """A weight is `scale * level - minimum`, with a scale and perhaps a minimum for each group of inputs."""
+    """A weight is `scale * level + offset`, with a scale and perhaps an offset for each group of inputs."""
 
     kind: Literal["plain", "integer", "fp8", "fp4", "iq4"]
     """An integer's level is its code less half of the range. `iq4` is ggml's table. `plain` has no scales."""
@@ -23,29 +29,53 @@ class Format(NamedTuple):
         return self.kind.upper() if self.kind.startswith("fp") else f"{self.bits}-bit"
 
 
+class Fp8Scales(NamedTuple):
+    """An FP8 matrix's scales in float32, in one of the two forms that `torch._scaled_mm` takes."""
+
+    values: Tensor
+    """Shape (rows, 1), or (rows / 128, inputs / 128)."""
+    height: int
+    """How many rows share a scale: 1 or 128."""
+
+    def of_rows(self, start: int, stop: int) -> "Fp8Scales | None":
+        """None where the rows cut through a block, or are not the multiple of 16 that torch requires."""
+        if start % max(self.height, 16) or stop % max(self.height, 16):
+            return None
+        return self._replace(values=self.values[start // self.height : stop // self.height])
+
+
 @dataclass(frozen=True, eq=False)
 class PackedMatrix:
-    """[rows, inputs]. A stack of experts has the rows of each in turn."""
+    """A matrix of shape (rows, inputs). A stack of experts has the rows of each in turn."""
 
     format: Format
     inputs: int
     codes: Tensor
-    """A row of bytes, low bits first. With 6 bits, all low nibbles come before all pairs of high bits."""
-    scales: Tensor | None = None
-    minimums: Tensor | None = None
+    """A row of bytes for each row. 8-bit codes are in order, and `packing.py` has the order of the others."""
+    factors: Tensor | None = None
+    """Shape (rows, groups, 1 or 2): each group's scale, and then its offset."""
+    exponent: int = 0
+    """The stored scales are larger than the true ones by this power of two. See `pairs.scale_exponent`."""
     order: Tensor | None = None
     """The input that each stored column multiplies, where that is not its own."""
+    fp8_scales: Fp8Scales | None = None
+    """Present if products with many tokens may run on the card's FP8 tensor cores."""
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, rows: slice) -> Self:
-        scales, minimums = (None if each is None else each[rows] for each in (self.scales, self.minimums))
-        return replace(self, codes=self.codes[rows], scales=scales, minimums=minimums)
+        return replace(
+            self,
+            codes=self.codes[rows],
+            factors=None if self.factors is None else self.factors[rows],
+            fp8_scales=self.fp8_scales and self.fp8_scales.of_rows(*rows.indices(len(self))[:2]),
+        )
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.codes, self.scales, self.minimums) if each is not None)
+        scales = self.fp8_scales and self.fp8_scales.values
+        return sum(each.nbytes for each in (self.codes, self.factors, scales) if each is not None)
 
     def joins(self, other: "PackedMatrix") -> bool:
         if self.order is None or other.order is None:
@@ -54,16 +84,17 @@ class PackedMatrix:
 
 
 def join(parts: Sequence[PackedMatrix]) -> PackedMatrix:
-    """The rows of all, which `joins` must allow."""
+    """One matrix with the rows of all, which `joins` must allow."""
     if len(parts) == 1:
         return parts[0]
-    joined = replace(parts[0], codes=torch.cat([part.codes for part in parts]))
-    if scales := [part.scales for part in parts if part.scales is not None]:
-        joined = replace(joined, scales=torch.cat(scales))
-    if any(part.minimums is not None for part in parts):
-        minimums = [
-            torch.zeros_like(each) if part.minimums is None else part.minimums
-            for part, each in zip(parts, scales, strict=True)
-        ]
-        joined = replace(joined, minimums=torch.cat(minimums))
+    joined = replace(parts[0], codes=torch.cat([part.codes for part in parts]), fp8_scales=None)
+    if factors := [part.factors for part in parts if part.factors is not None]:
+        width = max(each.shape[2] for each in factors)
+        joined = replace(
+            joined, factors=torch.cat([pad(each, (0, width - each.shape[2])) for each in factors])
+        )
+    scales = [part.fp8_scales for part in parts if part.fp8_scales]
+    if len(scales) == len(parts) and len({each.height for each in scales}) == 1:
+        values = torch.cat([each.values for each in scales])
+        joined = replace(joined, fp8_scales=scales[0]._replace(values=values))
     return joined

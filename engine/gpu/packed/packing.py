@@ -1,4 +1,10 @@
-"""Packs a checkpoint's matrices on the device, a few rows at a time."""
+"""Packs a checkpoint's matrices on the device, a few rows at a time.
+
+Codes of 4 bits lie in the order in which the tensor cores take weights. There a thread holds pairs of
+neighbouring inputs, so a 32-bit word has four pairs that lie 16 inputs apart. Of each 64 inputs, input
+`16 * pair + 8 * half + 2 * thread + side` is in word `2 * thread + half`. Of 6-bit codes, a row has all low
+nibbles in that order, and then the top two bits in words of 16 bits.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,7 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from formwork.engine.gpu.packed.codes import Rows, read_exactly, round_rows
-from formwork.engine.gpu.packed.matrix import STEP, Format, PackedMatrix, join
+from formwork.engine.gpu.packed.matrix import FP4_PLACES, STEP, Format, PackedMatrix, join
+from formwork.engine.gpu.packed.pairs import scale_exponent
+from formwork.engine.gpu.packed.scaled import fp8_scales
 from formwork.engine.weights.quantized import ConcatenatedMatrix, Matrix, PermutedMatrix, dense
 
 _WEIGHTS_AT_ONCE = 1 << 24
@@ -31,7 +39,7 @@ def pack(
         return None if rows is None else _pack_rows(rows, inputs, dtype)
 
     outputs, inputs = matrix.shape
-    step = max(1, _WEIGHTS_AT_ONCE // inputs)
+    step = max(1, _WEIGHTS_AT_ONCE // inputs // STEP) * STEP  # No block of scales is cut.
     return join_all(pack_rows(matrix[first : first + step]) for first in range(0, outputs, step))
 
 
@@ -53,26 +61,44 @@ def join_all(parts: Iterable[PackedMatrix | None]) -> PackedMatrix | None:
 
 
 def _pack_rows(rows: Rows, inputs: int, dtype: torch.dtype) -> PackedMatrix:
-    width = inputs + -inputs % STEP
-    codes = pad(rows.codes, (0, width - rows.codes.shape[1]))
-    if rows.format.bits == 4:
-        codes = _pack_bits(codes, 4)
-    elif rows.format.bits == 6:
-        codes = torch.cat([_pack_bits(codes & 15, 4), _pack_bits(codes >> 4, 2)], 1)
-    scales, minimums = (
-        None if each is None else _narrow(pad(each, (0, width // rows.format.group - each.shape[1])), dtype)
-        for each in (rows.scales, rows.minimums)
-    )
-    return PackedMatrix(rows.format, inputs, codes.contiguous(), scales, minimums)
+    form, width = rows.format, inputs + -inputs % STEP
+    codes = _pack_codes(pad(rows.codes, (0, width - rows.codes.shape[1])), form)
+    exponent = scale_exponent(form, dtype)
+    columns = [rows.scales * 2.0**exponent]
+    if rows.minimums is not None:
+        columns.append(-rows.minimums)
+    elif form.group >= 64:  # A card prefetches no fewer than four bytes of a row at a time.
+        columns.append(torch.zeros_like(rows.scales))
+    factors = pad(torch.stack(columns, 2), (0, 0, 0, width // form.group - rows.scales.shape[1]))
+    scales = fp8_scales(rows.scales, dtype) if (form.kind, form.group) == ("fp8", STEP) else None
+    return PackedMatrix(form, inputs, codes, _narrow(factors, dtype), exponent, fp8_scales=scales)
 
 
-def _pack_bits(codes: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return (codes.unflatten(1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
+def _pack_codes(codes: Tensor, form: Format) -> Tensor:
+    if form.bits == 8:
+        return codes.contiguous()
+    if form.kind == "fp4":
+        signs, magnitudes = zip(*FP4_PLACES, strict=True)
+        words = _words(codes >> 3, signs, 16) | _words(codes & 7, magnitudes, 16)
+    elif form.kind == "iq4":
+        words = _words(codes, (0, 8, 16, 24), 4)
+    else:
+        words = _words(codes & 15, (0, 4, 8, 12), 16)
+    parts = [words, _words(codes >> 4, (0, 2, 4, 6), 8).short()] if form.bits == 6 else [words]
+    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+
+
+def _words(fields: Tensor, places: tuple[int, ...], distance: int) -> Tensor:
+    """Puts the first field of each pair at its place in a word, and the second `distance` bits higher."""
+    by_word = fields.unflatten(1, (-1, 4, 2, 4, 2)).permute(2, 5, 0, 1, 4, 3)
+    words = fields.new_zeros(by_word.shape[2:], dtype=torch.int32)
+    for (first, second), place in zip(by_word, places, strict=True):
+        words |= first.int() << place | second.int() << place + distance
+    return words.flatten(1)
 
 
 def _narrow(factors: Tensor, dtype: torch.dtype) -> Tensor:
-    """float16, if that moves no row by more than rounding its largest weight to 16 bits would."""
-    halves = factors.half()
-    holds = ((halves - factors).abs().amax(1) <= factors.abs().amax(1) * 2**-10).all()
-    return (halves if dtype.itemsize == 2 and holds else factors).contiguous()
+    """The factors in the activations' type, unless they lie outside its range. Then they stay float32."""
+    narrow, peaks = factors.to(dtype), factors.abs().amax(1)
+    holds = (narrow - factors).abs().amax(1) <= peaks.maximum(peaks[:, :1]) * torch.finfo(dtype).eps
+    return narrow if holds.all() else factors

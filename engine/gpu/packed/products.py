@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from formwork.engine.gpu.packed import kernels
+from formwork.engine.gpu import support
+from formwork.engine.gpu.packed import kernels, pairs
 from formwork.engine.gpu.packed.matrix import STEP, PackedMatrix
+from formwork.engine.gpu.packed.scaled import FP8_TOKENS, multiply_fp8
 
-WIDENED_TOKENS = 512
-"""For more tokens, one widened copy of the matrix costs less than widening it for each tile of them."""
-_ROWS = 64
-_SPLIT_TOKENS = 64
+DEQUANTIZED_TOKENS = 512
+"""For more tokens, one dequantized copy of the matrix costs less than dequantizing it for each tile."""
 _LEAST_SPLIT_STEPS = 4
 _PROGRAMS = 512
-"""About as many as keep a large card's memory busy."""
+"""About as many as a large card runs at once, with tiles of up to 32 tokens. Larger ones take more room."""
 
 
 class Grouping(NamedTuple):
@@ -28,11 +28,13 @@ class Grouping(NamedTuple):
     tile_tokens: int
 
 
-def widen(matrix: PackedMatrix, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+def dequantize(matrix: PackedMatrix, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
     count = len(matrix if rows is None else rows)
     output = matrix.codes.new_empty((count, matrix.inputs), dtype=dtype)
-    arguments, constants = _arguments(matrix)
-    kernels.widen_rows[cdiv(count, 32), arguments[3]](*arguments, rows, count, output, ROWS=32, **constants)
+    arguments, constants = _arguments(matrix, dtype)
+    kernels.dequantize_rows[cdiv(count, 64), 2 * arguments[2]](
+        *arguments, rows, count, output, ROWS=64, **constants
+    )
     return output if matrix.order is None else output.index_select(1, matrix.order.argsort())
 
 
@@ -41,19 +43,22 @@ def multiply(
 ) -> Tensor:
     """`states @ matrix.T + bias`. `output` may be some columns of a wider tensor."""
     count, outputs = len(states), len(matrix)
+    if matrix.fp8_scales and count > FP8_TOKENS:
+        product = multiply_fp8(_in_order(states, matrix), matrix)
+        product = product if bias is None else product.add_(bias)
+        return product if output is None else output.copy_(product)
     if output is None:
         output = states.new_empty(count, outputs)
-    if count > WIDENED_TOKENS:
-        return multiply_plain(states, widen(matrix, states.dtype), bias, output)
+    if count > DEQUANTIZED_TOKENS:
+        return multiply_plain(states, dequantize(matrix, states.dtype), bias, output)
     states = _in_order(states, matrix)
-    arguments, constants = _arguments(matrix)
-    tokens, row_tiles = tile_tokens(count, most=128), cdiv(outputs, _ROWS)
-    splits = min(_PROGRAMS // row_tiles, arguments[3] // _LEAST_SPLIT_STEPS)
-    partial = arrivals = None
-    if count <= _SPLIT_TOKENS and splits > 1:
-        partial = states.new_empty((splits, count, outputs), dtype=torch.float32)
-        arrivals = _arrivals(states.device)
-    kernels.multiply[cdiv(count, tokens), row_tiles, 1 if partial is None else splits](
+    arguments, constants = _arguments(matrix, states.dtype)
+    tuning = _tuning(matrix, tile_tokens(count, most=128), states)
+    token_tiles, row_tiles = cdiv(count, tuning["TOKENS"]), cdiv(outputs, tuning["ROWS"])
+    programs = _PROGRAMS * 32 // max(32, tuning["TOKENS"])
+    splits = max(1, min(programs // (token_tiles * row_tiles), arguments[2] // _LEAST_SPLIT_STEPS))
+    partial = states.new_empty((splits, count, outputs) if splits > 1 else 1, dtype=torch.float32)
+    kernels.multiply[token_tiles, row_tiles, splits](
         *arguments,
         outputs,
         bias,
@@ -63,9 +68,9 @@ def multiply(
         output,
         output.stride(0),
         partial,
-        arrivals,
+        _arrivals(states.device),
         **constants,
-        **_tuning(tokens, states.dtype),
+        **tuning,
     )
     return output
 
@@ -87,8 +92,10 @@ def multiply_experts(
     """A row for each choice, times its factor. `states` has a row for each token, or for each choice."""
     states, outputs = _in_order(states, stack), len(stack) // experts
     output = states.new_empty(len(grouping.order), outputs)
-    arguments, constants = _arguments(stack)
-    kernels.multiply_experts[len(grouping.tiles), cdiv(outputs, _ROWS)](
+    arguments, constants = _arguments(stack, states.dtype)
+    tuning = _tuning(stack, grouping.tile_tokens, states)
+    grid = len(grouping.tiles), cdiv(outputs, tuning["ROWS"]), grouping.tile_tokens // tuning["TOKENS"]
+    kernels.multiply_experts[grid](
         *arguments,
         outputs,
         bias,
@@ -100,7 +107,7 @@ def multiply_experts(
         output,
         FAN_OUT=len(output) // len(states),
         **constants,
-        **_tuning(grouping.tile_tokens, states.dtype),
+        **tuning,
     )
     return output
 
@@ -109,18 +116,36 @@ def tile_tokens(count: int, most: int) -> int:
     return min(most, max(16, next_power_of_2(count)))
 
 
-def _arguments(matrix: PackedMatrix) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    kind, bits, group = matrix.format
-    step = STEP // 2 if kind == "plain" else STEP  # Its tiles would fill the shared memory.
-    steps = cdiv(matrix.inputs, STEP) * (STEP // step)
-    constants = {"KIND": kind, "BITS": bits, "GROUP": group, "STEP": step}
-    return (matrix.codes, matrix.scales, matrix.minimums, steps, matrix.inputs), constants
+def _arguments(matrix: PackedMatrix, dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    (kind, bits, group), factors = matrix.format, matrix.factors
+    steps = cdiv(matrix.inputs, STEP)
+    has_offsets = factors is not None and factors.shape[2] == 2
+    runs_ptx = support.capability(matrix.codes.device) >= (8, 0)
+    in_pairs = runs_ptx and factors is not None and factors.dtype == dtype != torch.float32
+    ptx, gain = pairs.program(matrix.format, has_offsets, dtype) if in_pairs else (None, 1.0)
+    constants = {"KIND": kind, "BITS": bits, "GROUP": group, "OFFSETS": has_offsets, "PTX": ptx, "GAIN": gain}
+    return (matrix.codes, factors, steps, matrix.inputs), constants | {"UNIT": 2.0**-matrix.exponent}
 
 
-def _tuning(tokens: int, dtype: torch.dtype) -> dict[str, int]:
-    """As many steps in flight as fit the 99 KiB of shared memory of the smaller cards."""
-    stages = 1 if dtype == torch.float32 else {128: 2, 64: 3}.get(tokens, 4)
-    return {"ROWS": _ROWS, "TOKENS": tokens, "num_warps": 8 if tokens == 128 else 4, "num_stages": stages}
+def _tuning(matrix: PackedMatrix, tokens: int, states: Tensor) -> dict[str, int]:
+    """The largest tile whose sums fit the registers, with as many steps in flight as fit the shared memory.
+
+    More rows share the cost of a step's loads and barriers. Fewer make more programs, to fill the card.
+    """
+    # Only Hopper's tensor cores read the activations from shared memory, and it has over twice as much.
+    hopper = support.capability(states.device)[0] == 9
+    tokens = min(tokens, 128 if hopper and states.dtype != torch.float32 else 64)
+    rows, warps, depth = 128, 4, 64
+    if matrix.format.kind == "plain" or states.dtype == torch.float32:
+        rows, warps = (128, 8) if tokens == 128 else (64, 4)
+    elif hopper:
+        rows, warps = (256, 8) if tokens >= 64 else (128, 4)
+    elif tokens > 16:
+        # Triton 3.6 and 3.7 copy each register of the activations, unless a product takes just 16 inputs.
+        rows, depth = 256 if tokens == 64 and matrix.format.bits == 4 else 128, 16
+    stages = 1 if states.dtype == torch.float32 else 3 if tokens >= 64 else 4
+    tile = {"ROWS": rows, "TOKENS": tokens, "DEPTH": depth, "PADDED": matrix.inputs % STEP > 0}
+    return tile | {"num_warps": warps, "num_stages": stages}
 
 
 def _in_order(states: Tensor, matrix: PackedMatrix) -> Tensor:

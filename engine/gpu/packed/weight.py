@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from formwork.engine.gpu.packed.matrix import PackedMatrix
-from formwork.engine.gpu.packed.products import multiply, widen
+from formwork.engine.gpu.packed.products import dequantize, multiply
 from formwork.engine.weights.virtual import VirtualWeight
 
 
@@ -26,14 +26,14 @@ class PackedWeight(VirtualWeight):
         return output.view(*states.shape[:-1], len(self.matrix))
 
     def _rows(self, rows: Tensor) -> Tensor:
-        return widen(self.matrix, self.dtype, rows)
+        return dequantize(self.matrix, self.dtype, rows)
 
     def _expert(self, index: int) -> Tensor:
         outputs = len(self.matrix) // self.shape[0]
-        return widen(self.matrix[index * outputs : (index + 1) * outputs], self.dtype)
+        return dequantize(self.matrix[index * outputs : (index + 1) * outputs], self.dtype)
 
     def _whole(self) -> Tensor:
-        weights = widen(self.matrix, self.dtype).view(*self.shape[:-2], -1, self.matrix.inputs)
+        weights = dequantize(self.matrix, self.dtype).view(*self.shape[:-2], -1, self.matrix.inputs)
         return weights.mT if self.transposed else weights
 
 

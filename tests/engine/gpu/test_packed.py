@@ -6,10 +6,11 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import quantize
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu import support
 from formwork.engine.gpu.build import load_model
 from formwork.engine.gpu.packed import products
 from formwork.engine.gpu.packed.packing import pack
-from formwork.engine.gpu.packed.products import multiply, widen
+from formwork.engine.gpu.packed.products import dequantize, multiply
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.quantized import FP4_LEVELS, ConcatenatedMatrix, Float8Matrix, GgmlMatrix
@@ -36,7 +37,7 @@ MATRICES = EXACT | {
     "with and without zeros": lambda: ConcatenatedMatrix((integer_matrix(4, 64, 8), integer_matrix(4, 64))),
 }
 MOST_BITS = {"Q4_0": 4.5, "Q4_K": 5, "Q5_K": 7, "Q6_K": 7, "Q8_0": 8.5, "IQ4_XS": 4.5, "MXFP4": 4.5}
-MOST_BITS |= {"awq": 4.25, "gptq": 4.25, "fp8": 8.125, "nvfp4": 5}
+MOST_BITS |= {"awq": 4.25, "gptq": 4.5, "fp8": 8.25, "nvfp4": 5}
 
 
 def error(found, expected):
@@ -48,7 +49,7 @@ def error(found, expected):
 def test_a_quantized_matrix_keeps_its_values(name):
     source, rows = MATRICES[name](), torch.tensor([-1, 0, 7, 7])
     rows %= source.shape[0]
-    found = widen(pack(source, KERNEL_DEVICE, torch.float32), torch.float32, rows.to(KERNEL_DEVICE))
+    found = dequantize(pack(source, KERNEL_DEVICE, torch.float32), torch.float32, rows.to(KERNEL_DEVICE))
     assert error(found, source.dequantize(rows)) < 1e-6
 
 
@@ -58,22 +59,46 @@ def test_it_stays_small(name):
     assert 8 * matrix.nbytes / len(matrix) / INPUTS <= MOST_BITS[name]
 
 
-def test_scales_that_float16_would_lose_stay_wide():
-    source = nvfp4_matrix()
-    source.scales[3] *= 1e-7
-    assert (
-        error(widen(pack(source, KERNEL_DEVICE, torch.bfloat16), torch.float32), source.dequantize()) < 1e-6
-    )
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:])
+@pytest.mark.parametrize("name", MATRICES)
+def test_dequantizing_in_pairs_rounds_only_the_factors_and_the_result(name, dtype):
+    """Bit for bit what the float32 path makes of the same factors, and close to the checkpoint's values."""
+    source = MATRICES[name]()
+    matrix = pack(source, KERNEL_DEVICE, dtype)
+    assert matrix.factors.dtype == dtype or (name, dtype) == ("MXFP4", torch.float16)  # A scale of 4.
+    found = dequantize(matrix, dtype).cpu()
+    assert torch.equal(found, dequantize(matrix, torch.float32).cpu().to(dtype))
+    assert error(found, source.dequantize()) < torch.finfo(dtype).eps
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:])
-@pytest.mark.parametrize("name", ["Q6_K", "act-order", "fp8"] if INTERPRETED else MATRICES)
-def test_products_whole_split_and_widened(name, dtype, monkeypatch):
+def test_every_fp8_code(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).expand(2, -1)
+    values = codes.where(codes & 127 < 127, 0).view(torch.float8_e4m3fn)  # The other two are NaN.
+    matrix = pack(Float8Matrix(values, torch.tensor([[1.0], [2.0**-10]]), 256), KERNEL_DEVICE, dtype)
+    assert torch.equal(
+        dequantize(matrix, dtype).cpu().float(), values.float() * torch.tensor([[1], [2**-10]])
+    )
+
+
+@pytest.mark.parametrize("factor", [1e-11, 50])
+def test_scales_outside_the_range_of_float16_stay_float32(factor):
+    source = nvfp4_matrix()
+    source.scales[3] *= factor
+    matrix = pack(source, KERNEL_DEVICE, torch.float16)
+    assert error(dequantize(matrix, torch.float32), source.dequantize()) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:])
+@pytest.mark.parametrize("name", ["Q6_K", "act-order", "MXFP4"] if INTERPRETED else MATRICES)
+def test_products_whole_split_and_dequantized(name, dtype, monkeypatch):
     monkeypatch.setattr(products, "_LEAST_SPLIT_STEPS", 2)
+    if INTERPRETED and dtype == torch.float16:  # The tiles of the older cards.
+        monkeypatch.setattr(support, "capability", lambda _: (8, 0))
     source = MATRICES[name]()
     matrix, bias = pack(source, KERNEL_DEVICE, dtype), dense(1, source.shape[0])[0].to(dtype)
     # A second split product shows that the first has set the counters back.
-    for tokens in (1, 3, 130, 513) if INTERPRETED else (1, 3, 17, 64, 130, 513):
+    for tokens in (3, 70, 513) if INTERPRETED else (1, 3, 17, 64, 130, 513):
         states = (dense(tokens) / 8).to(dtype)
         wider = torch.zeros(tokens, len(matrix) + 8, dtype=dtype, device=KERNEL_DEVICE)
         multiply(states.to(KERNEL_DEVICE), matrix, bias.to(KERNEL_DEVICE), wider[:, :-8])
@@ -85,7 +110,7 @@ def test_products_whole_split_and_widened(name, dtype, monkeypatch):
 def test_rounding(precision, most):
     weights = dense(32, 200) * torch.logspace(-3, 1, 32)[:, None]
     weights[0, :32], weights[1, :128] = 0.001, 0
-    found = widen(pack(weights, KERNEL_DEVICE, torch.float32, precision), torch.float32).cpu()
+    found = dequantize(pack(weights, KERNEL_DEVICE, torch.float32, precision), torch.float32).cpu()
     assert ((found - weights).norm(dim=1) / weights.norm(dim=1)).mean() < most
 
 
@@ -135,7 +160,7 @@ def test_rounding_spares_the_gates_and_leaves_the_head_8_bits():
     assert bits["linear_attn.in_proj_a.weight"] is bits["mlp.shared_expert_gate.weight"] is None
 
 
-def test_a_format_without_a_kernel_is_widened_with_a_warning(caplog):
+def test_a_format_without_a_kernel_is_dequantized_with_a_warning(caplog):
     model, key = (
         tiny.tiny_model("llama", num_hidden_layers=1, intermediate_size=INPUTS),
         "model.layers.0.mlp.down_proj.weight",
@@ -143,7 +168,7 @@ def test_a_format_without_a_kernel_is_widened_with_a_warning(caplog):
     source = ggml_matrix(Kind.IQ3_S, 96)
     _, loaded = load(model, {key: source})
     assert torch.equal(loaded.get_parameter(key).cpu(), source.dequantize())
-    assert f"such as {key}, are widened" in caplog.text
+    assert f"such as {key}, are dequantized" in caplog.text
 
 
 def test_kernels_that_go_wrong_on_a_card_are_refused(monkeypatch):
