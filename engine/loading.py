@@ -21,7 +21,12 @@ from formwork.engine.models.architecture import max_context, refuse, set_max_con
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.device import choose_device, choose_dtype
 from formwork.engine.models.footprint import Footprint, check_fits
-from formwork.engine.models.generation import find_stop_tokens, read_template, sampling_defaults
+from formwork.engine.models.generation import (
+    find_stop_tokens,
+    read_template,
+    sampling_defaults,
+    suppressed_tokens,
+)
 from formwork.engine.models.linear import pack_matrices
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.memory import free_host_bytes
@@ -36,6 +41,7 @@ from formwork.engine.parallel.hooks import join_ranks
 from formwork.engine.parallel.runner import ParallelRunner, rank_devices, start_ranks
 from formwork.engine.protocols import Runner, Sampler
 from formwork.engine.sampling import create_sampler
+from formwork.engine.sampling.suppressing import SuppressingSampler
 from formwork.engine.sampling.warm_up import warm_up
 from formwork.engine.vision.encoder import ImageEncoder, open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
@@ -76,11 +82,13 @@ def load_engine(
     with holding_room_for(vision.encode_largest if vision else None, device):
         runner = _choose_runner(checkpoint, skeleton, options, progress)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
-    sampler = partial(_prepare_sampler, runner, options, device, progress)
-    defaults = sampling_defaults(checkpoint) if options.generation_config == "auto" else None
+    sampler = partial(_prepare_sampler, checkpoint, runner, options, device, progress)
+    defaults = sampling_defaults(checkpoint, options.generation_config)
     engine = Engine(
         runner, sampler, tokenizer, vocabulary, options, vision=vision, generation_config=defaults
     )
+    if vision:
+        vision.max_length = engine.max_length
     if isinstance(runner, ParallelRunner):
         # Weakly, or the threads that watch the ranks would keep a dropped engine and its ranks alive.
         fail = weakref.WeakMethod(engine.fail)
@@ -96,9 +104,11 @@ def build_runner(
 
 
 def _prepare_sampler(
-    runner: Runner, options: EngineOptions, device: torch.device, progress: Progress
+    checkpoint: Checkpoint, runner: Runner, options: EngineOptions, device: torch.device, progress: Progress
 ) -> Sampler:
     sampler = create_sampler(options.sampler, device, runner.info.vocab_size)
+    if suppressed := suppressed_tokens(checkpoint, runner.info.vocab_size):
+        sampler = SuppressingSampler(sampler, suppressed, device)
     if device.type == "cuda":
         progress(f"Using {runner.info.description}, for {options.max_running} sequences at once")
         progress("Compiling the sampler")
@@ -236,7 +246,7 @@ def _with_room_for(tokens: int, options: EngineOptions, device: torch.device) ->
 
 def _open_vision(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> ImageEncoder | None:
     try:
-        return open_encoder(checkpoint, options)
+        return open_encoder(checkpoint, options, progress)
     except ModelRefused as reason:
         progress(f"Serving text only. {reason}")
         return None

@@ -42,8 +42,9 @@ class EngineOptions(BaseModel):
     chat_template: str | None = Field(
         default=None, description="A file with a Jinja chat template, to use in place of the model's."
     )
-    generation_config: Literal["auto", "off"] = Field(
-        default="off", description="auto takes the checkpoint's sampling defaults where a request has none."
+    generation_config: Literal["truncation", "auto", "off"] = Field(
+        default="truncation",
+        description="The checkpoint's sampling defaults to use: its top-k, top-p and min-p; all; or none.",
     )
     max_context: int | None = Field(
         default=None, ge=2, description="The most tokens of a prompt and its reply. By default, the model's."

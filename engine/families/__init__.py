@@ -19,6 +19,7 @@ FAMILIES: list[Family] = [
 ]
 GGUF_FORMATS = {name: each for family in FAMILIES for name, each in family.gguf.items()}
 IMAGE_LAYOUTS = {name: each for family in FAMILIES for name, each in family.images.items()}
+PROJECTOR_FORMATS = {name: each for family in FAMILIES for name, each in family.projectors.items()}
 MIXER_KINDS = {name: each for family in FAMILIES for name, each in family.mixers.items()}
 TEXT_ONLY_TWINS = {name: each for family in FAMILIES for name, each in family.text_only_twins.items()}
 

@@ -2,4 +2,9 @@
 
 from formwork.engine.families.spec.family import Family
 
-FAMILY = Family("DeepSeek V3", ("deepseek_v3",), tensor_parallel={})
+FAMILY = Family(
+    "DeepSeek V3",
+    ("deepseek_v3",),
+    implied={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    tensor_parallel={},
+)

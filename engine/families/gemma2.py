@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.family import ANY_VALUE, Family, SameAs
 from formwork.engine.families.spec.layers import attention, sandwich_decoder
 from formwork.engine.families.spec.parts import Decoder, Rope
 
@@ -12,4 +12,10 @@ def _describe(body: Any) -> Decoder:
     return sandwich_decoder(body, lambda layer: attention(layer.self_attn, rope, softcap=cap), offset=1)
 
 
-FAMILY = Family("Gemma 2", ("gemma2",), _describe, tensor_parallel={})
+FAMILY = Family(
+    "Gemma 2",
+    ("gemma2",),
+    _describe,
+    implied={"hidden_act": ANY_VALUE, "sliding_window_size": SameAs("sliding_window")},
+    tensor_parallel={},
+)

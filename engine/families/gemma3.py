@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from torch import Tensor
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.gguf import (
@@ -16,9 +18,23 @@ from formwork.engine.families.spec.gguf import (
 from formwork.engine.families.spec.images import ImageLayout
 from formwork.engine.families.spec.layers import attention, sandwich_decoder
 from formwork.engine.families.spec.parts import Attention, Decoder, Norm, Rope
+from formwork.engine.families.spec.projector import (
+    SIGLIP_NAMES,
+    LanguageModel,
+    ProjectorFormat,
+    pixel_statistics,
+    siglip_config,
+)
 
 LAYERS_OF_27B = 62
 """Gemma 3 27B alone scales its queries by another number than their size, and no file says so."""
+SCALED_CONTEXT, ROPE_FACTOR = 131_072, 8.0
+"""The models with this context scale RoPE by this factor. Ollama's first files leave that out."""
+IMAGE_START = "<start_of_image>"
+PROJECTOR_NAMES = SIGLIP_NAMES | {
+    "mm_input_projection_weight": "mm.input_projection.weight",
+    "mm_soft_emb_norm": "mm.soft_emb_norm",
+}
 
 
 def _describe(body: Any) -> Decoder:
@@ -32,6 +48,13 @@ def _describe(body: Any) -> Decoder:
 
 def _gguf_config(metadata: Metadata) -> dict[str, Any]:
     config = sandwich_config(metadata)
+    # Ollama has names of its own for the two bases of RoPE.
+    if theta := metadata.get("rope.global.freq_base"):
+        full, sliding = (config["rope_parameters"][f"{kind}_attention"] for kind in ("full", "sliding"))
+        full["rope_theta"] = theta
+        sliding["rope_theta"] = metadata.get("rope.local.freq_base", sliding["rope_theta"])
+        if config["max_position_embeddings"] >= SCALED_CONTEXT and "factor" not in full:
+            full |= {"rope_type": "linear", "factor": ROPE_FACTOR}
     is_27b = metadata.layers == LAYERS_OF_27B
     scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     return config | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
@@ -55,6 +78,9 @@ class FixedTokens(ImageLayout):
     def whole_tokens(self) -> int:
         return self.config.mm_tokens_per_image
 
+    def count_tokens(self, width: int, height: int) -> int:
+        return len(self.tokens(BatchFeature()))
+
     def tokens(self, inputs: BatchFeature) -> list[int]:
         config, blank = self.config, self.tokenizer.encode("\n\n", add_special_tokens=False)
         return [
@@ -66,6 +92,30 @@ class FixedTokens(ImageLayout):
         ]
 
 
+def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, Any]:
+    vision, ids = siglip_config(metadata), language.token_ids
+    side = vision["image_size"] // vision["patch_size"] // metadata.get("vision.projector.scale_factor", 4)
+    return {
+        "model_type": "gemma3",
+        "vision_config": vision | {"vision_use_head": False},
+        "text_config": {"hidden_size": language.config.hidden_size, "num_hidden_layers": 1},
+        "mm_tokens_per_image": side**2,
+        "boi_token_index": ids[IMAGE_START],
+        "eoi_token_index": ids["<end_of_image>"],
+        # Its embedding is never read, and many files' tables end before <image_soft_token>.
+        "image_token_index": ids["<pad>"],
+    }
+
+
+def _processor(metadata: Metadata) -> Any:
+    size = dict.fromkeys(("height", "width"), metadata["vision.image_size"])
+    return Gemma3ImageProcessorPil(size=size, **pixel_statistics(metadata))
+
+
+def _restore_projector(name: str, weight: Tensor) -> Tensor:
+    return less_one(weight) if name == "mm.soft_emb_norm.weight" else weight
+
+
 FAMILY = Family(
     "Gemma 3",
     ("gemma3_text",),
@@ -73,4 +123,9 @@ FAMILY = Family(
     tensor_parallel={},
     gguf={"gemma3": GgufFormat(_gguf_config, SANDWICH_NAMES, _restore)},
     images={"gemma3": FixedTokens},
+    projectors={
+        "gemma3": ProjectorFormat(
+            ("gemma3",), IMAGE_START, _projector_config, _processor, PROJECTOR_NAMES, _restore_projector
+        )
+    },
 )

@@ -3,7 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
+from transformers.models.gemma4.image_processing_pil_gemma4 import (
+    Gemma4ImageProcessorPil,
+    get_aspect_ratio_preserving_size,
+)
 
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.gguf import SANDWICH_NAMES, GgufFormat, Metadata, sandwich_config
@@ -24,6 +29,7 @@ from formwork.engine.families.spec.parts import (
     Router,
     Sublayer,
 )
+from formwork.engine.families.spec.projector import LanguageModel, ProjectorFormat, tower_sizes
 
 GGUF_NAMES = SANDWICH_NAMES | {
     "layer_scalar": "layer_output_scale.weight",
@@ -41,6 +47,21 @@ GGUF_NAMES = SANDWICH_NAMES | {
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
+}
+IMAGE_TOKEN = "<|image|>"
+PROJECTOR_NAMES = {
+    r"patch_embedder\.input_proj": "v.patch_embd",
+    r"position_embedding_table": "v.position_embd.weight",
+    r"layers\.(\d+)\.self_attn\.([qkv])_proj(?:\.linear)?": r"v.blk.\1.attn_\2",
+    r"layers\.(\d+)\.self_attn\.o_proj(?:\.linear)?": r"v.blk.\1.attn_out",
+    r"layers\.(\d+)\.self_attn\.([qk])_norm": r"v.blk.\1.attn_\2_norm",
+    r"layers\.(\d+)\.mlp\.(gate|up|down)_proj(?:\.linear)?": r"v.blk.\1.ffn_\2",
+    r"layers\.(\d+)\.input_layernorm": r"v.blk.\1.ln1",
+    r"layers\.(\d+)\.post_attention_layernorm": r"v.blk.\1.attn_post_norm",
+    r"layers\.(\d+)\.pre_feedforward_layernorm": r"v.blk.\1.ln2",
+    r"layers\.(\d+)\.post_feedforward_layernorm": r"v.blk.\1.ffn_post_norm",
+    r"std_(bias|scale)": r"v.std_\1",
+    r"embedding_projection": "mm.input_projection",
 }
 
 
@@ -109,9 +130,12 @@ def _gguf_config(metadata: Metadata) -> dict[str, Any]:
         "rope_type": "proportional",
         "partial_rotary_factor": rotated,
     }
+    if metadata.get("rope.dimension_count_swa") not in (None, metadata["attention.key_length_swa"]):
+        raise ValueError("its rope.dimension_count_swa rotates only part of a head, which is not supported")
     first_full = f"blk.{kinds.index('full_attention')}"
     return config | {
         "model_type": "gemma4_text",
+        "pad_token_id": metadata.get("tokenizer.ggml.padding_token_id", 0),
         "head_dim": metadata["attention.key_length_swa"],
         "global_head_dim": metadata["attention.key_length"],
         "num_key_value_heads": kv_heads.get("sliding_attention", kv_heads["full_attention"]),
@@ -141,9 +165,59 @@ class SoftTokens(ImageLayout):
     def whole_tokens(self) -> int:
         return self.processor.max_soft_tokens if self.bidirectional else 1
 
+    def count_tokens(self, width: int, height: int) -> int:
+        patch, pool = self.processor.patch_size, self.processor.pooling_kernel_size
+        if self.processor.do_resize:
+            most = self.processor.max_soft_tokens * pool**2
+            height, width = get_aspect_ratio_preserving_size(height, width, patch, most, pool)
+        return (height // patch) * (width // patch) // pool**2 + 2
+
     def tokens(self, inputs: BatchFeature) -> list[int]:
         count = int(inputs["num_soft_tokens_per_image"][0])
         return [self.config.boi_token_id, *[self.image_token] * count, self.config.eoi_token_id]
+
+
+def multimodal_config(language: LanguageModel) -> dict[str, Any]:
+    """No file says whether image tokens look ahead. They do in the models without per-layer inputs."""
+    config, ids = language.config, language.token_ids
+    text = {
+        "hidden_size": config.hidden_size,
+        "use_bidirectional_attention": None if config.hidden_size_per_layer_input else "vision",
+    }
+    return {
+        "text_config": text,
+        "image_token_id": ids[IMAGE_TOKEN],
+        "boi_token_id": ids["<|image>"],
+        "eoi_token_id": ids["<image|>"],
+    }
+
+
+def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, Any]:
+    (head_dim,) = metadata.shape("v.blk.0.attn_q_norm.weight")
+    vision = tower_sizes(metadata) | {
+        "num_hidden_layers": metadata["vision.block_count"],
+        "num_attention_heads": metadata["vision.attention.head_count"],
+        "num_key_value_heads": metadata.shape("v.blk.0.attn_k.weight")[0] // head_dim,
+        "head_dim": head_dim,
+        "rms_norm_eps": metadata["vision.attention.layer_norm_epsilon"],
+        "position_embedding_size": metadata.shape("v.position_embd.weight")[1],
+        "use_clipped_linears": metadata.has("v.blk.0.attn_q.input_max"),
+        "standardize": metadata.has("v.std_bias"),
+    }
+    return multimodal_config(language) | {"model_type": "gemma4", "vision_config": vision}
+
+
+def _processor(metadata: Metadata) -> Any:
+    return Gemma4ImageProcessorPil(patch_size=metadata["vision.patch_size"])
+
+
+def channels_last(weight: Tensor) -> Tensor:
+    """llama.cpp lists a patch's numbers by colour, and transformers by pixel."""
+    return weight.unflatten(-1, (3, -1)).mT.flatten(-2)
+
+
+def _restore_projector(name: str, weight: Tensor) -> Tensor:
+    return channels_last(weight.flatten(1)) if name == "v.patch_embd.weight" else weight
 
 
 FAMILY = Family(
@@ -158,4 +232,9 @@ FAMILY = Family(
         )
     },
     images={"gemma4": SoftTokens},
+    projectors={
+        "gemma4v": ProjectorFormat(
+            ("gemma4",), IMAGE_TOKEN, _projector_config, _processor, PROJECTOR_NAMES, _restore_projector
+        )
+    },
 )

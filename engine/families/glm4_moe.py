@@ -2,4 +2,9 @@
 
 from formwork.engine.families.spec.family import Family
 
-FAMILY = Family("GLM-4.5", ("glm4_moe",), tensor_parallel={})
+FAMILY = Family(
+    "GLM-4.5",
+    ("glm4_moe",),
+    implied={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    tensor_parallel={},
+)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.family import Family, SameAs
 from formwork.engine.families.spec.gguf import (
     GgufFormat,
     Metadata,
@@ -64,6 +64,7 @@ FAMILY = Family(
     "gpt-oss",
     ("gpt_oss",),
     _describe,
+    implied={"experts_per_token": SameAs("num_experts_per_tok")},
     tensor_parallel={},
     gguf={"gpt-oss": GgufFormat(_gguf_config, GGUF_NAMES, _restore)},
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.family import Family, SameAs
 from formwork.engine.families.spec.gguf import (
     GgufFormat,
     Metadata,
@@ -70,7 +70,10 @@ def _gguf_config(metadata: Metadata) -> dict[str, Any]:
     has_experts, has_mamba = bool(metadata.get("expert_count")), metadata.has("ssm_in.weight")
     if has_experts:
         config |= expert_config(metadata)
+    rotates = metadata.get("rope.scaling.finetuned", True)
     if not has_mamba and not metadata.has("ffn_down_shexp.weight"):
+        if not rotates:
+            raise ValueError("its rope.scaling.finetuned turns RoPE off, which only hybrid models support")
         return config | {"model_type": "granitemoe" if has_experts else "granite"}
     kv_heads = metadata.by_layer("attention.head_count_kv")
     config |= {
@@ -78,7 +81,7 @@ def _gguf_config(metadata: Metadata) -> dict[str, Any]:
         "num_local_experts": metadata.get("expert_count", 0),
         "shared_intermediate_size": metadata["expert_shared_feed_forward_length"],
         "layer_types": ["full_attention" if heads else "linear_attention" for heads in kv_heads],
-        "position_embedding_type": "rope" if metadata.get("rope.scaling.finetuned", True) else "nope",
+        "position_embedding_type": "rope" if rotates else "nope",
         "mamba_n_heads": 1,
     }
     return config | _gguf_mamba(metadata) if has_mamba else config
@@ -105,9 +108,11 @@ FAMILY = Family(
     ("granite", "granitemoe", "granitemoehybrid"),
     _describe,
     mixers={"GraniteMoeHybridMambaLayer": "mamba2"},
+    implied={"normalization_function": "rmsnorm", "activation_function": SameAs("hidden_act")},
     # A Mamba2 layer's norm spans all its heads, so each rank runs that layer whole.
     tensor_parallel={"shared_intermediate_size": "channels of the shared expert"},
     gguf=dict.fromkeys(
-        ("granite", "granitemoe", "granitehybrid"), GgufFormat(_gguf_config, GGUF_NAMES, _restore)
+        ("granite", "granitemoe", "granitehybrid"),
+        GgufFormat(_gguf_config, GGUF_NAMES, _restore, spare_keys=("ssm.",)),
     ),
 )

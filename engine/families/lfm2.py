@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.family import Family, SameAs
 from formwork.engine.families.spec.gguf import GgufFormat, Metadata, decoder_config
 from formwork.engine.families.spec.layers import attention, split
 from formwork.engine.families.spec.parts import (
@@ -88,5 +88,6 @@ FAMILY = Family(
     ("lfm2", "lfm2_moe"),
     _describe,
     mixers={"Lfm2ShortConv": "short convolution", "Lfm2MoeShortConv": "short convolution"},
+    implied={"block_norm_eps": SameAs("norm_eps"), "block_use_swiglu": True},
     gguf={"lfm2": GgufFormat(_gguf_config, GGUF_NAMES)},
 )

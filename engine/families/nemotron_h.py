@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.family import ANY_VALUE, Family, SameAs
 from formwork.engine.families.spec.layers import attention, mamba2
 from formwork.engine.families.spec.parts import (
     Activation,
@@ -55,6 +55,10 @@ FAMILY = Family(
     ("nemotron_h",),
     _describe,
     mixers={"NemotronHMamba2Mixer": "mamba2"},
+    implied={
+        **dict.fromkeys(("norm_eps", "rms_norm_eps"), SameAs("layer_norm_epsilon")),
+        **dict.fromkeys(("rope_theta", "partial_rotary_factor"), ANY_VALUE),
+    },
     tensor_parallel={
         "mamba_num_heads": "Mamba heads",
         "n_groups": "Mamba groups",

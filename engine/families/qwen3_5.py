@@ -126,6 +126,7 @@ FAMILY = Family(
     ("qwen3_5_text", "qwen3_5_moe_text"),
     _describe,
     mixers={"Qwen3_5GatedDeltaNet": "gated delta net", "Qwen3_5MoeGatedDeltaNet": "gated delta net"},
+    implied={"attn_output_gate": True, "output_gate_type": "swish", "norm_topk_prob": True},
     tensor_parallel={
         "linear_num_key_heads": "recurrent key heads",
         "linear_num_value_heads": "recurrent value heads",

@@ -1,9 +1,25 @@
 """SmolVLM: a vision tower in front of a language model of another family."""
 
+from typing import Any
+
 from transformers import BatchFeature
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from formwork.engine.families.spec.family import Family
+from formwork.engine.families.spec.gguf import Metadata
 from formwork.engine.families.spec.images import ImageLayout
+from formwork.engine.families.spec.projector import (
+    SIGLIP_NAMES,
+    LanguageModel,
+    ProjectorFormat,
+    pixel_statistics,
+    siglip_config,
+)
+
+TILE_EDGE = "<fake_token_around_image>"
+TILES_A_SIDE = 4
+"""That of the released models, for files that don't state the size to which images are scaled."""
+PROJECTOR_NAMES = SIGLIP_NAMES | {r"modality_projection\.proj": "mm.model.fc"}
 
 
 class Tiles(ImageLayout):
@@ -12,13 +28,15 @@ class Tiles(ImageLayout):
     processor_settings = {"return_row_col_info": True}  # noqa: RUF012
 
     def tokens(self, inputs: BatchFeature) -> list[int]:
-        vision = self.config.vision_config
+        return self._tokens(int(inputs["rows"][0][0]), int(inputs["cols"][0][0]))
+
+    def count_tokens(self, width: int, height: int) -> int:
+        _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
+        return len(self._tokens(rows, columns))
+
+    def _tokens(self, rows: int, columns: int) -> list[int]:
+        edge, vision = TILE_EDGE, self.config.vision_config
         tile = "<image>" * (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
-        edge, rows, columns = (
-            "<fake_token_around_image>",
-            int(inputs["rows"][0][0]),
-            int(inputs["cols"][0][0]),
-        )
         lines = [
             "".join(f"{edge}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) + "\n"
             for row in range(rows)
@@ -31,4 +49,33 @@ class Tiles(ImageLayout):
         return [BatchFeature({name: inputs[name][:, [tile]] for name in names}) for tile in range(tiles)]
 
 
-FAMILY = Family("SmolVLM", (), images={"idefics3": Tiles, "smolvlm": Tiles})
+def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, Any]:
+    return {
+        "model_type": "idefics3",
+        "vision_config": siglip_config(metadata),
+        "text_config": {
+            "model_type": "llama",
+            "hidden_size": language.config.hidden_size,
+            "num_attention_heads": 1,
+        },
+        "scale_factor": metadata["vision.projector.scale_factor"],
+        "image_token_id": language.token_ids["<image>"],
+    }
+
+
+def _processor(metadata: Metadata) -> Any:
+    tile = metadata["vision.image_size"]
+    size = {"longest_edge": metadata.get("vision.preproc_image_size", TILES_A_SIDE * tile)}
+    return Idefics3ImageProcessorPil(
+        size=size, max_image_size={"longest_edge": tile}, **pixel_statistics(metadata)
+    )
+
+
+FAMILY = Family(
+    "SmolVLM",
+    (),
+    images={"idefics3": Tiles, "smolvlm": Tiles},
+    projectors={
+        "idefics3": ProjectorFormat(("llama",), TILE_EDGE, _projector_config, _processor, PROJECTOR_NAMES)
+    },
+)

@@ -68,8 +68,11 @@ def _add_yarn(config: PreTrainedConfig, tokens: int) -> None:
         rope.update(rope_type="yarn", factor=tokens / trained, original_max_position_embeddings=trained)
 
 
-def _ropes(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
-    """The config's sets of RoPE parameters of one kind. It has one set, or one for each type of layer."""
+def rope_sets(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """The config's sets of RoPE parameters. It has one set, or one for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
-    sets = [value for value in rope.values() if isinstance(value, dict)] or [rope]
-    return [each for each in sets if each.get("rope_type") == kind]
+    return [value for value in rope.values() if isinstance(value, dict)] or [rope]
+
+
+def _ropes(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
+    return [each for each in rope_sets(config) if each.get("rope_type") == kind]

@@ -10,13 +10,26 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.checkpoint import Checkpoint
 
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+TRUNCATION = ("top_p", "top_k", "min_p")
+SAMPLING_DEFAULTS = {
+    "off": (),
+    "truncation": TRUNCATION,
+    "auto": ("temperature", *TRUNCATION, "repetition_penalty"),
+}
+"""What each value of `--generation-config` takes from the checkpoint."""
 
 
-def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = checkpoint.generation_config
-    stated = {name: value for name in SAMPLING_DEFAULTS if (value := getattr(config, name, None)) is not None}
-    return stated | {"temperature": 0.0} if config.do_sample is False else stated
+def sampling_defaults(checkpoint: Checkpoint, choice: str) -> dict[str, Any]:
+    config, names = checkpoint.generation_config, SAMPLING_DEFAULTS[choice]
+    stated = {name: value for name in names if (value := getattr(config, name, None)) is not None}
+    if "top_k" in stated:
+        stated["top_k"] = max(stated["top_k"], 0)  # llama.cpp and vLLM write -1 for none.
+    return stated | {"temperature": 0.0} if config.do_sample is False and "temperature" in names else stated
+
+
+def suppressed_tokens(checkpoint: Checkpoint, vocab_size: int) -> list[int]:
+    """The tokens that the model must never write. As in transformers, ids beyond its head are ignored."""
+    return [token for token in checkpoint.generation_config.suppress_tokens or () if 0 <= token < vocab_size]
 
 
 def read_template(path: str) -> str:

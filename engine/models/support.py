@@ -5,6 +5,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from formwork.engine.families import MIXER_KINDS
 from formwork.engine.models.architecture import refuse
+from formwork.engine.models.config_keys import check_keys
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.skeleton import build_skeleton
@@ -21,6 +22,8 @@ def check_supported(checkpoint: Checkpoint) -> PreTrainedModel:
     with refusing(checkpoint.name):
         skeleton = build_skeleton(config, trust_remote_code=checkpoint.trust_remote_code)
     _check_layers(skeleton)
+    if type(skeleton).__module__.startswith("transformers.models."):
+        check_keys(checkpoint)
     return skeleton
 
 

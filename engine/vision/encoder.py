@@ -1,16 +1,16 @@
 """Encodes a prompt's images on a thread of its own, while the engine goes on stepping."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import errno
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
 from PIL import Image
-from transformers import AutoImageProcessor
 
 from formwork.engine.errors import (
     EngineError,
@@ -31,6 +31,7 @@ from formwork.engine.vision.prompt import EncodedImage, expand_prompt
 from formwork.engine.vision.tower import VisionTower
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import refusing
+from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
 
 CACHE_BYTES = 256 * 2**20
 """For the embeddings of recent images, which a conversation sends again with every turn."""
@@ -79,6 +80,8 @@ class ImageEncoder:
         length = len(prompt)
         self._requests += 1
         try:
+            if len(images) > 1:
+                await self._check_length(images, cache_salt, length)
             for image in images:
                 key = (cache_salt, image.digest)
                 encoded.append(self._recent.get(key) or await self._encode_in_turn(key, image, length))
@@ -100,55 +103,108 @@ class ImageEncoder:
         self._recent.clear()
         self._tower = None
 
+    async def _check_length(self, images: Sequence[ImageSource], cache_salt: str, length: int) -> None:
+        """Refuses images that can't all fit, before the tower has spent time on the first ones."""
+        for image in images:
+            if known := self._recent.get((cache_salt, image.digest)):
+                length += len(known.tokens) - 1
+            else:
+                async with self._turn:
+                    self._require_tower()
+                    length += await asyncio.wrap_future(self._thread.submit(self._count_tokens, image)) - 1
+            self._require_room(length)
+
     async def _encode_in_turn(self, key: tuple[str, bytes], image: ImageSource, length: int) -> EncodedImage:
         """Requests take turns, image by image."""
         async with self._turn:
-            if self._tower is None:
-                raise Unavailable("The server has shut down.")
+            tower = self._require_tower()
             if key not in self._recent:
-                work = self._thread.submit(self._encode, self._tower, image, length)
+                work = self._thread.submit(self._encode, tower, image, length)
                 self._recent[key] = await asyncio.wrap_future(work)
             return self._recent[key]
 
+    def _count_tokens(self, image: ImageSource) -> int:
+        with _clear_errors():
+            pixels = image.pixels()
+            with _refusing_size(pixels):
+                return self.family.count_tokens(*pixels.size)
+
     def _encode(self, tower: Callable[[], VisionTower], image: ImageSource, length: int) -> EncodedImage:
-        family, pixels = self.family, image.pixels()
-        try:
-            inputs = family.processor(pixels, return_tensors="pt", **family.processor_settings)
-        except ValueError as error:
-            size = f"{pixels.width} by {pixels.height}"
-            raise InvalidRequest(
-                f"The model can't take an image of {size} pixels: {error}", "images"
-            ) from None
-        tokens = family.tokens(inputs)
-        if (length := length + len(tokens) - 1) >= self.max_length:
-            message = (
-                f"With its images the prompt has at least {length} tokens, "
-                f"and the limit is {self.max_length}."
-            )
-            raise PromptTooLong(message, "prompt")
-        try:
+        with _clear_errors():
+            family, pixels = self.family, image.pixels()
+            with _refusing_size(pixels):
+                inputs = family.processor(pixels, return_tensors="pt", **family.processor_settings)
+            tokens = family.tokens(inputs)
+            self._require_room(length + len(tokens) - 1)
             features = torch.cat([tower()(part) for part in family.parts(inputs)], 1)
-        except MemoryError as error:
-            raise Overloaded(
-                "The device has no memory for this image now. Try again, or send a smaller one."
-            ) from error
-        except ModelRefused as error:
-            raise EngineError(str(error)) from error
         return EncodedImage(image.digest, tokens, features, family.rope_positions(inputs))
 
+    def _require_room(self, length: int) -> None:
+        if length >= self.max_length:
+            limit = self.max_length
+            message = f"With its images the prompt has at least {length} tokens, and the limit is {limit}."
+            raise PromptTooLong(message, "prompt")
 
-def open_encoder(checkpoint: Checkpoint, options: EngineOptions) -> ImageEncoder | None:
+    def _require_tower(self) -> Callable[[], VisionTower]:
+        if self._tower is None:
+            raise Unavailable("The server has shut down.")
+        return self._tower
+
+
+def open_encoder(
+    checkpoint: Checkpoint, options: EngineOptions, progress: Callable[[str], None] = lambda _: None
+) -> ImageEncoder | None:
     """None for a model whose images are not supported. Raises `ModelRefused` if its files are at fault."""
-    config = checkpoint.outer_config
-    if config.model_type not in IMAGE_LAYOUTS or not config.vision_config:
+    weights: Any = checkpoint
+    if isinstance(checkpoint, GgufCheckpoint):
+        if not (weights := checkpoint.open_projector()):
+            return None
+        progress(f"Reading images with {weights.name}")
+    config = weights.outer_config
+    if not (layout := IMAGE_LAYOUTS.get(config.model_type)) or not config.vision_config:
         return None
     with refusing(f"the image processor of {checkpoint.name}"):
-        processor = AutoImageProcessor.from_pretrained(
-            checkpoint.name, backend="pil", revision=checkpoint.revision, trust_remote_code=False
+        is_own = weights is checkpoint
+        processor = (
+            layout.load_processor(checkpoint.name, checkpoint.revision) if is_own else weights.image_processor
         )
-    load_tower = cache(partial(VisionTower, checkpoint, options))
+    load_tower = cache(partial(VisionTower, weights, options))
     # On the CPU, text alone costs no memory for it. A GPU's caches take all that is free, so it comes first.
     if choose_device(options.device).type != "cpu":
         load_tower()
-    family = IMAGE_LAYOUTS[config.model_type](config, processor, checkpoint.tokenizer)
+    family = layout(config, processor, checkpoint.tokenizer)
     return ImageEncoder(family, load_tower, max_context(checkpoint.config))
+
+
+@contextmanager
+def _refusing_size(pixels: Image.Image) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        message = f"The model can't take an image of {pixels.width} by {pixels.height} pixels: {error}"
+        raise InvalidRequest(message, "images") from error
+
+
+@contextmanager
+def _clear_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_out_of_memory(error):
+            message = "The server has no memory for this image now. Try again, or send a smaller one."
+            raise Overloaded(message) from error
+        if isinstance(error, ModelRefused):
+            raise EngineError(str(error)) from error
+        raise
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Libraries wrap each other's errors, and torch has no type for an allocation that fails on the host."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+        or _is_out_of_memory(error.__cause__ or error.__context__)
+    )

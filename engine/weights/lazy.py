@@ -106,7 +106,7 @@ class LazyCheckpoint(ABC):
         return matrix
 
     def _is_transposed(self, name: str) -> bool:
-        """Whether stacked experts are [experts, inputs, outputs] in transformers, as gpt-oss's are."""
+        """Whether stacked experts are [experts, inputs, outputs] in transformers."""
         module = self._skeleton.get_submodule(name.rpartition(".")[0])
         return len(self.shapes[name]) == 3 and getattr(module, "is_transposed", False)
 

@@ -66,7 +66,7 @@ class InlineImage:
         try:
             with Image.open(io.BytesIO(self._data), formats=FORMATS) as image:
                 yield image
-        except ApiError:
+        except (ApiError, MemoryError):
             raise
         except Image.UnidentifiedImageError:
             raise self._refusal(f"is not in one of the formats {', '.join(FORMATS)}") from None

@@ -113,7 +113,7 @@ typedef struct {
     float update_scale, residual_scale;
 } Sublayer;
 
-// Gemma 4's per-layer inputs: (norm(projection(embedding) * projection_scale) + the token's own) * scale.
+// Per-layer inputs: (norm(projection(embedding) * projection_scale) + the token's own) * scale.
 typedef struct {
     const Linear *projection;
     const float *norm;

@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from formwork.engine.families.spec.gguf import GgufFormat
 from formwork.engine.families.spec.images import ImageLayout
 from formwork.engine.families.spec.parts import Decoder
+from formwork.engine.families.spec.projector import ProjectorFormat
 
 MixerKind = Literal["short convolution", "gated delta net", "mamba2"]
+ANY_VALUE = object()
+
+
+class SameAs(NamedTuple):
+    """The value of another key of the same config."""
+
+    key: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,11 @@ class Family:
     """Reads the layers off transformers' model without its head. With None, only the generic path serves."""
     mixers: Mapping[str, MixerKind] = field(default_factory=dict)
     """The kind of each layer that keeps a state other than KV, by the name of transformers' class."""
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of its published configs that transformers ignores, each with the value that its code implies.
+
+    That may be `SameAs` or `ANY_VALUE`. A config with another value is refused.
+    """
     tensor_parallel: Mapping[str, str] | None = None
     """The config's sizes that ranks divide, beyond heads and MLP widths, each with what it counts.
 
@@ -34,6 +47,8 @@ class Family:
     """How its GGUF files are read, by their `general.architecture`."""
     images: Mapping[str, type[ImageLayout]] = field(default_factory=dict)
     """How its multimodal models lay out an image, by their `model_type`."""
+    projectors: Mapping[str, ProjectorFormat] = field(default_factory=dict)
+    """How the `mmproj` files of its GGUF models are read, by their `clip.projector_type`."""
     text_only_twins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """For a language model with no causal LM in transformers, the config changes that make it one with one.
 

@@ -89,6 +89,8 @@ class GgufFormat:
     """Takes the config, a parameter's name, and its number of rows."""
     spare: tuple[str, ...] = ()
     """Tensors that a file may have although the model has no parameter for them."""
+    spare_keys: tuple[str, ...] = ()
+    """The starts of keys that mean nothing unless `config` reads them. Any other unread key is a refusal."""
 
 
 def restore_rotary_order(config: PreTrainedConfig, name: str, rows: int) -> Restore:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 from torch import Tensor
-from transformers import BatchFeature, PreTrainedTokenizerBase
+from transformers import AutoImageProcessor, BatchFeature, PreTrainedTokenizerBase
 
 
 class ImageLayout(ABC):
@@ -23,6 +23,13 @@ class ImageLayout(ABC):
         self.placeholder: int = self.image_token
         """What the chat template writes, once for each image."""
 
+    @staticmethod
+    def load_processor(name: str, revision: str | None) -> Any:
+        """The image processor of a checkpoint in transformers' layout."""
+        return AutoImageProcessor.from_pretrained(
+            name, backend="pil", revision=revision, trust_remote_code=False
+        )
+
     @property
     def whole_tokens(self) -> int:
         """The most tokens that one pass must hold together."""
@@ -31,6 +38,10 @@ class ImageLayout(ABC):
     @abstractmethod
     def tokens(self, inputs: BatchFeature) -> list[int]:
         """What replaces the placeholder, given the image processor's result."""
+
+    @abstractmethod
+    def count_tokens(self, width: int, height: int) -> int:
+        """The length of `tokens` for an image of this size, without any pixels. May raise `ValueError`."""
 
     def parts(self, inputs: BatchFeature) -> list[BatchFeature]:
         """What the tower takes one at a time, which keeps its activations small."""

@@ -5,11 +5,13 @@ from functools import cached_property
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
 from formwork.engine.families import GGUF_FORMATS
+from formwork.engine.families.spec.projector import LanguageModel
 from formwork.engine.weights.files import Unreadable, refusing
 from formwork.engine.weights.fingerprint import fingerprint_files
 from formwork.engine.weights.gguf.header import DENSE_TYPES, preview_header, read_header
 from formwork.engine.weights.gguf.locating import find_files, locate
 from formwork.engine.weights.gguf.metadata import Metadata
+from formwork.engine.weights.gguf.projector import ProjectorCheckpoint, open_projector
 from formwork.engine.weights.gguf.tensors import find_weights, quantized_bits
 from formwork.engine.weights.gguf.tokenizer import build_tokenizer, stop_tokens
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
@@ -32,9 +34,10 @@ class GgufCheckpoint(LazyCheckpoint):
         self._metadata = metadata = Metadata(headers[0][0], tensors)
         _check_kind(metadata, len(headers))
         self._format = GGUF_FORMATS[metadata.architecture]
+        # The config has no dtype: a file may be in F16 although the model's activations overflow that type.
         self.config = self.outer_config = AutoConfig.for_model(**self._format.config(metadata))
         self.config.name_or_path = name
-        self.config.dtype = DENSE_TYPES.get(tensors["token_embd.weight"].type)
+        metadata.check_all_read(self._format.spare_keys)
         self.quantized = any(tensor.type not in DENSE_TYPES for tensor in tensors.values())
 
     @cached_property
@@ -57,8 +60,17 @@ class GgufCheckpoint(LazyCheckpoint):
         # The file has them in fp32, where 0.7 is 0.69999999.
         sampling = {name: round(value, 6) for name, value in sampling.items()}
         return GenerationConfig(
-            eos_token_id=stop_tokens(self._metadata), do_sample=bool(sampling), **sampling
+            eos_token_id=stop_tokens(self._metadata),
+            suppress_tokens=self._metadata.get("tokenizer.ggml.suppress_tokens"),
+            do_sample=True,
+            **sampling,
         )
+
+    def open_projector(self) -> ProjectorCheckpoint | None:
+        """The vision tower in the `mmproj` file beside the model, if there is one."""
+        language = LanguageModel(self.config, self._metadata, self.tokenizer.get_vocab())
+        with refusing(f"the mmproj file of {self.name}"):
+            return open_projector(self._repository, self._files[0], language)
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
         tables = [read_header(path)[1] for path in locate(self.name, self.revision)]

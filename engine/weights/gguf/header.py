@@ -42,7 +42,7 @@ NUMBER_FORMATS = {
 LENGTH = struct.Struct("<Q")
 FIRST_PREVIEW_BYTES = 4 << 20
 MAX_PREVIEW_BYTES = 256 << 20
-"""Gemma 4's header, with 262,144 tokens and their merges, takes 16 MB."""
+"""A header with 262,144 tokens and their merges takes 16 MB."""
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,22 @@ def find_files(name: str, revision: str | None = None) -> tuple[Repository, list
     return repository, parts
 
 
+def locate_projectors(repository: Repository, model: str) -> list[Path]:
+    """The `mmproj` files beside a model's file, in order of preference. The hub is asked for only one."""
+    if repository.is_folder:
+        folder = Path(repository.name)
+        return [folder / file for file in _projectors([path.name for path in folder.iterdir()])]
+    files = _projectors(_cached_files(repository)) or _projectors(repository.listing)
+    files = [file for file in files if Path(file).parent == Path(model).parent] or files
+    return [repository.at_hand(file) or repository.fetch(file) for file in files[:1]]
+
+
+def _projectors(files: list[str]) -> list[str]:
+    """In 16 bits, as towers are trained, or else in 32, before any that is quantized."""
+    projectors = [file for file in files if file.endswith(".gguf") and "mmproj" in file.lower()]
+    return sorted(projectors, key=lambda file: ("f16" not in file.lower(), "f32" not in file.lower(), file))
+
+
 def _cached_files(repository: Repository) -> list[str]:
     try:
         folder = Path(

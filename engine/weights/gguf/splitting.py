@@ -1,9 +1,11 @@
-"""How byte-level vocabularies split text into words. GGUF stores only the name of the rule."""
+"""How vocabularies split text. GGUF stores only the name of the rule."""
 
 from dataclasses import dataclass
 
 from tokenizers import Regex, pre_tokenizers
 
+MERGED_BY_SCORE, MERGED_BY_LIST = "llama", "gemma4"
+"""The values of `tokenizer.ggml.model` for SentencePiece vocabularies, which need no split into words."""
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

@@ -9,7 +9,7 @@ from transformers import TokenizersBackend
 
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.gguf.metadata import Metadata
-from formwork.engine.weights.gguf.splitting import SPLITTINGS
+from formwork.engine.weights.gguf.splitting import MERGED_BY_LIST, MERGED_BY_SCORE, SPLITTINGS
 
 PREFIX = "tokenizer.ggml."
 SPACE = "\u2581"
@@ -46,12 +46,12 @@ def build_tokenizer(metadata: Metadata) -> GgufTokenizer:
     kind = metadata[PREFIX + "model"]
     if kind == "gpt2":
         backend, adds_bos = _byte_level(metadata, vocabulary)
-    elif kind in ("llama", "gemma4"):
+    elif kind in (MERGED_BY_SCORE, MERGED_BY_LIST):
         backend, adds_bos = _sentencepiece(metadata, vocabulary, types, named.get("unk_token")), True
     else:
         raise Unreadable(f"its kind, {kind}, is not supported")
     special = {*(tokens[index] for index in stop_tokens(metadata)), *named.values()}
-    strips = kind == "llama" and metadata.architecture == "phi3"
+    strips = kind == MERGED_BY_SCORE and metadata.architecture == "phi3"
     backend.add_tokens(
         [
             AddedToken(
@@ -77,7 +77,7 @@ def stop_tokens(metadata: Metadata) -> list[int]:
     tokens = metadata.get(PREFIX + "tokens", [])
     by_text = {token: index for index, token in enumerate(tokens) if token in TURN_ENDS}
     if "<|return|>" in by_text:
-        # In gpt-oss's format it ends a message, of which a reply has several.
+        # In the Harmony format it ends a message, of which a reply has several.
         by_text.pop("<|end|>", None)
     declared = [metadata.get(f"{PREFIX}{name}_token_id", -1) for name in ("eos", "eot", "eom")]
     return [index for index in dict.fromkeys([*declared, *by_text.values()]) if 0 <= index < len(tokens)]
@@ -113,7 +113,7 @@ def _byte_level(metadata: Metadata, vocabulary: dict[str, int]) -> tuple[Tokeniz
 def _sentencepiece(
     metadata: Metadata, vocabulary: dict[str, int], types: list[int], unknown: str | None
 ) -> Tokenizer:
-    has_merges = metadata[PREFIX + "model"] == "gemma4"
+    has_merges = metadata[PREFIX + "model"] == MERGED_BY_LIST
     merges = _stored_merges(metadata) if has_merges else _merges_by_score(metadata, vocabulary, types)
     backend = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]

@@ -56,7 +56,7 @@ FAMILIES = {
 """Between them they take every branch of the families. A GPU runs the others too."""
 if not INTERPRETED:
     FAMILIES |= {name: {} for name in ("llama", "mistral", "mixtral", "qwen2", "granite4", "granitemoe")}
-    FAMILIES |= {name: {} for name in ("qwen3_5", "lfm2")}
+    FAMILIES |= {name: {} for name in ("qwen3_5", "lfm2", "gemma4_unified")}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,5 +1,7 @@
 """Tiny models with a tokenizer, as folders that the engine can load."""
 
+import re
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -29,7 +31,11 @@ def tiny_tokenizer():
 def save_tiny_model(name, folder, **settings):
     """Returns the model and its tokenizer."""
     tokenizer = tiny_tokenizer()
-    sizes = ["vocab_size", "vocab_size_per_layer_input"] if name.startswith("gemma4") else ["vocab_size"]
+    sizes = (
+        ["vocab_size", "vocab_size_per_layer_input"]
+        if re.match("gemma4(?!_unified)", name)
+        else ["vocab_size"]
+    )
     model = tiny_model(name, **dict.fromkeys(sizes, len(tokenizer)) | settings)
     if hasattr(model.config, "boi_token_id"):
         model.config.boi_token_id, model.config.eoi_token_id = tokenizer.encode("<boi><eoi>")

@@ -160,6 +160,8 @@ async def test_the_chat_template_and_sampling_defaults_come_from_where_the_optio
     template.write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
     options = {"fused": False, "kv_cache_tokens": 64}
     async with load(tmp_path, **options) as engine:
+        assert engine.generation_config == {"top_k": 20}
+    async with load(tmp_path, generation_config="off", **options) as engine:
         assert engine.generation_config == {}
     async with load(tmp_path, chat_template=str(template), generation_config="auto", **options) as engine:
         assert engine.generation_config == defaults

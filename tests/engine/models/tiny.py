@@ -63,6 +63,7 @@ GENERIC_ONLY = {
     "glm4_moe": ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
     "deepseek_v3": ("deepseek_v3", LATENT_ATTENTION),
     "seed_oss": ("seed_oss", {}),
+    "bamba": ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 6, "mamba_d_state": 16}),
     "stablelm": ("stablelm", {"hidden_size": 128}),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}),
 }
@@ -105,6 +106,13 @@ GEMMA4_EXPERTS = {
     "top_k_experts": 2,
     "moe_intermediate_size": 64,
     "use_bidirectional_attention": "vision",
+}
+GEMMA4_UNIFIED = {
+    **MIXED_LAYERS,
+    "global_head_dim": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 3.0,
 }
 SHORT_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 GRANITE_H = {
@@ -154,6 +162,7 @@ TEXT_MODELS = {
     "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET, **EXPERTS, "shared_expert_intermediate_size": 128}),
     "gemma4": ("gemma4_text", GEMMA4),
     "gemma4_moe": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4_UNIFIED),
     "lfm2": ("lfm2", {**SHORT_CONV, "head_dim": 32, "hidden_size": 128}),
     "lfm2_moe": ("lfm2_moe", {**SHORT_CONV, **EXPERTS, "num_dense_layers": 1, "hidden_size": 128}),
     "granite4_h": ("granitemoehybrid", GRANITE_H),
@@ -192,6 +201,11 @@ MULTIMODAL_MODELS = {
     ),
     "gemma4_vl": ("gemma4", GEMMA4_VISION, TEXT_MODELS["gemma4"]),
     "gemma4_moe_vl": ("gemma4", GEMMA4_VISION, TEXT_MODELS["gemma4_moe"]),
+    "gemma4_unified_vl": (
+        "gemma4_unified",
+        GEMMA4_VISION | {"vision_config": {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32}},
+        TEXT_MODELS["gemma4_unified"],
+    ),
 }
 FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
 

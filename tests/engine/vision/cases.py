@@ -1,7 +1,10 @@
 """Tiny multimodal models, a prompt with images, and the logits that transformers gives for it."""
 
+import sys
+from importlib import import_module
 from inspect import signature
 from typing import NamedTuple
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -28,6 +31,26 @@ PROCESSORS = {
 }
 
 
+class UnifiedProcessor(Gemma4ImageProcessorPil):
+    """transformers' processor for Gemma 4 Unified, but for its resizing, which needs torchvision."""
+
+    def __call__(self, images, **settings):
+        with patch.dict(sys.modules, {"torchvision.transforms.v2": Mock()}):
+            own = import_module("transformers.models.gemma4_unified.image_processing_gemma4_unified")
+        small, merged = super().__call__(images, **settings), []
+        for pixels, places, count in zip(*small.values(), strict=True):
+            real = slice(int(count) * self.pooling_kernel_size**2)
+            patches = own.patches_merge(pixels[real], places[real], int(count))
+            merged.append(own.pad_along_first_dim(*patches, self.max_soft_tokens))
+        return dict(
+            zip(
+                ("pixel_values", "image_position_ids"),
+                map(torch.stack, zip(*merged, strict=True)),
+                strict=True,
+            )
+        )
+
+
 class Noise(NamedTuple):
     """An `ImageSource`."""
 
@@ -52,7 +75,12 @@ class ImageCase(NamedTuple):
 
 
 def save_multimodal_model(name, folder):
-    processor = PROCESSORS[name.partition("_")[0]]()
+    is_unified = name == "gemma4_unified_vl"
+    processor = (
+        UnifiedProcessor(patch_size=4, max_soft_tokens=70)
+        if is_unified
+        else PROCESSORS[name.partition("_")[0]]()
+    )
     processor.save_pretrained(folder)
     return *save_tiny_model(name, folder), processor
 
@@ -77,6 +105,13 @@ async def image_case(name, folder, sizes):
     pixels = [source.pixels() for source in sources]
     inputs = dict(processor(pixels if name.startswith("qwen") else [pixels], return_tensors="pt"))
     inputs["mm_token_type_ids"] = inputs["token_type_ids"] = (tokens == IMAGE_TOKEN).long()
+    if name == "gemma4_unified_vl":
+        # Its forward pass lets image tokens look ahead in all layers. Its masks for generation, and
+        # llama.cpp, let them only in the sliding ones.
+        embeddings, positions = torch.zeros(*tokens.shape, 1), torch.arange(tokens.shape[1])[None]
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            model.config, embeddings, None, None, positions, inputs["mm_token_type_ids"]
+        )
     wanted = signature(model.forward).parameters
     logits = model(
         tokens, use_cache=False, **{key: value for key, value in inputs.items() if key in wanted}

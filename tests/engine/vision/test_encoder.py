@@ -1,13 +1,18 @@
 import asyncio
+import base64
+import io
 import threading
 
+import numpy as np
 import pytest
+import torch
 
 from formwork.engine.errors import InvalidRequest, Overloaded, PromptTooLong
 from formwork.engine.loading import load_engine
 from formwork.engine.options import EngineOptions
 from formwork.engine.request import Request, SamplingParams
 from formwork.engine.vision.tower import VisionTower
+from formwork.server.media.inline import InlineImage
 from tests.engine.models.tiny import IMAGE_TOKEN
 from tests.engine.scripted import generate
 from tests.engine.vision.cases import Noise, open_tiny_encoder, save_multimodal_model
@@ -53,6 +58,34 @@ async def test_what_cannot_be_served_is_refused_before_the_tower_runs(encoder, t
     with pytest.raises(Overloaded):
         await encoder.encode(PROMPT, [Noise(8, 8)])
     assert not tower_calls
+
+
+async def test_images_that_fit_only_one_by_one_are_refused_before_any_is_encoded(encoder, tower_calls):
+    images = [Noise(16, 16, seed) for seed in range(8)]
+    with pytest.raises(PromptTooLong, match="at least 32 tokens"):
+        await encoder.encode([IMAGE_TOKEN] * 8, images)
+    assert not tower_calls
+    tokens, _ = await encoder.encode([IMAGE_TOKEN] * 7 + [5] * 3, images[:7])
+    assert len(tokens) == 31
+
+
+@pytest.mark.parametrize(
+    ("step", "allocate"),
+    [
+        ("PIL.ImageFile.ImageFile.load", bytearray),
+        ("transformers.image_processing_utils.BaseImageProcessor.__call__", np.empty),
+        ("formwork.engine.weights.lazy.dense", torch.empty),
+        ("transformers.Qwen3VLVisionModel.forward", torch.empty),
+    ],
+)
+async def test_running_out_of_memory_at_any_step_says_so_and_harms_no_later_image(encoder, step, allocate):
+    file = io.BytesIO()
+    Noise(16, 16).pixels().save(file, "PNG")
+    image = InlineImage(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", 1, "messages")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Overloaded, match="no memory for this image"):
+        patch.setattr(step, lambda *_, **__: allocate(2**58))
+        await encoder.encode(PROMPT, [image])
+    await encoder.encode(PROMPT, [image])
 
 
 async def test_text_is_served_while_an_image_is_encoded_and_two_images_share_no_prefix(folder, monkeypatch):

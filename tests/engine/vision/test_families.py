@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import Gemma3Processor, Idefics3Processor
 
 from formwork.engine.loading import build_runner
@@ -12,7 +14,8 @@ from tests.engine.vision.cases import Noise, image_case, open_tiny_encoder, save
 
 
 @pytest.mark.parametrize(
-    "name", ["smolvlm", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "gemma4_vl", "gemma4_moe_vl"]
+    "name",
+    ["smolvlm", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "gemma4_vl", "gemma4_moe_vl", "gemma4_unified_vl"],
 )
 async def test_two_images_in_chunks_beside_text_give_the_stock_logits(name, tmp_path):
     case = await image_case(name, tmp_path, [(24, 40), (48, 16, 1)])
@@ -54,7 +57,7 @@ async def test_the_prompts_tokens_are_those_of_transformers_processor(name, tmp_
     assert tokens == expected
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3_vl", "gemma4_vl"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3_vl", "gemma4_vl", "gemma4_unified_vl"])
 async def test_a_packed_tower_is_close_to_the_stock_one(name, tmp_path):
     save_multimodal_model(name, tmp_path)
     embeddings = []
@@ -65,3 +68,19 @@ async def test_a_packed_tower_is_close_to_the_stock_one(name, tmp_path):
         embeddings.append(torch.cat([span.embeddings for span in images.spans]))
     stock, packed = embeddings
     assert 0 < (packed - stock).norm() / stock.norm() < 0.005
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3_vl", "gemma4_vl", "gemma4_unified_vl"])
+def test_an_images_size_gives_its_number_of_tokens(name, tmp_path):
+    save_multimodal_model(name, tmp_path)
+    layout = open_tiny_encoder(tmp_path)[1].family
+
+    @settings(max_examples=20)
+    @given(st.integers(4, 300), st.integers(4, 300))
+    def check(width, height):
+        inputs = layout.processor(
+            Noise(height, width).pixels(), return_tensors="pt", **layout.processor_settings
+        )
+        assert layout.count_tokens(width, height) == len(layout.tokens(inputs))
+
+    check()
