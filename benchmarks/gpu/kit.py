@@ -24,8 +24,8 @@ TEST_TOOLS = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "pytes
 WITH_TORCH = {"torch", "triton", "numpy", "filelock", "fsspec", "jinja2"}
 UNUSED = {
     # They read documents and examples.
-    *("beautifulsoup4", "bm25s", "inscriptis", "lxml", "mammoth", "openpyxl", "pypdfium2"),
-    *("python-calamine", "python-oxmsg", "python-pptx", "selectolax", "webencodings"),
+    *("bm25s", "lxml", "mammoth", "openpyxl", "pypdfium2"),
+    *("python-calamine", "python-oxmsg", "python-pptx", "selectolax"),
     "scipy",  # It fits confidences.
     *("hf-xet", "requests", "watchfiles", "websockets"),  # For downloads, reloading and WebSockets.
 }
