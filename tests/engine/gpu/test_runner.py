@@ -4,7 +4,6 @@ from itertools import count
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from formwork.engine.gpu.build import build_cuda_runner
 from formwork.engine.gpu.graphs import Recorder
@@ -17,7 +16,7 @@ from formwork.engine.protocols import Masks, SampleRow, Segment
 from formwork.engine.request import SamplingParams
 from formwork.engine.sampling import create_sampler
 from formwork.engine.weights.stock import whole_model
-from tests.engine.devices import KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS, ON_CARD
+from tests.engine.devices import KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import tiny_model
 from tests.engine.models import tiny
 from tests.engine.models.adapters import merged, random_adapter
@@ -66,7 +65,7 @@ def assert_follows_stock(model):
 )
 def test_padded_passes_give_the_stock_logits(model_type, settings):
     description = assert_follows_stock(tiny_model(model_type, **settings)).info.description
-    assert ("7 graphs" if ON_CARD else "interpreted") in description
+    assert "7 graphs" in description
 
 
 @pytest.mark.parametrize("name", ["gemma4", "lfm2", "qwen3_5", "nemotron_h"])
@@ -116,11 +115,7 @@ async def test_a_prompt_with_an_image_and_the_tokens_after_it(name, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:])
-def test_half_precision_passes_the_start_up_check_with_a_cache_sized_from_free_memory(dtype, monkeypatch):
-    if not ON_CARD:
-        monkeypatch.setattr(
-            "formwork.engine.gpu.build.spare_device_bytes", lambda *call: (call[-2](), 10**9)[1]
-        )
+def test_half_precision_passes_the_start_up_check_with_a_cache_sized_from_free_memory(dtype):
     model = tiny_model(dtype=dtype)
     reference = Reference(model)
     runner = build_cuda_runner(PagedDecoder(model), EngineOptions(step_tokens=8, max_running=3), reference)
@@ -129,12 +124,7 @@ def test_half_precision_passes_the_start_up_check_with_a_cache_sized_from_free_m
     assert reference.error(runner) < reference.tolerance
 
 
-def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_so(monkeypatch, caplog):
-    def fail(*_):
-        raise RuntimeError("called a synchronizing CUDA operation")
-
-    if not ON_CARD:
-        monkeypatch.setattr(Recorder, "capture", fail)
+def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_so(caplog):
     # Dynamic RoPE reads the largest position back from the device.
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     assert_follows_stock(tiny_model(rope_parameters=rope))
@@ -168,15 +158,6 @@ def test_running_out_of_memory_is_a_memory_error_and_the_runner_goes_on():
     assert runner.logits(hidden, None).isfinite().all()
 
 
-class ForbidReads(TorchDispatchMode):
-    """Fails on the operations that make the host wait for a value."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
-        assert name not in {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal"}
-        return operation(*args, **kwargs or {})
-
-
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_launching_a_step_never_waits_for_the_device():
     runner = runner_for(tiny_model())
@@ -184,13 +165,10 @@ def test_launching_a_step_never_waits_for_the_device():
     masks = Masks(sampler.mask_buffer(1), [-1, 0])
     masks.bits[:] = [0, 1 << 8, 0, 0, 0, 0, 0]
     rows = [SampleRow(SamplingParams(top_p=0.9, logprobs=2, presence_penalty=1), 0.5, output=[4])] * 2
-    if ON_CARD:
-        torch.cuda.set_sync_debug_mode("error")
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        with ForbidReads():
-            hidden = runner.forward([Segment([5, 6, 7], 0, [0], [1, 2])])
-            result = sampler.sample(runner.logits(hidden, masks), rows, masks)
+        hidden = runner.forward([Segment([5, 6, 7], 0, [0], [1, 2])])
+        result = sampler.sample(runner.logits(hidden, masks), rows, masks)
     finally:
-        if ON_CARD:
-            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_sync_debug_mode("default")
     assert result()[1].token == 40

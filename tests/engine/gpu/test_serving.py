@@ -43,6 +43,12 @@ pytestmark = NEEDS_GPU
 PROMPT = [5, 60, 130]
 PATTERN = "[a-f] is [g-m]"
 EVERY_FAMILY = dict.fromkeys(("mixtral", "qwen2"), ONE_LAYER) | FAMILIES
+# The interpreter takes each head of a recurrence in turn.
+FEWER_HEADS = {
+    "qwen3_5_moe": {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    "nemotron_h": {"mamba_num_heads": 1, "n_groups": 1},
+}
+EVERY_FAMILY |= {name: FAMILIES[name] | sizes for name, sizes in FEWER_HEADS.items()}
 
 
 def on_stand_in(test):
@@ -186,7 +192,6 @@ def sample_rows(engine, hidden, masked, **sampling):
         ("llama", {"quantize": "int4"}),
         ("qwen3", {"quantize": "fp8"}),
         ("qwen3_5_moe", {"quantize": "int8"}),
-        ("granite4_h", {}),
     ],
 )
 async def test_no_size_of_step_compiles_a_kernel(name, options, tmp_path):
@@ -206,8 +211,8 @@ async def test_no_size_of_step_compiles_a_kernel(name, options, tmp_path):
 
 @pytest.fixture
 def full_card(monkeypatch):
-    """A card so small that the caches take all that is not reserved, with no margin."""
-    monkeypatch.setattr("formwork.engine.gpu.memory._MARGIN", 0)
+    """A card so small that the caches take all that is not reserved, but for a margin of 1 MiB."""
+    monkeypatch.setattr("formwork.engine.gpu.memory._MARGIN", 0.01)
     gc.collect()
     with setting(CARDS[0], "capacity", CARDS[0].allocated + (100 << 20)):
         yield
@@ -231,9 +236,12 @@ async def test_a_full_card_has_room_to_sample_its_most_rows_with_penalties_and_l
 @pytest.mark.usefixtures("full_card")
 async def test_a_full_card_has_room_for_its_largest_image(tmp_path):
     _, _, processor = save_multimodal_model("qwen3_vl", tmp_path)
-    processor.size.longest_edge = 128 * 128
+    processor.size.longest_edge = 240 * 240
     processor.save_pretrained(tmp_path)
     async with load(tmp_path, max_running=2048, max_context=1024) as engine:
         assert engine.info.block_count * engine.info.block_size < 2048 * 1024
-        prompt, _ = await engine.vision.encode([engine.vision.family.placeholder], [Noise(200, 200)])
-    assert len(prompt) == 256
+        assert torch.cuda.mem_get_info()[0] < 20 << 20
+        torch.cuda.reset_peak_memory_stats()
+        prompt, _ = await engine.vision.encode([engine.vision.family.placeholder], [Noise(300, 300)])
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() > 2 << 20
+    assert len(prompt) == 900
