@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from formwork.engine.cache.hashing import BlockHashes
@@ -13,7 +14,7 @@ from formwork.engine.cache.manager import Allocation, CacheManager
 from formwork.engine.cache.sizing import CacheSizes
 from formwork.engine.core.acceptor import Acceptor
 from formwork.engine.core.admission import fit_request, room_for_answer
-from formwork.engine.core.constraint_state import ConstraintState, start_guide, written_tokens
+from formwork.engine.core.constraint_state import ConstraintState, start_driver, written_tokens
 from formwork.engine.core.scheduler import Scheduler
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.core.stepper import Stepper
@@ -26,6 +27,7 @@ from formwork.engine.protocols import Runner, Sampler
 from formwork.engine.request import Request
 from formwork.engine.speculative.drafter import Drafter
 from formwork.engine.stats import Load, Totals
+from formwork.engine.values.policies import is_repaired, prepare_tables
 from formwork.grammar.backends.stats import CompilerStats
 from formwork.grammar.compiler import Compiler
 from formwork.grammar.protocols import Grammar
@@ -74,6 +76,7 @@ class Engine:
         self._steps: asyncio.Task[None] | None = None
         self._refusal: str | None = "The engine has not started."
         self._halted = False
+        self._has_tables = False
         self._failure: str | None = None
         self._step_started: float | None = None
 
@@ -174,13 +177,17 @@ class Engine:
         if request.constraint is None:
             return None
         grammar = await self.compiler.compile(request.constraint)
+        if is_repaired(request) and (request.locale or not self._has_tables):
+            await asyncio.to_thread(prepare_tables, self.vocabulary, request.locale)
+            self._has_tables |= request.locale is None
         if request.close_on_length or request.written:
             written, room = (
                 written_tokens(request, self.vocabulary),
                 room_for_answer(request, self.vocabulary),
             )
             # This refuses a start that is not valid, and a limit that even the shortest document can't meet.
-            await asyncio.to_thread(lambda: start_guide(request, grammar, written, room).release())
+            start = partial(start_driver, request, grammar, self.vocabulary, written, room)
+            await asyncio.to_thread(lambda: start().release())
         return grammar
 
     def _new_allocation(self, request: Request) -> Allocation:

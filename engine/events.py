@@ -56,12 +56,6 @@ class Token:
 
     That is a whole value with the token that ended it, or else the tokens of one slip inside a string.
     """
-    whole_values: tuple[tuple[bytes, float], ...] = ()
-    """For evidence, on the token that decided a listed value: the values that the search weighed.
-
-    Each is a JSON text with its logprob under the mask, the chosen one first. For a value that was not
-    followed to its end, that is the logprob of its start, and so an upper bound.
-    """
 
 
 @dataclass(slots=True)

@@ -59,8 +59,6 @@ class Request:
     adapter: int | None = None
     """An adapter's place in `EngineOptions.adapters`. None is the base model."""
     images: PromptImages | None = None
-    descriptions: tuple[str, ...] = ()
-    """Those of the schema that the server added to the prompt. A value may not echo one."""
     source: str = ""
     """The text that quoted values are passages of."""
     written: str = ""

@@ -1,6 +1,9 @@
 """The engine's running totals and present load. Plain data, for whoever exports them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import get_args
+
+from formwork.grammar.protocols import InterventionKind
 
 
 @dataclass
@@ -20,6 +23,10 @@ class Totals:
     """In tokens, as are the hits."""
     prefix_cache_hits: int = 0
     grammar_retries: int = 0
+    interventions: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(get_args(InterventionKind), 0)
+    )
+    """In finished replies, by kind."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """How the engine sees a constraint, and how a guide sees a backend."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -52,8 +51,25 @@ class Value(NamedTuple):
     """Whether any other of its choices could take its place, and leave the finished document valid."""
 
 
+class Transcript(Protocol):
+    """The text that a guide has accepted, for a caller that may take some of it back."""
+
+    text: bytearray
+    """The guide changes it in place."""
+    held_from: int
+    """The caller sets this offset. The guide settles nothing from there on."""
+
+    @property
+    def has_stopped(self) -> bool: ...
+
+    def cursor(self) -> object | None:
+        """The place in the JSON document that is being written, if one is."""
+
+
 class Guide(Protocol):
-    """One sequence's place in its constraint. It has one owner, and is used by one thread at a time.
+    """One sequence's place in its constraint, which it admits exactly.
+
+    It has one owner, and is used by one thread at a time.
 
     A position is a count of accepted tokens. Only `recover` has lasting effects: every other answer
     depends on the accepted tokens and earlier recoveries alone, so trying a draft and truncating
@@ -69,16 +85,12 @@ class Guide(Protocol):
         """Whether the document was steered to an early ending to fit its token limit."""
 
     @property
-    def conforming(self) -> int:
-        """The position up to which the text follows the constraint.
-
-        Any later tokens are a value that the model is writing in its own form, which `recover` will
-        replace. A reply that is cut off must leave them out.
-        """
+    def transcript(self) -> Transcript | None:
+        """None where the guide keeps no text, as under a regular expression."""
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:
-        """The values so far that the server ended or rewrote."""
+        """The values that were cut off or made up, to fit the token limit."""
 
     def value(self) -> Value | None:
         """None outside JSON, in a key, and between a value and the next comma."""
@@ -89,13 +101,13 @@ class Guide(Protocol):
     def fill_mask(self, mask: Bitmask) -> None:
         """Overwrite one row with the tokens that may be sampled. It is all zeros at a dead end.
 
-        `accept` can still refuse one: it may fail a value check, or end a value that needs rewriting.
+        `accept` can still refuse one: it may fail a value check, or leave no room for an ending.
         """
 
     def accept(self, token: int) -> bool:
         """Advance, or return False and stay put if the token is illegal or fails a value check.
 
-        A stop token is accepted only after a valid document. Others may be beyond `conforming`.
+        A stop token is accepted only after a valid document.
         """
 
     def recover(self, refused: int | None) -> int:
@@ -128,18 +140,11 @@ class Grammar(Protocol):
     def checked_on_close(self) -> tuple[str, ...]:
         """JSON pointers of the keywords that value checks enforce, and the mask does not."""
 
-    def guide(
-        self,
-        close_within: int | None = None,
-        source: str = "",
-        leading_space: bool = False,
-        descriptions: Sequence[str] = (),
-    ) -> Guide:
+    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
         """Check out a guide at position 0.
 
-        Quotes are passages of `source`. It also shows which repeats and number formats to expect.
+        Quotes are passages of `source`.
         With `leading_space`, the first token may start with a space that is no part of the text.
-        `descriptions` were shown to the model, and are not taken as values.
 
         With `close_within`, its masks steer to a valid ending within that many tokens, the stop
         token included. Raises `ConstraintRefused` if even the shortest document is longer.

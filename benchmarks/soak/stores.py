@@ -131,7 +131,7 @@ FILLERS = (
     Filler(("History.key_gaps", "History.start_marks"), _tenant, 32),
     Filler(("History.counts",), _new_text, 16),
     Filler(("retokenizer._split", "retokenizer._encode_after"), _new_options, 8),
-    Filler(("enum_search._sorted",), _new_enums, 8),
+    Filler(("search._sorted",), _new_enums, 8),
     Filler(("Compiler._cache", "patterns.shortest_match"), _new_regex, 16),
     Filler(("patterns.translate",), _new_patterns, 4),
     Filler(("scalars.backend_verdict",), _new_bounds, 4),

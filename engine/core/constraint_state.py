@@ -1,10 +1,16 @@
 """The part of a sequence that can be rewound: its generated tokens and their place in the constraint."""
 
+from collections.abc import Sequence
+
 from formwork.engine.errors import InvalidRequest
-from formwork.engine.request import Request
+from formwork.engine.events import Token
+from formwork.engine.request import Request, SamplingParams
 from formwork.engine.thinking import ThinkingState
+from formwork.engine.values.driver import Driver
+from formwork.engine.values.policy import Pick
+from formwork.engine.values.scores import Scores
 from formwork.grammar.errors import ConstraintUnmet
-from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Guide, Intervention, Value
+from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Intervention
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import forbid
@@ -13,7 +19,7 @@ from formwork.grammar.vocabulary.tokens import forbid
 class ConstraintState:
     """Free thinking, if the request has any, and then the answer under its grammar, if it has one.
 
-    A position is a count of generated tokens. The guide counts the answer's, after any that were given.
+    A position is a count of generated tokens. The driver counts the answer's, after any that were given.
     """
 
     def __init__(self, request: Request, grammar: Grammar | None, vocabulary: Vocabulary) -> None:
@@ -27,8 +33,9 @@ class ConstraintState:
         self._vocabulary = vocabulary
         self._stop_tokens = () if request.ignore_eos and grammar is None else vocabulary.stop_tokens
         self._written = written_tokens(request, vocabulary) if grammar else ()
-        self._guide: Guide | None = None
+        self._driver: Driver | None = None
         self._pieces = vocabulary.pieces
+        self._scores = Scores(request, vocabulary.pieces)
         self._thinks = request.thinking is not None
         self.may_force = self._thinks or (grammar is not None and request.coalesce)
         """Whether a forced run is ever possible."""
@@ -42,80 +49,90 @@ class ConstraintState:
 
     @property
     def cut_short(self) -> bool:
-        return self._guide is not None and self._guide.cut_short
+        return self._driver is not None and self._driver.cut_short
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:
-        return () if self._guide is None else self._guide.interventions
-
-    @property
-    def settled(self) -> int:
-        """How many tokens no value check can take back."""
-        if self._guide is None:
-            return len(self.tokens)
-        final = self._guide.conforming if self.ended else self._guide.settled
-        return self._guide_start + max(final, len(self._written))
+        return () if self._driver is None else self._driver.interventions
 
     @property
     def is_in_form(self) -> bool:
         """False while the model writes a value in its own form."""
-        return self.guide.conforming == len(self.tokens) - self._guide_start
+        return self.driver.is_in_form
 
     @property
     def holds_back_stop(self) -> bool:
         return len(self.tokens) < self._request.min_tokens
 
     @property
-    def guide(self) -> Guide:
+    def driver(self) -> Driver:
         # Checked out on first use, so that a queued or thinking sequence holds no matcher.
-        if self._guide is None:
+        if self._driver is None:
             assert self.grammar
-            self._guide = start_guide(
-                self._request, self.grammar, self._written, self.limit - len(self.tokens)
-            )
-        return self._guide
+            room = self.limit - len(self.tokens)
+            self._driver = start_driver(self._request, self.grammar, self._vocabulary, self._written, room)
+        return self._driver
 
-    def value(self) -> Value | None:
-        """The JSON value that the reply stands in, or just before."""
-        return self.guide.value() if self.constrained else None
+    def settle(self) -> int:
+        """How many tokens can't be taken back. They are final, and may be sent."""
+        return (
+            len(self.tokens) if self._driver is None else self._driver_start + self._driver.settle(self.ended)
+        )
+
+    def sampling(self) -> tuple[SamplingParams, bool]:
+        """Under a mask: how to sample, and whether to measure the probability that the mask leaves."""
+        return self.driver.sampling()
+
+    def scores_forced_token(self) -> bool:
+        """Whether a forced token would need a logit row here."""
+        return (
+            self.driver.scores_forced_token() if self.constrained else self._scores.scores_forced_token(None)
+        )
 
     def accept(self, token: int) -> bool:
-        is_thought = self._thinks and self.thinking.claims(token)
-        if self.grammar and not is_thought and not self.guide.accept(token):
+        """Try a draft's token. `truncate` takes it back."""
+        if self._is_guided(token) and not self.driver.accept(token):
             return False
-        self.tokens.append(token)
-        self.text += self._pieces[token]
-        self.ended = token in self._stop_tokens or len(self.tokens) >= self.limit
-        if self._thinks:
-            self.thinking.accept(token)
-            self.constrained = self.grammar is not None and not self.thinking.active
-            if self.thinking.active:
-                self.release()
+        self._append(token)
         return True
+
+    def take(self, pick: Pick) -> Token | None:
+        """Accept a real token, and give what the client will get for it. None if it is refused."""
+        token = self.driver.take(pick) if self._is_guided(pick.token) else self._scores.token(pick, None)
+        if token:
+            self._append(pick.token)
+        return token
+
+    def review(self) -> Sequence[Pick] | None:
+        """After `take`. Not None if a policy has taken tokens back: these come next."""
+        if self._driver is None or (picks := self._driver.review()) is None:
+            return None
+        self._drop_tokens(self._driver_start + self._driver.position)
+        return picks
 
     def truncate(self, length: int) -> None:
         if length >= len(self.tokens):
             return
         if length < (self.thinking.answer_start or 0):
             self.release()
-        elif self._guide is not None:
-            self._guide.truncate(length - self._guide_start)
+        elif self._driver is not None:
+            self._driver.truncate(length - self._driver_start)
         self._drop_tokens(length)
 
     def recover(self, refused: int | None) -> None:
-        """Go back to where another choice can be made. See `Guide.recover`."""
-        position = self.guide.recover(refused)
-        if position < len(self._written):
+        """Go back to where another choice can be made. See `Driver.recover`."""
+        self.driver.recover(refused)
+        if self.driver.position < len(self._written):
             raise ConstraintUnmet("The reply can't go on validly from the start that was given.")
-        self._drop_tokens(self._guide_start + position)
+        self._drop_tokens(self._driver_start + self.driver.position)
 
     def forced_run(self) -> ForcedRun:
         if self._thinks and (tokens := self.thinking.forced_tokens()) is not None:
             return ForcedRun(tokens)
-        return self.guide.forced_run() if self.grammar and self._request.coalesce else ForcedRun([])
+        return self.driver.forced_run() if self.grammar and self._request.coalesce else ForcedRun([])
 
     def fill_mask(self, mask: Bitmask) -> None:
-        self.guide.fill_mask(mask)
+        self.driver.fill_mask(mask)
         if self._thinks:
             self.thinking.widen(mask)
         if self.holds_back_stop:
@@ -131,13 +148,26 @@ class ConstraintState:
         return mask
 
     def release(self) -> None:
-        if self._guide is not None:
-            self._guide.release()
-            self._guide = None
+        if self._driver is not None:
+            self._driver.release()
+            self._driver = None
 
     @property
-    def _guide_start(self) -> int:
+    def _driver_start(self) -> int:
         return (self.thinking.answer_start or 0) - len(self._written)
+
+    def _is_guided(self, token: int) -> bool:
+        return self.grammar is not None and not (self._thinks and self.thinking.claims(token))
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.text += self._pieces[token]
+        self.ended = token in self._stop_tokens or len(self.tokens) >= self.limit
+        if self._thinks:
+            self.thinking.accept(token)
+            self.constrained = self.grammar is not None and not self.thinking.active
+            if self.thinking.active:
+                self.release()
 
     def _drop_tokens(self, length: int) -> None:
         dropped = sum(len(self._pieces[token]) for token in self.tokens[length:])
@@ -153,11 +183,14 @@ def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
     return retokenizer_for(vocabulary).fewest_tokens(request.written.encode()) if request.written else ()
 
 
-def start_guide(request: Request, grammar: Grammar, written: tuple[int, ...], room: int) -> Guide:
-    """A guide at the end of `written`, for an answer of at most `room` more tokens."""
-    close_within = room + len(written) if request.close_on_length else None
-    guide = grammar.guide(close_within, request.source, request.leading_space, request.descriptions)
-    if not all(map(guide.accept, written)) or guide.conforming < len(written):
-        guide.release()
+def start_driver(
+    request: Request, grammar: Grammar, vocabulary: Vocabulary, written: tuple[int, ...], room: int
+) -> Driver:
+    """A driver at the end of `written`, for an answer of at most `room` more tokens."""
+    limit = room + len(written)
+    guide = grammar.guide(limit if request.close_on_length else None, request.source, request.leading_space)
+    driver = Driver(guide, request, vocabulary, limit)
+    if not driver.give(written):
+        driver.release()
         raise InvalidRequest("The message to continue is not the start of a valid reply.", "written")
-    return guide
+    return driver

@@ -9,17 +9,15 @@ from hashlib import blake2b
 
 from formwork.engine.cache.manager import Allocation
 from formwork.engine.core.constraint_state import ConstraintState
-from formwork.engine.core.enum_search import EnumSearch, Pick
 from formwork.engine.core.host_time import HostTime
-from formwork.engine.core.scoring import Scoring
-from formwork.engine.core.unmeant_quotes import UnmeantQuotes, may_be_nulled
 from formwork.engine.errors import EngineError
 from formwork.engine.events import Token
 from formwork.engine.output.processor import OutputProcessor
 from formwork.engine.protocols import BAD_LOGITS, Sample, SampleRow
 from formwork.engine.request import Request
+from formwork.engine.values.policy import Pick
 from formwork.grammar.errors import GrammarError
-from formwork.grammar.protocols import Bitmask, Value
+from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -101,9 +99,6 @@ class Sequence:
         self._vocabulary = vocabulary
         self._seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self._unsettled: list[Token] = []
-        self._scoring = Scoring(request, vocabulary.pieces)
-        self._search: EnumSearch | None = None
-        self._quotes = UnmeantQuotes(vocabulary)
 
     @property
     def num_uncomputed(self) -> int:
@@ -122,7 +117,7 @@ class Sequence:
     @property
     def scores_next_token(self) -> bool:
         """Whether a forced token would need a logit row here."""
-        return self._scoring.scores_forced_token(self.state.value())
+        return self.state.scores_forced_token()
 
     def settled_hashes(self, length: int) -> list[bytes]:
         """The hashes of the full blocks of settled tokens within `length`."""
@@ -137,16 +132,14 @@ class Sequence:
         request, state = self.request, self.state
         sampling, position = request.sampling, len(state.tokens)
         uniform = (
-            0.0 if sampling.greedy else keyed_uniform(self._seed, self.output.choice, position, self.retries)
+            0.0 if sampling.greedy else keyed_uniform(self._seed, self.output.choice, position, self.num_cuts)
         )
         prompt, output = (request.prompt, list(state.tokens)) if sampling.penalized else ((), ())
         if not state.constrained:
             banned = self._vocabulary.stop_tokens if position < request.min_tokens else ()
             return SampleRow(sampling, uniform, prompt, output, banned, fixed)
-        value, scoring = state.value(), self._scoring
-        return SampleRow(
-            scoring.sampling(value), uniform, prompt, output, (), fixed, scoring.measures_mask(value)
-        )
+        sampling, measures_mask = state.sampling()
+        return SampleRow(sampling, uniform, prompt, output, (), fixed, measures_mask)
 
     def open(self) -> None:
         """Append what is forced before any choice, so that the prompt's pass computes it too."""
@@ -179,11 +172,7 @@ class Sequence:
         """Hand the output the tokens that can't be taken back. For any thread."""
         state, output, unsettled = self.state, self.output, self._unsettled
         first, answer_start = self.num_settled - self._prompt_length, state.thinking.answer_start
-        position, settled = first, state.settled
-        if state.grammar:
-            if self._search and not state.ended:
-                settled = min(settled, self._search.start)
-            settled = self._quotes.settle(first, unsettled, settled, state.ended)
+        position, settled = first, state.settle()
         while position < settled and not output.hit_stop:
             output.add(unsettled[position - first], answer_start is None or position < answer_start)
             position += 1
@@ -195,7 +184,7 @@ class Sequence:
         state, output = self.state, self.output
         if (output.hit_stop or state.ended) and not self.unscored:
             stopped = output.hit_stop or (state.stopped and not state.cut_short)
-            output.finish("stop" if stopped else "length", state.interventions + self._quotes.interventions)
+            output.finish("stop" if stopped else "length", state.interventions)
         else:
             output.flush()
 
@@ -221,42 +210,29 @@ class Sequence:
 
     def _append(self, pick: Pick) -> None:
         state = self.state
-        position, value = len(state.tokens), state.value() if state.constrained else None
-        if not self._accept(pick, value):
-            return
-        if value is None or not self._scoring.searches(value) or not state.is_in_form:
-            self._search = None
-            return
-        search = self._search or EnumSearch(position, self._vocabulary.pieces)
-        detour = search.observe(value, pick)
-        self._search = None if search.done else search
-        if detour is not None:
-            self.state.truncate(search.start)
+        if not self._accept(pick):
+            self._recover(pick.token)
+        elif (retaken := state.review()) is not None:
             self._cut()
-            for replacement in detour:
-                if self.state.ended or not self._accept(replacement, self.state.value()):
+            for other in retaken:
+                if state.ended or not self._accept(other):
                     break
 
-    def _accept(self, pick: Pick, value: Value | None) -> bool:
-        if not self.state.accept(pick.token):
-            self._recover(pick.token)
+    def _accept(self, pick: Pick) -> bool:
+        if (token := self.state.take(pick)) is None:
             return False
         self.tokens.append(pick.token)
-        self._unsettled.append(self._scoring.token(pick, value))
-        if value and may_be_nulled(value):
-            self._quotes.observe(len(self.state.tokens) - 1, value, pick, self.state.value())
+        self._unsettled.append(token)
         return True
 
     def _recover(self, refused: int | None) -> None:
         self.state.recover(refused)
         self.retries += 1
-        self._search = None
         self._cut()
 
     def _cut(self) -> None:
         """Follow the constraint back. Penalties derive from the tokens, and caches follow after the step."""
         self.num_cuts += 1
-        self._quotes.truncate(len(self.state.tokens))
         self.pending_forced.clear()
         self.healing_text = b""
         del self.tokens[self._prompt_length + len(self.state.tokens) :]

@@ -60,6 +60,8 @@ class OutputProcessor:
     def finish(self, reason: FinishReason, interventions: tuple[Intervention, ...]) -> None:
         self.flush(last=True)
         self.finished = True
+        for intervention in interventions:
+            self._totals.interventions[intervention.kind] += 1
         scores, stop_string = tuple(self.prompt_logprobs), self._channels.stop_string
         self.stream.put(Finish(self.choice, reason, self.usage, scores, interventions, stop_string))
 

@@ -129,7 +129,10 @@ class Items(NamedTuple):
 def pack_item(item: Event | Exception) -> PackedItem:
     """Tuples are pickled several times as fast as objects, and there is a delta for nearly every token."""
     if isinstance(item, Delta):
-        tokens = [(each.id, each.origin, each.piece, each.logprobs, each.belief) for each in item.tokens]
+        tokens = [
+            (each.id, each.origin, each.piece, each.logprobs, each.belief, each.replaced)
+            for each in item.tokens
+        ]
         return item.choice, item.channel, item.text, tokens
     return item if isinstance(item, Finish) else Failure.of(item)
 

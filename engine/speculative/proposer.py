@@ -141,7 +141,7 @@ class Proposer:
         place = (self._schema, field.key, field.quoted)
         if not value:
             return [("start", field.quoted, *sources), ("start", *place, *sources)]
-        if not sources and self._propose(forecast, state, "quote", state.guide.draft(), 0.6):
+        if not sources and self._propose(forecast, state, "quote", state.driver.draft(), 0.6):
             return [("quote", *place)]
         if not sources:
             matched = self._propose_repeat(forecast, state)

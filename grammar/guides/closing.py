@@ -11,7 +11,7 @@ from typing import NamedTuple
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet
 from formwork.grammar.guides.layout import VALUE_STARTS
 from formwork.grammar.guides.matching import MatcherGuide
-from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Value
+from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Transcript, Value
 from formwork.grammar.vocabulary.tokens import mask_of
 
 FindEnding = Callable[[MatcherGuide, int], list[int] | None]
@@ -57,8 +57,8 @@ class ClosingGuide:
         return next(point.position for point in reversed(self._checkpoints) if point.position <= bound)
 
     @property
-    def conforming(self) -> int:
-        return self._position
+    def transcript(self) -> Transcript | None:
+        return self._guide.transcript
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:

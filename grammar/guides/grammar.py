@@ -1,7 +1,5 @@
 """A compiled constraint over any matcher. It puts together the guides of its sequences."""
 
-from collections.abc import Sequence
-
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.closing import ClosingGuide
 from formwork.grammar.guides.leading_space import LeadingSpaceGuide
@@ -19,22 +17,13 @@ class MatcherGrammar:
         self.pool = pool
         self.backends = backends
 
-    def guide(
-        self,
-        close_within: int | None = None,
-        source: str = "",
-        leading_space: bool = False,
-        descriptions: Sequence[str] = (),
-    ) -> Guide:
+    def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
         plain = self.plain_guide(Passages(source))
-        guide = self.wrap(plain, close_within, descriptions)
+        guide: Guide = plain if close_within is None else ClosingGuide(plain, close_within, self.find_ending)
         return LeadingSpaceGuide(guide, self.backends) if leading_space else guide
 
-    def wrap(self, plain: MatcherGuide, close_within: int | None, descriptions: Sequence[str]) -> Guide:
-        return plain if close_within is None else ClosingGuide(plain, close_within, self.find_ending)
-
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:
-        """A guide that admits exactly the constraint, and neither closes nor repairs."""
+        """A guide that knows of no token limit."""
         return MatcherGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:

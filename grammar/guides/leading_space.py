@@ -28,10 +28,6 @@ class LeadingSpaceGuide(GuideWrapper):
     def settled(self) -> int:
         return self._outer(self.inner.settled)
 
-    @property
-    def conforming(self) -> int:
-        return self._outer(self.inner.conforming)
-
     def fill_mask(self, mask: Bitmask) -> None:
         self.inner.fill_mask(mask)
         if self._first is not None:

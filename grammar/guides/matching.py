@@ -8,7 +8,7 @@ from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, TokenRejected
 from formwork.grammar.guides.forced import Coalescer
 from formwork.grammar.guides.watcher import Cursor
-from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Matcher, Value
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Matcher, Transcript, Value
 
 SLOW_MASK_SECONDS = 0.02
 MAX_OVERRUN_SECONDS = 2.0
@@ -35,8 +35,8 @@ class MatcherGuide:
         return len(self.tokens)
 
     @property
-    def conforming(self) -> int:
-        return len(self.tokens)
+    def transcript(self) -> Transcript | None:
+        return None
 
     @property
     def has_stopped(self) -> bool:

@@ -17,12 +17,11 @@ Result = TypeVar("Result")
 SORTED_BYTES = 64
 """Suffixes are sorted by this many bytes. Past them, the few that are left are compared one by one."""
 
-_UNSPACED = "".join(
-    rf"\p{{scx={script}}}"
-    for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
-)
-_UNIT = regex.compile(rf"(?V1)(?:[[\p{{L}}\p{{N}}]--[{_UNSPACED}]][\p{{M}}\u200c\u200d]*)+| |\X")
-"""What a passage can't split: a word, or else one character with its marks."""
+_UNIT = regex.compile(r"(?:\p{LC}[\p{M}\u200c\u200d]*)+|\p{N}+| |\X")
+"""What a passage can't split: a word of a script that has case, a run of digits, or else one character.
+
+Other scripts have no spaces, as Chinese, or join particles to their words, as Korean and Arabic.
+"""
 _ESCAPES = {code: f"\\u{code:04x}" for code in [*range(32), 127]} | {8: r"\b", 34: r"\"", 92: r"\\"}
 
 

@@ -1,7 +1,8 @@
 """A guide whose matcher admits too much: a watcher checks the rest, and a failure is taken back."""
 
+import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Generic
 
@@ -13,7 +14,7 @@ from formwork.grammar.guides.passages import Passages, no_passage
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.guides.recovery import STOP, DeadPrefixes
 from formwork.grammar.guides.watcher import Cursor, State, Violation, Watcher
-from formwork.grammar.protocols import Bitmask, ForcedRun
+from formwork.grammar.protocols import Bitmask, ForcedRun, Transcript
 from formwork.grammar.vocabulary.tokens import is_legal
 
 MAX_RETRIES = 64
@@ -36,8 +37,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         """The watcher's state at each position."""
         self.offsets = [0]
         """The length of the text at each position."""
-        self.also_held: Callable[[], int] = self.text.__len__
-        """The offset from which a guide around this one may take text back."""
+        self.held_from = sys.maxsize
         self._layout = layout
         self._pieces = backends.vocabulary.pieces
         self._dead = DeadPrefixes(backends)
@@ -52,8 +52,12 @@ class WatchedGuide(MatcherGuide, Generic[State]):
     def settled(self) -> int:
         if self.has_stopped:
             return len(self.tokens)
-        held = self.position_of(min(self.watcher.held(self.states[-1]), self.also_held()))
+        held = self.position_of(min(self.watcher.held(self.states[-1]), self.held_from))
         return max(held, min(self._floor, len(self.tokens)))
+
+    @property
+    def transcript(self) -> Transcript:
+        return self
 
     def cursor(self) -> Cursor | None:
         return self.watcher.cursor(self.states[-1], self.text)
@@ -132,10 +136,6 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         self._foreseen = []
         self.truncate(min(self.position_of(len(prefix) - 1) for prefix in dead if text.startswith(prefix)))
         return len(self.tokens)
-
-    def forbid(self, prefix: bytes) -> None:
-        """Rule out a valid text that goes on from the present one."""
-        self._dead.add({prefix}, self.offsets[self._floor])
 
     def _rest_of_word(self) -> list[int]:
         cursor = self.cursor()

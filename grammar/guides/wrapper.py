@@ -1,6 +1,6 @@
 """The base of guides that add something to another guide."""
 
-from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Transcript, Value
 
 
 class GuideWrapper:
@@ -18,8 +18,8 @@ class GuideWrapper:
         return self.inner.cut_short
 
     @property
-    def conforming(self) -> int:
-        return self.inner.conforming
+    def transcript(self) -> Transcript | None:
+        return self.inner.transcript
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:

@@ -10,8 +10,9 @@ from formwork.grammar.json.frames import Frame, Scan
 from formwork.grammar.json.quotes import Quotes
 from formwork.grammar.protocols import Value
 from formwork.grammar.schema.examples import example_of, string_examples
-from formwork.grammar.schema.forms import ArrayForm, Slot
+from formwork.grammar.schema.forms import ArrayForm, ObjectForm, Slot
 from formwork.grammar.schema.reading.validator import Validator
+from formwork.grammar.schema.reading.values import json_string
 
 MAX_EXAMPLES = 16
 
@@ -69,6 +70,31 @@ class JsonCursor:
                 yield from (b'"', *(text + b'"' for text in patterned))
         elif slot and frame.is_array:
             yield from self._items(frame, slot, written)
+        if frame.parent and (slot is None or (frame.is_array and not written)):
+            yield from self._ways_on(frame, written)
+        elif frame.parent and written[:1] not in b'"':
+            yield from self._after_gap(frame, b"]" if frame.is_array else b"}")
+
+    def _ways_on(self, frame: Frame, written: bytes) -> Iterator[bytes]:
+        """Between values: the container's end, or a key that it still needs.
+
+        Where an object is open, single bytes would only lead from one made-up key to the next.
+        """
+        if not written:
+            yield from self._after_gap(frame, b"]" if frame.is_array else b"}")
+        if frame.member is None:
+            forms = (form for form in frame.forms if isinstance(form, ObjectForm))
+            missing = (json_string(key) for form in forms for key in form.required if key not in frame.seen)
+            for key in islice((key for key in missing if key.startswith(written)), MAX_EXAMPLES):
+                yield from [key[len(written) :]] if written else self._after_gap(frame, key)
+
+    def _after_gap(self, frame: Frame, text: bytes) -> Iterator[bytes]:
+        """A key or a closing bracket: bare, and behind what is left of its line break and indent."""
+        yield text
+        depth = sum(1 for _ in frame.outwards()) - 1 - (text in b"]}")
+        gap, tail = b"\n" + b"  " * depth, bytes(self.text[-2 * depth - 2 :])
+        if gap.startswith(written := tail[len(tail.rstrip()) :]):
+            yield gap[len(written) :] + text
 
     def _items(self, frame: Frame, slot: Slot, written: bytes) -> Iterator[bytes]:
         for form in frame.forms:

@@ -146,6 +146,10 @@ class Slot:
         return any(isinstance(value, dict | list) for value in self.values)
 
     @cached_property
+    def lists_strings(self) -> bool:
+        return any(isinstance(value, str) for value in self.values)
+
+    @cached_property
     def validates_literals(self) -> bool:
         return any(form.is_validated for form in self.forms if form.type in ("null", "boolean"))
 

@@ -5,10 +5,10 @@ import numpy as np
 from formwork.grammar.backends import Backends, MatcherPool, Source, try_source
 from formwork.grammar.constraints import ToolCalls
 from formwork.grammar.errors import ConstraintRefused
+from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.search import search_ending
-from formwork.grammar.json.grammar import JsonGrammar
 from formwork.grammar.json.watcher import JsonWatcher
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.plan import Plan, plan_schema
@@ -23,7 +23,7 @@ from formwork.grammar.tools.translation import TranslatedWatcher
 from formwork.grammar.tools.watcher import DocumentWatcher, ToolWatcher
 
 
-class ToolGrammar(JsonGrammar):
+class ToolGrammar(MatcherGrammar):
     def __init__(self, constraint: ToolCalls, backends: Backends) -> None:
         form, vocabulary = FORMATS[constraint.format], backends.vocabulary
         plans = plan_tools(constraint, backends)

@@ -12,7 +12,7 @@ from formwork.server.api.options import GenerationBody
 from formwork.server.api.tools import Offer, ToolFields
 from formwork.server.body import Json
 from formwork.server.errors import ApiError
-from formwork.server.prompts.descriptions import Description, list_descriptions, missing_descriptions
+from formwork.server.prompts.descriptions import list_descriptions, missing_descriptions
 from formwork.server.prompts.history import as_json
 from formwork.server.prompts.prompter import Conversation, Prompter
 from formwork.server.prompts.thinking import Effort, ThinkingWish
@@ -53,7 +53,7 @@ class ConversationBody(GenerationBody, ToolFields):
         constraint = calls or (answer.constraint if answer else None)
         # The plain tool format's prompt shows the answer's schema itself.
         schema = calls.answer if calls and prompter.tool_format.native else constraint
-        notes, descriptions = self._schema_notes(schema, messages, bool(calls))
+        notes = self._schema_notes(schema, messages, bool(calls))
         conversation = Conversation(
             messages,
             functions,
@@ -70,7 +70,6 @@ class ConversationBody(GenerationBody, ToolFields):
         return dataclasses.replace(
             request,
             shared_tokens=prompter.shared_tokens(prompt) if request.user else 0,
-            descriptions=tuple(description.text for description in descriptions),
             thinking=prompt.thinking,
             written=prompt.written,
             leading_space=prompter.leading_space and not prefill,
@@ -111,19 +110,16 @@ class ConversationBody(GenerationBody, ToolFields):
     def thinks_unasked(self, default: bool | None) -> bool | None:
         return default
 
-    def _schema_notes(
-        self, schema: Constraint | None, messages: list[Json], beside_tools: bool
-    ) -> tuple[str, list[Description]]:
-        """What to add to the prompt, and the descriptions that the model has from there alone."""
+    def _schema_notes(self, schema: Constraint | None, messages: list[Json], beside_tools: bool) -> str:
+        """What to add to the prompt."""
         if self.show_schema is False or not isinstance(schema, JsonSchema):
-            return "", []
-        prompt = "\n".join(each["content"] for each in messages)
-        missing = missing_descriptions(schema.text, self._purpose, prompt)
+            return ""
         if beside_tools:
-            return self._whole_schema(
-                schema, "Call a tool if you need one. Give your final answer as"
-            ), missing
-        return self._whole_schema(schema) if self.show_schema else list_descriptions(missing), missing
+            return self._whole_schema(schema, "Call a tool if you need one. Give your final answer as")
+        if self.show_schema:
+            return self._whole_schema(schema)
+        prompt = "\n".join(each["content"] for each in messages)
+        return list_descriptions(missing_descriptions(schema.text, self._purpose, prompt))
 
     def _thinking_notes(self, constraint: Constraint | None) -> str:
         """No mask guides a model while it thinks, so it must read what its answer will have to be."""

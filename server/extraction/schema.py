@@ -14,6 +14,7 @@ import jsonschema_rs
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from formwork.grammar.pointers import local_target
+from formwork.server.class_schemas import schema_of
 from formwork.server.extraction.records import ExtractionError
 from formwork.server.jsontext import NotJson, decode, parse
 
@@ -49,7 +50,7 @@ class RecordSchema:
         loaded = _load(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
         self.model = loaded if isinstance(loaded, type) and issubclass(loaded, BaseModel) else None
         try:
-            definition = self.model.model_json_schema() if self.model else unwrap_schema(loaded)[0]
+            definition = schema_of(self.model) if self.model else unwrap_schema(loaded)[0]
             if not isinstance(definition, dict) or not _SHAPES & definition.keys():
                 raise ExtractionError(
                     'the schema must be a Pydantic class or a JSON Schema, such as {"type": "object", '

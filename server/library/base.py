@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from formwork.server.batch.concurrency import answer_patiently, in_order
 from formwork.server.body import Json
+from formwork.server.class_schemas import schema_of
 from formwork.server.clientside import CHAT, strict_format
 from formwork.server.extraction.clients import Client
 from formwork.server.extraction.documents import Document, InputColumns
@@ -137,7 +138,7 @@ def _body(messages: Messages, response_format: Any, fields: Json) -> Json:
     if isinstance(response_format, type):
         if not issubclass(response_format, BaseModel):
             raise TypeError(f"response_format must be a dict or a Pydantic class, not {response_format}.")
-        response_format = strict_format(response_format.__name__, response_format.model_json_schema())
+        response_format = strict_format(response_format.__name__, schema_of(response_format))
     return to_jsonable_python(fields) | {"messages": _plain(messages), "response_format": response_format}
 
 

@@ -100,3 +100,9 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"{PREFIX}_{name}", meaning, float(value))
         for name, value, meaning in counters:
             yield CounterMetricFamily(f"{PREFIX}_{name}", meaning, value)
+        interventions = CounterMetricFamily(
+            f"{PREFIX}_interventions", "Values that the server changed or ended.", labels=["kind"]
+        )
+        for kind, count in totals.interventions.items():
+            interventions.add_metric([kind], count)
+        yield interventions

@@ -1,5 +1,6 @@
 import json
 import re
+from random import Random
 
 import jsonschema_rs
 import pytest
@@ -140,3 +141,18 @@ def test_a_constraint_with_no_ending_in_reach_is_refused(compiler):
     with pytest.raises(ConstraintRefused, match="can't be guaranteed"):
         grammar.guide(close_within=100)
     assert compiler.stats.matchers_checked_out == held
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"key_order": "any"}, {"whitespace": "indent"}, {"key_order": "any", "whitespace": "indent"}],
+    ids=str,
+)
+def test_an_open_object_can_be_closed_in_any_order_and_layout(compiler, vocabulary, options):
+    schema = record(
+        ok={"type": "boolean"}, rows={"type": "array", "items": record(n={"type": "integer"}), "minItems": 1}
+    )
+    grammar = compiler.compile_now(JsonSchema(json.dumps(schema), **options))
+    for seed in range(4):
+        reply = generate(grammar.guide(48), vocabulary, wandering(vocabulary, Random(seed)), 48)
+        assert grammar.check(decode(vocabulary, reply.tokens)).accepted

@@ -11,7 +11,7 @@ from tests.grammar.walks import decode, encode, generate, legal, record, wanderi
 TEXT = {"type": "string"}
 QUOTE = TEXT | {"x-quote": True}
 SOURCE = (
-    'Ida  Nyström\r\n\tpaid 12.50 for "Tea\\Cake" in 東京都, 👍🏽 on 2026-03-03. Ref AB-1234 or AB-12345x.'
+    'Ida  Nyström\r\n\tpaid 12.50 for "Tea\\Cake" in 東京都, 👍🏽 on 2026-03-03. Ref AB-1234 or ab-12345.'
 )
 FLAT = " ".join(SOURCE.split())
 
@@ -154,3 +154,17 @@ def test_a_closed_reply_still_quotes(grammar_of, vocabulary):
 def test_a_quote_that_could_not_be_enforced_is_refused(grammar_of, schema):
     with pytest.raises(ConstraintRefused, match='"/properties/a/x-quote" applies to no string'):
         grammar_of(record(a=schema | {"x-quote": True}))
+
+
+@pytest.mark.parametrize(
+    ("source", "passage"),
+    [
+        ("내일 부산에서 회의", "부산"),
+        ("سافرت بالقاهرة", "القاهرة"),
+        ("גר בחיפה", "חיפה"),
+        ("It weighs 12kg", "12"),
+        ("RM45", "45"),
+    ],
+)
+def test_a_passage_may_leave_out_a_particle_or_a_unit(grammar_of, source, passage):
+    assert grammar_of(QUOTE).check(json.dumps(passage, ensure_ascii=False), source).accepted

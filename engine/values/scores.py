@@ -1,12 +1,11 @@
-"""What a reply asks of the sampler beyond a token: for its logprobs, its evidence and its whole values."""
+"""What a reply asks of the sampler beyond a token: for its logprobs, its evidence and its policies."""
 
 from dataclasses import replace
 from functools import cached_property
 
-from formwork.engine.core.enum_search import EnumSearch, Pick
-from formwork.engine.core.unmeant_quotes import is_judged
 from formwork.engine.events import Belief, Logprobs, Token
 from formwork.engine.request import Request, SamplingParams
+from formwork.engine.values.policy import WANTS_LEGAL_MASS, WANTS_RIVALS, Pick
 from formwork.grammar.protocols import Value
 
 RIVALS = 24
@@ -15,7 +14,7 @@ FREE_RIVALS = 8
 """How many are kept, for evidence, at any other token."""
 
 
-class Scoring:
+class Scores:
     """Each `value` is the one that the reply stands in or before, at the token in question."""
 
     def __init__(self, request: Request, pieces: list[bytes]) -> None:
@@ -36,25 +35,17 @@ class Scoring:
         return replace(self._sampling, logprobs=max(self._sampling.logprobs or 0, RIVALS))
 
     def scores_forced_token(self, value: Value | None) -> bool:
-        """Whether a forced token needs a logit row."""
-        if self._sampling.logprobs is not None:
-            return True
-        return bool(value and value.written) and self.measures_mask(value)
+        """Whether the request itself needs a logit row for a forced token."""
+        return self._sampling.logprobs is not None or bool(self._evidence and value and value.written)
 
-    def measures_mask(self, value: Value | None) -> bool:
-        return self._evidence or is_judged(value)
-
-    def searches(self, value: Value | None) -> bool:
-        # At a higher temperature, sampling token by token already draws each value as often as it should.
-        return self._sampling.greedy and value is not None and EnumSearch.applies(value)
-
-    def sampling(self, value: Value | None) -> SamplingParams:
-        """For a constrained row."""
-        if self.searches(value) or (self._evidence and value and _is_choice(value)):
-            return self._with_rivals
+    def sampling(self, value: Value | None, wanted: int) -> tuple[SamplingParams, bool]:
+        """How to sample under a mask, and whether to measure it. `wanted` has the policies' flags."""
+        measures_mask = self._evidence or bool(wanted & WANTS_LEGAL_MASS)
+        if wanted & WANTS_RIVALS or (self._evidence and value and _is_choice(value)):
+            return self._with_rivals, measures_mask
         if self._evidence:
-            return self._with_free_rivals
-        return self._with_logprobs if self.measures_mask(value) else self._sampling
+            return self._with_free_rivals, True
+        return self._with_logprobs if measures_mask else self._sampling, measures_mask
 
     def token(self, pick: Pick, value: Value | None) -> Token:
         scores, wanted = pick.scores, self._sampling.logprobs

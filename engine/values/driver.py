@@ -1,0 +1,305 @@
+"""Applies a reply's policies above its guide. Only the driver takes tokens back for them."""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from formwork.engine.events import Token
+from formwork.engine.request import Request, SamplingParams
+from formwork.engine.values.ledger import Ledger
+from formwork.engine.values.policies import policies_for
+from formwork.engine.values.policy import (
+    WANTS_LEGAL_MASS,
+    Detour,
+    Pick,
+    Redact,
+    Relaxation,
+    Replace,
+    Reply,
+    Retake,
+    Step,
+)
+from formwork.engine.values.scores import Scores
+from formwork.grammar.guides.recovery import STOP
+from formwork.grammar.json.cursor import JsonCursor
+from formwork.grammar.json.frames import NOTHING_HELD
+from formwork.grammar.prefixes import common_prefix
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.retokenizer import retokenizer_for
+from formwork.grammar.vocabulary.tokens import is_legal, mask_of
+
+# A closing quote or a space is left to the model, since its token may hold what follows too.
+_HEALED = re.compile(rb'(?<!\\)"$| $')
+
+
+class _Replacement(NamedTuple):
+    """The text from `start` on must begin with one of the options."""
+
+    start: int
+    options: list[bytes]
+
+
+class Driver:
+    """One answer's tokens under a guide. With no policies, it passes every call on.
+
+    `accept` and `truncate` try drafts, and leave no trace. A real token goes through `take`, and then
+    through `review`, or `recover` if it was refused.
+    """
+
+    def __init__(self, guide: Guide, request: Request, vocabulary: Vocabulary, limit: int) -> None:
+        """Takes over a guide at position 0. The answer has at most `limit` tokens."""
+        self._guide = guide
+        self._transcript = transcript = guide.transcript
+        self._reply = Reply(request, vocabulary, limit, transcript.text if transcript else bytearray())
+        self._policies = [policy(self._reply) for policy in policies_for(request)]
+        self._vocabulary = vocabulary
+        self._retokenizer = retokenizer_for(vocabulary)
+        self._scores = Scores(request, vocabulary.pieces)
+        self._ledger = Ledger(self._reply)
+        self._num_given = 0
+        self._replacement: _Replacement | None = None
+        self._revised: set[Hashable] = set()
+        self._relaxed: tuple[JsonCursor | None, list[Relaxation]] = None, []
+        """The last cursor that the policies were asked about, and their answer."""
+
+    @property
+    def position(self) -> int:
+        return len(self._reply.tokens)
+
+    @property
+    def is_in_form(self) -> bool:
+        """False in a detour."""
+        return not self._reply.detours
+
+    @property
+    def cut_short(self) -> bool:
+        return self._guide.cut_short
+
+    @property
+    def interventions(self) -> tuple[Intervention, ...]:
+        return self._ledger.interventions() + self._guide.interventions
+
+    def release(self) -> None:
+        self._guide.release()
+
+    def give(self, tokens: Sequence[int]) -> bool:
+        """Begin with tokens that the request wrote, which are never revised. False if they are not valid."""
+        self._num_given = len(tokens)
+        self._reply.steps += [Step(Pick(t, "forced", None), None, Token(t, "forced", b"")) for t in tokens]
+        return all(map(self._advance, tokens))
+
+    def sampling(self) -> tuple[SamplingParams, bool]:
+        """How to sample the next token, and whether to measure the probability that its mask leaves."""
+        value = self._value()
+        return self._scores.sampling(value, self._wanted(value))
+
+    def scores_forced_token(self) -> bool:
+        """Whether a forced token needs a logit row here."""
+        value = self._value()
+        if self._scores.scores_forced_token(value):
+            return True
+        is_inside = (value and value.written) or (self._replacement and self._rests())
+        return bool(is_inside and self._wanted(value) & WANTS_LEGAL_MASS)
+
+    def fill_mask(self, mask: Bitmask) -> None:
+        if self._reply.detours:
+            self._reply.detours[-1].relaxation.fill_detour_mask(mask)
+            return
+        self._guide.fill_mask(mask)
+        if rests := self._rests():
+            tokens = [token for rest in rests for token in self._retokenizer.index.along(rest)]
+            mask &= mask_of([*tokens, *(self._vocabulary.stop_tokens if STOP in rests else ())], len(mask))
+        elif (relaxations := self._open_relaxations()) and mask.any():
+            for relaxation in relaxations:
+                relaxation.widen(mask)
+
+    def forced_run(self) -> ForcedRun:
+        if self._reply.detours:
+            return ForcedRun([])
+        if rests := self._rests():
+            shared, position = _HEALED.sub(b"", common_prefix(rests)), self.position
+            tokens = self._retokenizer.encode(self._reply.tokens, shared) if shared else None
+            all(map(self.accept, tokens or self._guide.forced_run().tokens))
+            run = self._reply.tokens[position:]
+            self.truncate(position)
+            return ForcedRun(run)
+        return ForcedRun([]) if self._doubts_forced_run() else self._guide.forced_run()
+
+    def draft(self) -> bytes:
+        """Text that very likely comes next. Often empty."""
+        if self._reply.detours or self._rests():
+            return b""
+        if self._doubts_forced_run():
+            return b"".join(map(self._reply.piece, self._guide.forced_run().tokens)).removesuffix(STOP)
+        return self._guide.draft()
+
+    def accept(self, token: int) -> bool:
+        """Advance, or return False and stay put."""
+        reply = self._reply
+        if reply.detours:
+            relaxation, written, is_over = reply.detours[-1]
+            if not is_over:
+                self._extend_detour(relaxation, written, token)
+            return not is_over
+        if self._replacement and (rests := self._rests()):
+            piece = reply.piece(token)
+            agrees = any(rest.startswith(piece) or piece.startswith(rest) for rest in rests)
+            return agrees and self._advance(token)
+        return self._advance(token) or self._start_detour(token)
+
+    def truncate(self, position: int) -> None:
+        reply = self._reply
+        if position < len(reply.tokens):
+            del reply.detours[max(position - len(reply.offsets) + 1, 0) :]
+            del reply.tokens[position:], reply.offsets[position + 1 :], reply.steps[position:]
+            self._guide.truncate(len(reply.offsets) - 1)
+
+    def take(self, pick: Pick) -> Token | None:
+        """Accept a real token, and give what the client will get for it. None if it is refused."""
+        value = self._value()
+        if not self.accept(pick.token):
+            return None
+        token = self._scores.token(pick, value)
+        self._reply.steps.append(Step(pick, value, token))
+        return token
+
+    def review(self) -> Sequence[Pick] | None:
+        """Let the policies see the last token. Not None if the reply went back: these tokens come next."""
+        detours = self._reply.detours
+        if (cursor := self._cursor()) is None or (detours and not detours[-1].is_over):
+            return None
+        for policy in [detours[-1].relaxation.policy] if detours else self._policies:
+            match policy.review(cursor):
+                case None:
+                    continue
+                case Redact() as redaction:
+                    self._ledger.note_redaction(redaction)
+                case Replace() as replacement:
+                    self._replace(replacement)
+                    return ()
+                case Retake(position, picks, key):
+                    self._revised.add(key)
+                    self._go_back(position)
+                    return picks
+        return None
+
+    def recover(self, refused: int | None) -> None:
+        """Go back to where another choice can be made, after a refused token or a dead end (None)."""
+        if self._replacement and self._rests():
+            # The constraint has no room for the replacement, so the mask alone decides.
+            self._ledger.abandon_last()
+            self._go_back(max(self._reply.position_of(self._replacement.start), self._num_given))
+        else:
+            self._hold()
+            self._go_back(self._guide.recover(refused))
+            self._ledger.forget_after(self.position - self._guide.cut_short)
+        self._replacement = None
+
+    def settle(self, ended: bool) -> int:
+        """The position behind which nothing will change. The tokens up to it are given their final form."""
+        if ended:
+            return self._ledger.settle(len(self._reply.offsets) - 1)
+        self._hold()
+        return self._ledger.settle(max(self._guide.settled, self._num_given))
+
+    def _advance(self, token: int) -> bool:
+        if not self._guide.accept(token):
+            return False
+        reply = self._reply
+        reply.tokens.append(token)
+        reply.offsets.append(len(reply.text))
+        return True
+
+    def _go_back(self, position: int) -> None:
+        self.truncate(position)
+        self._ledger.truncate(position)
+
+    def _cursor(self) -> JsonCursor | None:
+        """None where no policy acts: outside JSON, and in an ending that fits the token limit."""
+        if not self._policies or self._transcript is None or self._guide.cut_short:
+            return None
+        cursor = None if self._transcript.has_stopped else self._transcript.cursor()
+        return cursor if isinstance(cursor, JsonCursor) else None
+
+    def _value(self) -> Value | None:
+        return None if self._reply.detours or (self._replacement and self._rests()) else self._guide.value()
+
+    def _wanted(self, value: Value | None) -> int:
+        wanted = 0
+        for policy in self._policies:
+            wanted |= policy.wants_scores(value)
+        return wanted
+
+    def _hold(self) -> None:
+        """Tell the guide from where the policies may revise, so that it settles nothing beyond."""
+        if self._transcript is None:
+            return
+        held = self._replacement.start if self._replacement and self._rests() else NOTHING_HELD
+        if cursor := self._cursor():
+            for relaxation in self._relaxations(cursor):
+                held = min(held, relaxation.start)
+            for policy in self._policies:
+                held = min(held, policy.held(cursor))
+        self._transcript.held_from = held
+
+    def _relaxations(self, cursor: JsonCursor) -> list[Relaxation]:
+        if self._relaxed[0] is not cursor:
+            self._relaxed = cursor, [each for policy in self._policies for each in policy.relax(cursor)]
+        return self._relaxed[1]
+
+    def _open_relaxations(self) -> list[Relaxation]:
+        cursor = self._cursor()
+        return [each for each in self._relaxations(cursor) if each.key not in self._revised] if cursor else []
+
+    def _doubts_forced_run(self) -> bool:
+        return any(each.doubts_forced_run for each in self._open_relaxations())
+
+    def _start_detour(self, token: int) -> bool:
+        mask = self._vocabulary.empty_mask()
+        for relaxation in self._open_relaxations():
+            relaxation.widen(mask)
+            if is_legal(mask, token):
+                # A token of the guide's own mask has failed a value check, which `recover` deals with.
+                self._guide.fill_mask(mask)
+                if is_legal(mask, token):
+                    return False
+                self._extend_detour(relaxation, bytes(self._reply.text[relaxation.start :]), token)
+                return True
+        return False
+
+    def _extend_detour(self, relaxation: Relaxation, written: bytes, token: int) -> None:
+        reply = self._reply
+        written += reply.piece(token) if reply.tokens else reply.piece(token).lstrip()
+        reply.tokens.append(token)
+        is_last = reply.is_at_limit or written.endswith(STOP)
+        is_over = is_last or relaxation.is_over(written, len(reply.detours) + 1)
+        reply.detours.append(Detour(relaxation, written, is_over))
+
+    def _replace(self, revision: Replace) -> None:
+        """Go back to the first token that the options don't all agree with."""
+        reply, start = self._reply, revision.start
+        text, given = bytes(reply.text[start:]), bytes(reply.text[start : reply.offsets[self._num_given]])
+        options = [each for each in revision.options if each.startswith(given) or given.startswith(each)]
+        agreed = start + len(common_prefix([text, *options]))
+        position = max(reply.position_of(agreed), self._num_given)
+        kept = min(reply.offsets[position], start)
+        lead = bytes(reply.text[kept:start])
+        self._revised.add(revision.key)
+        self._ledger.note_replacement(revision)
+        if revision.options and not options:
+            self._ledger.abandon_last()
+        self._go_back(position)
+        self._replacement = _Replacement(kept, [lead + each for each in options]) if options else None
+
+    def _rests(self) -> list[bytes]:
+        """What may come next, while a replacement is being written."""
+        if self._replacement is None:
+            return []
+        (start, options), reply = self._replacement, self._reply
+        if len(reply.text) < start or (reply.tokens and reply.piece(reply.tokens[-1]) == STOP):
+            return []
+        if any(reply.text.startswith(option, start) for option in options):
+            return []
+        written = bytes(reply.text[start:])
+        return [option[len(written) :] for option in options if option.startswith(written)]

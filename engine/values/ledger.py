@@ -1,0 +1,145 @@
+"""What the policies have done to a reply: its interventions, and the changes to the tokens that are sent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from formwork.engine.events import Token
+from formwork.engine.values.policy import Redact, Replace, Reply, Slip
+from formwork.engine.values.strings import string_at
+from formwork.grammar.protocols import Intervention
+from formwork.grammar.vocabulary.retokenizer import retokenizer_for
+
+
+@dataclass
+class _Entry:
+    start: int
+    position: int
+    """Of the token that held `start`."""
+    intervention: Intervention | None
+    replaced: tuple[Token, ...]
+    options: Sequence[bytes] = ()
+    slip: Slip | None = None
+    is_abandoned: bool = False
+
+
+class Ledger:
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._entries: list[_Entry] = []
+        """In the order of the text."""
+        self._num_settled = 0
+        """Of the entries."""
+        self._redactions: list[Redact] = []
+        """Those that have not settled."""
+        self._redacted: list[Intervention] = []
+
+    def note_replacement(self, revision: Replace) -> None:
+        """Call it before the reply goes back. What was done to the text that it replaces is forgotten."""
+        start, options, _, intervention, slip = revision
+        position = self._reply.position_of(start)
+        replaced = self._tokens_from(position) if intervention and intervention.kind != "loop_ended" else ()
+        while self._entries and self._entries[-1].start >= start:
+            earlier = self._entries.pop()
+            if earlier.start == start and replaced:
+                replaced = earlier.replaced or replaced
+        self._entries.append(_Entry(start, position, intervention, replaced, options, slip))
+        self._num_settled = min(self._num_settled, len(self._entries) - 1)
+
+    def abandon_last(self) -> None:
+        """The last replacement can't be written."""
+        if self._entries:
+            self._entries[-1].is_abandoned = True
+
+    def note_redaction(self, redaction: Redact) -> None:
+        self._redactions.append(redaction)
+
+    def truncate(self, position: int) -> None:
+        """The reply has gone back. A replacement outlasts that, since going back is how it begins."""
+        end = self._reply.offsets[position]
+        self._redactions = [each for each in self._redactions if each.end <= end]
+
+    def forget_after(self, position: int) -> None:
+        """The guide has taken back the tokens from here on, and so the values that began later."""
+        while self._entries and self._entries[-1].position > position:
+            self._entries.pop()
+        self._num_settled = min(self._num_settled, len(self._entries))
+
+    def settle(self, position: int) -> int:
+        """Finish the tokens up to `position`. Returns how many may be sent, as a redaction goes whole."""
+        reply = self._reply
+        while self._redactions and self._redactions[0].start < reply.offsets[position]:
+            if self._redactions[0].end > reply.offsets[position]:
+                position = reply.position_of(self._redactions[0].start)
+                break
+            self._redact(self._redactions.pop(0))
+        while self._num_settled < len(self._entries):
+            entry = self._entries[self._num_settled]
+            lead = reply.text[entry.start : entry.start + 64]
+            first = reply.position_of(entry.start + (0 if entry.slip else len(lead) - len(lead.lstrip())))
+            if first >= position:
+                break
+            if self._outcome(entry):
+                reply.steps[first].token.replaced = entry.replaced
+            self._num_settled += 1
+        return position
+
+    def interventions(self) -> tuple[Intervention, ...]:
+        """One for each value: the last."""
+        done: dict[tuple[int | None, str], Intervention] = {}
+        slips: dict[int, list[_Entry]] = {}
+        for entry in self._entries:
+            if outcome := self._outcome(entry):
+                done[outcome.call, outcome.pointer] = outcome
+                if entry.slip:
+                    slips.setdefault(entry.slip.string_start, []).append(entry)
+        for string_start, entries in slips.items():
+            last = entries[-1].intervention
+            assert last
+            done[last.call, last.pointer] = replace(last, original=self._original(string_start, entries))
+        return tuple((done | {(each.call, each.pointer): each for each in self._redacted}).values())
+
+    def _outcome(self, entry: _Entry) -> Intervention | None:
+        """A value that is none of its readings was chosen under the mask. Other such entries did nothing."""
+        done = entry.intervention
+        if done is None or done.kind == "mismatch" or self._written_option(entry) is not None:
+            return done
+        return replace(done, kind="mismatch") if done.kind == "rewritten" and not entry.slip else None
+
+    def _written_option(self, entry: _Entry) -> bytes | None:
+        """The option that the text has, as far as the text goes."""
+        for option in () if entry.is_abandoned else entry.options:
+            if option.startswith(self._reply.text[entry.start : entry.start + len(option)]):
+                return option
+        return None
+
+    def _original(self, string_start: int, entries: list[_Entry]) -> str:
+        """A whole string, with the model's own text at each slip."""
+        text = self._reply.text[string_start:]
+        for entry in reversed(entries):
+            if entry.slip and entry.slip.written is not None:
+                start = entry.start - string_start
+                text[start : start + len(self._written_option(entry) or b"")] = entry.slip.written
+        return string_at(bytes(text))
+
+    def _tokens_from(self, position: int) -> tuple[Token, ...]:
+        reply = self._reply
+        return tuple(replace(step.token) for step in reply.steps[position:]) if reply.request.evidence else ()
+
+    def _redact(self, redaction: Redact) -> None:
+        """The tokens keep their number. The first gets the new text, and the last what followed the old."""
+        reply, (start, end, text, intervention) = self._reply, redaction
+        first, last = reply.position_of(start), reply.position_of(end - 1)
+        tokens = [step.token for step in reply.steps[first : last + 1]]
+        replaced = tuple(map(replace, tokens)) if reply.request.evidence else ()
+        # A neighbour's redaction may have changed the first token's piece, though not its end.
+        before = tokens[0].piece[: len(tokens[0].piece) - (reply.offsets[first + 1] - start)]
+        after = bytes(reply.text[end : reply.offsets[last + 1]])
+        for token in tokens:
+            token.piece, token.belief = b"", None
+        head = tokens[0]
+        head.id, head.origin = retokenizer_for(reply.vocabulary).split(text)[0], "forced"
+        head.piece, head.replaced = before + text, replaced
+        tokens[-1].piece += after
+        self._entries = [each for each in self._entries if not start <= each.start < end]
+        self._num_settled = min(self._num_settled, len(self._entries))
+        self._redacted.append(intervention)

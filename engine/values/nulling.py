@@ -1,0 +1,79 @@
+"""Null in place of a quote that the model did not write, but the mask.
+
+Small models hardly ever choose `null` over an opening quotation mark, which stands for every string. The
+mask then turns what they were about to invent into some passage of the source. That shows in the *support*:
+the probability that the mask left the model, multiplied over the passage's first tokens.
+
+Only the output changes. A small model that sees one null that it didn't choose writes null for every key.
+"""
+
+import math
+from typing import TypeGuard
+
+from formwork.engine.values.policy import WANTS_LEGAL_MASS, Redact, Step, ValuePolicy
+from formwork.engine.values.strings import STRING, string_at
+from formwork.grammar.json.cursor import JsonCursor
+from formwork.grammar.json.frames import NOTHING_HELD
+from formwork.grammar.protocols import Intervention, Value
+
+HEAD_BYTES = 24
+"""A quote is judged by its start. A late slip in a long passage says little about the whole."""
+MIN_SUPPORT = 0.15
+
+
+class Nulling(ValuePolicy):
+    """A passage of which each token was the model's own first choice is kept, whatever its support."""
+
+    def wants_scores(self, value: Value | None) -> int:
+        return WANTS_LEGAL_MASS if _is_judged(value) else 0
+
+    def held(self, cursor: JsonCursor) -> int:
+        start = cursor.scan.scalar
+        if start is None or not _may_be_nulled(value := cursor.value()):
+            return NOTHING_HELD
+        return start if len(value.written) < HEAD_BYTES or self._is_unmeant(start) else NOTHING_HELD
+
+    def review(self, cursor: JsonCursor) -> Redact | None:
+        reply = self.reply
+        value, last = reply.steps[-1].value, reply.offsets[-2]
+        if not _may_be_nulled(value) or (quote := reply.text.find(b'"', last)) < 0:
+            return None
+        start = last - len(value.written) if value.written else quote
+        is_other = not value.written and reply.text[last:quote].strip()
+        string = STRING.match(reply.text, start)
+        if is_other or not string or not reply.text.startswith(b'"', string.end()):
+            return None
+        written = bytes(reply.text[start : string.end() + 1])
+        if not self._is_unmeant(start):
+            return None
+        nulled = Intervention(value.pointer, "nulled", string_at(written), value.call)
+        return Redact(start, start + len(written), b"null", nulled)
+
+    def _is_unmeant(self, start: int) -> bool:
+        """For the string that starts at this offset, whose head has been written."""
+        reply = self.reply
+        first, last = reply.position_of(start), reply.position_of(start + HEAD_BYTES - 1)
+        steps = [step for step in reply.steps[first : last + 1] if _is_judged(step.value)]
+        # A token that the request wrote was no choice, and is never revised.
+        if not steps or reply.offsets[first] < len(reply.request.written.encode()):
+            return False
+        support = math.exp(sum(step.pick.scores.legal for step in steps if step.pick.scores))
+        return support < MIN_SUPPORT and any(map(self._was_overruled, steps))
+
+    def _was_overruled(self, step: Step) -> bool:
+        """Whether the model's first choice was another string, and not just other punctuation after it."""
+        if step.value is None or step.pick.scores is None or step.pick.scores.blocked_best is None:
+            return False
+        wanted, taken = self.reply.piece(step.pick.scores.blocked_best[0]), self.reply.piece(step.pick.token)
+        return not step.value.written or wanted.partition(b'"')[:2] != taken.partition(b'"')[:2]
+
+
+def _may_be_nulled(value: Value | None) -> TypeGuard[Value]:
+    if value is None or not (value.is_quote and value.is_independent):
+        return False
+    return b"null" in value.listed and value.written[:1] in (b"", b'"')
+
+
+def _is_judged(value: Value | None) -> bool:
+    """Whether the next token counts towards the support."""
+    return _may_be_nulled(value) and len(value.written) < HEAD_BYTES

@@ -1,0 +1,178 @@
+"""What a policy sees of a reply, and the revisions that it can ask for."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from formwork.engine.events import Logprobs, Origin, Token
+from formwork.engine.request import Request
+from formwork.grammar.guides.recovery import STOP
+from formwork.grammar.json.cursor import JsonCursor
+from formwork.grammar.json.frames import NOTHING_HELD
+from formwork.grammar.protocols import Bitmask, Intervention, Value
+from formwork.grammar.vocabulary import Vocabulary
+
+WANTS_RIVALS, WANTS_LEGAL_MASS = 1, 2
+"""Flags for `Logprobs.top` and `Logprobs.legal`. They are plain ints, since each token combines them."""
+
+
+@dataclass(slots=True)
+class Pick:
+    """A token that a reply has taken, or is about to."""
+
+    token: int
+    origin: Origin
+    scores: Logprobs | None
+
+
+class Step(NamedTuple):
+    pick: Pick
+    value: Value | None
+    """The value that the reply stood in or before. None in a detour, and in a replacement."""
+    token: Token
+    """What the client will get."""
+
+
+@dataclass
+class Relaxation(ABC):
+    """A place where the mask is wider than the schema. A token outside the schema starts a *detour*."""
+
+    policy: "ValuePolicy"
+    """It alone reviews the detour, once that is over."""
+    start: int
+    """The offset from which the model's own text counts."""
+    key: Hashable
+    """Once a revision has this key, the mask is exact there."""
+    doubts_forced_run: bool
+    """The source suggests that the model will leave the form here, so it must be asked."""
+
+    @abstractmethod
+    def widen(self, mask: Bitmask) -> None:
+        """Add the tokens that may start a detour."""
+
+    @abstractmethod
+    def fill_detour_mask(self, mask: Bitmask) -> None: ...
+
+    @abstractmethod
+    def is_over(self, written: bytes, count: int) -> bool:
+        """Whether a detour of `count` tokens has ended. `written` is the text from `start` on."""
+
+
+class Detour(NamedTuple):
+    """Tokens that the model writes with no mask. The guide never sees them, and they are taken back."""
+
+    relaxation: Relaxation
+    written: bytes
+    is_over: bool
+
+
+@dataclass(slots=True)
+class Reply:
+    """One answer so far. Only the driver changes it.
+
+    A *position* counts its tokens, and an *offset* the bytes of its text.
+    """
+
+    request: Request
+    vocabulary: Vocabulary
+    limit: int
+    """The most tokens that it may have."""
+    text: bytearray
+    """As far as it follows the constraint, so without a detour."""
+    tokens: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=lambda: [0])
+    """The length of the text at each position, up to a detour."""
+    steps: list[Step] = field(default_factory=list)
+    """One for each token that is not a draft."""
+    detours: list[Detour] = field(default_factory=list)
+    """The detour as it stood after each of its tokens. Mostly empty."""
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether there is room for a stop token at most."""
+        return len(self.tokens) >= self.limit - 1
+
+    def position_of(self, offset: int) -> int:
+        """The position of the token that holds this byte."""
+        return bisect_right(self.offsets, offset) - 1
+
+    def piece(self, token: int) -> bytes:
+        return STOP if token in self.vocabulary.stop_tokens else self.vocabulary.pieces[token]
+
+
+class Replace(NamedTuple):
+    """Go back, and hold the text from `start` on to one of the options. The model picks among several."""
+
+    start: int
+    options: Sequence[bytes]
+    """With none, only a detour is taken back, and the model goes on under the mask."""
+    key: Hashable
+    intervention: Intervention | None
+    """None where only a spelling changes."""
+    slip: "Slip | None" = None
+
+
+class Slip(NamedTuple):
+    """A replacement of a few bytes inside a string. Its intervention gets the whole string as `original`."""
+
+    string_start: int
+    written: bytes | None = None
+    """What the model had at the replacement's start. None where that was the same characters."""
+
+
+class Retake(NamedTuple):
+    """Go back to `position`, and take these tokens."""
+
+    position: int
+    picks: Sequence[Pick]
+    key: Hashable
+
+
+class Redact(NamedTuple):
+    """Show the client `text` in place of the bytes from `start` to `end`. The model's context keeps them."""
+
+    start: int
+    end: int
+    text: bytes
+    intervention: Intervention
+
+
+Revision = Replace | Retake | Redact
+
+
+class ValuePolicy:
+    """One way to revise a reply. The defaults do nothing.
+
+    Drafts are tried through `relax` and `wants_scores`, so those two must leave no trace.
+    """
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+    @staticmethod
+    def suits(request: Request) -> bool:
+        """False spares a request the cost of a policy that can't act on it."""
+        return True
+
+    def relax(self, cursor: JsonCursor) -> Sequence[Relaxation]:
+        """The ways in which the next token may leave the schema. The driver holds the text from each."""
+        return ()
+
+    def wants_scores(self, value: Value | None) -> int:
+        """The `WANTS_` flags for the next token."""
+        return 0
+
+    def held(self, cursor: JsonCursor) -> int:
+        """The offset from which it may yet revise. No text from there on is streamed."""
+        return NOTHING_HELD
+
+    def review(self, cursor: JsonCursor) -> Revision | None:
+        """The reply has taken `reply.steps[-1]`. A detour that is over must be replaced."""
+        return None
+
+
+def text_after(value: Value, piece: bytes) -> bytes:
+    """The value's JSON text with one more token, which may run past its end."""
+    return value.written + piece if value.written else piece.lstrip()

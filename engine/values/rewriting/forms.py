@@ -1,0 +1,131 @@
+"""Whole values that a model may write in its own form: dates, times, numbers and listed strings."""
+
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from formwork.engine.values.policy import Relaxation, Replace
+from formwork.engine.values.rewriting.spellings import Shape, json_number, same_words, spell
+from formwork.engine.values.rewriting.tokens import FreeTokens
+from formwork.engine.values.strings import STRING, is_closed, string_at
+from formwork.grammar.guides.recovery import STOP
+from formwork.grammar.protocols import Bitmask, Intervention, InterventionKind
+from formwork.grammar.readings.numbers import read_number
+from formwork.grammar.schema.forms import Slot
+from formwork.grammar.schema.reading.values import json_string
+from formwork.grammar.vocabulary.tokens import mask_of
+
+MAX_DETOUR_TOKENS = 32
+"""A value that the model has not ended by then is a mismatch."""
+MAX_ESCAPES = 128
+"""Up to this many `\\uXXXX` escapes don't count towards that, at six tokens each."""
+
+_BARE_NUMBER = re.compile(rb'\s*((?:[^,"}\]\n\xff]|,(?=[0-9-]))*+)(,?)')
+_ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
+
+
+@dataclass
+class OwnForm(Relaxation):
+    """A relaxation of `Rewriting`."""
+
+    tokens: FreeTokens
+    pointer: str
+    call: int | None
+
+    def fill_detour_mask(self, mask: Bitmask) -> None:
+        mask[:] = self.tokens.any
+
+    @abstractmethod
+    def rewrite(self, written: bytes, locale: str | None) -> Replace:
+        """`written` is the detour's text, which may have been cut off."""
+
+
+@dataclass
+class FreeValue(OwnForm):
+    slot: Slot
+    admits: Callable[[Any], bool]
+    """Whether the schema takes a value here."""
+
+    def is_over(self, written: bytes, count: int) -> bool:
+        if count >= MAX_DETOUR_TOKENS + 6 * min(written.count(b"\\u"), MAX_ESCAPES):
+            return True
+        if string := STRING.match(written):
+            return written[string.end() :] not in (b"", b"\\")
+        return _bare_number(written)[1]
+
+    def _replace(
+        self, written: bytes, options: list[bytes], kind: InterventionKind | None, text: str
+    ) -> Replace:
+        indent = written[: len(written) - len(written.lstrip())]
+        done = kind and Intervention(self.pointer, kind, text, self.call)
+        return Replace(self.start, [indent + option for option in options], self.key, done)
+
+
+@dataclass
+class FreeString(FreeValue):
+    """A listed string, or one with a `Shape`."""
+
+    shape: Shape | None
+    is_open: bool
+    """False before its opening quote, which one token may hold together with the first character."""
+
+    def widen(self, mask: Bitmask) -> None:
+        mask |= self.tokens.in_string if self.is_open else self.tokens.opening
+
+    def rewrite(self, written: bytes, locale: str | None) -> Replace:
+        text, starts = string_at(written), [""]
+        if is_closed(written):
+            if self.admits(text):
+                return self._replace(written, [json_string(text)], None, text)
+            if listed := same_words(text, (value for value in self.slot.values if isinstance(value, str))):
+                return self._replace(written, list(map(json_string, listed)), "rewritten", text)
+        if self.shape:
+            texts, is_whole = spell(text, self.shape, locale)
+            if is_whole and is_closed(written):
+                # A time that ends in a sign is left for the model to give its zone.
+                options = [b'"' + each.encode() for each in texts if each[-1] in "+-"]
+                if options := options + [json_string(each) for each in texts if self.admits(each)]:
+                    return self._replace(written, options, "rewritten", text)
+            elif texts:
+                starts = texts
+        # What else the schema lists, such as null, stays open to the model.
+        others = [each for each in self.slot.listed if self.shape or not each.startswith(b'"')]
+        return self._replace(written, [b'"' + start.encode() for start in starts] + others, "mismatch", text)
+
+
+@dataclass
+class FreeNumber(FreeValue):
+    rests: list[bytes] | None
+    """What the source has after the same digits. None before the first digit."""
+    is_open: bool = False
+    """Whether its last byte is a digit, after which a unit or an operator may come."""
+
+    def widen(self, mask: Bitmask) -> None:
+        if self.rests is None:
+            mask |= self.tokens.starting_number
+            return
+        if self.is_open:
+            mask |= self.tokens.after_number
+        if self.rests:
+            within = self.tokens.index.within
+            mask |= mask_of([token for rest in self.rests for token in within(rest)], len(mask))
+
+    def rewrite(self, written: bytes, locale: str | None) -> Replace:
+        if STRING.match(written):
+            text, is_whole = string_at(written), is_closed(written)
+        else:
+            text, is_whole = _bare_number(written)
+        numbers = map(json_number, read_number(text, locale) if is_whole else ())
+        numbers_here = [number.encode() for number in numbers if self.admits(json.loads(number))]
+        options = [number + end for number in numbers_here for end in _ENDS_NUMBER]
+        return self._replace(written, options, "rewritten" if options else "mismatch", text)
+
+
+def _bare_number(written: bytes) -> tuple[str, bool]:
+    """The text up to what ends a value, and whether that has come. A comma before a digit ends none."""
+    found = _BARE_NUMBER.match(written)
+    assert found
+    return found[1].decode(errors="replace").strip(), found.end() < len(written)

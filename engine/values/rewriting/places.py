@@ -1,0 +1,220 @@
+"""Decides where in a document the model may leave the required form."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Hashable
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from formwork.engine.values.policy import ValuePolicy
+from formwork.engine.values.rewriting.forms import FreeNumber, FreeString, OwnForm
+from formwork.engine.values.rewriting.slips import (
+    UNFINISHED_ESCAPE,
+    Escape,
+    InnerQuote,
+    NearQuote,
+    has_open_quote,
+)
+from formwork.engine.values.rewriting.spellings import Shape, shape_of
+from formwork.engine.values.rewriting.tokens import free_tokens
+from formwork.grammar.guides.layout import QUOTE
+from formwork.grammar.guides.passages import Passages
+from formwork.grammar.json.cursor import JsonCursor
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.schema.forms import Slot
+
+CONTEXT_BYTES = 24
+"""A string is taken to be copying the source where this much of its end is there."""
+MAX_RESTS = 32
+"""Of the source's numbers that go on from the same digits, this many are followed."""
+
+_HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.IGNORECASE)
+_EARLY_HOUR = re.compile(rb'"(?:0[1-9]|1[0-2])(?::\d\d){0,2}')
+# Digits and their separators, with the word or sign that follows.
+_NUMBER = re.compile(r"[0-9]+(?:[,.'\u2019][0-9]+| [0-9]{3}(?![0-9]))*+(?:,-| ?[^\s0-9,.;:\"{}\[\]]{1,12})?")
+# A word with a sign, as in `C++` or `B-`.
+_SIGNED = re.compile(r"(?<!\w)(\w++)([-+#*\u2212](?!\w))")
+_shapes: WeakKeyDictionary[Slot, Shape | None] = WeakKeyDictionary()
+
+
+class Places:
+    """For one reply."""
+
+    def __init__(self, policy: ValuePolicy) -> None:
+        self._policy = policy
+        self._source = policy.reply.request.source
+        self._tokens = free_tokens(policy.reply.vocabulary)
+
+    def at(self, cursor: JsonCursor) -> list[OwnForm]:
+        scan, text = cursor.scan, cursor.text
+        passages, slot, last = scan.passages, scan.slot, scan.frame.last
+        if passages is None or scan.frame.in_listed:
+            return []
+        if scan.scalar is not None:
+            if slot is None:
+                return []
+            if text[scan.scalar] == QUOTE:
+                return self._in_string(cursor, passages, slot, scan.scalar)
+            return self._after_digits(cursor, slot, scan.scalar)
+        if last and len(text) - last.end <= 2 and text[last.end :] in (b"", b",", b" ", b", "):
+            if text[last.start] == QUOTE:
+                found = self._after_string(cursor, passages, last.slot, last.start, last.end - 1)
+            else:
+                found = self._after_digits(cursor, last.slot, last.start)
+            if found:
+                return found
+        return self._before_value(cursor, slot) if slot else []
+
+    @cached_property
+    def _numbers(self) -> list[bytes]:
+        """The source's, sorted."""
+        source = self._source.replace("\xa0", " ").replace("\u202f", " ")
+        return sorted({number.encode(errors="replace") for number in _NUMBER.findall(source)})
+
+    @cached_property
+    def _signed_words(self) -> dict[bytes, set[bytes]]:
+        """By each word as the start of a string."""
+        signs: dict[bytes, set[bytes]] = {}
+        for word, sign in _SIGNED.findall(self._source):
+            signs.setdefault(b'"' + word.encode(), set()).add(sign.encode())
+        return signs
+
+    @cached_property
+    def _has_half_days(self) -> bool:
+        return bool(_HALF_DAY.search(self._source))
+
+    @cached_property
+    def _has_quotes(self) -> bool:
+        return '"' in self._source
+
+    def _before_value(self, cursor: JsonCursor, slot: Slot) -> list[OwnForm]:
+        start = len(cursor.text)
+        if "number" in slot.types and "string" not in slot.types and not slot.lists_strings:
+            return [FreeNumber(*self._value(cursor, slot, start, _present_pointer(cursor), False), None)]
+        if slot.quotes:
+            return [self._escape(cursor, start, start, self._tokens.opening_escape)]
+        shape = _shape(cursor, slot)
+        if shape or ("string" not in slot.types and len(slot.listed) > 1 and slot.lists_strings):
+            place = self._value(cursor, slot, start, _present_pointer(cursor), False)
+            return [FreeString(*place, shape, False)]
+        return []
+
+    def _in_string(self, cursor: JsonCursor, passages: Passages, slot: Slot, start: int) -> list[OwnForm]:
+        written, end = cursor.written, len(cursor.text)
+        is_listed = "string" not in slot.types
+        shape = None if is_listed or slot.quotes else _shape(cursor, slot)
+        if shape or (is_listed and len(slot.listed) > 1):
+            if shape:
+                doubt = shape.is_time and bool(_EARLY_HOUR.fullmatch(written)) and self._has_half_days
+            else:
+                signs = self._signed_words.get(written, ())
+                doubt = any(not any(t.startswith(written + sign) for t in slot.listed) for sign in signs)
+            return [
+                FreeString(*self._value(cursor, slot, start, _present_pointer(cursor), doubt), shape, True)
+            ]
+        if is_listed:
+            return []
+        if b"\\" in written[-12:] and (unfinished := UNFINISHED_ESCAPE.search(written)):
+            return [self._escape(cursor, start + unfinished.start(1), start, self._tokens.in_string)]
+        is_narrow = bool(slot.quotes) or _is_patterned(slot)
+        escape = self._escape(
+            cursor, end, start, self._tokens.escape if is_narrow else self._tokens.unknown_escape
+        )
+        if has_open_quote(written) or any(
+            self._precedes_quote(passages, written + gap) for gap in (b"", b" ")
+        ):
+            return [InnerQuote(*self._slip(cursor, InnerQuote, end, start), written, None), escape]
+        if slot.quotes:
+            return [NearQuote(*self._slip(cursor, NearQuote, end, start), written, passages), escape]
+        return [escape]
+
+    def _after_string(
+        self, cursor: JsonCursor, passages: Passages, slot: Slot, start: int, quote: int
+    ) -> list[OwnForm]:
+        before = bytes(cursor.text[start:quote])
+        if "string" not in slot.types or not (
+            before.endswith((b" ", b"(")) or has_open_quote(before) or self._precedes_quote(passages, before)
+        ):
+            return []
+        place = self._place(cursor, quote, (InnerQuote, quote), True, _last_pointer(cursor))
+        return [InnerQuote(*place, start, before, bytes(cursor.text[quote + 1 :]))]
+
+    def _after_digits(self, cursor: JsonCursor, slot: Slot, start: int) -> list[OwnForm]:
+        digits = bytes(cursor.text[start:]).removeprefix(b"-")
+        if not digits[:1].isdigit():
+            return []
+        rests, is_open = self._rests_of(digits), digits[-1:].isdigit()
+        if not rests and not is_open:
+            return []
+        # A forced run would go on to the next key where the source's number has a separator.
+        doubt = digits.endswith(b",") or any(rest[:1] in b",'0123456789" for rest in rests)
+        pointer = _present_pointer(cursor) if start == cursor.scan.scalar else _last_pointer(cursor)
+        return [FreeNumber(*self._value(cursor, slot, start, pointer, doubt), rests, is_open)]
+
+    def _rests_of(self, digits: bytes) -> list[bytes]:
+        """What follows these digits in the source's numbers, unless it is more digits that JSON allows."""
+        numbers = self._numbers
+        takes_digits = digits[-1:].isdigit() and digits != b"0"
+        rests = []
+        for low, high in ((b"\x00", b"0"), (b":", b"\xff")) if takes_digits else ((b"\x00", b"\xff"),):
+            first, last = bisect_left(numbers, digits + low), bisect_left(numbers, digits + high)
+            rests += [number[len(digits) :] for number in numbers[first : min(last, first + MAX_RESTS)]]
+        return rests
+
+    def _precedes_quote(self, passages: Passages, written: bytes) -> bool:
+        """Whether the source has a `"` after this text, other than as the second of a pair around it."""
+        if not self._has_quotes:
+            return False
+        body = written[1:]
+        return body[-CONTEXT_BYTES:] + b'\\"' in passages.text and b'\\"' + body + b'\\"' not in passages.text
+
+    def _escape(self, cursor: JsonCursor, start: int, string_start: int, starters: Bitmask) -> Escape:
+        return Escape(*self._slip(cursor, Escape, start, string_start), starters, self._source)
+
+    def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> tuple[Any, ...]:
+        """The fields of `InString`."""
+        return *self._place(cursor, start, (kind, start), False, _present_pointer(cursor)), string_start
+
+    def _value(
+        self, cursor: JsonCursor, slot: Slot, start: int, pointer: str, doubt: bool
+    ) -> tuple[Any, ...]:
+        """The fields of `FreeValue`. A value is rewritten once at most, wherever it leaves the form."""
+        place = self._place(cursor, start, (cursor.call, pointer), doubt, pointer)
+        return *place, slot, partial(_admits, cursor, slot)
+
+    def _place(
+        self, cursor: JsonCursor, start: int, key: Hashable, doubt: bool, pointer: str
+    ) -> tuple[Any, ...]:
+        """The fields of `OwnForm`."""
+        return self._policy, start, key, doubt, self._tokens, pointer, cursor.call
+
+
+def _present_pointer(cursor: JsonCursor) -> str:
+    """The same as `cursor.pointer`, from the value that the cursor keeps."""
+    value = cursor.value()
+    return value.pointer if value else cursor.pointer
+
+
+def _last_pointer(cursor: JsonCursor) -> str:
+    """Of the member that has just ended."""
+    frame = cursor.scan.frame
+    return frame.member_pointer(frame.members - 1)
+
+
+def _admits(cursor: JsonCursor, slot: Slot, value: Any) -> bool:
+    """A slot that unites several has no subschemas, so only its mask can judge what it doesn't list."""
+    if isinstance(value, str) and "string" not in slot.types:
+        return value in slot.values
+    return not slot.nodes or cursor.validator.admits(slot.nodes, value)
+
+
+def _is_patterned(slot: Slot) -> bool:
+    return any("allOf" in form.keywords for form in slot.forms)
+
+
+def _shape(cursor: JsonCursor, slot: Slot) -> Shape | None:
+    if slot not in _shapes:
+        admits = partial(cursor.validator.admits, slot.nodes)
+        _shapes[slot] = shape_of(admits) if _is_patterned(slot) else None
+    return _shapes[slot]

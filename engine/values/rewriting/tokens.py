@@ -1,0 +1,46 @@
+"""Masks of the tokens with which a model leaves the required form."""
+
+from functools import lru_cache
+
+import regex
+
+from formwork.grammar.protocols import Bitmask
+from formwork.grammar.vocabulary import Vocabulary
+from formwork.grammar.vocabulary.retokenizer import retokenizer_for
+from formwork.grammar.vocabulary.tokens import mask_of
+
+_PLAIN = r'[^"\\\x00-\x1f]'
+
+
+class FreeTokens:
+    """For one vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        def matching(pattern: str, among: list[tuple[int, str]]) -> Bitmask:
+            fits = regex.compile(pattern, regex.DOTALL).match
+            return mask_of([token for token, text in among if fits(text)], vocabulary.mask_words)
+
+        special, pieces = vocabulary.special_tokens, enumerate(vocabulary.pieces)
+        ordinary = [(t, piece.decode(errors="replace")) for t, piece in pieces if piece and t not in special]
+        quotes, backslashes = ([pair for pair in ordinary if mark in pair[1]] for mark in '"\\')
+        self.index = retokenizer_for(vocabulary).index
+        self.any = mask_of(
+            [*(token for token, _ in ordinary), *vocabulary.stop_tokens], vocabulary.mask_words
+        )
+        self.in_string = matching(r'[^"\x00-\x1f]*(?:"|\Z)', ordinary)
+        self.starting_number = matching(r' ?(?:["<>≤≥~≈+.\u2212\u2013]|\(|-?\p{Sc})', ordinary)
+        self.after_number = matching(r" ?(?:[-+*^%:\u00d7\u2013\p{L}\p{Sc}]|/(?!/))", ordinary)
+        self.inner_quote = matching(rf'{_PLAIN}*"(?!\s*[,:}}\]])[^\\\x00-\x1f]*\Z', quotes)
+        self.after_inner_quote = matching(r' ?[^\s",:}\]`\\][^\\\x00-\x1f]*\Z', ordinary)
+        self.second_quote = matching('"', quotes)
+        self.escape = matching(rf"{_PLAIN}*\\[^\x00-\x1f]*\Z", backslashes)
+        self.opening = matching(r' ?"[^\x00-\x1f]', quotes)
+        self.opening_escape = matching(r' ?"\\u?\Z', backslashes)
+        self.unknown_escape = matching(
+            rf'(?:{_PLAIN}|\\["\\/bfnrt])*+\\[^"\\/bfnrtu\x00-\x1f][^\x00-\x1f]*\Z', backslashes
+        )
+
+
+@lru_cache(maxsize=4)
+def free_tokens(vocabulary: Vocabulary) -> FreeTokens:
+    return FreeTokens(vocabulary)
