@@ -46,6 +46,7 @@ FAMILIES = {
     "gemma3": SLIDING,
     "gemma4": SLIDING,
     "gemma4_moe": SLIDING,
+    "gemma4_unified": SLIDING,
     "gpt_oss": {**ONE_SLIDING, "num_local_experts": 3, "swiglu_limit": 1.0},
     "qwen3_moe": ONE_LAYER,
     "qwen3_5_moe": {**ONE_OF_EACH, "layer_types": ["linear_attention", "full_attention"]},
@@ -56,7 +57,7 @@ FAMILIES = {
 """Between them they take every branch of the families. A GPU runs the others too."""
 if not INTERPRETED:
     FAMILIES |= {name: {} for name in ("llama", "mistral", "mixtral", "qwen2", "granite4", "granitemoe")}
-    FAMILIES |= {name: {} for name in ("qwen3_5", "lfm2", "gemma4_unified")}
+    FAMILIES |= {name: {} for name in ("qwen3_5", "lfm2")}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

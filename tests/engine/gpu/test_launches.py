@@ -10,13 +10,34 @@ from formwork.engine.gpu.packed.loading import packed_model
 from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.protocols import Segment
+from formwork.engine.weights.stock import whole_model
 from tests.engine.devices import INTERPRETED, NEEDS_GPU
 from tests.engine.gpu.models import OPTIONS, fused_runner, tiny_model
+from tests.engine.models import tiny
+from tests.engine.models.caches import Caches
 from tests.engine.weights.memory import MemoryCheckpoint
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the launcher")
 
 MOST_LAUNCHES = 14
+LAUNCHES_A_PASS = {
+    "llama3": 37,
+    "granite": 38,
+    "gemma2": 38,
+    "gemma3": 47,
+    "gemma4": 90,
+    "gemma4_moe": 71,
+    "gemma4_unified": 47,
+    "gpt_oss": 44,
+    "phi3": 37,
+    "qwen3_moe": 45,
+    "qwen3_5_moe": 86,
+    "lfm2_moe": 56,
+    "granite4_h": 65,
+    "nemotron_h": 45,
+    "ministral3": 37,
+}
+"""Of the tiny models."""
 PASS = [Segment([5], 20, [0, 1], [0]), Segment([6, 7], 0, [2], [1])]
 
 
@@ -46,10 +67,10 @@ def count_launches(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *_, **__: launches.names.append(kernel.__name__))
     monkeypatch.setattr("formwork.engine.gpu.packed.loading._Packer._check", lambda *_: None)
 
-    def count(runner):
+    def count(runner, segments=PASS):
         launches.names.clear()
         with launches:
-            runner.forward(PASS)
+            runner.forward(segments)
         return len(launches.names)
 
     return count
@@ -67,6 +88,14 @@ def launches_a_layer(count, build, model_type, precision=None, device="cpu"):
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
 def test_a_fused_layer(count_launches, model_type, precision):
     assert launches_a_layer(count_launches, fused_runner, model_type, precision) == 11 <= MOST_LAUNCHES
+
+
+@pytest.mark.parametrize("name", LAUNCHES_A_PASS)
+def test_no_family_takes_more_launches(count_launches, name):
+    model = whole_model(MemoryCheckpoint(tiny.tiny_model(name)), torch.device("cpu"), torch.bfloat16)
+    caches = Caches(runner := fused_runner(model))
+    segments = [caches.sequence(tokens).next() for tokens in ([5], [6, 7])]
+    assert 0 < count_launches(runner, segments) <= LAUNCHES_A_PASS[name]
 
 
 def test_a_stock_layer_would_fail_the_count(count_launches):

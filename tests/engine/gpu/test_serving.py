@@ -136,6 +136,16 @@ async def test_weights_that_are_quantized_as_they_load(precision, tolerance, tmp
     assert "bfloat16" not in await assert_serves(tmp_path, model, tolerance, quantize=precision)
 
 
+async def test_suppressed_tokens_beside_a_prompt_that_is_scored(tmp_path):
+    _, tokenizer = save_tiny_model("llama", tmp_path, **ONE_LAYER)
+    suppressed = list(range(10, len(tokenizer)))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": suppressed}))
+    async with load(tmp_path) as engine:
+        result = await generate(engine, free_request(score_from=1))
+    assert max(result.ids) < 10
+    assert min(each.chosen for each in result.finish.prompt_logprobs) > -20
+
+
 async def test_an_adapter_beside_its_base_model(tmp_path):
     model, _ = save_tiny_model("llama3", tmp_path, **ONE_LAYER)
     adapter, folder, tensors = random_adapter(model, ["v_proj", "down_proj"], 0), tmp_path / "adapter", {}
