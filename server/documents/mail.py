@@ -1,9 +1,11 @@
 """Reads mail, as MIME or as Outlook saves it: the main headers, every part and every attachment."""
 
+import binascii
 import codecs
 import email
 import email.policy
 import mimetypes
+import re
 from collections.abc import Iterable, Iterator
 from email.message import Message
 from typing import Any
@@ -55,7 +57,7 @@ def _part(part: Message, context: Context) -> Content:
         return Content()
     if part.is_multipart():
         return _container(part, context)
-    data: Any = part.get_payload(decode=True) or b""
+    data = _payload(part)
     is_inline = part.get_content_disposition() != "attachment"
     if kind.startswith("image/") and is_inline and (part["Content-ID"] or not name):
         return context.pictures.read_embedded(data, f"The picture {name or 'in its text'}")
@@ -68,6 +70,15 @@ def _part(part: Message, context: Context) -> Content:
             content = Content(missing=[f"A part of its text was not read: {error}"])
         return attached(name, content) if name else content
     return context.attachment(name or f"unnamed{mimetypes.guess_extension(kind) or ''}", data)
+
+
+def _payload(part: Message) -> bytes:
+    """Servers may pad a quoted-printable line with spaces (RFC 2045, 6.7), which Python takes for text."""
+    is_quoted = str(part["Content-Transfer-Encoding"]).strip().lower() == "quoted-printable"
+    if is_quoted:
+        del part["Content-Transfer-Encoding"]
+    data: Any = part.get_payload(decode=True) or b""
+    return binascii.a2b_qp(re.sub(rb"=[ \t]+(?=\r?\n)", b"=", data)) if is_quoted else data
 
 
 def _is_plain(kind: str, name: str) -> bool:

@@ -44,8 +44,11 @@ def is_installed() -> bool:
 
 @cache
 def _engine() -> Any:
+    import cv2
     from rapidocr import RapidOCR
 
+    # OpenCV would start a thread for each core, whose reserved memory counts against the worker's limit.
+    cv2.setNumThreads(1)
     threads = min(4, max(1, (os.cpu_count() or 1) // 2))
     return RapidOCR(
         params={

@@ -17,6 +17,7 @@ from formwork.server.documents.context import Context
 from formwork.server.documents.html import read_html
 from formwork.server.documents.sheets import visible_sheets
 from formwork.server.documents.text import table_text
+from formwork.server.documents.word_numbering import Numbering
 
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 OLE = b"\xd0\xcf\x11\xe0"
@@ -68,10 +69,28 @@ def _media(package: zipfile.ZipFile, names: Iterable[str], context: Context) -> 
             yield context.pictures.read_embedded(package.read(name), f"Picture {PurePosixPath(name).name}")
 
 
+def _with_numbers_written(package: zipfile.ZipFile) -> io.BytesIO | None:
+    """A copy that has its lists' numbers as text, and no rules for them. None if there are no lists."""
+    if not (rules := _parts(package, r"word/numbering\d*\.xml")):
+        return None
+    styles = [etree.fromstring(package.read(name), _XML) for name in _parts(package, r"word/styles\d*\.xml")]
+    numbering = Numbering(etree.fromstring(package.read(rules[0]), _XML), styles[0] if styles else None)
+    texts = _parts(package, r"word/(document|footnotes|endnotes)\d*\.xml")
+    with zipfile.ZipFile(copy := io.BytesIO(), "w") as written:
+        for name in texts:
+            numbering.write_into(root := etree.fromstring(package.read(name), _XML))
+            written.writestr(name, etree.tostring(root))
+        for name in set(package.namelist()).difference(texts):
+            written.writestr(name, b"<numbering/>" if name in rules else package.read(name))
+    return copy
+
+
 def read_docx(data: bytes, context: Context) -> Content:
     package = _package(data)
     converted = mammoth.convert_to_html(
-        io.BytesIO(data), style_map="comment-reference => sup", include_embedded_style_map=False
+        _with_numbers_written(package) or io.BytesIO(data),
+        style_map="comment-reference => sup",
+        include_embedded_style_map=False,
     )
     # mammoth ends each footnote and comment with a link back to its place.
     body = read_html(converted.value.replace('">↑</a>', '"></a>'), context)

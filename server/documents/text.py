@@ -1,6 +1,7 @@
 """Turning bytes into text, and the rows of a table into lines."""
 
 import codecs
+import re
 from collections.abc import Iterable, Mapping
 
 import webencodings
@@ -10,6 +11,8 @@ from formwork.server.documents.content import DocumentError
 
 SEPARATOR = " | "
 """It stands between the cells of a row, whatever the file's format."""
+_PADDING = re.compile(r"(?<!\0)\0++(?=[\r\n]|\Z)")
+"""Exports of fixed-width fields fill their lines up with NULs."""
 
 
 def decode(data: bytes, label: str | None = None) -> str:
@@ -23,7 +26,7 @@ def decode(data: bytes, label: str | None = None) -> str:
     # Seven-bit encodings, such as ISO-2022-JP, are valid UTF-8 too.
     encodings = declared if declared and data.isascii() else ["utf-8", *declared, "windows-1252"]
     read = UnicodeDammit(data, user_encodings=encodings)
-    text = read.unicode_markup or ""
+    text = _PADDING.sub("", read.unicode_markup or "")
     is_known = read.original_encoding in (*encodings, read.detector.sniffed_encoding)
     if "\0" in text or read.contains_replacement_characters or not is_known:
         raise DocumentError("It is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")

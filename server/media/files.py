@@ -2,13 +2,14 @@
 
 import asyncio
 import hashlib
+import math
 import mimetypes
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from cachetools import LRUCache
+from cachetools import TLRUCache
 
 from formwork.engine.errors import Overloaded
 from formwork.server.documents.content import Content, DocumentError
@@ -20,6 +21,7 @@ from formwork.server.media import limits
 from formwork.server.media.inline import from_base64
 
 _ENTRY_OVERHEAD = 1000
+_FAILURE_SECONDS = 300
 _LINK = re.compile(r"\w{1,10}://")
 
 
@@ -44,7 +46,9 @@ class FileReader:
         """`vision` says whether the model takes images."""
         self._options = replace(IN_REQUESTS, vision=vision)
         self._reader = Reader(limits.READERS)
-        self._recent: LRUCache[tuple[Hashable, str, bytes], Reading] = LRUCache(limits.CACHED_BYTES, size_of)
+        self._recent: TLRUCache[tuple[Hashable, str, bytes], Reading] = TLRUCache(
+            limits.CACHED_BYTES, _expiry, getsizeof=size_of
+        )
         self._requests = 0
 
     async def read(
@@ -104,6 +108,11 @@ def _decode(file: InlineFile) -> tuple[str, bytes, bytes]:
         suffix = by_type if by_type in KINDS else suffix
     data = from_base64(text)
     return suffix, data, hashlib.sha256(data).digest()
+
+
+def _expiry(_: object, reading: Reading, now: float) -> float:
+    """A failure is forgotten, since a busy machine may have made the file run out of time."""
+    return now + _FAILURE_SECONDS if isinstance(reading, str) else math.inf
 
 
 def size_of(reading: Reading) -> int:

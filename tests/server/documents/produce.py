@@ -53,6 +53,16 @@ LEFT = "The river rose through the night and by morning it had covered the lower
 RIGHT = "Prices at the market fell for a third week as the harvest came in early across the valley. " * 4
 _COLUMNS = f"""<text:section text:name="Two" text:style-name="Two"><text:p>{LEFT}</text:p>
 <text:p text:style-name="NewColumn">{RIGHT}</text:p></text:section>"""
+_TERMS = """<text:list text:style-name="Clauses"><text:list-item text:start-value="3"><text:p>Payment</text:p>
+<text:list><text:list-item><text:p>Within 30 days</text:p></text:list-item>
+<text:list-item><text:p>By transfer</text:p><text:list><text:list-item text:start-value="4">
+<text:p>In euros</text:p>
+</text:list-item></text:list></text:list-item></text:list></text:list-item></text:list>
+<text:p>Late payment bears interest.</text:p>
+<text:list text:style-name="Clauses" text:continue-numbering="true"><text:list-item><text:p>Delivery</text:p>
+<text:list><text:list-item><text:p>To the door</text:p>
+</text:list-item></text:list></text:list-item></text:list>
+<text:list text:style-name="Clauses"><text:list-item><text:p>Annex</text:p></text:list-item></text:list>"""
 _OUTLOOK_MAIL = """
 const {Email, Attachment} = require("@tutao/oxmsg"), fs = require("fs");
 const mail = new Email(false);
@@ -75,7 +85,11 @@ def writer_document(body):
 <style:paragraph-properties fo:break-before="column"/></style:style>
 <style:style style:name="Two" style:family="section"><style:section-properties>
 <style:columns fo:column-count="2" fo:column-gap="1cm"/></style:section-properties></style:style>
-</office:automatic-styles><office:master-styles>
+<text:list-style style:name="Clauses">
+<text:list-level-style-number text:level="1" style:num-format="1" style:num-suffix="."/>
+<text:list-level-style-number text:level="2" style:num-format="a" text:display-levels="2"/>
+<text:list-level-style-number text:level="3" style:num-format="i" style:num-prefix="(" style:num-suffix=")"/>
+</text:list-style></office:automatic-styles><office:master-styles>
 <style:master-page style:name="Standard" style:page-layout-name="Page">
 <style:header><text:p>Registered number 0451</text:p></style:header></style:master-page>
 </office:master-styles><office:body><office:text>{body}</office:text></office:body></office:document>"""
@@ -83,7 +97,7 @@ def writer_document(body):
 
 def write_drafts(folder):
     """What LibreOffice opens, and then saves in its own way."""
-    for name, body in [("order", _ORDER), ("form", _FORM), ("columns", _COLUMNS)]:
+    for name, body in [("order", _ORDER), ("form", _FORM), ("columns", _COLUMNS), ("terms", _TERMS)]:
         (folder / f"{name}.fodt").write_text(writer_document(body))
     book = openpyxl.Workbook()
     book.active.title = "Stock"
@@ -116,7 +130,7 @@ def main():
         write_drafts(folder)
         for kind, drafts in {
             "pdf": ["order.fodt", "form.fodt", "columns.fodt"],
-            "docx": ["order.fodt"],
+            "docx": ["order.fodt", "terms.fodt"],
             "html": ["order.fodt"],
             "pptx": ["deck.pptx"],
             **{kind: ["stock.xlsx"] for kind in ("xlsx", "xls", "ods")},

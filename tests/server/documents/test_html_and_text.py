@@ -63,6 +63,10 @@ def test_text_as_windows_saves_it(name, encoding):
     assert read(name, "Café: £5 – €6\r\n".encode(encoding)).text.removesuffix("\n") == "Café: £5 – €6"
 
 
+def test_padding_at_the_end_of_a_line_is_no_sign_of_a_binary_file():
+    assert read("a.txt", "Bolt\0\0\r\nNut\0").text == "Bolt\nNut"
+
+
 def test_a_page_s_own_charset_is_believed():
     assert read("a.html", "<meta charset=windows-1251>Счёт".encode("cp1251")).text == "Счёт"
 

@@ -67,3 +67,8 @@ def test_encrypted_mail_says_so():
     message = mail(b"0\x82", maintype="application", subtype="pkcs7-mime")
     (missing,) = read("a.eml", message.as_bytes()).missing
     assert "encrypted" in missing
+
+
+def test_a_soft_line_break_may_be_padded():
+    data = b"Content-Transfer-Encoding: Quoted-Printable\r\n\r\nDue: =C2=A3385= \r\n.20"
+    assert read("a.eml", data).text == "Due: £385.20"

@@ -25,6 +25,13 @@ def test_word_gives_its_header_table_and_footnotes():
     assert not content.missing and place_of(content, "400.01") is None
 
 
+def test_clauses_have_the_numbers_that_word_shows():
+    assert read("terms.docx").text.split("\n\n")[1:] == [
+        *("3. Payment", "3.a Within 30 days", "3.b By transfer", "(iv) In euros"),
+        *("Late payment bears interest.", "4. Delivery", "4.a To the door", "1. Annex"),
+    ]
+
+
 def test_slides_give_their_tables_and_notes_and_count_as_pages():
     content = read("deck.pptx")
     assert content.text == f"Order PO-7731\n\n{TABLE}\n\nNotes: Ask about delivery"
