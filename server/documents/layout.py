@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median
 
 from formwork.server.documents.content import Box, Content, Place, PlacedWord
 from formwork.server.documents.text import SEPARATOR
@@ -201,7 +200,7 @@ def _is_parted(rows: list[Row], x: float) -> bool:
     lines = min(sum(row[0].left < x for row in rows), sum(row[-1].left >= x for row in rows))
     if lines < 2:
         return False
-    is_prose = all(median((c.right - c.left) / c.size for c in side) >= _PROSE_WIDTH for side in sides)
+    is_prose = all(map(_is_prose, sides))
     drawn = sorted((c.order, c.left < x) for side in sides for c in side if c.order is not None)
     # OCR can't show how rows were drawn, and a stamp on a scan says nothing of them.
     if any(2 * sum(c.order is not None for c in side) <= len(side) for side in sides):
@@ -216,6 +215,12 @@ def _is_parted(rows: list[Row], x: float) -> bool:
         for row in rows
     )
     return (is_prose and lines >= 3) or (shared < lines / 2 and not _is_shifted(*sides))
+
+
+def _is_prose(cells: list[_Cell]) -> bool:
+    """Whether most of the text is in long lines. A column of an article may hold a table too."""
+    widths = [(cell.right - cell.left) / cell.size for cell in cells]
+    return 2 * sum(width for width in widths if width >= _PROSE_WIDTH) > sum(widths)
 
 
 def _is_level(one: _Cell, other: _Cell) -> bool:

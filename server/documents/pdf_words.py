@@ -2,8 +2,11 @@
 
 import ctypes
 import math
+import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import pypdfium2
@@ -14,6 +17,17 @@ from formwork.server.documents.layout import Word
 
 _WORD_GAP = 0.3
 """In ems. PDFium puts in most spaces itself, but not between all the cells of a table."""
+_GAP_AT_ACCENT = 0.15
+"""PDFium puts spaces around an accent that is drawn apart, so there the gap alone decides."""
+_ACCENTS = dict(
+    zip(
+        "`\u00b4\u02c6\u02dc\u00af\u02d8\u02d9\u00a8\u02da\u02dd\u02c7\u00b8\u02db",
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327\u0328",
+        strict=True,
+    )
+)
+"""Each accent that is a character of its own, and its combining form."""
+_GRID_POINTS = 16
 _LINE_END_HYPHEN = (0x2, 0xFFFE)
 _FIELD_SIZE = 10.0
 _UNSEEN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
@@ -71,14 +85,14 @@ class _Letters:
         self.bounds = [rect.left, rect.bottom, rect.right, rect.top]
         self.letters: list[str] = []
 
-    def add(self, letter: str, x: float, y: float, rect: Any) -> bool:
+    def add(self, letter: str, x: float, y: float, rect: Any, gap: float = _WORD_GAP) -> bool:
         """Add a letter, unless it stands too far from the word to be part of it."""
         start = x * self.cos + y * self.sin
         left, bottom, right, top = rect.left, rect.bottom, rect.right, rect.top
         end = (right if self.cos > 0 else left) * self.cos + (top if self.sin > 0 else bottom) * self.sin
         if self.letters:
             size = max(self.size, (self.end - self.start) / len(self.letters))
-            if max(start - self.end, self.start - end) > _WORD_GAP * size:
+            if max(start - self.end, self.start - end) > gap * size:
                 return False
             if abs(y * self.cos - x * self.sin - self.rise) > 0.25 * size:
                 return False
@@ -111,9 +125,12 @@ def page_text(page: pypdfium2.PdfPage, frame: Frame) -> PageText:
     read: list[_Letters] = []
     current: _Letters | None = None
     spaced, last_object = False, None
-    for index in range(text_page.count_chars()):
-        code = raw.FPDFText_GetUnicode(handle, index)
-        letter = chr(code) if code < 0x110000 else "\ufffd"
+    codes = [raw.FPDFText_GetUnicode(handle, index) for index in range(text_page.count_chars())]
+    letters = [chr(code) if code < 0x110000 else "\ufffd" for code in codes]
+    skipped = _join_accents(handle, letters)
+    for index, (code, letter) in enumerate(zip(codes, letters, strict=True)):
+        if index in skipped:
+            continue
         if letter.isspace():
             current, spaced = None, spaced or not raw.FPDFText_IsGenerated(handle, index)
             continue
@@ -131,14 +148,47 @@ def page_text(page: pypdfium2.PdfPage, frame: Frame) -> PageText:
         # A cell's text may run on into the next cell, whose own text then starts over it.
         if current and is_new and _starts_over(current, letter, x.value, y.value):
             current = None
-        if not (current and current.add(letter, x.value, y.value, rect)):
+        gap = _GAP_AT_ACCENT if index - 1 in skipped else _WORD_GAP
+        if not (current and current.add(letter, x.value, y.value, rect, gap)):
             current = _Letters(handle, index, x.value, y.value, rect, is_new and not spaced)
             current.add(letter, x.value, y.value, rect)
             read.append(current)
         spaced = False
     text_page.close()
-    found.words = [letters.word(frame) for letters in read]
+    found.words = [each.word(frame) for each in read]
     return found
+
+
+def _join_accents(handle: Any, letters: list[str]) -> set[int]:
+    """Put each accent that is drawn over or under a letter, as TeX draws it, into that letter.
+
+    Returns the indexes of those accents, and of the spaces that PDFium made up beside them.
+    """
+    accents = [index for index, letter in enumerate(letters) if letter in _ACCENTS]
+    rect, skipped = raw.FS_RECTF(), set()
+
+    def middle(index: int) -> tuple[float, float]:
+        raw.FPDFText_GetLooseCharBox(handle, index, rect)
+        return (rect.left + rect.right) / 2, (rect.bottom + rect.top) / 2
+
+    grid: dict[tuple[float, float], list[int]] = defaultdict(list)
+    for index, letter in enumerate(letters if accents else ()):
+        if letter.isalpha() and letter not in _ACCENTS:
+            x, y = middle(index)
+            grid[x // _GRID_POINTS, y // _GRID_POINTS].append(index)
+    for accent in accents:
+        x, y = middle(accent)
+        cells = product(*([at // _GRID_POINTS + step for step in (-1, 0, 1)] for at in (x, y)))
+        near = (index for cell in cells for index in grid.get(cell, ()))
+        if (base := min(near, key=lambda index: math.dist(middle(index), (x, y)), default=None)) is None:
+            continue
+        raw.FPDFText_GetLooseCharBox(handle, base, rect)
+        if rect.left < x < rect.right and rect.bottom < y < rect.top:
+            plain = letters[base].replace("\u0131", "i")
+            letters[base] = unicodedata.normalize("NFC", plain + _ACCENTS[letters[accent]])
+            beside = (at for at in (accent - 1, accent + 1) if letters[at : at + 1] == [" "])
+            skipped |= {accent, *(at for at in beside if raw.FPDFText_IsGenerated(handle, at))}
+    return skipped
 
 
 def _starts_over(word: _Letters, letter: str, x: float, y: float) -> bool:

@@ -61,6 +61,11 @@ def test_a_word_is_joined_across_lines_and_loses_its_hyphen_if_the_page_spells_i
     assert mended in read("a.pdf", drawn(("Supplied by Inter-", 70, 700), (second_line, 70, 688))).text
 
 
+def test_an_accent_that_is_drawn_over_a_letter_joins_it():
+    texts = ("Caf", 70, 700), ("´", 86.4, 700), ("e Nord isn´t shut", 85.6, 700)
+    assert read("a.pdf", drawn(*texts)).text == "Café Nord isn´t shut"
+
+
 def test_a_value_has_its_page_and_box():
     page, (left, top, right, bottom) = place_of(
         read("a.pdf", drawn(("Sum", 70, 600), ("400.01", 300, 600))), "400"

@@ -5,11 +5,13 @@ import json
 from playwright.sync_api import expect
 
 from tests.engine.scripted import believes
+from tests.server.documents.files import sample
 from tests.server.playground.pages import (
     MARKUP,
     REPLY,
     choose,
     constraint,
+    drop,
     fields,
     opened,
     press,
@@ -191,3 +193,14 @@ def test_thinking_is_kept_apart_from_the_answer(browser):
         page.get_by_label("Token limit").fill("5")
         run(page, "Cut off")
         expect(page.locator(".warnings")).to_contain_text("Thinking took 5 tokens")
+
+
+def test_a_value_from_a_dropped_document_has_its_page(page, server):
+    server.say('{"passenger_name": "Linden Joinery", "remark": "window seat"}')
+    prompt(page).fill("Book a window seat for the firm that sent this order, whichever that is. " * 2)
+    drop(page, "order.pdf", "application/pdf", sample("order.pdf"))
+    expect(page.locator("#attachments button")).to_have_count(1)
+    press(page, "Run")
+    # The first file waits for a process to start.
+    expect(page.locator(".fields .excerpt").first).to_have_text("On page 1: Linden Joinery", timeout=120_000)
+    expect(page.locator("#prompt mark")).to_have_text(["window seat"])
