@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
 from formwork.engine.events import Delta, Event, Token
@@ -158,7 +158,10 @@ def _kind(text: bytes, shares: dict[bytes, float] | None) -> Kind:
 
 
 def _wanted(observed: Observed) -> Wanted:
-    value = json.loads(observed.text, parse_float=Decimal, parse_int=Decimal)
+    try:
+        value = json.loads(observed.text, parse_float=Decimal, parse_int=Decimal)
+    except InvalidOperation:  # An exponent of 19 digits or more.
+        value = None
     done = observed.intervention
     original = done.original if done and done.kind == "rewritten" else None
     return Wanted(observed.path, value if isinstance(value, str | Decimal) else None, original)

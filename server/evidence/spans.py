@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from decimal import Decimal
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -76,8 +77,8 @@ class _Placement:
         self._chosen: dict[int, Occurrence] = {}
         self._cover = np.zeros(len(finder.source), np.int32)
         """How many chosen passages hold each character."""
-        self._taken: Counter[tuple[int, int]] = Counter()
-        self._taken_by_field: Counter[tuple[int, int, Path]] = Counter()
+        self._takers: dict[tuple[int, int], Counter[Path]] = defaultdict(Counter)
+        """The fields that have chosen each passage."""
         self._items: dict[Path, list[int]] = defaultdict(list)
         """The values of each array item. Those outside any array are under the empty path."""
         for index, each in enumerate(values):
@@ -91,6 +92,8 @@ class _Placement:
         # The second round lets an early value give way to what later ones have taken.
         for _ in range(2):
             self._place_all()
+        for members in self._items.values():
+            self._order_equals(members)
         return [self._origin(index) for index in range(len(self._values))]
 
     def _occurrences(self, wanted: Wanted) -> list[Occurrence]:
@@ -128,12 +131,25 @@ class _Placement:
 
         self._take(index, max(candidates[first : first + MAX_CANDIDATES], key=score), 1)
 
+    def _order_equals(self, members: list[int]) -> None:
+        """Equal values of one item take their passages in order, unless their labels say otherwise."""
+        equals = defaultdict(list)
+        for index in members:
+            equals[self._values[index].value].append(index)
+        for group in (group for group in equals.values() if len(group) > 1):
+            chosen = [self._chosen[index] for index in group]
+            ordered = sorted(chosen, key=lambda each: each.start)
+            if sum(map(self._label, group, ordered)) >= sum(map(self._label, group, chosen)):
+                self._chosen.update(zip(group, ordered, strict=True))
+
+    def _label(self, index: int, occurrence: Occurrence) -> float:
+        return self._labels.agreement(self._values[index].path, occurrence.start, occurrence.end)
+
     def _take(self, index: int, occurrence: Occurrence, count: int) -> None:
         """Chooses an occurrence with a `count` of 1, and gives it up with -1."""
         start, end, _ = self._chosen[index] = occurrence
         self._cover[start:end] += count
-        self._taken[start, end] += count
-        self._taken_by_field[start, end, field_of(self._values[index].path)] += count
+        self._takers[start, end] += Counter({field_of(self._values[index].path): count})
         if count < 0:
             del self._chosen[index]
 
@@ -141,15 +157,19 @@ class _Placement:
         start, end, match = occurrence
         source, path = self._finder.source, self._values[index].path
         is_figure = source[start].isdigit()
+        takers, label = self._takers[start, end], self._label(index, occurrence)
+        # `SUBTOTAL` resembles `total`, but is no label of it where there is a subtotal.
+        if label and any(self._labels.agreement(other, start, end) > label for other in islice(takers, 4)):
+            label = 0.0
         return (
-            self._labels.agreement(path, start, end)
+            label
             - PARTIAL * (match is Match.PARTIAL)
             - IN_DATE * self._finder.dates.covers(start, end)
             - IN_CODE
             * bool(is_figure and (_CODE_BEFORE.match(source, start) or _CODE_AFTER.match(source, end)))
             - INSIDE_OTHER * self._is_inside_other(start, end)
-            - SAME_AS_OTHER * (self._taken[start, end] > 0)
-            - SAME_AS_OTHER_ITEM * (self._taken_by_field[start, end, field_of(path)] > 0)
+            - SAME_AS_OTHER * bool(takers)
+            - SAME_AS_OTHER_ITEM * (field_of(path) in takers)
         )
 
     def _in_row(self, occurrence: Occurrence) -> float:
@@ -160,7 +180,7 @@ class _Placement:
         return IN_ROW * bool(beside)
 
     def _is_inside_other(self, start: int, end: int) -> bool:
-        return int(self._cover[start:end].min()) > self._taken[start, end]
+        return int(self._cover[start:end].min()) > self._takers[start, end].total()
 
     def _closeness(self, occurrence: Occurrence, others: Iterable[Occurrence]) -> float:
         """From 1 beside another value of the item, to 0 far from all. A line break counts as a long way."""
@@ -176,7 +196,7 @@ class _Placement:
         if (chosen := self._chosen.get(index)) is None:
             return None
         start, end, match = chosen
-        label = self._labels.agreement(self._values[index].path, start, end)
+        label = self._label(index, chosen)
         # One or two digits of a date, or of another value, equal a number by chance.
         is_short = isinstance(self._values[index].value, Decimal) and end - start <= 2
         if (

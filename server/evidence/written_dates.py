@@ -24,6 +24,7 @@ _CLOCK = re.compile(
     r"(?<![\d:])\d{1,2}(?:[:.h]\d\d(?::\d\d)?)?(?P<half> ?[ap]\.?m\b)?(?![\d:]\d|\d)", re.IGNORECASE
 )
 _WORD = regex.compile(r"[\p{L}\p{M}]{3,}")
+_SURE_MONTH = regex.compile(r"\p{Lu}|\p{L}{4}|[月월]")
 _NUMBER = re.compile(r"\d+(?:st|nd|rd|th|er)?")
 _DAYS = re.compile(r"(?<!\d)(\d{1,2}) ?[-\u2013] ?(\d{1,2})(?!\d)")
 
@@ -57,7 +58,9 @@ class WrittenDates:
 
     @cached_property
     def _all(self) -> list[Span]:
-        dates = {span for entries in self._dates.values() for span, _ in entries}
+        found = (entry for entries in self._dates.values() for entry in entries)
+        # Without a year, `4/5` is as likely a share, and `4 out` English as a day of October in Portuguese.
+        dates = {span for span, year in found if year or _SURE_MONTH.search(self._source, *span)}
         times = (span for spans in self._times.values() for span in spans)
         return sorted(dates | {span for span in times if ":" in self._source[slice(*span)]})
 

@@ -53,6 +53,8 @@ def marked(source, found):
         ("[١٢٣] كتاب", 123),
         ("for [twenty-one] guests", 21),
         ("[12]kg", 12),
+        ("I give it [4] out of 5", 4),
+        ("Rated [4]/5", 4),
         ("Signed on [9 October 2025] in Lyon.", "2025-10-09"),
         ("am [3. März 2026] fällig", "2026-03-03"),
         ("Date: [06/02/18] 07:11", "2018-02-06"),
@@ -106,6 +108,15 @@ def test_each_items_values_are_on_its_own_line():
     source = "1 Tea 3.00\n1 Bun 3.00"
     items = [{"n": 1, "name": name, "price": 3} for name in ("Bun", "Tea")]
     assert [start for start, _ in spans(source, items)] == [11, 13, 17, 0, 2, 6]
+
+
+def test_equal_values_with_no_label_keep_their_order():
+    item = {"name": "Bun", "count": 1, "price": 22, "amount": 22}
+    assert [start for start, _ in spans("Bun\n22.00 x1 22.00", [item])] == [0, 11, 4, 13]
+
+
+def test_a_label_goes_to_the_field_that_it_names_best():
+    assert spans("SUBTOTAL 25\nDUE 25", {"total": 25, "subtotal": 25}) == [(16, 18), (9, 11)]
 
 
 def test_a_description_can_name_the_label():
