@@ -31,7 +31,7 @@ MODEL = "ibm-granite/granite-4.0-350m"
 CLIENTS = 32
 MAX_TOKENS = 512
 CALIBRATION_BINS = 5
-PENALTY = 3
+PENALTY = 1
 """On the weights' squares, against the loss of one value."""
 
 app = typer.Typer(add_completion=False)

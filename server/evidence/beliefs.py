@@ -39,10 +39,6 @@ class Likelihood(NamedTuple):
 
     probability: float = 1.0
     """That it would write this value, in any spelling."""
-    support: float = 1.0
-    """The share of its probability that the mask left, multiplied over the value's tokens."""
-    margin: float = 1.0
-    """The lead over the likeliest other value, at the token where that came closest. From -1 to 1."""
     null: float = 0.0
     """That it would write null here."""
 
@@ -53,7 +49,7 @@ class Likelihood(NamedTuple):
         return self._replace(probability=min(self.probability, limit))
 
 
-UNSUPPORTED = Likelihood(0.0, 0.0, -1.0)
+UNSUPPORTED = Likelihood(0.0)
 """For a value of the server's that the model was never asked about."""
 
 
@@ -69,10 +65,8 @@ def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> 
     `meaning` is the JSON text that it was rewritten to, if it was.
     """
     number = (meaning or text).decode() if _is_number(meaning or text) else None
-    if not (each := [_token_likelihood(text, number, token) for token in tokens]):
-        return Likelihood()
-    probabilities, supports, margins, _ = zip(*each, strict=True)
-    return Likelihood(math.prod(probabilities), math.prod(supports), min(margins), _null_chance(tokens[0]))
+    probability = math.prod(_token_probability(text, number, token) for token in tokens)
+    return Likelihood(probability, _null_chance(tokens[0]) if tokens else 0.0)
 
 
 def revised_likelihood(
@@ -113,7 +107,7 @@ def _of_null(first: Sequence[Token]) -> Likelihood:
     if not scored or (token := scored[0]).offset > 0:
         return UNSUPPORTED
     chance = _null_chance(token)
-    return Likelihood(chance, math.exp(token.belief.legal), 2 * chance - 1, chance)
+    return Likelihood(chance, chance)
 
 
 def _null_chance(token: ScoredToken) -> float:
@@ -140,28 +134,19 @@ def _is_number(text: bytes) -> bool:
     return len(text) <= REACH and _NUMBER.fullmatch(text) is not None
 
 
-def _token_likelihood(text: bytes, number: str | None, token: ScoredToken) -> Likelihood:
-    """What doesn't tell yet is left out, so each figure is a share of the rest."""
+def _token_probability(text: bytes, number: str | None, token: ScoredToken) -> float:
+    """That the model stays on the value here, as a share of all that tells which value it is writing."""
     belief = token.belief
-    masses = {_Verdict.SAME: math.exp(belief.logprob), _Verdict.OPEN: 0.0}
-    legal, best_other = math.exp(belief.legal), 0.0
+    masses = {_Verdict.SAME: math.exp(belief.logprob), _Verdict.OPEN: 0.0, _Verdict.OTHER: 0.0}
     for piece, logprob in belief.rivals:
-        if (verdict := _verdict(text, number, token, piece)) is _Verdict.OTHER:
-            best_other = max(best_other, math.exp(logprob))
-        else:
-            masses[verdict] += math.exp(logprob)
-    other, removed = max(legal - sum(masses.values()), best_other), 1 - legal
-    if belief.blocked:
-        verdict, chance = _verdict(text, number, token, belief.blocked[0]), math.exp(belief.blocked[1])
-        if verdict is _Verdict.OTHER:
-            best_other = max(best_other, chance)
-        else:
-            # Only the likeliest blocked token is known. The others are mostly its twins.
-            masses[verdict] += chance
-            removed = 0.0
+        masses[_verdict(text, number, token, piece)] += math.exp(logprob)
+    unlisted, removed = max(math.exp(belief.legal) - sum(masses.values()), 0), 1 - math.exp(belief.legal)
+    if belief.blocked and (verdict := _verdict(text, number, token, belief.blocked[0])) is not _Verdict.OTHER:
+        masses[verdict] += math.exp(belief.blocked[1])
+        # Only the likeliest blocked token is known. The others are mostly its twins.
+        removed = 0.0
     same = masses[_Verdict.SAME]
-    total = max(same + other + removed, 1e-300)
-    return Likelihood(same / total, 1 - removed / total, max((same - best_other) / total, -1))
+    return same and same / (same + masses[_Verdict.OTHER] + unlisted + removed)
 
 
 def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) -> _Verdict:

@@ -30,13 +30,13 @@ class Observed(NamedTuple):
 
 
 class Signals(NamedTuple):
-    """Plain data, from which `confidence` is computed. The first four figures are those of `Likelihood`."""
+    """Plain data, from which `confidence` is computed. `probability` and `null` are a `Likelihood`."""
 
     kind: Kind
     probability: float
-    support: float
-    margin: float
     null: float
+    share: float | None
+    """For a choice, its probability among the schema's options alone."""
     intervention: str | None
     presence: Presence | None
     """None where the source needn't have the value: a choice, or beside an image."""
@@ -69,6 +69,7 @@ def signals_of(
         Signals(
             value.kind,
             *value.likelihood,
+            value.shares[value.text] if value.shares else None,
             value.intervention and value.intervention.kind,
             presence,
             origin.label if origin else 0.0,
