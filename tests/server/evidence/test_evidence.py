@@ -106,7 +106,35 @@ def test_a_rewritten_value_is_marked_and_no_surer_than_the_model_was(server):
     item = only_item(server, replies, {"type": "string", "format": "date"}, "Value: 3 March 2026.")
     assert (item["value"], item["intervention"]) == ("2026-03-03", "rewritten")
     assert item["span"]["text"] == "3 March 2026" and "“3 March 2026”" in item["reason"]
-    assert item["confidence"] <= item["likelihood"] <= 0.401
+    assert item["confidence"] <= item["likelihood"] == pytest.approx(0.4, abs=0.01)
+
+
+def test_a_rewritten_number_keeps_the_likelihood_of_all_its_spellings(server):
+    replies = {'"$1,200.00"': 0.45, '"$1,200"': 0.25, '"$1,300"': 0.3}
+    item = only_item(server, replies, {"type": "number"}, "Value: $1,200.00")
+    assert (item["value"], item["intervention"], item["span"]["text"]) == (1200, "rewritten", "1,200.00")
+    assert item["likelihood"] == pytest.approx(0.7, abs=0.01)
+
+
+def test_a_choice_that_the_model_was_pushed_into_is_no_surer_than_it_was(server):
+    replies = {'"yet to be settled"': 0.9, '"settled"': 0.09, '"open"': 0.01}
+    item = only_item(server, replies, {"enum": ["settled", "open"]}, "It is yet to be settled.")
+    assert (item["value"], item["intervention"]) == ("settled", "mismatch")
+    assert item["confidence"] == pytest.approx(0.09, abs=0.01) and "yet to be settled" in item["reason"]
+
+
+def test_a_null_of_the_servers_has_the_models_probability_of_null(server):
+    replies = {'"Paris"': 0.9, '"Oslo"': 0.06, "null": 0.04}
+    item = only_item(server, replies, {"type": ["string", "null"], "x-quote": True})
+    assert (item["value"], item["intervention"]) == (None, "nulled")
+    assert item["confidence"] == pytest.approx(0.04, abs=0.005)
+
+
+def test_the_values_of_a_runaway_array_are_marked(server):
+    server.say(json.dumps({"id": 1, "words": ["again"] * 400}))
+    schema = form(id={"type": "integer"}, words={"type": "array", "items": {"type": "string"}})
+    first, *rest = server.choice(response_format=schema, evidence=True, max_tokens=200)["evidence"]
+    assert first["intervention"] is None and {item["intervention"] for item in rest} == {"loop_ended"}
 
 
 def test_a_value_that_the_server_cut_short_has_no_confidence(server):
