@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: serve extract test test-slow test-lowest lint bench gpu gpu-kit
+.PHONY: serve extract tune test test-slow test-lowest lint bench gpu gpu-kit
 
 # make serve ARGS="Qwen/Qwen3-4B --port 9000"
 serve: .venv/.installed
@@ -13,6 +13,11 @@ serve: .venv/.installed
 extract: ARGS ?= examples/invoices --schema examples/invoice.schema.json --output invoices.csv
 extract: .venv/.installed-with-ocr
 	$(BIN)/formwork extract $(ARGS)
+
+# make tune ARGS="--examples labels.csv --schema schema.json --output tuned"
+tune: ARGS ?= --examples examples/order.labels.csv --schema examples/order.schema.json --output tuned --minutes 5
+tune: .venv/.installed-with-tune
+	$(BIN)/formwork tune $(ARGS)
 
 test: .venv/.installed-for-tests
 ifdef ARGS
@@ -65,6 +70,10 @@ gpu-kit: .venv/.installed-for-tests
 	$(PIP) --editable '.[ocr]'
 	touch $@
 
+.venv/.installed-with-tune: .venv/.installed
+	$(PIP) --editable '.[ocr,tune]'
+	touch $@
+
 .venv/.installed-for-tests: .venv/.installed
-	$(PIP) --editable '.[test,cluster,ocr]'
+	$(PIP) --editable '.[test,cluster,ocr,tune]'
 	touch $@

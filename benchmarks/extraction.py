@@ -29,6 +29,7 @@ from benchmarks.launch import MODEL, launch
 from formwork import LLM, Record
 from formwork.server.bench.client import STRUCTURED_TOKENS, BenchOptions, measure
 from formwork.server.bench.workload import Case, load_workload
+from formwork.server.extraction.certification import certify
 from formwork.server.extraction.clients import Client
 from formwork.server.extraction.documents import Document, InputColumns, find_documents
 from formwork.server.extraction.examples import Examples
@@ -89,7 +90,7 @@ def accuracy(
         records = list(llm.extract(texts, schema, instructions, shown, quote, max_tokens=STRUCTURED_TOKENS))
 
     scorer = _score(labels, records)
-    threshold = scorer.threshold(0.9)
+    threshold = certify(scorer.outcomes, 0.9)
     figures = {
         "workload": workload.stem,
         "rows": len(cases),

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from functools import partial
 
 from formwork.engine.events import Delta, Event, Usage
 from formwork.engine.request import Request
@@ -12,6 +13,7 @@ from formwork.server.errors import as_api_error
 from formwork.server.evidence.recorder import EvidenceRecorder
 from formwork.server.observability.logs import note
 from formwork.server.observability.metrics import Metrics
+from formwork.server.tuned.reply import TunedReply
 from formwork.server.updates import ChoiceReader, Update
 
 _MANY_TOKENS = 256
@@ -38,6 +40,8 @@ class Generation:
         if translator.body.evidence:
             source_message = translator.source_message()
             self.recorders = [EvidenceRecorder(request, source_message) for request in by_choice]
+        pieces, task = translator.context.engine.vocabulary.pieces, translator.tuned
+        self._tuned = [TunedReply(task, pieces) for _ in by_choice] if task else []
         self._last_token_times: dict[int, float] = {}
         self._usages: list[Usage] = []
         """In the order of the choices, once all have ended."""
@@ -70,6 +74,14 @@ class Generation:
             update = self._readers[event.choice].read(event)
             if self.recorders:
                 await self._record(event, update)
+            if self._tuned:
+                revise = partial(
+                    self._tuned[event.choice].revise, update, self.translator.evidence.get(event.choice)
+                )
+                if update.finish and self.recorders:
+                    await asyncio.to_thread(revise)
+                else:
+                    revise()
             if isinstance(event, Delta):
                 self._time_tokens(event)
             else:

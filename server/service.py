@@ -29,6 +29,7 @@ from formwork.server.offload import WorkerThread
 from formwork.server.prompts.prompter import Prompter
 from formwork.server.submission import Submission
 from formwork.server.tenants import for_tenant
+from formwork.server.tuned.adapter import load_tuned
 
 if TYPE_CHECKING:
     from formwork.engine.front import EngineFront
@@ -52,12 +53,12 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)
-        self.context = Context(
-            name, engine, prompter, Store(instance), {"on": True, "off": False}.get(thinking)
-        )
+        thinks, tuned = {"on": True, "off": False}.get(thinking), load_tuned(engine.options.adapters)
+        self.context = Context(name, engine, prompter, Store(instance), thinks, tuned)
         self._large = WorkerThread("large requests")
         self._checks = WorkerThread("grammar checks")
         self._files = FileReader(vision=engine.vision is not None)
+        self._heads = WorkerThread("choices")
         self._started = int(time.time())
 
     def close(self) -> None:
@@ -65,6 +66,7 @@ class Service:
         self._large.close()
         self._checks.close()
         self._files.close()
+        self._heads.close()
 
     async def answer(self, path: str, body: bytes) -> Json:
         """The unstreamed reply of a generating route."""
@@ -171,6 +173,8 @@ class Service:
             size += sum(map(size_of, translator.readings.values()))
         requests = await self._large.run_if_large(size, translator.requests)
         requests = [for_tenant(request, tenant) for request in requests]
+        if (task := translator.tuned) and task.adapter.classifier:
+            requests = [await self._heads.run(partial(task.chosen_by_head, requests[0]))]
         if urls := translator.image_urls:
             requests = [await attach_images(self.engine.vision, requests[0], urls, field_names["prompt"])]
         return translator, requests

@@ -3,14 +3,18 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
+from formwork.server.manifest import read_manifest, require_manifest
 
 ENV_PREFIX = "FORMWORK_"
+TUNED = "tuned"
+"""The name of the adapter that `extract --tuned` and `LLM(tuned=...)` load."""
 _VLLM_NAMES = {
     "served_model_name": "served_name",
     "max_model_len": "max_context",
@@ -56,6 +60,23 @@ class EngineSettings(BaseSettings, EngineOptions):
         if isinstance(value, Mapping):
             return [f"{name}={path}" for name, path in value.items()]
         return [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _take_tuned_base(self) -> Self:
+        """Unless a model is named, it is the one that the first tuned adapter was trained on."""
+        try:
+            manifests = [manifest for path in self.adapters.values() if (manifest := read_manifest(path))]
+        except ModelRefused as error:
+            raise ValueError(str(error)) from None
+        if manifests and "model" not in self.model_fields_set:
+            vars(self).update(model=manifests[0].model, revision=self.revision or manifests[0].revision)
+        return self
+
+    def with_tuned(self, folder: str | os.PathLike[str]) -> Self:
+        """These settings with a tuned folder as the adapter `TUNED`. Raises `ModelRefused`."""
+        require_manifest(Path(folder))
+        given = self.model_dump(exclude_unset=True)
+        return type(self)(**given | {"lora": [*self.lora, f"{TUNED}={os.fspath(folder)}"]})
 
     def engine_options(self) -> EngineOptions:
         """Those that were not given stay unset, since a default may follow the device."""

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from formwork.engine.events import Usage
 from formwork.engine.request import Request
+from formwork.grammar.constraints import JsonSchema
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.files import Readings, Source, files_of, require_readable, unread, with_files_shown
 from formwork.server.api.options import GenerationBody
@@ -20,6 +21,7 @@ from formwork.server.media import require_vision
 from formwork.server.media.files import InlineFile
 from formwork.server.prompts.billing import without_billing_header
 from formwork.server.prompts.prompter import Prompter
+from formwork.server.tuned.adapter import TunedAdapter, TunedTask, prompt_tokens
 from formwork.server.updates import Update
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Context:
     store: Store
     thinking: bool | None = None
     """Whether a model thinks where a request doesn't say. None leaves it to the model."""
+    tuned: Mapping[str, TunedAdapter] = field(default_factory=dict)
 
     def adapter(self, model: str) -> int | None:
         names = list(self.engine.options.adapters)
@@ -75,6 +78,8 @@ class Translator(ABC, Generic[Body]):
         """The requests as the engine got them. They are set before the reply starts."""
         self.evidence: dict[int, list[Json]] = {}
         """Each choice's, set before its last update."""
+        self.tuned: TunedTask | None = None
+        """What was last rendered, if it is a tuned adapter's own task."""
 
     def source_message(self) -> int | None:
         """The index, in the body's own list, of the message that is the request's source."""
@@ -98,6 +103,8 @@ class Translator(ABC, Generic[Body]):
     def requests(self) -> list[Request]:
         """One for each prompt."""
         defaults = self.context.engine.generation_config
+        if self.body.model in self.context.tuned:
+            defaults = {}
         unset = {name: value for name, value in defaults.items() if name not in self.body.model_fields_set}
         return [
             replace(
@@ -123,7 +130,7 @@ class Translator(ABC, Generic[Body]):
         self.image_urls = [image["url"] for message in messages for image in message.get("images", ())]
         if self.image_urls:
             require_vision(self.context.engine.vision, body.PROMPT_FIELD)
-        request = body.conversation_request(
+        request = self._tuned_request(messages, logprobs) or body.conversation_request(
             messages, self.answer, self.context.prompter, self.context.thinking, logprobs
         )
         return replace(request, source=self.source.text)
@@ -167,6 +174,21 @@ class Translator(ABC, Generic[Body]):
     @abstractmethod
     def whole(self, choices: list[Update], usages: list[Usage]) -> Json:
         """The unstreamed reply, from each choice's updates folded into one."""
+
+    def _tuned_request(self, messages: list[Json], logprobs: int | None) -> Request | None:
+        body, adapter, answer = self.body, self.context.tuned.get(self.body.model), self.answer
+        assert isinstance(body, ConversationBody)
+        if not (adapter and answer and isinstance(answer.constraint, JsonSchema)) or body.has_tools():
+            return None
+        self.tuned = task = adapter.task(messages, answer.constraint, answer.field)
+        if task is None:
+            return None
+        prompter = self.context.prompter
+        prompt = prompt_tokens(prompter, adapter.manifest.prompt, task.text, body.PROMPT_FIELD)
+        request = replace(
+            body.engine_request(prompt, task.constraint, logprobs), leading_space=prompter.leading_space
+        )
+        return task.adjusted(request, "temperature" in body.model_fields_set)
 
     def _truncated(self, request: Request) -> Request:
         kept = self.body.truncate_prompt_tokens

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from formwork.engine.errors import ModelRefused
 from formwork.server.cli.flags import json_object, with_settings
 from formwork.server.cli.terminal import (
     FOUND_FAULTS,
@@ -21,7 +22,7 @@ from formwork.server.cli.terminal import (
     say,
 )
 from formwork.server.extraction.records import ExtractionError, Record
-from formwork.server.settings import EngineSettings
+from formwork.server.settings import TUNED, EngineSettings
 
 if TYPE_CHECKING:
     from formwork.server.extraction.clients import Client, Server
@@ -55,10 +56,15 @@ Password = Annotated[str | None, Option(help="Opens encrypted PDFs.")]
 def extract(
     settings: EngineSettings,
     inputs: Inputs,
-    schema: Annotated[str, Option(metavar="FILE|module:Class", help="A JSON Schema, or a Pydantic class.")],
     output: Annotated[
         Path, Option("--output", "-o", metavar="OUT", dir_okay=False, help="A .jsonl, .csv or .xlsx file.")
     ],
+    schema: Annotated[
+        str | None, Option(metavar="FILE|module:Class", help="A JSON Schema, or a Pydantic class.")
+    ] = None,
+    tuned: Annotated[
+        Path | None, Option(metavar="DIR", help="A folder from `formwork tune`: its model and its schema.")
+    ] = None,
     instructions: Instructions = None,
     column: TextColumns = None,
     id_column: IdColumn = None,
@@ -98,7 +104,7 @@ def extract(
     from formwork.server.extraction.clients import Server
     from formwork.server.extraction.documents import InputColumns, find_documents
     from formwork.server.extraction.examples import Examples
-    from formwork.server.extraction.extractor import Task
+    from formwork.server.extraction.extractor import Task, task_schema
     from formwork.server.extraction.job import Job
     from formwork.server.extraction.labelled import read_labelled
     from formwork.server.extraction.labelled_texts import with_texts
@@ -106,11 +112,14 @@ def extract(
     from formwork.server.extraction.output.publishing import Output
     from formwork.server.extraction.run_key import run_key
     from formwork.server.extraction.saved import SavedRun
-    from formwork.server.extraction.schema import RecordSchema
     from formwork.server.extraction.scoring import Scorer
 
-    own_files = [path for path in (Path(schema), examples, labels) if path]
-    if output.resolve() in {path.resolve() for path in (Path(schema), *map(Path, inputs))}:
+    if not (schema or tuned):
+        give_up("give --schema, or --tuned")
+    if tuned and url and "model" not in settings.model_fields_set:
+        give_up("with --url and --tuned, --model must give the name under which the server has that adapter")
+    own_files = [Path(path) for path in (schema, examples, labels) if path]
+    if output.resolve() in {Path(path).resolve() for path in (schema, *inputs) if path}:
         give_up("the output must not be one of the files that are read")
     fields = json_object(extra, "--extra") | ({"max_tokens": max_tokens} if max_tokens else {})
     if settings.thinking == "on":
@@ -120,8 +129,10 @@ def extract(
         fields = {"model": settings.model} | fields
     columns = InputColumns(column or ["text"], id_column, keep or [])
     try:
-        record_schema = RecordSchema(schema)
-        target = Output(output, record_schema, columns.kept, reviewed=False)
+        if tuned and not url:
+            settings, fields = settings.with_tuned(tuned), fields | {"model": TUNED}
+        record_schema = task_schema(schema, tuned, instructions, examples is not None)
+        target = Output(output, record_schema, columns.kept, reviewed=tuned is not None)
         own_files += [
             *target.files,
             *(each for path in own_files for each in list_files(path, record_schema)),
@@ -152,7 +163,7 @@ def extract(
             except ExtractionError as error:
                 kept = f". Finished records are kept. {RESUME}" if job.tally.written else ""
                 give_up(f"{str(error).rstrip('.')}{kept}")
-    except ExtractionError as error:
+    except (ExtractionError, ModelRefused) as error:
         give_up(error)
 
     if edits:

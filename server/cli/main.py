@@ -11,6 +11,7 @@ from formwork.server.cli.cluster import cluster
 from formwork.server.cli.extract import extract
 from formwork.server.cli.read import read
 from formwork.server.cli.serve import serve
+from formwork.server.cli.tune import tune
 from formwork.version import VERSION
 
 app = typer.Typer(
@@ -27,6 +28,7 @@ app.command()(cluster)
 app.command()(batch)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(extract)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(read)
+app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(tune)
 app.command()(check)
 app.command(context_settings={"auto_envvar_prefix": "FORMWORK"})(bench)
 

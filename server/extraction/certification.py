@@ -8,7 +8,7 @@ seen, from the surest down, and the fallback procedure shares the risk among the
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -22,9 +22,11 @@ _STARTS = (0.1, 0.3, 0.6)
 class Outcome(NamedTuple):
     """A value whose label is known."""
 
-    document: Hashable
+    document: int
     confidence: float
     right: bool
+    place: tuple[str | int, ...] = ()
+    """Its keys in the record."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,12 @@ def documents_needed(outcomes: Sequence[Outcome], precision: float) -> int | Non
 
 def _candidates(outcomes: Sequence[Outcome]) -> Iterator[_Candidate]:
     """One for each distinct confidence, the highest first."""
-    sizes: Counter[Hashable] = Counter()
-    errors: Counter[Hashable] = Counter()
+    sizes: Counter[int] = Counter()
+    errors: Counter[int] = Counter()
     passing = wrong = size_squares = error_squares = products = 0
     ordered = sorted(outcomes, key=lambda each: -each.confidence)
     for confidence, tied in groupby(ordered, key=lambda each: each.confidence):
-        for document, _, right in tied:
+        for document, _, right, _ in tied:
             size, error = sizes[document], errors[document]
             sizes[document], errors[document] = size + 1, error + (not right)
             passing, wrong = passing + 1, wrong + (not right)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from formwork.server.batch.concurrency import answer_patiently
@@ -20,7 +21,8 @@ from formwork.server.extraction.examples import Examples
 from formwork.server.extraction.merge import Reading, has_unplaced_items, merge
 from formwork.server.extraction.parts import Part
 from formwork.server.extraction.records import ExtractionError, FieldEvidence, Passage, Record
-from formwork.server.extraction.schema import RecordSchema
+from formwork.server.extraction.schema import RecordSchema, SchemaSource
+from formwork.server.manifest import require_manifest
 
 DEFAULT_INSTRUCTIONS = "Extract the information from the document. Answer in JSON."
 MAX_TOKENS = 2048
@@ -32,12 +34,6 @@ _CHARACTERS_PER_TOKEN = 8
 _OWN_FIELDS = {"messages", "response_format", "evidence", "n", "stream", "tools", "on_length"}
 _THINKING_FIELDS = {"enable_thinking", "reasoning_effort", "thinking_budget", "thinking_token_budget"}
 _SHOWN_CHARACTERS = 80
-_REASONS = {
-    "rewritten": "rewritten: the model wrote {}, which is the same value in another form",
-    "mismatch": "mismatch: the model first wrote {}, which the schema does not allow",
-    "nulled": "nulled: the model wrote {}, which is not in the document",
-    "loop_ended": "loop_ended: the model kept repeating {}, so the list was ended",
-}
 
 
 @dataclass(frozen=True)
@@ -65,6 +61,22 @@ class Task:
         described = [self.schema.definition, self.instructions, examples, self.quote, fields]
         described += [self.locale] if self.locale else []
         return hashlib.sha256(json.dumps(described).encode()).digest()
+
+
+def task_schema(
+    schema: SchemaSource | None, tuned: Path | None, instructions: str | None, has_examples: bool
+) -> RecordSchema:
+    """The given schema, or else the tuned folder's."""
+    if tuned is None:
+        if schema is None:
+            raise ExtractionError("a schema is needed, or a tuned folder")
+        return RecordSchema(schema)
+    manifest = require_manifest(tuned)
+    if has_examples or instructions not in (None, manifest.instructions):
+        raise ExtractionError(
+            "a tuned model reads no instructions or examples: leave them out, or tune it again"
+        )
+    return RecordSchema(manifest.record_schema if schema is None else schema)
 
 
 class Extractor:
@@ -178,7 +190,9 @@ class Extractor:
 def _reading(part: Part, choice: Json) -> Reading:
     if "evidence" not in choice:
         raise ExtractionError("the server gives no `evidence`: it must be a recent Formwork")
-    reasons = {each["pointer"]: _reason(each) for each in choice.get("interventions") or ()}
+    reasons = {
+        each["pointer"]: (each["kind"], each.get("reason")) for each in choice.get("interventions") or ()
+    }
     evidence = []
     for item in choice["evidence"]:
         if span := item["span"]:
@@ -190,12 +204,6 @@ def _reading(part: Part, choice: Json) -> Reading:
         if touched := [each for each in evidence if f"{each.pointer}/".startswith(f"{pointer}/")]:
             touched[-1].intervention, touched[-1].reason = reason
     return Reading(json.loads(choice["message"]["content"]), evidence)
-
-
-def _reason(intervention: Json) -> tuple[str, str]:
-    kind, original = intervention["kind"], intervention.get("original") or ""
-    shown = original if len(original) <= _SHOWN_CHARACTERS else f"{original[:_SHOWN_CHARACTERS]}…"
-    return kind, _REASONS.get(kind, kind).format(shown)
 
 
 def _place(passage: Passage, content: Content) -> None:

@@ -52,6 +52,8 @@ class FieldEvidence(BaseModel):
     """The intervention in a sentence."""
     review: bool | None = _if_given()
     """With a tuned model: false if the value passes its certified threshold."""
+    signals: dict[str, float] | None = _if_given()
+    """What `formwork tune` calibrates. Only an adapter that is not calibrated yet gives them."""
 
 
 class Record(BaseModel, Generic[Value]):

@@ -5,7 +5,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ class Column:
     """Its cells hold strings as they are. Other cells hold JSON."""
     is_date: bool = False
     is_number: bool = False
+    options: tuple[Any, ...] = field(default=(), compare=False)
+    """For an enum or a boolean, its values and null. The schema may rule out some."""
     items: tuple["Column", ...] = ()
     """For a list of objects, the columns of the table in which each item is a row."""
 
@@ -114,6 +116,8 @@ class RecordSchema:
 
     def _column(self, node: dict[str, Any], keys: tuple[str, ...], enclosing: tuple[int, ...]) -> Column:
         types = {*([kind] if isinstance(kind := node.get("type", ()), str) else kind)} - {"null"}
+        listed = node.get("enum", (True, False) if types == {"boolean"} else ())
+        options = [option for option in listed if not isinstance(option, dict | list)]
         items: tuple[Column, ...] = ()
         if types == {"array"} and "prefixItems" not in node and id(node) not in enclosing:
             items = tuple(self._columns(node.get("items", {}), (), (*enclosing, id(node))))
@@ -122,6 +126,7 @@ class RecordSchema:
             self._admits_text(node),
             is_date=types == {"string"} and node.get("format") == "date",
             is_number=bool(types) and types <= {"number", "integer"},
+            options=(*dict.fromkeys([*options, None]),) if options else (),
             items=items if all(item.keys for item in items) else (),
         )
 

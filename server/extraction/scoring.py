@@ -91,26 +91,25 @@ class Scorer:
         if (label := self.labels.find(document)) is None:
             return
         misses = len(self.misses)
-        self.documents += 1
         self.texts.add(document.text)
         given, expected = defaultdict(list), defaultdict(list)
         for field, place, value in _values(record.value):
             # A field that no label has is not scored.
             if not field or field[0] in self.labelled_keys:
-                given[field].append((value, _confidence(record, place)))
+                given[field].append((value, place))
         for field, _, value in _values(label.expected):
             expected[field].append(value)
         for field in expected | given:
             self._score(record, field, given[field], expected[field])
         self.right_documents += len(self.misses) == misses
+        self.documents += 1
 
-    def _score(
-        self, record: Record, field: Keys, given: list[tuple[str, float]], expected: list[str]
-    ) -> None:
+    def _score(self, record: Record, field: Keys, given: list[tuple[str, Keys]], expected: list[str]) -> None:
         name = ".".join(map(str, field)) or "value"
         counts, extra = self.fields[name], []
-        for value, confidence in given:
-            self.outcomes.append(Outcome(self.documents, confidence, value in expected))
+        for value, place in given:
+            confidence = _confidence(record, place)
+            self.outcomes.append(Outcome(self.documents, confidence, value in expected, place))
             if value in expected:
                 expected.remove(value)
                 counts.right += 1

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from formwork.server.body import Json
 from formwork.server.extraction.records import Record
-from formwork.server.library.base import BaseLLM, Messages, extraction_task
+from formwork.server.library.base import BaseLLM, Messages
 from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, Parsed
 from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, input_columns
 
@@ -24,7 +24,7 @@ class AsyncLLM(BaseLLM):
 
     async def close(self) -> None:
         """Frees the model's memory, threads and processes."""
-        await asyncio.to_thread(self._session.close)
+        await asyncio.to_thread(self._close)
 
     async def chat(
         self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
@@ -101,11 +101,12 @@ class AsyncLLM(BaseLLM):
     async def extract(
         self,
         inputs: Inputs,
-        schema: type[Parsed] | Json | AnyPath,
+        schema: type[Parsed] | Json | AnyPath | None = None,
         instructions: str | None = None,
         examples: ExampleRows | None = None,
         quote: bool = False,
         *,
+        tuned: AnyPath | None = None,
         shots: int | None = None,
         column: str | Sequence[str] = "text",
         id_column: str | None = None,
@@ -117,11 +118,9 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[Record[Parsed], None]:
         """As `LLM.extract`, for `async for`."""
         columns = input_columns(column, id_column, keep)
-        task = await asyncio.to_thread(
-            extraction_task, schema, instructions, examples, shots, quote, columns, locale, password, fields
-        )
-        await self._load()
-        with closing(self._start_extraction(inputs, task, columns, progress)) as futures:
+        given = schema, tuned, instructions, examples, shots, quote, columns, locale, password, fields
+        session, task = await asyncio.to_thread(self._prepare_extraction, *given)
+        with closing(self._start_extraction(session, task, inputs, columns, progress)) as futures:
             for future in futures:
                 yield await asyncio.wrap_future(future)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,13 +20,13 @@ from formwork.server.clientside import CHAT, strict_format
 from formwork.server.extraction.clients import Client
 from formwork.server.extraction.documents import Document, InputColumns
 from formwork.server.extraction.examples import Examples
-from formwork.server.extraction.extractor import READ_AHEAD, Extractor, Task
+from formwork.server.extraction.extractor import READ_AHEAD, Extractor, Task, task_schema
 from formwork.server.extraction.records import Record
-from formwork.server.extraction.schema import RecordSchema, SchemaSource
+from formwork.server.extraction.schema import SchemaSource
 from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, read_completion
 from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, documents_of, examples_of
 from formwork.server.library.session import Session
-from formwork.server.settings import EngineSettings
+from formwork.server.settings import TUNED, EngineSettings
 
 Messages = str | Sequence[Mapping[str, Any] | BaseModel]
 """A conversation in Chat's shape, or the text of one user message."""
@@ -36,16 +36,54 @@ _QUIET_SECONDS = 2
 
 
 class BaseLLM:
-    def __init__(self, model: AnyPath | None = None, **flags: Any) -> None:
+    def __init__(self, model: AnyPath | None = None, *, tuned: AnyPath | None = None, **flags: Any) -> None:
         if unknown := flags.keys() - EngineSettings.model_fields.keys():
-            known = ", ".join(sorted(EngineSettings.model_fields))
+            known = ", ".join(sorted(["tuned", *EngineSettings.model_fields]))
             raise TypeError(f"{min(unknown)!r} is not an option. The options are {known}.")
-        self._session = Session(EngineSettings(**flags if model is None else flags | {"model": model}))
+        settings = EngineSettings(**flags if model is None else flags | {"model": model})
+        self._tuned = None if tuned is None else Path(tuned).resolve()
+        self._defaults: Json = {"model": TUNED} if self._tuned else {}
+        self._session = Session(settings.with_tuned(self._tuned) if self._tuned else settings)
+        self._sessions = {self._tuned: self._session}
+        """By the tuned folder that each serves."""
         # Not `close`, since the garbage collector may run on a thread that it would wait for.
-        weakref.finalize(self, self._session.stop)
+        weakref.finalize(self, _each, Session.stop, self._sessions)
+
+    def _close(self) -> None:
+        _each(Session.close, self._sessions)
+
+    def _prepare_extraction(
+        self,
+        schema: SchemaSource | None,
+        tuned: AnyPath | None,
+        instructions: str | None,
+        examples: ExampleRows | None,
+        shots: int | None,
+        quote: bool,
+        columns: InputColumns,
+        locale: str | None,
+        password: str | None,
+        fields: Json,
+    ) -> tuple[Session, Task]:
+        """It reads files, and may load a model: a tuned folder has its own base."""
+        folder = self._tuned if tuned is None else Path(tuned).resolve()
+        record_schema = task_schema(schema, folder, instructions, examples is not None)
+        rows = None if examples is None else examples_of(examples, record_schema, columns, locale, password)
+        shown = None if rows is None else Examples(rows, record_schema, shots)
+        settings = self._session.settings
+        if folder and folder not in self._sessions:
+            self._sessions[folder] = Session(EngineSettings(device=settings.device).with_tuned(folder))
+        defaults = (
+            {"model": TUNED} if folder else {"enable_thinking": True} if settings.thinking == "on" else {}
+        )
+        task = Task(record_schema, instructions, shown, quote, defaults | fields, password, locale)
+        (session := self._sessions[folder]).start()
+        return session, task
 
     def _start_chat(self, messages: Messages, response_format: Any, fields: Json) -> Future[ChatCompletion]:
-        return self._session.submit(self._chat(_body(messages, response_format, fields), response_format))
+        return self._session.submit(
+            self._chat(_body(messages, response_format, self._defaults | fields), response_format)
+        )
 
     def _start_batch(
         self, conversations: Iterable[Messages], response_format: Any, fields: Json, progress: bool
@@ -53,7 +91,7 @@ class BaseLLM:
         if isinstance(conversations, str):
             raise TypeError("chat_batch takes a list of conversations. For one, use chat.")
         running = asyncio.Semaphore(self._session.max_running)
-        shared = _body([], response_format, fields)
+        shared = _body([], response_format, self._defaults | fields)
 
         async def chat(index: int, messages: Messages) -> ChatCompletion:
             async with running:
@@ -70,18 +108,17 @@ class BaseLLM:
         self, messages: Messages, response_format: Any, fields: Json, put: Callable[[Any], object]
     ) -> Future[None]:
         """`put` gets each chunk, on the engine's thread, and then None."""
-        body = json.dumps(_body(messages, response_format, fields) | {"stream": True}).encode()
+        body = json.dumps(
+            _body(messages, response_format, self._defaults | fields) | {"stream": True}
+        ).encode()
         stream = self._session.stream(CHAT, body, lambda event: put(ChatCompletionChunk(**event)))
         future = self._session.submit(stream)
         future.add_done_callback(lambda _: put(None))
         return future
 
     def _start_extraction(
-        self, inputs: Inputs, task: Task, columns: InputColumns, progress: bool
+        self, session: Session, task: Task, inputs: Inputs, columns: InputColumns, progress: bool
     ) -> Generator[Future[Record], None, None]:
-        session = self._session
-        if session.settings.thinking == "on":
-            task = replace(task, fields={"enable_thinking": True} | task.fields)
         extractor = Extractor(
             task, Client(session.answer, session.context, session.vision), session.max_running
         )
@@ -112,24 +149,9 @@ class BaseLLM:
                 bar.update()
 
 
-def extraction_task(
-    schema: SchemaSource,
-    instructions: str | None,
-    examples: ExampleRows | None,
-    shots: int | None,
-    quote: bool,
-    columns: InputColumns,
-    locale: str | None,
-    password: str | None,
-    fields: Json,
-) -> Task:
-    record_schema = RecordSchema(schema)
-    shown = (
-        None
-        if examples is None
-        else Examples(examples_of(examples, record_schema, columns, locale, password), record_schema, shots)
-    )
-    return Task(record_schema, instructions, shown, quote, fields, password, locale)
+def _each(act: Callable[[Session], None], sessions: dict[Path | None, Session]) -> None:
+    for session in sessions.values():
+        act(session)
 
 
 def _body(messages: Messages, response_format: Any, fields: Json) -> Json:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from formwork.server.body import Json
 from formwork.server.extraction.records import Record
-from formwork.server.library.base import BaseLLM, Messages, extraction_task
+from formwork.server.library.base import BaseLLM, Messages
 from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, Parsed
 from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, input_columns
 
@@ -15,9 +15,12 @@ from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, input_c
 class LLM(BaseLLM):
     """A model in this process. Any thread may call it, also one in which an event loop is running."""
 
-    def __init__(self, model: AnyPath | None = None, **flags: Any) -> None:
-        """Loads the model, or raises `ModelRefused`. `flags` are those of `formwork serve` for a model."""
-        super().__init__(model, **flags)
+    def __init__(self, model: AnyPath | None = None, *, tuned: AnyPath | None = None, **flags: Any) -> None:
+        """Loads the model, or raises `ModelRefused`. `flags` are those of `formwork serve` for a model.
+
+        `tuned` is a folder from `formwork tune`, whose adapter then answers every request.
+        """
+        super().__init__(model, tuned=tuned, **flags)
         self._session.start()
 
     def __enter__(self) -> Self:
@@ -28,7 +31,7 @@ class LLM(BaseLLM):
 
     def close(self) -> None:
         """Frees the model's memory, threads and processes."""
-        self._session.close()
+        self._close()
 
     def chat(
         self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
@@ -97,11 +100,12 @@ class LLM(BaseLLM):
     def extract(
         self,
         inputs: Inputs,
-        schema: type[Parsed] | Json | AnyPath,
+        schema: type[Parsed] | Json | AnyPath | None = None,
         instructions: str | None = None,
         examples: ExampleRows | None = None,
         quote: bool = False,
         *,
+        tuned: AnyPath | None = None,
         shots: int | None = None,
         column: str | Sequence[str] = "text",
         id_column: str | None = None,
@@ -117,9 +121,9 @@ class LLM(BaseLLM):
         `examples` is a file, or `{"text", "expected"}` rows. `fields` go into each chat request.
         """
         columns = input_columns(column, id_column, keep)
-        task = extraction_task(
-            schema, instructions, examples, shots, quote, columns, locale, password, fields
+        session, task = self._prepare_extraction(
+            schema, tuned, instructions, examples, shots, quote, columns, locale, password, fields
         )
-        with closing(self._start_extraction(inputs, task, columns, progress)) as futures:
+        with closing(self._start_extraction(session, task, inputs, columns, progress)) as futures:
             for future in futures:
                 yield future.result()

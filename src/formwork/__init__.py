@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, ParseError
     from formwork.server.library.llm import LLM
     from formwork.server.library.quote import Quote
+    from formwork.server.tuning.tune import tune
 
 __all__ = [
     "LLM",
@@ -26,6 +27,7 @@ __all__ = [
     "Quote",
     "Record",
     "__version__",
+    "tune",
 ]
 
 # Each is imported on first use, since every subpackage and compile worker imports this file.
@@ -40,6 +42,7 @@ _MODULES = {
     "ParseError": "server.library.completions",
     "Quote": "server.library.quote",
     "Record": "server.extraction.records",
+    "tune": "server.tuning.tune",
 }
 
 if not TYPE_CHECKING:

@@ -1,0 +1,85 @@
+"""`formwork.json`, the file that makes a PEFT adapter's folder a tuned one. docs/tuning.md has its format."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from formwork.engine.errors import ModelRefused
+
+MANIFEST = "formwork.json"
+FORMAT = 1
+
+
+class Calibration(BaseModel):
+    """A logistic model that turns a value's signals into its chance of being right."""
+
+    bias: float
+    weights: dict[str, float]
+    threshold: float | None = None
+    """The confidence from which on values need no review. None if none could be certified."""
+
+    def confidence(self, signals: Mapping[str, float]) -> float:
+        score = self.bias + sum(self.weights.get(name, 0) * value for name, value in signals.items())
+        return round(0.5 + math.tanh(score / 2) / 2, 4)
+
+    def needs_review(self, confidence: float) -> bool:
+        return self.threshold is None or confidence < self.threshold
+
+
+class Head(BaseModel):
+    """A linear classifier over a sentence encoder, which answers in place of the adapter."""
+
+    encoder: str
+    revision: str | None
+    answers: list[Any]
+    """The whole reply for each row of the classifier's weights."""
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    model: str
+    revision: str | None = None
+    record_schema: dict[str, Any]
+    instructions: str | None = None
+    prompt: str
+    """The system message that the adapter was trained with."""
+    locale: str | None = None
+    quote: bool = False
+    head: Head | None = None
+    precision: float
+    values: Calibration | None = None
+    nulls: Calibration | None = None
+    training: dict[str, int] = {}
+    """The seed, the steps and the rows, for the record."""
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def read_manifest(folder: str | Path) -> Manifest | None:
+    """None if the folder is not a tuned one. Raises `ModelRefused` if it is damaged or too new."""
+    if not (path := Path(folder).expanduser() / MANIFEST).is_file():
+        return None
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if _Versioned.model_validate_json(text).format > FORMAT:
+            raise ModelRefused(f"{folder} was tuned by a later release of Formwork: upgrade.")
+        return Manifest.model_validate_json(text)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise ModelRefused(f"{path} is damaged: {'.'.join(map(str, error['loc']))} {error['msg']}.") from None
+    except (OSError, UnicodeError) as error:
+        raise ModelRefused(f"{path} can't be read: {error}.") from None
+
+
+def require_manifest(folder: str | Path) -> Manifest:
+    if (manifest := read_manifest(folder)) is None:
+        raise ModelRefused(f"{folder} is not a folder that `formwork tune` wrote: it has no {MANIFEST}.")
+    return manifest

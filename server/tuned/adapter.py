@@ -1,0 +1,111 @@
+"""A tuned adapter as the server holds it, and what it makes of a request that names it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jsonschema_rs
+
+from formwork.engine.request import Request
+from formwork.grammar.constraints import JsonSchema
+from formwork.server.body import Json
+from formwork.server.errors import ApiError
+from formwork.server.manifest import Manifest, read_manifest
+from formwork.server.prompts.prompter import Conversation, Prompter
+from formwork.server.prompts.thinking import ThinkingWish
+from formwork.server.tuned.short_form import ShortForm
+from formwork.server.tuned.signals import ALTERNATIVES
+
+if TYPE_CHECKING:
+    from formwork.server.tuned.head import Classifier
+
+
+def prompt_tokens(prompter: Prompter, system: str, text: str, field: str = "messages") -> list[int]:
+    """A tuned adapter's prompt for one document. Training and serving both take it from here."""
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    return prompter.render(Conversation(messages, thinking=ThinkingWish(enabled=False)), field).tokens
+
+
+class TunedAdapter:
+    def __init__(self, name: str, manifest: Manifest, folder: Path) -> None:
+        self.name = name
+        self.manifest = manifest
+        self.form = ShortForm(manifest.record_schema)
+        self.classifier: Classifier | None = None
+        if manifest.head:
+            from formwork.server.tuned import head
+
+            self.classifier = head.Classifier(manifest.head, folder)
+
+    def task(self, messages: list[Json], schema: JsonSchema, field: str) -> "TunedTask | None":
+        """None for a conversation that is not one document of text: the adapter is then a plain one."""
+        turns = [message for message in messages if message["role"] != "system"]
+        if [message["role"] for message in turns] != ["user"] or turns[0].get("images"):
+            return None
+        try:
+            form = _short_form(schema.text)
+        except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError, ValueError) as error:
+            raise ApiError(f"`{field}` is not a valid schema: {str(error).splitlines()[0]}", field) from None
+        if (place := self.form.differs_at(form)) is not None:
+            raise ApiError(
+                f"The adapter {self.name} was tuned for another schema: they differ at {json.dumps(place)}. "
+                "Send that one, which is `record_schema` in its formwork.json, or name another model.",
+                field,
+            )
+        return TunedTask(self, form, schema, turns[0]["content"])
+
+
+@dataclass
+class TunedTask:
+    """One request's document and schema."""
+
+    adapter: TunedAdapter
+    form: ShortForm
+    schema: JsonSchema
+    text: str
+    probabilities: list[float] = field(default_factory=list)
+    """Of each of a head's answers, once it has chosen."""
+    listed: int | None = None
+    """How many alternatives the request itself asked for beside each logprob."""
+
+    @property
+    def constraint(self) -> JsonSchema:
+        short = json.dumps(self.form.schema, ensure_ascii=False, separators=(",", ":"))
+        return JsonSchema(
+            short, strict=True, whitespace="compact", quote=self.schema.quote or self.adapter.manifest.quote
+        )
+
+    def adjusted(self, request: Request, has_temperature: bool) -> Request:
+        """The request as it was when the adapter was calibrated, where it doesn't say otherwise."""
+        sampling, self.listed = request.sampling, request.sampling.logprobs
+        if request.evidence:
+            sampling = replace(sampling, logprobs=max(self.listed or 0, ALTERNATIVES))
+        if not has_temperature:
+            sampling = replace(sampling, temperature=0)
+        return replace(request, sampling=sampling, locale=request.locale or self.adapter.manifest.locale)
+
+    def chosen_by_head(self, request: Request) -> Request:
+        """The request with the head's answer as its only legal reply. It blocks while the encoder runs."""
+        assert self.adapter.classifier
+        self.probabilities = self.adapter.classifier.probabilities(self.text)
+        answer = self.adapter.classifier.answers[self.probabilities.index(max(self.probabilities))]
+        return replace(request, constraint=JsonSchema(json.dumps({"const": answer}), whitespace="compact"))
+
+
+def load_tuned(adapters: Mapping[str, str]) -> dict[str, TunedAdapter]:
+    """Those of an engine's adapters that `formwork tune` wrote, by name."""
+    return {
+        name: TunedAdapter(name, manifest, Path(path).expanduser())
+        for name, path in adapters.items()
+        if (manifest := read_manifest(path))
+    }
+
+
+@lru_cache(maxsize=16)
+def _short_form(schema_text: str) -> ShortForm:
+    schema = json.loads(schema_text)
+    jsonschema_rs.validator_for(schema, offline=True)
+    return ShortForm(schema)

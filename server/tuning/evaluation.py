@@ -1,0 +1,84 @@
+"""Running labelled rows through a model, as `extract` will, and scoring the records."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from formwork.server.extraction.documents import Document
+from formwork.server.extraction.labelled import Labelled
+from formwork.server.extraction.records import Record
+from formwork.server.extraction.scoring import Scorer
+from formwork.server.library.llm import LLM
+from formwork.server.manifest import Manifest
+from formwork.server.tuning.report import Suspect
+from formwork.server.tuning.rows import Row, Split
+
+_UNTUNED_RUNNING = 2
+"""Few at a time, so that little is half done when the time is up."""
+_SURE = 0.7
+_SUSPECTS = 20
+_SHOWN_CHARACTERS = 120
+
+
+class Untuned(BaseModel):
+    records: list[Record]
+    """For the first of the held-out rows."""
+
+
+def untuned_records(model: str, device: str, manifest: Manifest, split: Split, seconds: float) -> Untuned:
+    """What `extract --examples` gives, for as many held-out rows as it reads in `seconds`."""
+    examples = [{"text": row.text, "expected": row.record} for row in split.training]
+    records = []
+    with LLM(model, device=device, max_running=_UNTUNED_RUNNING) as llm:
+        deadline = time.perf_counter() + seconds
+        texts = ({"text": row.text} for row in split.held_out)
+        found = llm.extract(
+            texts,
+            manifest.record_schema,
+            manifest.instructions,
+            examples,
+            locale=manifest.locale,
+            progress=False,
+        )
+        with closing(found):
+            for record in found:
+                records.append(record)
+                if time.perf_counter() > deadline:
+                    break
+    return Untuned(records=records)
+
+
+def tuned_records(folder: Path, device: str, rows: Sequence[Row], max_tokens: int) -> list[Record]:
+    with LLM(tuned=folder, device=device) as llm:
+        return list(llm.extract([{"text": row.text} for row in rows], progress=False, max_tokens=max_tokens))
+
+
+def score(rows: Sequence[Row], records: Sequence[Record]) -> Scorer:
+    """Of the rows that have a record. Each goes by its index."""
+    scorer = Scorer(Labelled(row.place, index, None, row.record) for index, row in enumerate(rows))
+    scorer.labelled_keys |= {key for each in records if isinstance(each.value, dict) for key in each.value}
+    for index, record in enumerate(records):
+        scorer.add(Document(index), record.model_copy(update={"id": index}))
+    return scorer
+
+
+def suspects(rows: Sequence[Row], records: Sequence[Record], manifest: Manifest) -> list[Suspect]:
+    """The labels that differ from a value of which the calibrated model is sure, the surest first."""
+    assert manifest.values
+    for record in records:
+        for item in record.evidence:
+            item.confidence = manifest.values.confidence(item.signals or {})
+    misses = [miss for miss in score(rows, records).misses if miss.given and miss.confidence >= _SURE]
+    return [
+        Suspect(
+            place=rows[int(miss.id)].place,
+            field=miss.field,
+            label=miss.expected and miss.expected[:_SHOWN_CHARACTERS],
+            answer=miss.given and miss.given[:_SHOWN_CHARACTERS],
+            confidence=miss.confidence,
+        )
+        for miss in sorted(misses, key=lambda miss: -miss.confidence)[:_SUSPECTS]
+    ]

@@ -1,0 +1,168 @@
+"""What a tuning run found, as figures and in words. The terminal and the page show the same."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from formwork.server.extraction.certification import RISK, Outcome, certify
+from formwork.server.extraction.scoring import Counts
+
+PRECISIONS = (0.8, 0.9, 0.95, 0.99)
+_LISTED = 5
+
+
+class Comparison(BaseModel):
+    """The tuned model beside an untuned one with the training rows as examples, on the same held-out rows."""
+
+    model: str
+    rows: int
+    """There may be time for only some of the held-out rows, or for none."""
+    before: dict[str, Counts]
+    after: dict[str, Counts]
+
+
+class Suspect(BaseModel):
+    """A label that the tuned model is sure is wrong."""
+
+    place: str
+    field: str
+    label: str | None
+    answer: str | None
+    confidence: float
+
+
+class Report(BaseModel):
+    folder: Path
+    model: str
+    uses_head: bool
+    training_rows: int
+    held_out_rows: int
+    repeats: int
+    too_long: list[str]
+    conflicts: list[tuple[str, str]]
+    failed: list[str]
+    """The errors of held-out rows that got no record."""
+    steps: int
+    wanted_steps: int
+    losses: list[float]
+    seconds: float
+    fields: dict[str, Counts]
+    """On all held-out rows."""
+    right_documents: int
+    seen: Counts
+    """On a sample of the training rows."""
+    comparison: Comparison
+    precision: float
+    outcomes: list[Outcome]
+    uncertified: str | None
+    """Why no value is spared review, if none is."""
+    suspects: list[Suspect]
+
+    @property
+    def f1(self) -> float:
+        return total(self.fields).f1 or 0
+
+    def share_passing(self, precision: float) -> float:
+        """The share of held-out values that would need no review at that precision."""
+        threshold = certify(self.outcomes, precision)
+        return threshold.passing / total(self.fields).given if threshold else 0
+
+    def table(self) -> list[tuple[str, str, str, str]]:
+        """Each field's F1: before and after on the compared rows, and after on all."""
+        columns = self.comparison.before, self.comparison.after, self.fields
+        rows = [(name, [each.get(name, Counts()) for each in columns]) for name in sorted(self.fields)]
+        rows.append(("All", [total(each) for each in columns]))
+        compared = f"{self.comparison.rows} rows"
+        header = "F1", f"Before, {compared}", f"After, {compared}", f"After, all {self.held_out_rows}"
+        return [header, *((name, _figure(a), _figure(b), _figure(c)) for name, (a, b, c) in rows)]
+
+    def sections(self) -> dict[str, list[str]]:
+        sections = {
+            "Result": list(self._result()),
+            "Review": list(self._review()),
+            "What would help": list(self._advice()),
+            "Labels that look wrong": list(self._suspects()),
+        }
+        return {title: lines for title, lines in sections.items() if lines}
+
+    def _result(self) -> Iterator[str]:
+        what = "A head on a sentence encoder, which beat an adapter" if self.uses_head else "An adapter"
+        yield f"{what} for {self.model}, from {self.training_rows} rows in {self.seconds / 60:.1f} minutes."
+        yield (
+            f"On {self.held_out_rows} rows that training never saw, F1 is {self.f1:.2f}, "
+            f"and {self.right_documents} have every value right."
+        )
+        before, after = (total(each).f1 or 0 for each in (self.comparison.before, self.comparison.after))
+        untuned = f"{self.comparison.model} with your rows as examples"
+        figures = f"{after:.2f} to {before:.2f}, on the {self.comparison.rows} rows that there was time for"
+        if not self.comparison.rows:
+            yield f"There was no time to compare it with {untuned}."
+        elif after <= before:
+            yield f"Tuning did NOT beat {untuned}: {figures}. Consider `formwork extract --examples`."
+        elif after - before < _noise(total(self.comparison.before), total(self.comparison.after)):
+            yield f"It is ahead of {untuned}, but by less than chance could explain: {figures}."
+        else:
+            yield f"It beats {untuned}: {figures}."
+        if self.repeats:
+            yield f"{self.repeats} rows repeat an earlier one, and were counted once."
+        if self.too_long:
+            yield f"{len(self.too_long)} rows were too long to train on: {_some(self.too_long)}."
+        if self.failed:
+            yield f"{len(self.failed)} held-out rows got no record: {_some(self.failed)}"
+
+    def _review(self) -> Iterator[str]:
+        if self.uncertified:
+            yield f"Every value is marked for review. {self.uncertified}"
+        else:
+            yield (
+                f"{self.share_passing(self.precision):.0%} of the values need no review. With {1 - RISK:.0%} "
+                f"certainty, at least {self.precision:.0%} of those are right on new documents like these."
+            )
+        shares = (
+            f"{self.share_passing(each):.0%} at {each}" for each in sorted({*PRECISIONS, self.precision})
+        )
+        yield f"The share that needs none, by precision: {', '.join(shares)}."
+
+    def _advice(self) -> Iterator[str]:
+        seen, held_out = self.seen.f1 or 0, total(self.fields)
+        gap = f"F1 is {seen:.2f} on rows that it trained on, and {self.f1:.2f} on others"
+        if self.steps < self.wanted_steps and not self.uses_head:
+            more = self.seconds / 60 * self.wanted_steps / max(self.steps, 1)
+            steps = f"there was time for {self.steps} of {self.wanted_steps} steps"
+            yield f"More time is likely to help: {steps}. Try --minutes {math.ceil(more)}."
+        if seen - self.f1 > _noise(self.seen, held_out) / 2:
+            yield f"More labels are likely to help: {gap}."
+        else:
+            yield f"More labels are unlikely to raise F1 much by themselves: {gap}."
+
+    def _suspects(self) -> Iterator[str]:
+        for first, second in self.conflicts:
+            yield f"{first} and {second} label one text differently."
+        for each in self.suspects:
+            label, answer = each.label or "nothing", each.answer or "nothing"
+            place = f"{each.place}, {each.field}"
+            yield f"{place}: the label has {label}, and the model {answer} ({each.confidence:.2f})."
+
+
+def total(fields: dict[str, Counts]) -> Counts:
+    return sum(fields.values(), Counts())
+
+
+def _noise(first: Counts, second: Counts) -> float:
+    """About two standard errors of the difference between two F1 scores."""
+    shares = [
+        ((each.right + 1) / (size + 2), size + 2)
+        for each in (first, second)
+        for size in [(each.given + each.expected) / 2]
+    ]
+    return 2 * math.sqrt(sum(share * (1 - share) / size for share, size in shares))
+
+
+def _figure(counts: Counts) -> str:
+    return "-" if counts.f1 is None else f"{counts.f1:.2f}"
+
+
+def _some(items: Sequence[str]) -> str:
+    return "; ".join(items[:_LISTED]) + f"; and {len(items) - _LISTED} more" * (len(items) > _LISTED)
