@@ -12,6 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.files import refusing
@@ -48,6 +49,7 @@ class Trainer:
                 f"{name} is a GGUF file, which can't be tuned. Name the model that it was made from."
             )
         is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        disable_progress_bar()
         with refusing(name):
             base = AutoModelForCausalLM.from_pretrained(
                 name, dtype=torch.bfloat16 if is_fast else torch.float32
