@@ -61,16 +61,18 @@ class EngineSettings(BaseSettings, EngineOptions):
             return [f"{name}={path}" for name, path in value.items()]
         return [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
 
-    @model_validator(mode="after")
-    def _take_tuned_base(self) -> Self:
+    @model_validator(mode="before")
+    @classmethod
+    def _take_tuned_base(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Unless a model is named, it is the one that the first tuned adapter was trained on."""
+        paths = (str(entry).partition("=")[2] for entry in cls._list_adapters(given.get("lora") or []))
         try:
-            manifests = [manifest for path in self.adapters.values() if (manifest := read_manifest(path))]
+            manifests = [manifest for path in paths if path and (manifest := read_manifest(path))]
         except ModelRefused as error:
             raise ValueError(str(error)) from None
-        if manifests and "model" not in self.model_fields_set:
-            vars(self).update(model=manifests[0].model, revision=self.revision or manifests[0].revision)
-        return self
+        if manifests and "model" not in given:
+            return {"model": manifests[0].model, "revision": manifests[0].revision} | given
+        return given
 
     def with_tuned(self, folder: str | os.PathLike[str]) -> Self:
         """These settings with a tuned folder as the adapter `TUNED`. Raises `ModelRefused`."""

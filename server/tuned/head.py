@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
 from formwork.engine.weights.files import refusing
+from formwork.engine.weights.repository import open_repository
 from formwork.server.manifest import Head
 
 WEIGHTS = "head.safetensors"
@@ -21,9 +22,9 @@ class SentenceEncoder:
 
     def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
         with refusing(name):
+            self.revision = revision = open_repository(name, revision).revision
             self._tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
             self._model = AutoModel.from_pretrained(name, revision=revision).to(device).eval()
-        self.revision: str | None = getattr(self._model.config, "_commit_hash", None)
 
     @torch.inference_mode()
     def encode(self, texts: Sequence[str]) -> Tensor:

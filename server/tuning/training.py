@@ -16,6 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.files import refusing
+from formwork.engine.weights.repository import open_repository
 from formwork.server.tuning.batches import Batches, Example
 from formwork.server.tuning.workspace import Workspace
 
@@ -51,10 +52,10 @@ class Trainer:
         is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         disable_progress_bar()
         with refusing(name):
+            self.revision = open_repository(name, None).revision
             base = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.bfloat16 if is_fast else torch.float32
+                name, revision=self.revision, dtype=torch.bfloat16 if is_fast else torch.float32
             )
-        self.revision: str | None = getattr(base.config, "_commit_hash", None)
         self._rate = _RATE_TIMES_WIDTH / base.config.get_text_config().hidden_size
         config = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
         with torch.random.fork_rng(devices=[]):

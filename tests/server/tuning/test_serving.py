@@ -87,7 +87,9 @@ def test_a_reply_that_is_cut_off_is_left_as_it_was_written(server):
 def test_a_folder_names_its_base_model_and_a_bad_one_its_fault(tmp_path):
     write_folder(tmp_path)
     assert (
-        EngineSettings(lora=[f"a={tmp_path}"]).model == EngineSettings().with_tuned(tmp_path).model == MODEL
+        EngineSettings(lora=[f"a={tmp_path}"]).model
+        == EngineSettings().with_tuned(tmp_path).engine_options().model
+        == MODEL
     )
     assert EngineSettings(model="other").with_tuned(tmp_path).model == "other"
     for text, fault in ({"format": 2}, "later release"), ({"format": 1}, "damaged: model"):
