@@ -39,7 +39,8 @@ def with_files_shown(message: Json, readings: Readings) -> Json:
         return message
     original, given = message["content"], message.get("images", [])
     text, images, start, taken = "", [], 0, 0
-    for each in [*message["files"], {"offset": len(original), "images": len(given)}]:
+    end: Json = {"offset": len(original), "images": len(given)}
+    for each in [*message["files"], end]:
         between = original[start : each["offset"]]
         if text and between:
             text += "\n" if between.startswith("\n") else "\n\n"

@@ -171,7 +171,7 @@ def _join_accents(handle: Any, letters: list[str]) -> set[int]:
         raw.FPDFText_GetLooseCharBox(handle, index, rect)
         return (rect.left + rect.right) / 2, (rect.bottom + rect.top) / 2
 
-    grid: dict[tuple[float, float], list[int]] = defaultdict(list)
+    grid: dict[tuple[float, ...], list[int]] = defaultdict(list)
     for index, letter in enumerate(letters if accents else ()):
         if letter.isalpha() and letter not in _ACCENTS:
             x, y = middle(index)
