@@ -18,7 +18,7 @@ from formwork.server.tuning.rows import Row, Split
 
 _UNTUNED_RUNNING = 2
 """Few at a time, so that little is half done when the time is up."""
-_SURE = 0.7
+_SURE = 0.8
 _SUSPECTS = 20
 _SHOWN_CHARACTERS = 120
 

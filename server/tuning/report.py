@@ -48,6 +48,7 @@ class Report(BaseModel):
     wanted_steps: int
     losses: list[float]
     seconds: float
+    allowed_minutes: float
     fields: dict[str, Counts]
     """On all held-out rows."""
     right_documents: int
@@ -129,7 +130,7 @@ class Report(BaseModel):
         seen, held_out = self.seen.f1 or 0, total(self.fields)
         gap = f"F1 is {seen:.2f} on rows that it trained on, and {self.f1:.2f} on others"
         if self.steps < self.wanted_steps and not self.uses_head:
-            more = self.seconds / 60 * self.wanted_steps / max(self.steps, 1)
+            more = self.allowed_minutes * self.wanted_steps / max(self.steps, 1)
             steps = f"there was time for {self.steps} of {self.wanted_steps} steps"
             yield f"More time is likely to help: {steps}. Try --minutes {math.ceil(more)}."
         if seen - self.f1 > _noise(self.seen, held_out) / 2:

@@ -135,6 +135,7 @@ class Run:
             wanted_steps=plan.wanted_steps,
             losses=progress.losses,
             seconds=time.perf_counter() - self._started,
+            allowed_minutes=job.minutes,
             fields=scorer.fields,
             right_documents=scorer.right_documents,
             seen=score(split.training, records[len(held_out) :][: self._seen_count]).total,
@@ -189,6 +190,7 @@ class Run:
         """Also returns the rows that were too long, and the tokens of the longest reply."""
         trainer, batches = self._load(plan.model)
         self._say(f"Training for {plan.steps} steps, which are {plan.steps / batches.epoch_steps:.1f} epochs")
+        started = time.perf_counter()
         progress = trainer.train(
             batches,
             plan.steps,
@@ -196,6 +198,8 @@ class Run:
             workspace,
             lambda each: self._on_step(each.step, plan.steps, each.losses[-1]),
         )
+        # An interrupted run's time counts too.
+        self._started -= max(progress.seconds - (time.perf_counter() - started), 0)
         trainer.save(workspace.result)
         self._manifest.model, self._manifest.revision = plan.model, trainer.revision
         self._manifest.training = {
