@@ -37,7 +37,7 @@ from formwork.server.extraction.extractor import READ_AHEAD, Extractor, Task
 from formwork.server.extraction.job import Job
 from formwork.server.extraction.labelled import Labelled
 from formwork.server.extraction.output.publishing import Output
-from formwork.server.extraction.saved import RunKey, SavedRun
+from formwork.server.extraction.output.saved import RunKey, SavedRun
 from formwork.server.extraction.schema import RecordSchema
 from formwork.server.extraction.scoring import Scorer
 

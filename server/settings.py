@@ -78,7 +78,8 @@ class EngineSettings(BaseSettings, EngineOptions):
         """These settings with a tuned folder as the adapter `TUNED`. Raises `ModelRefused`."""
         require_manifest(Path(folder))
         given = self.model_dump(exclude_unset=True)
-        return type(self)(**given | {"lora": [*self.lora, f"{TUNED}={os.fspath(folder)}"]})
+        given["lora"] = [*self.lora, f"{TUNED}={os.fspath(folder)}"]
+        return type(self)(**given)
 
     def engine_options(self) -> EngineOptions:
         """Those that were not given stay unset, since a default may follow the device."""

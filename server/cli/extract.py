@@ -110,8 +110,8 @@ def extract(
     from formwork.server.extraction.labelled_texts import with_texts
     from formwork.server.extraction.output.layout import list_files
     from formwork.server.extraction.output.publishing import Output
+    from formwork.server.extraction.output.saved import SavedRun
     from formwork.server.extraction.run_key import run_key
-    from formwork.server.extraction.saved import SavedRun
     from formwork.server.extraction.scoring import Scorer
 
     if not (schema or tuned):
@@ -145,8 +145,10 @@ def extract(
             shown = Examples(rows, record_schema, shots)
         task = Task(record_schema, instructions, shown, quote, fields, password, locale)
         scorer = Scorer(read_labelled(labels, record_schema, columns, locale)) if labels else None
-        for document in documents() if scorer else ():
-            scorer.labels.find(document)
+        if scorer:
+            # Labels that can't belong to their documents stop the run before any work.
+            for document in documents():
+                scorer.labels.find(document)
         server = Server(url, api_key) if url else None
         with closing(SavedRun(output, run_key(task, settings, server))) as saved:
             job = Job(documents, saved)
@@ -199,7 +201,7 @@ def _run(
     async def run() -> None:
         async with connection as client:
             running = (client and client.max_running) or settings.max_running
-            extractor = client and Extractor(task, client, running)
+            extractor = Extractor(task, client, running) if client else None
             with closing(extractor) if extractor else nullcontext(), progress(job.tally.documents) as advance:
 
                 def on_record(document: "Document", record: Record) -> None:

@@ -101,12 +101,12 @@ def _candidates(outcomes: Sequence[Outcome]) -> Iterator[_Candidate]:
             products += sizes[document] * errors[document] - size * error
         # The design effect, as if there were one more document of the usual size that is all wrong:
         # a few errors that happened to come singly must not pass for independence.
-        size = size_squares / passing
+        usual = size_squares / passing
         rate = wrong / passing
         spread = error_squares - 2 * rate * products + rate**2 * size_squares
-        effect = (spread + size**2) / (wrong * (1 - rate) + size)
-        effective = passing / min(max(effect, 1), size)
-        yield _Candidate(Threshold(confidence, passing, 1 - rate), effective, passing / size)
+        effect = (spread + usual**2) / (wrong * (1 - rate) + usual)
+        effective = passing / min(max(effect, 1), usual)
+        yield _Candidate(Threshold(confidence, passing, 1 - rate), effective, passing / usual)
 
 
 def _starts(candidates: list[_Candidate], values: int, precision: float) -> set[int]:

@@ -177,7 +177,7 @@ class Extractor:
         messages.append({"role": "user", "content": images or part.text})
         # An image has no text to quote.
         schema = _without_quotes(task.schema.definition) if images else task.schema.definition
-        body = {"temperature": 0, "max_tokens": MAX_TOKENS} | task.fields
+        body: Json = {"temperature": 0, "max_tokens": MAX_TOKENS} | task.fields
         if _THINKING_FIELDS.isdisjoint({*body, *(body.get("chat_template_kwargs") or ())}):
             body["enable_thinking"] = False
         options = {"quote": task.quote and not images, "locale": task.locale}

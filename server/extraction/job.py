@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from formwork.server.batch.concurrency import in_order
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.extractor import Extractor
+from formwork.server.extraction.output.saved import SavedRun
 from formwork.server.extraction.records import Record
-from formwork.server.extraction.saved import SavedRun
 
 _FAILURES_KEPT = 5
 

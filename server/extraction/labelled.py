@@ -106,7 +106,7 @@ def refuse_rows(faults: list[str]) -> None:
 
 
 def _text(row: Row, columns: InputColumns, is_json: bool) -> str | None:
-    kept = row.cells.get("kept") if is_json and isinstance(row.cells.get("kept"), dict) else {}
+    kept = row.cells["kept"] if is_json and isinstance(row.cells.get("kept"), dict) else {}
     cells = {column_key(name): cell for name, cell in kept.items()} | row.cells
     if "error" in cells and not is_json:
         cells = {name: unguarded(cell) for name, cell in cells.items()}
@@ -154,10 +154,10 @@ def _table_records(path: Path, rows: list[Row], schema: RecordSchema, locale: st
     members = _members(rows, schema.columns, locale)
     for column in schema.columns:
         if column.items and (lists := _lists(path, column, locale)) is not None:
-            for row, values in zip(rows, members, strict=True):
+            for row, member in zip(rows, members, strict=True):
                 check = row.cells.get(column_key(f"{column.name}.check"))
-                values[column] = _edited_list(
-                    column, values.get(column), lists.get(str(row_id(row)), []), check
+                member[column] = _edited_list(
+                    column, member.get(column), lists.get(str(row_id(row)), []), check
                 )
     if rows and not any(members):
         names = ", ".join(column.name for column in schema.columns)

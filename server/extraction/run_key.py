@@ -6,8 +6,8 @@ from formwork.engine.errors import ModelRefused
 from formwork.engine.fingerprint import reply_fingerprint, reply_settings
 from formwork.server.extraction.clients import Server
 from formwork.server.extraction.extractor import Task
+from formwork.server.extraction.output.saved import RunKey
 from formwork.server.extraction.records import ExtractionError
-from formwork.server.extraction.saved import RunKey
 from formwork.server.settings import EngineSettings
 
 _IN_VERSION_1 = ("model", "dtype", "quantize", "lora", "chat_template", "generation_config")

@@ -72,7 +72,9 @@ class BaseLLM:
         shown = None if rows is None else Examples(rows, record_schema, shots)
         settings = self._session.settings
         if folder and folder not in self._sessions:
-            self._sessions[folder] = Session(EngineSettings(device=settings.device).with_tuned(folder))
+            self._sessions[folder] = Session(
+                EngineSettings(**settings.model_dump(include={"device"})).with_tuned(folder)
+            )
         defaults = (
             {"model": TUNED} if folder else {"enable_thinking": True} if settings.thinking == "on" else {}
         )

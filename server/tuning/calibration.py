@@ -59,7 +59,7 @@ def null_cases(rows: Sequence[Row], records: Sequence[Record]) -> Iterator[Case]
 
 def fit(cases: Sequence[Case], precision: float) -> Fit:
     """A threshold that is chosen on the scores' own training rows is too low, hence the folds."""
-    outcomes = []
+    outcomes: list[Outcome] = []
     for fold in range(_FOLDS):
         if unseen := [case for case in cases if case.document % _FOLDS == fold and not case.touched]:
             others = _logistic([case for case in cases if case.document % _FOLDS != fold])

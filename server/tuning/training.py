@@ -110,7 +110,7 @@ class Trainer:
         return progress
 
     def save(self, folder: Path) -> None:
-        self._model.save_pretrained(folder, save_embedding_layers=False)
+        self._model.save_pretrained(str(folder), save_embedding_layers=False)
         # PEFT's model card is a blank form.
         (folder / "README.md").unlink(missing_ok=True)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from formwork.server.extraction.output.files import CsvFile, JsonlFile, OutputFile
 from formwork.server.extraction.output.layout import JsonRecords, Row, Table, list_file, tables_of
+from formwork.server.extraction.output.saved import SavedRun
 from formwork.server.extraction.output.update import Block, Sheet, Update, Written, id_text
 from formwork.server.extraction.records import ExtractionError
-from formwork.server.extraction.saved import SavedRun
 from formwork.server.extraction.schema import RecordSchema
 
 _SUFFIXES = (".jsonl", ".csv", ".xlsx")
@@ -111,6 +111,7 @@ class Output:
         file, updates = self._format(path), []
         for table in tables:
             header = saved.header_of(table.name)
+            sheet: Sheet | None
             if table is tables[0]:
                 sheet = self._sheet(path, file, table, header)
             elif (sheet := file.sheet(table, header or ())) is None:

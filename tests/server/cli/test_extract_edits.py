@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from openpyxl.chart import BarChart, Reference
 
 from formwork.server.errors import ApiError
-from formwork.server.extraction.saved import SavedRun
+from formwork.server.extraction.output.saved import SavedRun
 from tests.server.extraction.command import extract, read_rows, read_table, write_texts
 
 OUTPUTS = ["out.csv", "out.xlsx", "out.jsonl"]
