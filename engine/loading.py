@@ -30,7 +30,7 @@ from formwork.engine.models.generation import (
 from formwork.engine.models.linear import pack_matrices
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.memory import free_host_bytes
-from formwork.engine.models.parity import Reference
+from formwork.engine.models.parity import TOLERANCES, Reference
 from formwork.engine.models.runner import STEP_TOKENS, GenericRunner
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
@@ -221,6 +221,8 @@ def _build_on_stock_layers(
         with join(model):
             reference = Reference(model)
         precision = pack_matrices(model, half) if on_cpu else None
+        if precision == "float16":
+            reference.tolerance = TOLERANCES[torch.float16]
         attach_adapters(model, adapters)
         join(model)
         decoder = PagedDecoder(model)

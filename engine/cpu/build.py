@@ -1,11 +1,13 @@
 """Builds the fused runner, or says why it can't be had."""
 
+import torch
+
 from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.receipt import Receipt
 from formwork.engine.cpu.runner import FusedRunner
 from formwork.engine.errors import NotFusable
 from formwork.engine.families import check_described, describe
-from formwork.engine.models.parity import Reference
+from formwork.engine.models.parity import TOLERANCES, Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.stock import streamed_model
@@ -40,5 +42,6 @@ def _tolerance(
 ) -> float:
     if options.quantize == "int4":
         return INT4_TOLERANCE
-    is_quantized = options.quantize or (checkpoint.quantized and builder.packer.description != "float32")
-    return QUANTIZED_TOLERANCE if is_quantized else reference.tolerance
+    if builder.packer.description == "float32":
+        return reference.tolerance
+    return QUANTIZED_TOLERANCE if options.quantize or checkpoint.quantized else TOLERANCES[torch.float16]

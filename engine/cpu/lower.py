@@ -45,7 +45,8 @@ class _Lowering:
 
     def model(self, head: nn.Module) -> Struct:
         builder, decoder = self._builder, self._decoder
-        sublayers, last_stateful = [], 0
+        sublayers: list[Struct] = []
+        last_stateful = 0
         for index, layer in enumerate(decoder.layers):
             for sublayer in layer:
                 part = self._part(sublayer.part)

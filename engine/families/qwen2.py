@@ -17,6 +17,7 @@ FAMILY = Family(
     pre_norm_decoder,
     tensor_parallel={},
     yarn_factor=4,
-    gguf=dict.fromkeys(("qwen2", "qwen2vl"), GgufFormat(_gguf_config)),
+    # Early converters wrote that key into every file, and llama.cpp doesn't read it for this architecture.
+    gguf=dict.fromkeys(("qwen2", "qwen2vl"), GgufFormat(_gguf_config, spare_keys=("use_parallel_residual",))),
     text_only_twins={"qwen2_vl_text": {"model_type": "qwen2"}, "qwen2_5_vl_text": {"model_type": "qwen2"}},
 )

@@ -63,7 +63,7 @@ def check_keys(checkpoint: Checkpoint) -> None:
 
 
 def _unread_keys(config: PreTrainedConfig, implied: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    known = _keys_in_source(type(config)) | {field.name for field in fields(config)}
+    known = _keys_in_source(inspect.getfile(type(config))) | {field.name for field in fields(config)}
     for key, value in vars(config).items():
         if key in known or hasattr(type(config), key) or value is None:
             continue
@@ -78,7 +78,7 @@ def _unread_keys(config: PreTrainedConfig, implied: dict[str, Any]) -> Iterator[
 def _unread_rope_keys(config: PreTrainedConfig) -> Iterator[tuple[str, Any]]:
     for rope in rope_sets(config):
         function = ROPE_INIT_FUNCTIONS.get(rope.get("rope_type"))
-        known = _keys_in_source(type(config)) | SPARE_ROPE_KEYS
+        known = _keys_in_source(inspect.getfile(type(config))) | SPARE_ROPE_KEYS
         known |= set(re.findall(r'"(\w+)"', inspect.getsource(function))) if function else set()
         for key, value in rope.items():
             if key not in known and not _is_off(key, value):
@@ -91,9 +91,9 @@ def _is_off(key: str, value: Any) -> bool:
 
 
 @cache
-def _keys_in_source(config_type: type) -> frozenset[str]:
+def _keys_in_source(config_file: str) -> frozenset[str]:
     """The keys that the code of a config and of its model may read."""
-    path = Path(inspect.getfile(config_type))
+    path = Path(config_file)
     keys = re.findall(r'(?:self\.|")(\w+)', path.read_text("utf-8"))
     for model in path.parent.glob("modeling_*.py"):
         keys += re.findall(r'(?:config\.|")(\w+)', model.read_text("utf-8"))
