@@ -30,7 +30,7 @@ from formwork.engine.models.generation import (
 from formwork.engine.models.linear import pack_matrices
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.memory import free_host_bytes
-from formwork.engine.models.parity import TOLERANCES, Reference
+from formwork.engine.models.parity import FP8_KV_TOLERANCE, TOLERANCES, Reference
 from formwork.engine.models.runner import STEP_TOKENS, GenericRunner
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
@@ -158,6 +158,8 @@ def _choose_runner(
     checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions, progress: Progress
 ) -> Runner:
     config, device = checkpoint.config, choose_device(options.device)
+    if device.type == "cpu" and options.fp8_kv:
+        refuse(config, "--kv-cache-dtype fp8 needs a GPU")
     if device.type == "cpu" and options.quantize == "fp8":
         refuse(config, "--quantize fp8 needs a GPU, and the CPU takes int8 or int4")
     if device.type == "cpu" and options.tensor_parallel > 1 and options.quantize:
@@ -235,7 +237,9 @@ def _build_on_stock_layers(
         raise
     except Exception as error:
         refuse(checkpoint.config, f"its first pass on {device} failed ({summary(error)})")
-    if not deviation <= reference.tolerance:
+    if options.fp8_kv and not deviation <= FP8_KV_TOLERANCE:
+        refuse(model.config, f"under --kv-cache-dtype fp8 its logits are {deviation:.0%} off its stock ones")
+    if not options.fp8_kv and not deviation <= reference.tolerance:
         refuse(model.config, f"on a paged cache its logits are {deviation:.0%} off its stock forward pass")
     return runner
 

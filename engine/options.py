@@ -66,6 +66,9 @@ class EngineOptions(BaseModel):
     kv_cache_tokens: int | None = Field(
         default=None, ge=1, description="The size of the KV cache. By default, from free memory."
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        default="auto", description="fp8 holds nearly twice the tokens, for some accuracy. It needs a GPU."
+    )
     step_tokens: int | None = Field(
         default=None, ge=1, description="The token budget of one forward pass. By default, from the device."
     )
@@ -82,6 +85,10 @@ class EngineOptions(BaseModel):
                 raise ValueError(f"two models are named {name!r}")
             names.add(name)
         return entries
+
+    @property
+    def fp8_kv(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -41,7 +41,7 @@ class _Runner:
 
     def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
         batch = pack(segments, BLOCK_SIZE, self._tables)
-        self._buffers.load(batch, len(batch.tokens), sampled)
+        self._buffers.load(batch, sampled)
         return self._device.run(segments, self._buffers.tokens[: len(batch.tokens)])
 
     def logits(self, hidden: Tensor, masks: object) -> Tensor:

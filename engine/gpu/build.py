@@ -44,11 +44,12 @@ def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions, reference: 
     """Its caches are sized from what the device has left after the largest pass."""
     try:
         with running_on(decoder.device):
-            build, build_trial = _choose_runner(decoder)
+            build, build_trial = _choose_runner(decoder, options)
             if options.fused and not triton_obstacle(decoder.device):
                 from formwork.engine.gpu.fused.build import fuse_checked
 
-                trial = partial(build_trial, decoder, options, size_caches=_one_pass)
+                exact = options.model_copy(update={"kv_cache_dtype": "auto"})  # For a strict comparison.
+                trial = partial(build_trial, decoder, exact, size_caches=_one_pass)
                 fuse_checked(decoder, reference, trial, whole_layers=build is not GenericRunner)
             spare = _spare_bytes(build_trial(decoder, options, size_caches=_one_pass), decoder, options)
             return build(decoder, options, size_caches=partial(size_caches, spare_bytes=spare))
@@ -59,7 +60,9 @@ def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions, reference: 
         ) from error
 
 
-def _choose_runner(decoder: PagedDecoder) -> tuple[Callable[..., Runner], Callable[..., Runner]]:
+def _choose_runner(
+    decoder: PagedDecoder, options: EngineOptions
+) -> tuple[Callable[..., Runner], Callable[..., Runner]]:
     """The runner, and one like it that is quick to build."""
     if not (obstacle := triton_obstacle(decoder.device)):
         from formwork.engine.gpu.attention import attention_obstacle
@@ -67,7 +70,8 @@ def _choose_runner(decoder: PagedDecoder) -> tuple[Callable[..., Runner], Callab
         from formwork.engine.gpu.runner import TritonRunner
 
         if not (obstacle := attention_obstacle(decoder.layers.attention)):
-            library = choose_library(decoder.layers.attention, decoder.dtype, decoder.device)
+            layers = () if options.fp8_kv else decoder.layers.attention  # No library reads our FP8 slots.
+            library = choose_library(layers, decoder.dtype, decoder.device)
             return partial(TritonRunner, library=library), partial(TritonRunner, capture=False)
     logger.warning("Steps will be much slower: the Triton attention can't run, as %s", obstacle)
     return GenericRunner, GenericRunner

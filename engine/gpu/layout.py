@@ -13,9 +13,8 @@ from formwork.engine.models.layers import StatefulLayers
 
 _SPLIT_STEP = 128
 """Splits are a multiple of this many keys, so that each is worth its merge."""
-_MOST_SPLITS = 32
-_PARTIAL_RESULTS = 4096
-"""Tokens times splits, which bounds the memory for results that await their merge."""
+MOST_SPLITS = 64
+"""A token's splits are merged one after another."""
 
 
 class Tile(NamedTuple):
@@ -35,22 +34,23 @@ class Tiling(NamedTuple):
     """The number of tiles that keeps the whole device busy."""
 
 
-def max_splits(padded_tokens: int) -> int:
-    return max(1, min(_MOST_SPLITS, _PARTIAL_RESULTS // padded_tokens))
-
-
 class PassBuffers:
-    """`header` holds the number of tiles, the keys in a split, and `max_splits`. The rest follow `Batch`."""
+    """`header` holds the number of tiles and the keys in a split. Most of the rest follow `Batch`.
+
+    Token `t` has a partial result for each of its splits, from `partial_starts[t]` up to
+    `partial_starts[t + 1]`. A token whose context is not split has none.
+    """
 
     def __init__(
         self, layers: StatefulLayers, device: torch.device, max_tokens: int, max_blocks: int, tiling: Tiling
     ) -> None:
-        """`max_blocks` bounds a pass's sequences times the longest block table."""
+        """`max_blocks` bounds the total length of a pass's block tables."""
         self._tile_tokens, self.full_load = tiling
         self._layers = layers
         pools, window = 1 + len(layers.windows), layers.convolution_window
         tile_entries = (max_tokens + self.full_load) * len(Tile._fields)
-        sizes = [3, *[max_tokens] * 5, tile_entries, max_tokens * window, *[max_tokens] * pools]
+        sizes = [2, *[max_tokens] * 5, max_tokens + 1, tile_entries, max_tokens * window]
+        sizes += [max_tokens] * pools
         # Triton compiles a kernel anew for a pointer that is not aligned.
         self._starts = list(
             accumulate((-(-size // 4) * 4 for size in [*sizes, max_blocks * pools]), initial=0)
@@ -58,44 +58,55 @@ class PassBuffers:
         self._buffer = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
         sections = [self._buffer[start:end] for start, end in pairwise(self._starts)]
         self.header, self.tokens, self.positions, self.rope_positions, self.adapters = sections[:5]
-        self.logit_rows, self.tiles, window_slots, *self.slots, self.tables = sections[5:]
+        self.logit_rows, self.partial_starts, self.tiles, window_slots, *self.slots, self.tables = sections[
+            5:
+        ]
         self.window_slots = window_slots[: max_tokens * window].view(max_tokens, window)
 
-    def clear(self, padded_tokens: int) -> None:
-        """Make the pass all padding, which touches no cache."""
-        self._upload([(0, _SPLIT_STEP, max_splits(padded_tokens))], ())
+    def most_partials(self, tokens: int) -> int:
+        """A split context is longer than a split, so split runs make fewer than two full loads of tiles."""
+        return min(tokens * MOST_SPLITS, 2 * self.full_load * self._tile_tokens)
 
-    def load(self, batch: Batch, padded_tokens: int, sampled: Tensor | None = None) -> None:
+    def clear(self) -> None:
+        """Make the pass all padding, which touches no cache."""
+        self._upload([(0, _SPLIT_STEP)], ())
+
+    def load(self, batch: Batch, sampled: Tensor | None = None) -> None:
         """`sampled` has the tokens that the batch's placeholders stand for: see `AheadRunner`."""
         if batch.tables.size > len(self.tables):
             raise MemoryError("The pass holds more sequences than its block tables have room for")
-        splits, window = max_splits(padded_tokens), self._layers.convolution_window
-        tiles, split_keys = self._cut(batch, splits)
+        window = self._layers.convolution_window
+        tiles, split_keys, partial_starts = self._cut(batch)
         rows = (batch.tokens, batch.positions, batch.rope_positions[0], batch.adapters, batch.logit_rows)
         window_slots = batch.window_slots(self._layers.pool(window), window)
         slots = map(batch.row_slots, range(len(self.slots)))
-        sections = [(len(tiles), split_keys, splits), *rows, tiles.ravel(), window_slots.ravel(), *slots]
-        self._upload(sections, batch.tables.ravel())
+        sections = [(len(tiles), split_keys), *rows, partial_starts, tiles.ravel(), window_slots.ravel()]
+        self._upload([*sections, *slots], batch.tables.ravel())
         if sampled is not None and batch.tokens.min() < 0:
             tokens = self.tokens[: len(batch.tokens)]
             chosen = sampled.index_select(0, (~tokens).clamp_(min=0)).clamp_(min=0)
             tokens.copy_(chosen.where(tokens < 0, tokens))
 
-    def _cut(self, batch: Batch, splits: int) -> tuple[Indexes, int]:
+    def _cut(self, batch: Batch) -> tuple[Indexes, int, Indexes]:
         """Cut sequences into runs of tokens, and their contexts into enough splits for a full load.
 
-        Each line of the result is a `Tile`.
+        Returns a line for each `Tile`, the keys in a split, and `partial_starts`.
         """
         starts, ends = batch.row_starts[:-1], batch.row_starts[1:]
         segments, runs = _enumerate(-((starts - ends) // self._tile_tokens))
         firsts = starts[segments] + runs * self._tile_tokens
         tokens, positions = np.minimum(ends[segments] - firsts, self._tile_tokens), batch.positions[firsts]
         contexts = positions + tokens
-        shortest = max(-(-int(contexts.sum()) // self.full_load), -(-int(contexts.max()) // splits))
+        shortest = max(-(-int(contexts.sum()) // self.full_load), -(-int(contexts.max()) // MOST_SPLITS))
         split_keys = -(-shortest // _SPLIT_STEP) * _SPLIT_STEP
-        owners, split = _enumerate(-(-contexts // split_keys))
-        columns = (column[owners] for column in (firsts, tokens, positions, segments * batch.tables[0].size))
-        return np.stack([*columns, split], 1), split_keys
+        splits = -(-contexts // split_keys)
+        owners, split = _enumerate(splits)
+        tables = batch.table_starts[segments] * batch.tables.shape[1]
+        tiles = np.stack([*(column[owners] for column in (firsts, tokens, positions, tables)), split], 1)
+        # The longest go first, so that the card does not end up waiting for one of them.
+        order = np.argsort(-np.minimum(contexts[owners] - split * split_keys, split_keys), kind="stable")
+        partials = np.repeat(np.where(splits > 1, splits, 0), tokens)
+        return tiles[order], split_keys, np.insert(partials.cumsum(dtype=np.int32), 0, 0)
 
     def _upload(self, sections: list, tables: Indexes | tuple[()]) -> None:
         """One copy, which ends where the block tables do."""

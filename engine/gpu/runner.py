@@ -57,9 +57,9 @@ class TritonRunner:
         layers, step_tokens = decoder.layers, options.step_tokens or STEP_TOKENS
         with running_on(decoder.device):
             self._buffers = _allocate_buffers(decoder, step_tokens, options.max_running)
-            costs = cache_costs(layers, decoder.dtype)
+            costs = cache_costs(layers, decoder.dtype, options.fp8_kv)
             sizes = size_caches(costs, options, BLOCK_SIZE, step_tokens, decoder.max_context)
-            self._caches = Caches(layers, sizes, BLOCK_SIZE, decoder.dtype, decoder.device)
+            self._caches = Caches(layers, sizes, BLOCK_SIZE, decoder.dtype, decoder.device, options.fp8_kv)
             self._attention = TritonAttention(layers, self._caches.kv, self._buffers)
             spec = sizes.recurrent if decoder.fused else None
             self._scan = TritonRecurrence(self._caches.recurrent, spec) if spec else None
@@ -98,7 +98,7 @@ class TritonRunner:
             library = self._library if self._library and has_long_prompt(batch) else None
             graph = None if images or library else self._graphs.get(bucket)
             # All of this is queued on one stream, so the next pass's inputs can't overtake this one.
-            self._buffers.load(batch, bucket if graph else tokens, sampled)
+            self._buffers.load(batch, sampled)
             if self._scan:
                 self._scan.load(batch)
             if graph:
@@ -154,7 +154,7 @@ class TritonRunner:
         recorder = Recorder(self._decoder.device)
         graphs, reason = {}, None
         for tokens in reversed(self._buckets):  # The smaller ones then fit in the memory of the largest.
-            self._buffers.clear(tokens)
+            self._buffers.clear()
             run = self._buffered_pass(tokens)
             try:
                 graphs[tokens] = recorder.capture(run)

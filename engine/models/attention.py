@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from formwork.engine.models import fp8_cache
 from formwork.engine.models.batch import Batch
 from formwork.engine.models.device import on_device
 from formwork.engine.models.layers import AttentionLayer, StatefulLayers
@@ -40,15 +41,26 @@ class TorchAttention:
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cache = self._caches[layer.cache]
+        in_fp8 = cache.dtype == fp8_cache.FP8_CACHE
+        dtype = value.dtype if in_fp8 else cache.dtype
         if layer.stores_kv:
-            entries = torch.cat([key.flatten(1), value.flatten(1)], 1)
-            cache.index_copy_(0, self._new_slots[layer.window], entries.to(cache.dtype))
+            entries = fp8_cache.encode(layer, key, value) if in_fp8 else _joined(key, value).to(dtype)
+            cache.index_copy_(0, self._new_slots[layer.window], entries)
         parts = []
         for rows, slots, visible in self._views[layer.window]:
-            keys, values = cache.index_select(0, slots).tensor_split([layer.kv_heads * layer.key_dim], 1)
-            heads = (states.unflatten(1, (layer.kv_heads, -1)) for states in (keys, values))
-            parts.append(_attend(layer, visible, query[rows].to(cache.dtype), *heads))
+            seen = cache.index_select(0, slots)
+            heads = fp8_cache.decode(layer, seen, dtype) if in_fp8 else _parted(layer, seen)
+            parts.append(_attend(layer, visible, query[rows].to(dtype), *heads))
         return torch.cat(parts)
+
+
+def _joined(key: Tensor, value: Tensor) -> Tensor:
+    return torch.cat([key.flatten(1), value.flatten(1)], 1)
+
+
+def _parted(layer: AttentionLayer, entries: Tensor) -> list[Tensor]:
+    parts = entries.tensor_split([layer.kv_heads * layer.key_dim], 1)
+    return [states.unflatten(1, (layer.kv_heads, -1)) for states in parts]
 
 
 def looks_ahead(segment: Segment) -> bool:

@@ -26,7 +26,9 @@ class Batch(NamedTuple):
     row_starts: Indexes
     """Segment `s` has the rows from `row_starts[s]` up to `row_starts[s + 1]`."""
     tables: Indexes
-    """The block tables, of shape (segments, blocks, pools), padded with zeros."""
+    """Shape (blocks, pools): the block tables, one after another. A pool's shorter table ends in zeros."""
+    table_starts: Indexes
+    """Segment `s` has the lines of `tables` from `table_starts[s]` up to `table_starts[s + 1]`."""
 
     @property
     def adapters(self) -> Indexes:
@@ -37,7 +39,7 @@ class Batch(NamedTuple):
     def slots(self, pool: int, segments: Indexes | int, positions: Indexes) -> Indexes:
         """Where positions live in a pool: the block times the block size, plus the place in the block."""
         blocks, places = np.divmod(positions, self.block_size)
-        return self.tables[segments, blocks, pool] * self.block_size + places
+        return self.tables[self.table_starts[segments] + blocks, pool] * self.block_size + places
 
     def row_slots(self, pool: int) -> Indexes:
         return self.slots(pool, self.row_segments, self.positions)
@@ -49,35 +51,44 @@ class Batch(NamedTuple):
         return np.where(positions < 0, -1, slots)
 
 
+class _Table(NamedTuple):
+    lengths: tuple[int, ...]
+    """Of each pool's list, when `array` was made."""
+    array: Indexes
+
+
 class BlockTables:
-    """Keeps the last pass's block tables as one array, so that the next need add only the new blocks."""
+    """Keeps the last pass's block tables as arrays, so that the next need convert only the new blocks."""
 
     def __init__(self) -> None:
-        self._array = np.zeros((0, 0, 0), np.int32)
+        self._tables: dict[tuple[int, ...], _Table] = {}
+        """By the ids of a sequence's lists."""
         self._segments: Sequence[Segment] = ()
         """Holds the lists, so that no other can take the id of one."""
-        self._rows: dict[tuple[int, ...], int] = {}
-        self._lengths = np.zeros((0, 0), np.intp)
 
-    def update(self, segments: Sequence[Segment]) -> Indexes:
-        """Shape (segments, blocks, pools), padded with zeros."""
+    def update(self, segments: Sequence[Segment]) -> list[Indexes]:
+        """Each segment's table, of shape (blocks, pools)."""
         pools = [[segment.blocks for segment in segments]]
         pools += map(list, zip(*[segment.window_blocks for segment in segments], strict=True))
-        lengths = np.array([list(map(len, pool)) for pool in pools]).T
-        tables = np.zeros((len(segments), lengths.max(), len(pools)), np.int32)
         keys = list(zip(*(map(id, pool) for pool in pools), strict=True))
-        earlier = np.array([self._rows.get(key, -1) for key in keys])
-        known, copied = earlier >= 0, np.zeros_like(lengths)
-        if known.any():
-            width = min(tables.shape[1], self._array.shape[1])
-            tables[known, :width] = self._array[earlier[known], :width]
-            copied[known] = self._lengths[earlier[known]]
-        for row, pool in np.argwhere(copied < lengths).tolist():
-            blocks, first = pools[pool][row], copied[row, pool]
-            tables[row, first : len(blocks), pool] = blocks[first:]
-        self._array, self._segments, self._lengths = tables, segments, lengths
-        self._rows = dict(zip(keys, range(len(keys)), strict=True))
-        return tables
+        lengths = zip(*(map(len, pool) for pool in pools), strict=True)
+        tables = [
+            kept if kept and kept.lengths == now else _extended(kept, [pool[index] for pool in pools])
+            for index, (kept, now) in enumerate(zip(map(self._tables.get, keys), lengths, strict=True))
+        ]
+        self._tables, self._segments = dict(zip(keys, tables, strict=True)), segments
+        return [table.array for table in tables]
+
+
+def _extended(table: _Table | None, lists: list[list[int]]) -> _Table:
+    lengths = tuple(map(len, lists))
+    array = np.zeros((max(lengths), len(lists)), np.int32)
+    if table:
+        array[: len(table.array)] = table.array
+    for pool, blocks in enumerate(lists):
+        known = table.lengths[pool] if table else 0
+        array[known : len(blocks), pool] = blocks[known:]
+    return _Table(lengths, array)
 
 
 def pack(segments: Sequence[Segment], block_size: int, tables: BlockTables | None = None) -> Batch:
@@ -91,6 +102,7 @@ def pack(segments: Sequence[Segment], block_size: int, tables: BlockTables | Non
     for index in compress(range(len(segments)), images):
         rotated[:, row_starts[index] : row_starts[index + 1]] = rope_positions(segments[index])
     logit_starts = np.repeat(row_starts[:-1], list(map(len, offsets)))
+    by_segment = (tables or BlockTables()).update(segments)
     return Batch(
         segments=segments,
         block_size=block_size,
@@ -100,7 +112,8 @@ def pack(segments: Sequence[Segment], block_size: int, tables: BlockTables | Non
         row_segments=row_segments,
         logit_rows=logit_starts + np.fromiter(chain.from_iterable(offsets), np.int32),
         row_starts=row_starts,
-        tables=(tables or BlockTables()).update(segments),
+        tables=np.concatenate(by_segment),
+        table_starts=np.cumsum([0, *map(len, by_segment)], dtype=np.int32),
     )
 
 

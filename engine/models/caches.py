@@ -11,15 +11,17 @@ from formwork.engine.models.attention import TorchAttention
 from formwork.engine.models.batch import Batch, Indexes
 from formwork.engine.models.context import ForwardContext
 from formwork.engine.models.device import on_device
+from formwork.engine.models.fp8_cache import FP8_CACHE, slot_bytes
 from formwork.engine.models.images import image_rows
 from formwork.engine.models.layers import AttentionLayer, Convolution, StatefulLayers
 from formwork.engine.models.recurrence import RecurrentCache, RecurrentPass
 
 
-def cache_costs(layers: StatefulLayers, dtype: torch.dtype) -> CacheCosts:
+def cache_costs(layers: StatefulLayers, dtype: torch.dtype, fp8_kv: bool = False) -> CacheCosts:
     token: Counter[int | None] = Counter()
     for layer in layers.attention:
-        token[layer.window] += _kv_width(layer) * layer.stores_kv * dtype.itemsize
+        width, kv_dtype = _kv_slot(layer, dtype, fp8_kv)
+        token[layer.window] += width * kv_dtype.itemsize * layer.stores_kv
     for convolution in layers.convolutions:
         token[convolution.window] += convolution.channels * dtype.itemsize
     state = ring_token = 0
@@ -39,16 +41,18 @@ class Caches:
         block_size: int,
         dtype: torch.dtype,
         device: torch.device,
+        fp8_kv: bool = False,
     ) -> None:
         self._layers, self._dtype, self._device = layers, dtype, device
         pools = [sizes.block_count, *(spec.block_count for spec in sizes.windows)]
 
-        def paged(window: int | None, width: int) -> Tensor:
+        def paged(window: int | None, width: int, dtype: torch.dtype = dtype) -> Tensor:
             # Left uninitialized, so that the system commits its pages only as they are written.
             # The row after the last slot is slot -1, to which padding is written.
             return torch.empty(pools[layers.pool(window)] * block_size + 1, width, dtype=dtype, device=device)
 
-        self.kv = [paged(layer.window, _kv_width(layer)) for layer in layers.attention if layer.stores_kv]
+        storing = [layer for layer in layers.attention if layer.stores_kv]
+        self.kv = [paged(layer.window, *_kv_slot(layer, dtype, fp8_kv)) for layer in storing]
         self.convolution_inputs = {each: paged(each.window, each.channels) for each in layers.convolutions}
         spec = sizes.recurrent
         self._ring_tokens = spec.ring_tokens if spec else 0
@@ -82,5 +86,8 @@ class Caches:
         return convolution(cache[slots].masked_fill(slots[:, :, None] < 0, 0)).to(inputs.dtype)
 
 
-def _kv_width(layer: AttentionLayer) -> int:
-    return layer.kv_heads * (layer.key_dim + layer.value_dim)
+def _kv_slot(layer: AttentionLayer, dtype: torch.dtype, fp8_kv: bool) -> tuple[int, torch.dtype]:
+    """The number and the type of a slot's elements."""
+    if fp8_kv:
+        return slot_bytes(layer), FP8_CACHE
+    return layer.kv_heads * (layer.key_dim + layer.value_dim), dtype

@@ -17,6 +17,8 @@ from formwork.engine.protocols import Runner, RunnerInfo, Segment
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
 """Well above the rounding noise of each type, as a share of the logits' spread."""
+FP8_KV_TOLERANCE = 0.3
+"""Under `--kv-cache-dtype fp8`, whose rounding comes on top: 0.04 for SmolLM2-135M."""
 
 
 @runtime_checkable

@@ -27,7 +27,7 @@ class GenericRunner:
         """`precision` names the weights' type, where that is not the type of the activations."""
         step_tokens = options.step_tokens or STEP_TOKENS
         precision = precision or str(decoder.dtype).removeprefix("torch.")
-        costs = cache_costs(decoder.layers, decoder.dtype)
+        costs = cache_costs(decoder.layers, decoder.dtype, options.fp8_kv)
         sizes = size_caches(costs, options, BLOCK_SIZE, step_tokens, decoder.max_context)
         self.info = RunnerInfo(
             description=f"generic layers on {decoder.device}, {precision} weights",
@@ -39,7 +39,9 @@ class GenericRunner:
             **sizes._asdict(),
         )
         self._decoder = decoder
-        self._caches = Caches(decoder.layers, sizes, BLOCK_SIZE, decoder.dtype, decoder.device)
+        self._caches = Caches(
+            decoder.layers, sizes, BLOCK_SIZE, decoder.dtype, decoder.device, options.fp8_kv
+        )
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         batch = pack(segments, BLOCK_SIZE)

@@ -64,7 +64,7 @@ class GgmlMatrix(QuantizedMatrix):
         return replace(self, blocks=self.blocks[rows])
 
     def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
-        blocks, inputs = self.blocks[rows], self.shape[1]
+        blocks, inputs = self.blocks[rows].cpu(), self.shape[1]
         values, step = torch.empty(len(blocks), inputs), slice_rows(inputs)
         for source, target in zip(blocks.split(step), values.split(step), strict=True):
             # As one long row, since the package has a cost for every 16 rows.
@@ -165,7 +165,7 @@ class ConcatenatedMatrix(QuantizedMatrix):
     def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
         chosen = self[rows]
         parts = chosen.parts if isinstance(chosen, ConcatenatedMatrix) else [chosen]
-        return torch.cat([dequantize(part) for part in parts])
+        return torch.cat([dequantize(part).cpu() for part in parts])
 
 
 def concatenate(parts: Sequence[Matrix]) -> Matrix:
@@ -173,7 +173,7 @@ def concatenate(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return parts[0]
     if len(dense := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
-        return torch.cat(dense)
+        return torch.cat([part.cpu() for part in dense])
     first = parts[0]
     if not isinstance(first, GgmlMatrix | IntegerMatrix | Float8Matrix) or len(set(map(_format, parts))) > 1:
         return ConcatenatedMatrix(tuple(parts))

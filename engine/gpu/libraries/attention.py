@@ -54,8 +54,9 @@ def find_pages(batch: Batch, pool: int, window: int | None) -> Pages:
     size, starts = batch.block_size, batch.positions[batch.row_starts[:-1]]
     skipped = np.maximum(starts + 1 - window, 0) // size if window else np.zeros_like(starts)
     lengths = starts + np.diff(batch.row_starts) - skipped * size
-    columns = np.minimum(skipped[:, None] + np.arange(-(-lengths.max() // size)), batch.tables.shape[1] - 1)
-    return Pages(batch.row_starts, np.take_along_axis(batch.tables[:, :, pool], columns, 1), lengths, size)
+    lines = (batch.table_starts[:-1] + skipped)[:, None] + np.arange(-(-lengths.max() // size))
+    tables = batch.tables[np.minimum(lines, batch.table_starts[1:, None] - 1), pool]
+    return Pages(batch.row_starts, tables, lengths, size)
 
 
 def as_pages(cache: Tensor, layer: AttentionLayer, page_size: int) -> Sequence[Tensor]:

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from gguf import GGMLQuantizationType
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,7 +17,7 @@ _LEAST_GROUP = 16
 _ROUNDED_GROUP = 32
 _REFITS = 3
 _NVFP4_GROUP = 16
-_TABLES = {"SMALL_TABLE": Format("fp4", 4, 32), "WIDE_TABLE": Format("iq4", 4, 32)}
+_MXFP4_GROUP = 32
 
 
 class Rows(NamedTuple):
@@ -29,6 +29,8 @@ class Rows(NamedTuple):
 
 def read_exactly(matrix: Matrix, device: torch.device) -> Rows | None:
     """None where no format holds the matrix's values."""
+    if isinstance(matrix, GgmlMatrix) and matrix.type == GGMLQuantizationType.MXFP4:
+        return _read_mxfp4(matrix.blocks.to(device))
     if isinstance(matrix, GgmlMatrix) and matrix.type in ggml.READERS:
         return _read_ggml(matrix, device)
     if not isinstance(matrix, IntegerMatrix | Float8Matrix):
@@ -93,21 +95,26 @@ def _integers(
     return Rows(Format("integer", width, group), codes, scales, offsets if offsets.any() else None)
 
 
+def _read_mxfp4(rows: Tensor) -> Rows:
+    """A block is the exponent of its scale, and then bytes with a code of each of its halves."""
+    exponents, pairs = rows.unflatten(1, (-1, 1 + _MXFP4_GROUP // 2)).tensor_split([1], 2)
+    codes = torch.cat([pairs & 15, pairs >> 4], 2).flatten(1)
+    return Rows(Format("fp4", 4, _MXFP4_GROUP), codes, (exponents[..., 0].int() << 23).view(torch.float32))
+
+
 def _read_ggml(matrix: GgmlMatrix, device: torch.device) -> Rows:
     split = ggml.split_blocks(matrix.blocks.numpy(), matrix.type)
     assert split.scales
     codes, scales = torch.from_numpy(split.values).to(device), _factors(split.scales, device)
-    if table := _TABLES.get(split.format):
-        # ggml's table of FP4 holds twice the values.
-        return Rows(table, codes, scales * 2 if table.kind == "fp4" else scales)
+    if split.table:
+        return Rows(Format("iq4", 4, 32), codes, scales)
     bits, group = int(split.format.removeprefix("UINT")), codes.shape[1] // scales.shape[1]
     minimums = _factors(split.minimums, device) if split.minimums else 0
     return _integers(codes, bits, group, scales, split.zero, minimums)
 
 
 def _factors(factors: Factors, device: torch.device) -> Tensor:
-    coarse = torch.from_numpy(factors.coarse).to(device)
-    coarse = (coarse.int() << 23).view(torch.float32) if factors.coarse.dtype == np.uint8 else coarse.float()
+    coarse = torch.from_numpy(factors.coarse).to(device).float()
     if factors.fine is None:
         return coarse
     fine = torch.from_numpy(factors.fine).to(device)

@@ -16,6 +16,7 @@ from formwork.engine.gpu.packed.products import dequantize, multiply
 from formwork.engine.gpu.packed.scaled import multiply_fp8
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.methods.method import decoding_on
 from formwork.engine.weights.quantized import Matrix, dense
 from formwork.engine.weights.skeleton import holds_experts
 from formwork.engine.weights.stock import whole_model
@@ -70,7 +71,8 @@ class _Packer:
         if precision and (isinstance(module, nn.Embedding) or name.startswith("lm_head.")):
             precision = "int8"
         experts = range(len(empty)) if is_stack else [None]
-        matrix = join_all(self._pack(self._checkpoint.matrix(name, each), precision) for each in experts)
+        with decoding_on(self._device):
+            matrix = join_all(self._pack(self._checkpoint.matrix(name, each), precision) for each in experts)
         if matrix is not None:
             return PackedWeight(matrix, empty, is_stack and module.is_transposed)
         if not isinstance(self._checkpoint.matrix(name, experts[0]), Tensor):

@@ -2,10 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from formwork.engine.weights.files import Unreadable
@@ -29,6 +32,17 @@ COMMON_KEYS = {
     *("static_kv_dtype", "static_kv_granularity", "static_attention_dtype", "static_attention_granularity"),
 }
 """Keys of a quantization config that no method needs for reading the weights."""
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def decoding_on(device: torch.device) -> Iterator[None]:
+    """Within it, a quantized matrix's stored tensors are sent to the device, and unpacked there."""
+    token = _device.set(device)
+    try:
+        yield
+    finally:
+        _device.reset(token)
 
 
 class Method(Protocol):
@@ -61,7 +75,7 @@ class StoredMatrix:
         return len(self.parts["values"].shape) > 2
 
     def __call__(self) -> Matrix:
-        return self._decode({part: read() for part, read in self.parts.items()})
+        return self._decode({part: read().to(_device.get()) for part, read in self.parts.items()})
 
     def expert(self, outputs: int, index: int) -> Matrix:
         """One matrix of a stack, as [outputs, inputs]. A scale that all experts share is a scalar."""
@@ -69,6 +83,7 @@ class StoredMatrix:
         transposed = self.method.stacks_transposed if rows == columns else rows != outputs
         parts = {part: read() for part, read in self.parts.items()}
         parts = {part: each[index] if each.ndim and part != "shape" else each for part, each in parts.items()}
+        parts = {part: each.to(_device.get()) for part, each in parts.items()}
         if transposed:
             parts = {part: each.T.contiguous() if each.ndim == 2 else each for part, each in parts.items()}
         return self._decode(parts)
@@ -76,6 +91,8 @@ class StoredMatrix:
     def _decode(self, parts: dict[str, Tensor]) -> Matrix:
         try:
             return self.method.decode(parts)
+        except torch.OutOfMemoryError:
+            raise
         except KeyError as error:
             raise Unreadable(f"the quantized matrix {self.name} lacks its {error.args[0]}") from None
         except (RuntimeError, ValueError) as error:

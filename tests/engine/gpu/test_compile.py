@@ -28,6 +28,7 @@ from formwork.engine.gpu.packed.matrix import Fp8Scales
 from formwork.engine.gpu.packed.packing import pack_plain
 from formwork.engine.gpu.packed.products import Grouping, dequantize, multiply, multiply_experts
 from formwork.engine.gpu.recurrence import TritonRecurrence
+from formwork.engine.models.fp8_cache import FP8_CACHE, slot_bytes
 from formwork.engine.models.layers import (
     AttentionLayer,
     Convolution,
@@ -89,14 +90,21 @@ ATTENTION = {
 }
 
 
-@variants(*ATTENTION)
+@variants(*product(ATTENTION, [False]), *product(ATTENTION if ALL_VARIANTS else ["llama"], [True]))
 def test_the_attention(compiled, case):
-    layer = ATTENTION[case]
+    layer, in_fp8 = ATTENTION[case[0]], case[1]
     layers = StatefulLayers([layer])
     buffers = PassBuffers(layers, torch.device("cpu"), 8, 8, Tiling(1, 1))
     key = empty(8, layer.kv_heads, layer.key_dim)
-    TritonAttention(layers, [empty(16)], buffers)(layer, empty(8, layer.heads, layer.key_dim), key, key)
+    cache = empty(1, slot_bytes(layer), dtype=FP8_CACHE) if in_fp8 else empty(1, 2 * key[0].numel())
+    TritonAttention(layers, [cache], buffers)(layer, empty(8, layer.heads, layer.key_dim), key, key)
     assert_fit(compiled, 3)
+    # A tile that prefetches has two buffers or more for its keys, and for its values.
+    kernel, settings = compiled[1]
+    buffers = re.findall(
+        rf"local_alloc.*memdesc<[2-9]x{settings['KEYS']}x{layer.key_dim}x", kernel.asm["ttgir"]
+    )
+    assert len(buffers) >= (4 if settings["WIDE_STAGES"] == 5 else 2)
 
 
 @variants(("clamped", True), ("gelu", False), ("silu", False), *[("squared_relu", True)] * ALL_VARIANTS)
@@ -162,4 +170,4 @@ def test_the_recurrences(compiled, case, architecture, request):
     rule = ScanRule(layer, delta, 8, (0, 8 * dim, 16 * dim), heads, heads, (0, 1), None if delta else heads)
     recurrence = TritonRecurrence({layer: RecurrentCache(layer, spec, torch.bfloat16, heads.device)}, spec)
     recurrence(rule, empty(2, 32 * dim + layer.gates))
-    assert_fit(compiled, 2)
+    assert_fit(compiled, 3)

@@ -9,16 +9,21 @@ from formwork.engine.errors import ModelRefused
 from formwork.engine.gpu import support
 from formwork.engine.gpu.build import load_model
 from formwork.engine.gpu.packed import products
+from formwork.engine.gpu.packed.loading import packed_model
 from formwork.engine.gpu.packed.packing import pack
 from formwork.engine.gpu.packed.products import dequantize, multiply
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.checkpoint import open_checkpoint
+from formwork.engine.weights.methods.method import StoredMatrix
 from formwork.engine.weights.quantized import FP4_LEVELS, ConcatenatedMatrix, Float8Matrix, GgmlMatrix
 from formwork.engine.weights.stock import whole_model
 from tests.engine.cpu.test_packed import EXACT, INPUTS, dense, ggml_matrix, integer_matrix
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import fused_runner
 from tests.engine.models import tiny
+from tests.engine.models.saved import save_tiny_model
+from tests.engine.weights import test_methods
 from tests.engine.weights.memory import MemoryCheckpoint
 
 pytestmark = NEEDS_KERNELS
@@ -175,3 +180,26 @@ def test_kernels_that_go_wrong_on_a_card_are_refused(monkeypatch):
     monkeypatch.setattr("formwork.engine.gpu.packed.loading.multiply", lambda *inputs: -multiply(*inputs))
     with pytest.raises(ModelRefused, match="give wrong results"):
         load(tiny.tiny_model("llama"), quantize="fp8")
+
+
+@pytest.mark.parametrize("case", test_methods.CASES)
+def test_stored_tensors_are_unpacked_on_the_device(case, tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
+    model, _ = save_tiny_model("mistral", tmp_path, **sizes)
+    expected = test_methods.save_quantized(model, tmp_path, *test_methods.CASES[case][:2])
+    devices, decode = set(), StoredMatrix._decode
+
+    def watch(stored, parts):
+        devices.update(part.device for part in parts.values())
+        return decode(stored, parts)
+
+    monkeypatch.setattr(StoredMatrix, "_decode", watch)
+    monkeypatch.setattr("formwork.engine.gpu.packed.loading._PROBE_TOKENS", ())
+    loaded = packed_model(
+        open_checkpoint(EngineOptions(model=str(tmp_path))), KERNEL_DEVICE, torch.float32, None
+    )
+    assert devices == {KERNEL_DEVICE}
+    key = "model.layers.0.mlp.down_proj.weight"
+    assert (
+        error(dequantize(loaded.get_parameter(key).matrix, torch.float32), expected.get_parameter(key)) < 1e-3
+    )

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import normalize, pad, silu, softplus
 
 from formwork.engine.cache.specs import RecurrentSpec, StatePlan
+from formwork.engine.gpu import recurrence
 from formwork.engine.gpu.recurrence import TritonRecurrence
 from formwork.engine.models.batch import pack
 from formwork.engine.models.layers import Convolution, RecurrentLayer, ScanRule
@@ -55,15 +56,13 @@ def scanner(rule, inputs):
     cache = RecurrentCache(rule.layer, SPEC, inputs.dtype, KERNEL_DEVICE)
     for unwritten in cache.states[:-1], cache.tails[:-1], cache.rings:
         unwritten.fill_(torch.nan)
-    recurrence, expected = TritonRecurrence({rule.layer: cache}, SPEC), by_token(rule, inputs)
+    scan, expected = TritonRecurrence({rule.layer: cache}, SPEC), by_token(rule, inputs)
     tolerance = 2e-5 if inputs.dtype == torch.float32 else 1e-2
 
     def check(*parts):
-        recurrence.load(
-            pack([Segment([0] * (end - at), at, [0], [], state=plan) for at, end, plan in parts], 64)
-        )
+        scan.load(pack([Segment([0] * (end - at), at, [0], [], state=plan) for at, end, plan in parts], 64))
         rows = [row for start, end, _ in parts for row in range(start, end)]
-        output = recurrence(rule, pad(inputs[rows], (0, 0, 0, 1), value=torch.nan))
+        output = scan(rule, pad(inputs[rows], (0, 0, 0, 1), value=torch.nan))
         assert (output[:-1] - expected[rows]).norm() < tolerance * expected[rows].norm()
         assert not output[-1].any()
 
@@ -72,7 +71,10 @@ def scanner(rule, inputs):
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[::2])
 @pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba2"])
-def test_saves_replays_and_forks(delta, dtype):
+@pytest.mark.parametrize("short_tokens", [1, 11], ids=["mostly in chunks", "mostly by token"])
+def test_saves_replays_and_forks(delta, dtype, short_tokens, monkeypatch):
+    monkeypatch.setattr(recurrence, "_SHORT_TOKENS", short_tokens)
+    monkeypatch.setattr(recurrence, "_SHORT_RUNS_AT_ONCE", 1)
     rule = random_rule(delta)
     check = scanner(rule, torch.randn(32, CHANNELS + rule.layer.gates).to(KERNEL_DEVICE, dtype))
     check((0, 24, StatePlan(None, 0, ((18, 0),), ring=1, keep_from=18)))
@@ -80,7 +82,7 @@ def test_saves_replays_and_forks(delta, dtype):
     # and the kept inputs wrap around the ring, onto the replayed ones.
     check((22, 29, StatePlan(0, 18, ((18, 1), (19, 0), (20, 2), (23, 3)), ring=1, keep_from=23)))
     check((18, 19, StatePlan(1, 18, (), 0, 19)), (19, 20, StatePlan(0, 19, (), 0, 20)))
-    check((20, 21, StatePlan(2, 20, (), 0, 21)), (29, 32, StatePlan(3, 23, (), 1, 32)))
+    check((29, 32, StatePlan(3, 23, (), 1, 32)), (20, 21, StatePlan(2, 20, (), 0, 21)))
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES[::2])
@@ -88,3 +90,10 @@ def test_the_delta_rule_is_stable_on_a_repeated_token(dtype):
     rule = random_rule(delta=True)
     token = torch.cat([torch.randn(CHANNELS), torch.tensor([-9.0, -9, 9, 9])]).to(KERNEL_DEVICE, dtype)
     scanner(rule, token.repeat(32, 1))((0, 32, StatePlan(None, 0, (), 0, 32)))
+
+
+def test_more_long_runs_than_programs(monkeypatch):
+    monkeypatch.setattr(recurrence, "_LONG_RUNS_AT_ONCE", 1)
+    rule = random_rule(delta=True)
+    check = scanner(rule, torch.randn(7, CHANNELS + rule.layer.gates).to(KERNEL_DEVICE))
+    check(*((0, end, StatePlan(None, 0, (), 0, end)) for end in (7, 2, 5)))

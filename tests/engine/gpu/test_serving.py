@@ -16,6 +16,9 @@ from safetensors.torch import save_file
 from benchmarks.launch import launch
 from formwork.engine import families, loading
 from formwork.engine.core.stepper import Overlap
+from formwork.engine.errors import ModelRefused
+from formwork.engine.gpu.attention import TritonAttention
+from formwork.engine.models.fp8_cache import FP8_CACHE
 from formwork.engine.models.parity import lone_segment
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, SampleRow
@@ -146,6 +149,21 @@ async def test_suppressed_tokens_beside_a_prompt_that_is_scored(tmp_path):
     assert min(each.chosen for each in result.finish.prompt_logprobs) > -20
 
 
+async def test_a_kv_cache_in_fp8(tmp_path, monkeypatch):
+    model, _ = save_tiny_model("llama", tmp_path, **ONE_LAYER)
+    caches, store = set(), TritonAttention.store
+
+    def watch(attention, *inputs):
+        caches.add(attention._caches[0].dtype)
+        store(attention, *inputs)
+
+    monkeypatch.setattr(TritonAttention, "store", watch)
+    await assert_serves(tmp_path, model, 0.2, kv_cache_dtype="fp8")
+    assert FP8_CACHE in caches
+    with pytest.raises(ModelRefused, match="fp8 needs a GPU"):
+        load(tmp_path, kv_cache_dtype="fp8", device="cpu")
+
+
 async def test_an_adapter_beside_its_base_model(tmp_path):
     model, _ = save_tiny_model("llama3", tmp_path, **ONE_LAYER)
     adapter, folder, tensors = random_adapter(model, ["v_proj", "down_proj"], 0), tmp_path / "adapter", {}
@@ -200,7 +218,7 @@ def sample_rows(engine, hidden, masked, **sampling):
     ("name", "options"),
     [
         ("llama", {"quantize": "int4"}),
-        ("qwen3", {"quantize": "fp8"}),
+        ("qwen3", {"quantize": "fp8", "kv_cache_dtype": "fp8"}),
         ("qwen3_5_moe", {"quantize": "int8"}),
     ],
 )
