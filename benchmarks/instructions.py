@@ -113,7 +113,7 @@ def per_weight(launch: Launch) -> Counter[str]:
     if sums * threads != tile * settings["TOKENS"]:
         raise ValueError(f"The main loop of {kernel.name} does not hold one step's products")
     counts = Counter(opcode.split(".")[0] for opcode in loop)
-    return Counter({opcode: count * threads / tile for opcode, count in counts.items()})  # type: ignore[misc]
+    return Counter({opcode: count * threads / tile for opcode, count in counts.items()})
 
 
 def empty_matrix(name: str, dtype: torch.dtype, rows: int = 256, inputs: int = 4096) -> PackedMatrix:

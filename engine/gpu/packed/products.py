@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import __version__ as triton_version
 from triton import cdiv, next_power_of_2
 
 from formwork.engine.gpu import support
@@ -140,6 +141,8 @@ def _tuning(matrix: PackedMatrix, tokens: int, states: Tensor) -> dict[str, int]
         rows, warps = (128, 8) if tokens == 128 else (64, 4)
     elif hopper:
         rows, warps = (256, 8) if tokens >= 64 else (128, 4)
+    elif triton_version.startswith("3.8."):  # It would shuffle the weights between threads to cut a piece.
+        rows, warps = (256, 8) if tokens == 64 and matrix.format.bits == 4 else (128, 4)
     elif tokens > 16:
         # Triton 3.6 and 3.7 copy each register of the activations, unless a product takes just 16 inputs.
         rows, depth = 256 if tokens == 64 and matrix.format.bits == 4 else 128, 16
