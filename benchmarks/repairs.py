@@ -109,7 +109,11 @@ class Run:
 
     def __init__(self, llm: LLM, rows: list[Json], quote: bool, max_tokens: int) -> None:
         self._llm, self._rows = llm, rows
-        self._fields = {"temperature": 0, "max_tokens": max_tokens, "structured_outputs": {"quote": quote}}
+        self._fields: Json = {
+            "temperature": 0,
+            "max_tokens": max_tokens,
+            "structured_outputs": {"quote": quote},
+        }
         self.revised: dict[Policy, set[int]] = {policy: set() for policy in policies.POLICIES}
         self.on = self._ask(range(len(rows)), [self._watched(policy) for policy in self.revised])
         self.off = {policy: self.on | self._without(policy) for policy in self.revised}
@@ -134,7 +138,7 @@ class Run:
     def _ask(self, numbers: Sequence[int], active: list[Policy]) -> dict[int, Score]:
         def ask(number: int) -> Score:
             row = self._rows[number]
-            shape = (
+            shape: Json = (
                 {"tools": row["tools"]}
                 if "tools" in row
                 else {"response_format": strict_format("record", row["schema"])}

@@ -29,6 +29,8 @@ class Ledger:
         """In the order of the text."""
         self._num_settled = 0
         """Of the entries."""
+        self._num_sent = 0
+        """Of the tokens."""
         self._redactions: list[Redact] = []
         """Those that have not settled."""
         self._redacted: list[Intervention] = []
@@ -51,7 +53,9 @@ class Ledger:
             self._entries[-1].is_abandoned = True
 
     def note_redaction(self, redaction: Redact) -> None:
-        self._redactions.append(redaction)
+        """One that begins in a token that has been sent is too late, and is ignored."""
+        if self._reply.position_of(redaction.start) >= self._num_sent:
+            self._redactions.append(redaction)
 
     def truncate(self, position: int) -> None:
         """The reply has gone back. A replacement outlasts that, since going back is how it begins."""
@@ -81,6 +85,7 @@ class Ledger:
             if self._outcome(entry):
                 reply.steps[first].token.replaced = entry.replaced
             self._num_settled += 1
+        self._num_sent = max(self._num_sent, position)
         return position
 
     def interventions(self) -> tuple[Intervention, ...]:

@@ -28,8 +28,17 @@ class Nulling(ValuePolicy):
         return WANTS_LEGAL_MASS if _is_judged(value) else 0
 
     def held(self, cursor: JsonCursor) -> int:
-        start = cursor.scan.scalar
-        if start is None or not _may_be_nulled(value := cursor.value()):
+        reply, start = self.reply, cursor.scan.scalar
+        if start is not None:
+            value = cursor.value()
+        else:
+            # The guide may yet take back a closing quote that only whitespace or a comma follows.
+            position = len(reply.offsets) - 2
+            while position >= 0 and not reply.piece(reply.tokens[position]).strip(b", \t\r\n"):
+                position -= 1
+            value = reply.steps[position].value if position >= 0 else None
+            start = reply.offsets[position] - len(value.written) if value else 0
+        if not _may_be_nulled(value) or not value.written:
             return NOTHING_HELD
         return start if len(value.written) < HEAD_BYTES or self._is_unmeant(start) else NOTHING_HELD
 

@@ -65,9 +65,9 @@ class Words:
                         is_short = word.isascii() and (length == "short" or len(word) <= 3)
                         table = self.short_scales if is_short else self.scales
                         table[word].add(len(magnitude) - len(found[1]))
-        names = (*locale.currency_symbols.values(), *locale.currencies, *locale.currencies.values())
+        money = map(str, (*locale.currency_symbols.values(), *locale.currencies, *locale.currencies.values()))
         # One letter, such as K for the kyat, is as likely a scale or a unit.
-        self.currencies |= {word for name in names if len(word := word_key(name)) > 1 or not word.isascii()}
+        self.currencies |= {word for name in money if len(word := word_key(name)) > 1 or not word.isascii()}
 
 
 def known_words(tag: str | None) -> Words:

@@ -108,7 +108,7 @@ class StructuredOutputs(ClosedWire):
     """Every string without an `enum`, `const`, `format` or `pattern` is a passage of the source."""
     repair: bool | None = None
     """False leaves every token to the model under the mask. By default true, unless `--no-repair`."""
-    locale: str | None = Field(None, max_length=64)
+    locale: str | None = Field(default=None, max_length=64)
     """A tag such as `de-DE`, which settles how the source's numbers and dates are read."""
 
     @field_validator("locale")

@@ -49,7 +49,7 @@ class CopiedBackslashes(ValuePolicy):
             if last <= found.end() < len(text) and word in self._words and start not in self._mended:
                 self._mended.add(start)
                 mended = Intervention(value.pointer, "rewritten", call=value.call)
-                return Replace(start, [b"\\" + word], (type(self), start), mended, Slip(string_start))
+                return Replace(start, [b"\\" + word], ("backslash", start), mended, Slip(string_start))
         return None
 
 

@@ -101,7 +101,7 @@ class FreeNumber(FreeValue):
     rests: list[bytes] | None
     """What the source has after the same digits. None before the first digit."""
     is_open: bool = False
-    """Whether its last byte is a digit, after which a unit or an operator may come."""
+    """Whether its last byte is a digit, after which an operator may come."""
 
     def widen(self, mask: Bitmask) -> None:
         if self.rests is None:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +17,7 @@ from formwork.engine.values.rewriting.slips import (
     has_open_quote,
 )
 from formwork.engine.values.rewriting.spellings import Shape, shape_of
-from formwork.engine.values.rewriting.tokens import free_tokens
+from formwork.engine.values.rewriting.tokens import FreeTokens, free_tokens
 from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.cursor import JsonCursor
@@ -36,6 +36,10 @@ _NUMBER = re.compile(r"[0-9]+(?:[,.'\u2019][0-9]+| [0-9]{3}(?![0-9]))*+(?:,-| ?[
 # A word with a sign, as in `C++` or `B-`.
 _SIGNED = re.compile(r"(?<!\w)(\w++)([-+#*\u2212](?!\w))")
 _shapes: WeakKeyDictionary[Slot, Shape | None] = WeakKeyDictionary()
+
+_Fields = tuple[ValuePolicy, int, Hashable, bool, FreeTokens, str, int | None]
+_SlipFields = tuple[*_Fields, int]
+_ValueFields = tuple[*_Fields, Slot, Callable[[Any], bool]]
 
 
 class Places:
@@ -137,7 +141,7 @@ class Places:
             before.endswith((b" ", b"(")) or has_open_quote(before) or self._precedes_quote(passages, before)
         ):
             return []
-        place = self._place(cursor, quote, (InnerQuote, quote), True, _last_pointer(cursor))
+        place = self._place(cursor, quote, (InnerQuote.__name__, quote), True, _last_pointer(cursor))
         return [InnerQuote(*place, start, before, bytes(cursor.text[quote + 1 :]))]
 
     def _after_digits(self, cursor: JsonCursor, slot: Slot, start: int) -> list[OwnForm]:
@@ -172,20 +176,18 @@ class Places:
     def _escape(self, cursor: JsonCursor, start: int, string_start: int, starters: Bitmask) -> Escape:
         return Escape(*self._slip(cursor, Escape, start, string_start), starters, self._source)
 
-    def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> tuple[Any, ...]:
+    def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> _SlipFields:
         """The fields of `InString`."""
-        return *self._place(cursor, start, (kind, start), False, _present_pointer(cursor)), string_start
+        return *self._place(
+            cursor, start, (kind.__name__, start), False, _present_pointer(cursor)
+        ), string_start
 
-    def _value(
-        self, cursor: JsonCursor, slot: Slot, start: int, pointer: str, doubt: bool
-    ) -> tuple[Any, ...]:
+    def _value(self, cursor: JsonCursor, slot: Slot, start: int, pointer: str, doubt: bool) -> _ValueFields:
         """The fields of `FreeValue`. A value is rewritten once at most, wherever it leaves the form."""
         place = self._place(cursor, start, (cursor.call, pointer), doubt, pointer)
         return *place, slot, partial(_admits, cursor, slot)
 
-    def _place(
-        self, cursor: JsonCursor, start: int, key: Hashable, doubt: bool, pointer: str
-    ) -> tuple[Any, ...]:
+    def _place(self, cursor: JsonCursor, start: int, key: Hashable, doubt: bool, pointer: str) -> _Fields:
         """The fields of `OwnForm`."""
         return self._policy, start, key, doubt, self._tokens, pointer, cursor.call
 

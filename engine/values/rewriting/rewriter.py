@@ -1,6 +1,7 @@
 """The policy that rewrites values."""
 
 import math
+import weakref
 from collections.abc import Sequence
 
 from formwork.engine.values.policy import (
@@ -22,7 +23,8 @@ class Rewriting(ValuePolicy):
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._places = Places(self)
+        # A cycle would keep the request, with its images, until the next garbage collection.
+        self._places = Places(weakref.proxy(self))
         self._retry: Replace | None = None
         """A mismatch of a string that may be null, until the model has begun the value again."""
 

@@ -111,7 +111,7 @@ def test_what_would_lose_something_is_left_to_the_model_as_a_mismatch(reply_to, 
     )
 
 
-@pytest.mark.parametrize("written", ["2 * Math.PI", "1/2", "12kg", "3-5"])
+@pytest.mark.parametrize("written", ["2 * Math.PI", "1/2", "12%", "3-5"])
 def test_a_number_that_goes_on_is_a_mismatch_whatever_the_source_has(reply_to, written):
     assert reply_to(NUMBER, written).interventions == (Intervention("/a", "mismatch", written),)
 
