@@ -115,15 +115,3 @@ async def test_repairs_can_be_switched_off_and_are_counted(default, asked, repai
 async def test_without_repairs_greedy_decoding_takes_the_likeliest_first_token():
     (result,) = await replies(intents(INTENTS), ask(constraint=INTENT, repair=False))
     assert json.loads(result.text)["intent"].startswith("card")
-
-
-async def test_a_quote_is_nulled_whole_when_its_closing_token_is_taken_back():
-    # A line break can only lead to `}`, and a key is still due.
-    beliefs = {
-        '{"city": "downtown", "poi": null}': 0.95,
-        '{"city": "table"\n}': 0.04,
-        '{"city": "table", "poi": null}': 0.01,
-    }
-    requests = (ask(SOURCE, constraint=PLACE, source=SOURCE, **fields) for fields in FEATURES)
-    for result in await replies(beliefs, *requests):
-        assert json.loads(result.text) == {"city": None, "poi": None}

@@ -64,3 +64,11 @@ def test_a_value_that_the_server_ended_is_reported(server, path, stream):
     (interventions,) = reported(server, path, "interventions", stream, **ask)
     assert [each["kind"] for each in interventions] == ["closed"]
     assert "token limit" in interventions[0]["reason"]
+
+
+def test_repair_and_locale_reach_the_engine(server):
+    server.say('{"city": "Oslo"}')
+    server.choice(structured_outputs={"json": CITY, "repair": False, "locale": "de-DE"})
+    assert (server.requests[-1].repair, server.requests[-1].locale) == (False, "de-DE")
+    error = refusal(server.chat(structured_outputs={"json": CITY, "locale": "elvish"}))
+    assert error["param"] == "structured_outputs.locale"
