@@ -50,5 +50,7 @@ def _check_layers(skeleton: PreTrainedModel) -> None:
     causal = [module.is_causal for module in modules if isinstance(getattr(module, "is_causal", None), bool)]
     if causal and not any(causal):
         refuse(config, "it is an encoder, whose tokens see later ones, and only decoders are supported")
+    if skeleton.get_decoder() is skeleton:
+        refuse(config, "transformers doesn't give its decoder apart from its output head")
     if not skeleton._can_set_attn_implementation():
         refuse(config, "its layers don't use transformers' attention interface")

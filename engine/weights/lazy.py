@@ -28,7 +28,7 @@ class Experts:
     count: int
     read: Callable[[int], Matrix]
     quantized_bytes: int = 0
-    """What they take in their files, if they are quantized."""
+    """What they take in memory, if they are quantized."""
 
 
 class LazyCheckpoint(ABC):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -40,6 +41,7 @@ class PretrainedCheckpoint(LazyCheckpoint):
         quantization = _take_quantization(self.outer_config) or _quantization_beside(repository)
         self._method = choose_method(quantization) if quantization else None
         self.quantized = self._method is not None
+        _open_step_limit(self.outer_config.get_text_config())
         self.config = language_config(self.outer_config)
 
     @cached_property
@@ -110,6 +112,13 @@ def _take_quantization(config: PreTrainedConfig) -> dict[str, Any] | None:
         vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())
     )
     return outer or inner
+
+
+def _open_step_limit(config: PreTrainedConfig) -> None:
+    """JSON has no infinity, so Mamba's limit may be written as 1e308, which torch can't clamp float32 to."""
+    limits = getattr(config, "time_step_limit", None)
+    if limits and limits[1] > torch.finfo(torch.float32).max:
+        config.time_step_limit = limits[0], math.inf
 
 
 def _quantization_beside(repository: Repository) -> dict[str, Any] | None:

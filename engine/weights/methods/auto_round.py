@@ -24,7 +24,7 @@ def choose_packing(config: dict[str, Any]) -> Method:
     stated = {key: config[key] for key in ("bits", "group_size") if key in config}
     if packing == "auto_round:llm_compressor" and types <= FLOAT_TYPES:
         return CompressedTensors({})
-    if packing == "auto_round:fp8" and types == {"fp"}:
+    if packing in ("auto_round:fp8", "auto") and types == {"fp"}:
         return fp8.Fp8({key: config[key] for key in fp8.KEYS & config.keys()})
     if types == {"int"} and "awq" in packing:
         return Awq(stated)

@@ -68,7 +68,10 @@ class StoredMatrix:
 
     @property
     def size(self) -> int:
-        return sum(part.size for part in self.parts.values())
+        """In bytes, once loaded. NVFP4's 8-bit scales are multiplied by the matrix's, and then take 16."""
+        scales = self.parts["scales"]
+        growth = scales.size if scales.dtype == torch.float8_e4m3fn else 0
+        return sum(part.size for part in self.parts.values()) + growth
 
     @property
     def is_stack(self) -> bool:

@@ -39,6 +39,7 @@ def assert_follows(runner, model, length):
         ("jamba", {"num_hidden_layers": 8}, "not supported"),
         ("mamba", {"num_hidden_layers": 1}, "not supported"),
         ("bloom", {}, "attention interface"),
+        ("mllama", {}, "decoder apart from its output head"),
         ("llama", {"hidden_size": 2**18, "intermediate_size": 2**22}, r"billion weights need at least .* GB"),
     ],
 )

@@ -1,4 +1,7 @@
-"""Each writer here quantizes a matrix as its library does, and says what the stored tensors mean."""
+"""Quantized files that today's producers don't write, and damaged ones. tests/producers has the others.
+
+Each writer here also says what its tensors mean. The GPU's tests, which need no network, use them too.
+"""
 
 import json
 
@@ -32,22 +35,12 @@ def words(values, bits):
     return torch.frombuffer(data, dtype=torch.int32).view(-1, count)
 
 
-def integers(shape, bits, size, shuffled=False, symmetric=False):
+def integers(shape, bits, size, shuffled=False):
     groups = (torch.randperm(shape[1]) if shuffled else torch.arange(shape[1])) // size
     values, grid = torch.randint(2**bits, shape), (shape[0], int(groups.max()) + 1)
-    zeros = torch.full(grid, 2 ** (bits - 1)) if symmetric else torch.randint(2**bits, grid)
+    zeros = torch.randint(2**bits, grid)
     scales = (torch.rand(grid) / 2 ** (bits + 1)).half()
     return values, scales, zeros, groups.int(), (values - zeros[:, groups]) * scales[:, groups].float()
-
-
-def awq(shape):
-    values, scales, zeros, _, weight = integers(shape, 4, 32)
-    order = torch.arange(shape[0]).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
-    return weight, {
-        "qweight": words(values[order].T, 4),
-        "qzeros": words(zeros[order].T, 4),
-        "scales": scales.T,
-    }
 
 
 def gptq(bits, shuffled=False, offset=1):
@@ -64,23 +57,15 @@ def gptq(bits, shuffled=False, offset=1):
     return write
 
 
-def packed(symmetric, shuffled=False):
-    def write(shape):
-        values, scales, zeros, groups, weight = integers(shape, 4, 32, shuffled, symmetric)
-        tensors = {
-            "weight_packed": words(values, 4),
-            "weight_scale": scales,
-            "weight_shape": torch.tensor(shape),
-        }
-        tensors |= {} if symmetric else {"weight_zero_point": words(zeros.T, 4).T}
-        return weight, tensors | ({"weight_g_idx": groups} if shuffled else {})
-
-    return write
-
-
-def int8(shape):
-    values, scales, _, _, weight = integers(shape, 8, shape[1], symmetric=True)
-    return weight, {"weight": (values - 128).to(torch.int8), "weight_scale": scales}
+def packed_in_activation_order(shape):
+    values, scales, zeros, groups, weight = integers(shape, 4, 32, shuffled=True)
+    return weight, {
+        "weight_packed": words(values, 4),
+        "weight_scale": scales,
+        "weight_shape": torch.tensor(shape),
+        "weight_zero_point": words(zeros.T, 4).T,
+        "weight_g_idx": groups,
+    }
 
 
 def fp8(block, key="weight_scale"):
@@ -127,19 +112,13 @@ def compressed(layout, **weights):
 GPTQ = {"quant_method": "gptq", "group_size": 32}
 W4 = compressed("pack-quantized", num_bits=4, group_size=32)
 CASES = {
-    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, IntegerMatrix),
-    "gptq": (gptq(4), GPTQ, IntegerMatrix),
     "gptq act-order": (gptq(4, shuffled=True), GPTQ, PermutedMatrix),
-    "gptq 3 bits": (gptq(3), GPTQ, IntegerMatrix),
     "gptq v2, short group": (
         gptq(8, offset=0),
         GPTQ | {"checkpoint_format": "gptq_v2", "group_size": 64},
         IntegerMatrix,
     ),
-    "w4a16": (packed(symmetric=True), W4, IntegerMatrix),
-    "w4a16 zero points, act-order": (packed(symmetric=False, shuffled=True), W4, PermutedMatrix),
-    "w8a8": (int8, compressed("int-quantized", num_bits=8), IntegerMatrix),
-    "fp8 channel": (fp8((1, 999)), compressed("float-quantized", num_bits=8), Float8Matrix),
+    "w4a16 act-order": (packed_in_activation_order, W4, PermutedMatrix),
     "fp8 tensor": (fp8((999, 999)), {"quant_method": "fp8"}, Float8Matrix),
     "fp8 short blocks": (
         fp8((48, 64), "weight_scale_inv"),
@@ -229,6 +208,8 @@ def test_experts_that_are_stored_stacked_in_fp8(tmp_path):
         ({"bits": 4, "group_size": 64}, "unnamed method"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv layout"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin layout"),
+        (GPTQ | {"rotation": "hadamard"}, "sets rotation, whose effect is not known"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ"),
         (W4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (W4 | {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}}, "rotates"),
     ],
@@ -243,9 +224,9 @@ def test_other_kinds_are_refused_from_the_config_alone(quantization, reason, tmp
 @pytest.mark.parametrize(
     ("case", "part", "kept", "reason"),
     [
-        ("awq", "qzeros", None, "down_proj.weight lacks its zeros"),
-        ("awq", "qweight", None, "down_proj.scales scales no quantized matrix"),
-        ("gptq", "qzeros", slice(1), "down_proj.weight don't fit together"),
+        ("gptq act-order", "qzeros", None, "down_proj.weight lacks its zeros"),
+        ("gptq act-order", "qweight", None, "down_proj.scales scales no quantized matrix"),
+        ("gptq act-order", "qzeros", slice(1), "down_proj.weight don't fit together"),
         ("fp8 tensor", "weight_scale", None, "down_proj.weight is torch.float8_e4m3fn, and no scales"),
     ],
 )

@@ -6,10 +6,12 @@ from torch.testing import assert_close
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.stock import streamed_model, vision_model, whole_model
+from tests.engine.models.tiny import tiny_model
 from tests.engine.weights.memory import MemoryCheckpoint
 from tests.engine.weights.models import (
     EXPERTS,
     QWEN_EXPERTS,
+    SIZES,
     TOKENS,
     language_model,
     logits,
@@ -88,3 +90,10 @@ def test_a_tensor_of_another_shape_is_named(tmp_path):
     language_model("llama", intermediate_size=32).config.save_pretrained(tmp_path)
     with pytest.raises(ModelRefused, match=r"gate_proj.weight has the shape \[96, 64\].* \[32, 64\]"):
         whole_model(opened(tmp_path), CPU, torch.float32)
+
+
+def test_a_step_limit_beyond_float32_is_no_limit(tmp_path):
+    model = tiny_model("nemotron_h", vocab_size=SIZES["vocab_size"])
+    model.config.time_step_limit = 0.0, 1e308
+    model.save_pretrained(tmp_path)
+    assert_close(logits(streamed_model(opened(tmp_path))), logits(model), atol=1e-3, rtol=0)
