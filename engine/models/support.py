@@ -22,6 +22,8 @@ def check_supported(checkpoint: Checkpoint) -> PreTrainedModel:
     with refusing(checkpoint.name):
         skeleton = build_skeleton(config, trust_remote_code=checkpoint.trust_remote_code)
     _check_layers(skeleton)
+    if skeleton.get_decoder() is skeleton:
+        refuse(config, "transformers doesn't give its decoder apart from its output head")
     if type(skeleton).__module__.startswith("transformers.models."):
         check_keys(checkpoint)
     return skeleton
@@ -50,7 +52,5 @@ def _check_layers(skeleton: PreTrainedModel) -> None:
     causal = [module.is_causal for module in modules if isinstance(getattr(module, "is_causal", None), bool)]
     if causal and not any(causal):
         refuse(config, "it is an encoder, whose tokens see later ones, and only decoders are supported")
-    if skeleton.get_decoder() is skeleton:
-        refuse(config, "transformers doesn't give its decoder apart from its output head")
     if not skeleton._can_set_attn_implementation():
         refuse(config, "its layers don't use transformers' attention interface")

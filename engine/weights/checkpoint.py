@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
-from formwork.engine.weights.gguf.locating import is_gguf
+from formwork.engine.weights.locating import is_gguf
 from formwork.engine.weights.pretrained import PretrainedCheckpoint
 from formwork.engine.weights.quantized import Matrix
 from formwork.engine.weights.repository import open_repository

@@ -8,7 +8,7 @@ from tests.engine.weights.families import family_model
 from tests.engine.weights.models import SIZES, language_model
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_key_value_heads": 4, "vocab_size": 384}
-"""Whole groups and blocks of 128, which the CPU's kernels need not pad either."""
+"""Whole groups and blocks of 128."""
 WITH_EXPERTS = (
     *("qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gemma4_moe"),
     *("gpt_oss", "mixtral", "granite_moe", "granite4_h_moe"),

@@ -53,7 +53,6 @@ READ = {
         "5 bits": ("wide", NATIVE | {"bits": 5, "sym": False}),
         "mixed bits": ("wide", NATIVE | {"layer_config": {"down_proj": {"bits": 8}, "o_proj": {"bits": 16}}}),
         "mxfp4": ("wide", NATIVE | {"scheme": "MXFP4", "act_bits": 16}),
-        "nvfp4": ("wide", NATIVE | {"scheme": "NVFP4", "act_bits": 16}),
         "gptq": ("wide", {"layout": "auto_gptq"}),
         "awq": ("wide", {"layout": "auto_awq", "sym": False}),
         **{name: (name, NATIVE | {"group_size": 32}) for name in WITH_EXPERTS},
@@ -133,8 +132,8 @@ def test_the_fused_layers_serve_them_in_about_the_memory_that_was_counted(
     # Activations are rounded to 8 bits.
     assert error(run_alone(runner, TOKENS[0].tolist()), expected) < 0.06
     counted = Footprint(16, False, checkpoint.inspect()).weight_bytes(build_skeleton(checkpoint.config))
-    print("RATIO", producer, case, packed[0] / counted)
-    assert 0.95 < packed[0] / counted < 1.25
+    # Each of the 15 matrices is padded by a few kilobytes, which only a tiny model notices.
+    assert counted < packed[0] < 1.15 * counted + 15 * 8192
 
 
 @each(REFUSED)

@@ -9,12 +9,12 @@ from formwork.engine.families.spec.projector import LanguageModel
 from formwork.engine.weights.files import Unreadable, refusing
 from formwork.engine.weights.fingerprint import fingerprint_files
 from formwork.engine.weights.gguf.header import DENSE_TYPES, preview_header, read_header
-from formwork.engine.weights.gguf.locating import find_files, locate
 from formwork.engine.weights.gguf.metadata import Metadata
 from formwork.engine.weights.gguf.projector import ProjectorCheckpoint, open_projector
 from formwork.engine.weights.gguf.tensors import find_weights, quantized_bits
 from formwork.engine.weights.gguf.tokenizer import build_tokenizer, stop_tokens
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
+from formwork.engine.weights.locating import find_files, locate
 
 SAMPLING_KEYS = {
     "temperature": "temp",

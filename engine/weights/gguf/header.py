@@ -16,7 +16,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValueType
 
 from formwork.engine.weights.files import Unreadable
-from formwork.engine.weights.gguf.locating import MAGIC
+from formwork.engine.weights.locating import MAGIC
 from formwork.engine.weights.mapped import FileTensor, HubTensor, check_complete
 from formwork.engine.weights.quantized import GgmlMatrix, Matrix
 from formwork.engine.weights.repository import Repository

@@ -31,7 +31,7 @@ class Metadata:
     """Implements `families.spec.gguf.Metadata`."""
 
     def __init__(self, values: dict[str, Any], tensors: dict[str, GgufTensor]) -> None:
-        self.architecture = values.get("general.architecture")
+        self.architecture: str = values.get("general.architecture", "not stated")
         self._values = {key.removeprefix(f"{self.architecture}."): value for key, value in values.items()}
         self._unread = {key for key in self._values if f"{self.architecture}.{key}" in values}
         self.tensors = tensors

@@ -13,9 +13,9 @@ from formwork.engine.families import PROJECTOR_FORMATS
 from formwork.engine.families.spec.projector import LanguageModel
 from formwork.engine.weights.files import Unreadable
 from formwork.engine.weights.gguf.header import read_header
-from formwork.engine.weights.gguf.locating import locate_projectors
 from formwork.engine.weights.gguf.metadata import Metadata
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
+from formwork.engine.weights.locating import locate_projectors
 from formwork.engine.weights.quantized import dense
 from formwork.engine.weights.repository import Repository
 from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix

@@ -21,7 +21,7 @@ def choose_packing(config: dict[str, Any]) -> Method:
     packing = config.get("packing_format") or config.get("backend", "auto")
     quantized = [layer for layer in (config, *layers) if (config | layer).get("bits", 4) < 16]
     types = {(config | layer).get("data_type", "int") for layer in quantized}
-    stated = {key: config[key] for key in ("bits", "group_size") if key in config}
+    stated: dict[str, Any] = {key: config[key] for key in ("bits", "group_size") if key in config}
     if packing == "auto_round:llm_compressor" and types <= FLOAT_TYPES:
         return CompressedTensors({})
     if packing in ("auto_round:fp8", "auto") and types == {"fp"}:

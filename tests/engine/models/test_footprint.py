@@ -13,8 +13,9 @@ from formwork.engine.weights.checkpoint import open_checkpoint
 from tests.engine.weights.gguf_files import random_llama, write_gguf
 from tests.engine.weights.models import language_model
 from tests.engine.weights.test_methods import CASES, save_quantized
-from tests.producers.models import WIDE
 
+WIDTH = 1024
+"""Each packed matrix is padded by a few kilobytes, which a narrower model would notice."""
 LLAMA_8B = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
 
 
@@ -65,13 +66,15 @@ def test_a_model_that_cannot_fit_is_refused_by_its_config(free, options, reason,
     "options", [{}, {"dtype": "float32"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str
 )
 def test_plain_weights_take_what_was_counted(options, held_over_counted, tmp_path):
-    language_model("llama", **WIDE).save_pretrained(tmp_path)
+    language_model("llama", hidden_size=WIDTH, intermediate_size=WIDTH, num_hidden_layers=1).save_pretrained(
+        tmp_path
+    )
     assert held_over_counted(tmp_path, **options) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "F16"])
 def test_a_gguf_files_weights_take_what_was_counted(kind, held_over_counted, tmp_path):
-    path = write_gguf(tmp_path / "model.gguf", *random_llama(128, 384), GGMLQuantizationType[kind])
+    path = write_gguf(tmp_path / "model.gguf", *random_llama(WIDTH), GGMLQuantizationType[kind])
     assert held_over_counted(path) == pytest.approx(1, abs=0.05)
 
 

@@ -72,21 +72,21 @@ def converted(case):
     return model, architecture, metadata, tensors
 
 
-def random_llama(width=64, vocab_size=SIZES["vocab_size"]):
+def random_llama(width=64):
     """The architecture, metadata and tensors of a file with one layer, for tests that need no converter."""
     metadata = {
         "llama.block_count": 1,
         "llama.context_length": 256,
         "llama.embedding_length": width,
         "llama.feed_forward_length": width,
-        "llama.attention.head_count": 2,
+        "llama.attention.head_count": width // 32,
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
     }
     random = partial(torch.normal, 0, 0.1, generator=torch.Generator().manual_seed(0))
     matrices = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
     tensors = {f"blk.0.{name}.weight": random((width, width)) for name in matrices}
     tensors |= {f"{name}_norm.weight": 1 + random((width,)) for name in ("blk.0.attn", "blk.0.ffn", "output")}
-    return "llama", metadata, tensors | {"token_embd.weight": random((vocab_size, width))}
+    return "llama", metadata, tensors | {"token_embd.weight": random((SIZES["vocab_size"], width))}
 
 
 def write_gguf(path, architecture, metadata, tensors, matrix_type=Type.F32, **settings):

@@ -15,7 +15,7 @@ from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.fingerprint import fingerprint_model
-from formwork.engine.weights.gguf.locating import locate
+from formwork.engine.weights.locating import locate
 from tests.engine.models.saved import tiny_tokenizer
 from tests.engine.weights.hub import standing_in
 from tests.engine.weights.models import language_model, opened
