@@ -8,12 +8,10 @@ Nothing here is timed, so it may share the machine.
 
 import asyncio
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 import typer
 
@@ -25,7 +23,6 @@ from formwork.server.bench.workload import Case, load_workload
 from formwork.server.clientside import CHAT, http_client, strict_format
 
 CLIENTS = 8
-CALIBRATION_BINS = 5
 Json = dict[str, Any]
 
 
@@ -38,9 +35,7 @@ def request_for(case: Case, way: str) -> Json:
         )
         return body | {"messages": [system | {"content": asked}, *rest]}
     body["response_format"] = strict_format("record", case.json_schema)
-    return (
-        body if way == "peer" else body | {"evidence": True, "structured_outputs": {"quote": way == "quotes"}}
-    )
+    return body if way == "peer" else body | {"structured_outputs": {"quote": way == "quotes"}}
 
 
 async def choices_for(url: str, bodies: list[Json]) -> list[Json]:
@@ -64,50 +59,11 @@ def document_in(choice: Json) -> Any:
     return None
 
 
-def judged(case: Case, choice: Json) -> Iterator[tuple[Json, Any, bool]]:
-    """Each evidence item whose value is not null, the value, and whether the fact that holds it is right."""
-    document, true = document_in(choice), facts(case.expected)
-    for item in choice.get("evidence", ()) if document else ():
-        path: tuple[str, ...] = ()
-        value, fact = document, None
-        for step in item["pointer"].split("/")[1:]:
-            if isinstance(value, list):
-                value = value[int(step)]
-                fact = fact or facts([value], path)
-            else:
-                value, path = value[step], (*path, step)
-        if value is not None:
-            yield item, value, bool((fact or facts(value, path)) & true)
-
-
-def separation(confidence: np.ndarray, right: np.ndarray) -> tuple[str, str]:
-    """The AUROC and the expected calibration error."""
-    if right.all() or not right.any():
-        return "-", "-"
-    auroc = (np.sign(confidence[right, None] - confidence[~right]).mean() + 1) / 2
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    return f"{auroc:.2f}", f"{np.abs(np.bincount(bins, confidence - right)).sum() / len(right):.2f}"
-
-
 def report(name: str, way: str, cases: list[Case], choices: list[Json]) -> None:
     said, true = [facts(document_in(choice)) for choice in choices], [facts(case.expected) for case in cases]
     hits = sum((ours & theirs).total() for ours, theirs in zip(said, true, strict=True))
     f1 = 2 * hits / sum(each.total() for each in said + true)
-    values = [entry for case, choice in zip(cases, choices, strict=True) for entry in judged(case, choice)]
-    absent = sum(
-        isinstance(value, str) and not (item["span"] or "probabilities" in item) for item, value, _ in values
-    )
-    confidence = np.array([item["confidence"] for item, _, _ in values])
-    scores = separation(confidence, np.array([right for *_, right in values], bool))
-    cells = (
-        f"`{name}`",
-        len(cases),
-        way,
-        f"{f1:.2f}",
-        f"{absent} of {len(values)}" if values else "-",
-        *scores,
-    )
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(f"| `{name}` | {len(cases)} | {way} | {f1:.2f} |", flush=True)
 
 
 def main(
@@ -117,11 +73,7 @@ def main(
     peer: Path | None = None,
     gguf: Path | None = None,
 ) -> None:
-    print(
-        "| Set | Rows | Way | F1 | Strings not in the source | AUROC | Calibration error |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Set | Rows | Way | F1 |\n|---|---|---|---|")
     if peer and gguf:
         running, ways = launch_peer(peer, gguf, "kv-unified", CLIENTS, torch.get_num_threads()), ["peer"]
     else:
