@@ -70,7 +70,7 @@ def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> 
 
 
 def revised_likelihood(
-    kind: str, text: bytes, tokens: list[ScoredToken], replaced: list[tuple[int, Sequence[Token]]]
+    kind: str, text: bytes, tokens: list[ScoredToken], replaced: Sequence[tuple[int, Sequence[Token]]]
 ) -> Likelihood:
     """For a value with an intervention of this `kind`. Forced text has no probability, and must not get 1.
 

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from formwork.server.evidence.signals import Signals
 
 WEIGHTS = {
-    "bias": -0.65,
-    "odds": 0.74,
-    "null_odds": -0.32,
-    "absent": -2.83,
-    "altered": -2.44,
-    "partial": -0.29,
-    "label": 1.53,
-    "contested": -0.27,
-    "item_misses": -0.26,
+    "bias": -0.3,
+    "odds": 1.44,
+    "null_odds": -0.09,
+    "absent": -3.81,
+    "altered": -3.29,
+    "partial": -0.69,
+    "label": 1.65,
+    "contested": -2.09,
+    "item_misses": -1.76,
 }
 """Printed by `python -m benchmarks.confidence fit`. docs/evidence.md says what they were fitted on."""
 

@@ -35,8 +35,6 @@ class Signals(NamedTuple):
     kind: Kind
     probability: float
     null: float
-    share: float | None
-    """For a choice, its probability among the schema's options alone."""
     intervention: str | None
     presence: Presence | None
     """None where the source needn't have the value: a choice, or beside an image."""
@@ -69,8 +67,7 @@ def signals_of(
         Signals(
             value.kind,
             *value.likelihood,
-            value.shares[value.text] if value.shares else None,
-            value.intervention and value.intervention.kind,
+            value.intervention.kind if value.intervention else None,
             presence,
             origin.label if origin else 0.0,
             claims.get(index, 1.0),

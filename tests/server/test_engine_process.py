@@ -66,7 +66,7 @@ def test_replies_come_with_their_logprobs_evidence_and_metrics(server):
     for choice in reply.choices:
         assert json.loads(choice.message.content) == {"name": "Ada"}
         assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
-        assert choice.evidence[0]["span"] == {"message": 0, "start": 6, "end": 9}
+        assert choice.evidence[0]["span"] == {"message": 0, "start": 6, "end": 9, "text": "Ada"}
     assert server.metric("generation_tokens_total") >= reply.usage.completion_tokens
     assert server.metric("grammar_compiles_total") >= 1
 

@@ -183,7 +183,7 @@ def test_thinking_is_kept_apart_from_the_answer(browser):
         server.say(thought + '</think>\n\n{"city": "Lisbon"}', after="<think>\n")
         constraint(page).fill(json.dumps(CITY))
         run(page)
-        assert fields(page) == [["city", "Lisbon", "100%"]]
+        assert [row[:2] for row in fields(page)] == [["city", "Lisbon"]]
         expect(page.locator("#prompt mark")).to_have_text("Lisbon")
         page.get_by_role("radio", name="Tokens").check()
         expect(page.locator(".reasoning")).to_be_visible()
