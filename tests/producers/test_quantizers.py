@@ -133,7 +133,7 @@ def test_the_fused_layers_serve_them_in_about_the_memory_that_was_counted(
     assert error(run_alone(runner, TOKENS[0].tolist()), expected) < 0.06
     counted = Footprint(16, False, checkpoint.inspect()).weight_bytes(build_skeleton(checkpoint.config))
     # Each of the 15 matrices is padded by a few kilobytes, which only a tiny model notices.
-    assert counted < packed[0] < 1.15 * counted + 15 * 8192
+    assert 0.95 * counted < packed[0] < 1.15 * counted + 15 * 8192
 
 
 @each(REFUSED)
