@@ -20,7 +20,7 @@ MOST_BYTES = 56 * 2**20
 PYTHON = "3.12"
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(5, 32))]
 
-TEST_TOOLS = ["hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
+TEST_TOOLS = ["coverage", "hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 WITH_TORCH = {"torch", "triton", "numpy", "filelock", "fsspec", "jinja2"}
 UNUSED = {
     # They read documents and examples.

@@ -51,6 +51,12 @@ async def _quantized(plan: Plan, report: Report, prompt_floor: float | None = No
         )
 
 
+async def _fp8_cache(plan: Plan, report: Report) -> None:
+    async with _loaded(plan, largest_that_fits(plan), report, kv_cache_dtype="fp8") as subject:
+        measurements = (steps.measure_free(subject, batch, long=True) for batch in plan.batches[:2])
+        await _collect(report, *(_with_speed_up(each, report) for each in measurements))
+
+
 async def _other_model(plan: Plan, report: Report, role: str) -> None:
     if not (checkpoint := RandomCheckpoint(plan, getattr(plan, role))).fits:
         report.add(Figure(checkpoint.name, math.nan, "not measured: it does not fit this card"))
@@ -84,6 +90,7 @@ PARTS: dict[str, Callable[[Plan, Report], Coroutine[None, None, None]]] = {
     "fp8": partial(_quantized, quantize="fp8", prompt_floor=1.4),
     "int4": partial(_quantized, quantize="int4"),
     "hybrid": partial(_other_model, role="hybrid"),
+    "fp8-kv": _fp8_cache,
     "sampling": _sampling,
     "small": partial(_other_model, role="small"),
     "baseline": _baseline,

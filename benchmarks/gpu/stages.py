@@ -18,7 +18,7 @@ from tests import stand_in
 
 ROOT = Path(__file__).parents[2]
 STAGES = {
-    "bench": ("bf16", "fp8", "int4", "hybrid", "sampling", "small", "baseline"),
+    "bench": ("bf16", "fp8", "int4", "hybrid", "fp8-kv", "sampling", "small", "baseline"),
     "serve": ("server",),
     "tests": ("tests",),
 }

@@ -166,7 +166,8 @@ class RandomCheckpoint(LazyCheckpoint):
         kv = 2 * (config.num_hidden_layers - recurrent) * config.num_key_value_heads * config.head_dim
         state = recurrent and recurrent * config.linear_num_value_heads * config.linear_value_head_dim**2
         weight_bytes = {"int4": 0.5, "int8": 1, "fp8": 1, None: plain}[options.quantize]
-        return weight_bytes * weights + sequences * (plain * kv * context_tokens + 4 * state)
+        kv_bytes = 1 if options.kv_cache_dtype == "fp8" else plain
+        return weight_bytes * weights + sequences * (kv_bytes * kv * context_tokens + 4 * state)
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
         return {name: partial(self._draw, name) for name in self.shapes}

@@ -133,5 +133,7 @@ def test_every_part_runs_on_the_stand_in_with_only_the_kits_packages(tmp_path):
     ]
     subprocess.run(command, cwd=stages.ROOT, env=variables, check=True)
     assert report.conclude() != 1
+    collect = [empty / "bin/python", *stages.arguments_of("tests", report.path, tiny=True), "--collect-only"]
+    subprocess.run(collect, cwd=stages.ROOT, env=variables | stages.ENVIRONMENT, check=True)
     assert {part for part, figure in report.figures() if figure.value > 0} == set(parts.PARTS)
     assert report.value("fp8", "speed-up over bf16: prompt tokens a second, prompts of 3") > 0
