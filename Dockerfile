@@ -18,9 +18,6 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1
 WORKDIR /src
 COPY constraints.txt ./
-# Serve config files written for the first release name an import path under `server`.
-COPY docker/aliases /opt/formwork/aliases
-RUN echo /opt/formwork/aliases > "$(python -c 'import site; print(site.getsitepackages()[0])')/aliases.pth"
 
 # PyTorch gets a layer of its own, which a change to the source does not rebuild.
 FROM build AS build-cpu

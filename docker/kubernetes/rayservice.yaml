@@ -11,7 +11,7 @@ spec:
   serveConfigV2: |
     applications:
       - name: formwork
-        import_path: formwork.server.cluster.application:build
+        import_path: formwork.cluster:build
         args:
           model: ibm-granite/granite-4.0-350m
           replicas: 2

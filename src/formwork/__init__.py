@@ -1,4 +1,4 @@
-"""Structured output from open models. The names in `__all__` are public, and the subpackages are not."""
+"""Structured output from open models. Only the names in `__all__` and `formwork.cluster` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -2,7 +2,7 @@
 
 import json
 import re
-import runpy
+from pkgutil import resolve_name
 
 import pytest
 import yaml
@@ -58,7 +58,7 @@ def test_every_kuberay_pod_has_the_api_key():
         assert "FORMWORK_API_KEY" in [variable["name"] for variable in container["env"]]
 
 
-def test_the_images_old_import_path_is_the_manifests_application():
+def test_kuberays_import_path_names_the_application():
     (application,) = yaml.safe_load(manifest("rayservice.yaml")["spec"]["serveConfigV2"])["applications"]
-    build = runpy.run_path(str(DOCKER / "aliases/server/cluster/application.py"))["build"]
-    assert application["import_path"] == f"{build.__module__}:{build.__name__}"
+    documented_by_303055d = "formwork.server.cluster.application:build"
+    assert resolve_name(application["import_path"]) is resolve_name(documented_by_303055d)
