@@ -1,6 +1,16 @@
-"""`python -m formwork`, which also works in a checkout that is not installed."""
+"""The `formwork` command. `python -m formwork` also works in a checkout that is not installed."""
 
-from formwork.server.cli.main import main
+import sys
+
+
+def main() -> None:
+    # The commands import modules that only POSIX systems have.
+    if sys.platform == "win32":
+        sys.exit("Formwork does not run on Windows itself: install and run it in WSL.")
+    from formwork.server.cli.main import app
+
+    app()
+
 
 if __name__ == "__main__":
     main()

@@ -123,3 +123,26 @@ def test_a_checkout_that_is_not_installed_has_a_version(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src", symlinks=True, ignore=shutil.ignore_patterns("*.*-info"))
     code = "import formwork; print(formwork.__version__)"
     assert run(sys.executable, "-S", "-c", code, cwd=tmp_path, path=tmp_path / "src") == "0+unknown"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist"])
+def test_a_checkout_without_symbolic_links_does_not_build(tmp_path, kind):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    package = shutil.copytree(ROOT / "src" / "formwork", tmp_path / "src" / "formwork", symlinks=True)
+    for link in [path for path in package.iterdir() if path.is_symlink()]:
+        target = link.readlink()
+        link.unlink()
+        link.write_text(str(target))
+    command = [sys.executable, "-m", "hatchling", "build", "--target", kind]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "core.symlinks=true" in done.stderr
+
+
+def test_on_windows_the_command_says_to_use_wsl():
+    code = "import sys; sys.modules['fcntl'] = None; from formwork.__main__ import main; "
+    command = [sys.executable, "-c", code + "sys.platform = 'win32'; main()"]
+    done = subprocess.run(command, cwd=ROOT / "src", capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "WSL" in done.stderr
