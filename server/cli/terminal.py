@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from tqdm import tqdm
 
 FOUND_FAULTS = 1
 COULD_NOT_RUN = 2
@@ -44,20 +43,16 @@ def give_up(error: Exception | str) -> NoReturn:
 @contextmanager
 def progress(total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     """Gives the function to call for each item. On stderr: a bar in a terminal, else a line now and then."""
-    console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
-    bar = Progress(
-        *columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal
-    )
-    task = bar.add_task("", total=total, completed=done)
     logged = time.monotonic()
 
     def advance() -> None:
-        nonlocal logged
-        bar.advance(task)
+        nonlocal done, logged
+        done += 1
+        bar.update()
         if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
             logged = time.monotonic()
-            say(f"{bar.tasks[0].completed:.0f} of {total} done", err=True)
+            say(f"{done} of {total} done", err=True)
 
-    with bar:
+    # `disable=None` draws the bar only in a terminal.
+    with tqdm(total=total, initial=done, mininterval=0.5, leave=False, disable=None) as bar:
         yield advance
