@@ -8,12 +8,13 @@ import resource
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from formwork.grammar.interpreter import start_process
 
 START_SECONDS = 120
 STACK_BYTES = 4 << 20
@@ -84,18 +85,11 @@ class Worker:
         if self._closed:
             raise RuntimeError(f"The process that {self._purpose} is closed.")
         ours, theirs = socket.socketpair()
-        # -P keeps the current folder, which may have a formwork.py of its own, off the path.
-        root = str(Path(__file__).parents[2])
-        program = f"import sys; sys.path.append({root!r}); from {__name__} import serve; serve()"
         quiet = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         self._socket, self._replies = ours, ours.makefile("rb")
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env=os.environ | quiet,
-                start_new_session=True,
+            self._process = start_process(
+                serve, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=os.environ | quiet
             )
 
     def _receive(self, seconds: float) -> Any:

@@ -1,21 +1,20 @@
-"""Rank 0's hold on the other ranks' processes. When one ends, all do."""
+"""Starts and watches the processes of the tensor-parallel ranks after rank 0. When one ends, all do."""
 
 import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from formwork.engine.parallel import follower
 from formwork.engine.parallel.follower import Assignment, Failure
+from formwork.grammar.interpreter import start_process
 
 NOTICE_SECONDS = 2
 """A collective may fail a moment before the process that caused it is seen to have ended."""
@@ -98,15 +97,7 @@ def _describe(status: int) -> str:
 
 def _start(threads: int) -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
-    # -P keeps the current folder, which may have a formwork.py of its own, off the path.
-    root = str(Path(__file__).parents[3])
-    program = f"import sys; sys.path.append({root!r}); from {follower.__name__} import main; main()"
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     with theirs:
-        # In a session of its own, it outlives a Ctrl-C for as long as rank 0 drains its requests.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program],
-            stdin=theirs.fileno(),
-            env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-            start_new_session=True,
-        )
+        process = start_process(follower.main, stdin=theirs.fileno(), env=environment)
     return process, ours

@@ -5,7 +5,6 @@ import logging
 import signal
 import socket
 import subprocess
-import sys
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -26,6 +25,7 @@ from formwork.engine.request import Request
 from formwork.engine.stats import Load, Totals
 from formwork.grammar.backends.stats import CompilerStats
 from formwork.grammar.compiler import Compiler
+from formwork.grammar.interpreter import start_process
 
 logger = logging.getLogger(__name__)
 
@@ -197,20 +197,10 @@ class EngineClient:
 
 
 def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:
-    """A new interpreter, since multiprocessing would run the caller's script again."""
     ours, theirs = socket.socketpair()
-    path = [entry for entry in sys.path if isinstance(entry, str)]
-    program = (
-        f"import sys; sys.path[:] = {path!r}; from {worker.__name__} import main; main({theirs.fileno()})"
-    )
     with theirs:
-        # In a session of its own, it does not get the terminal's Ctrl-C.
-        process = subprocess.Popen(
-            [sys.executable, "-c", program],
-            stdin=subprocess.PIPE,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
+        descriptor = theirs.fileno()
+        process = start_process(worker.main, descriptor, stdin=subprocess.PIPE, pass_fds=[descriptor])
     return process, Channel(ours)
 
 
