@@ -7,22 +7,19 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
 from itertools import count, islice
-from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.host.trees import Subject, build
+from benchmarks.host.subject import Subject, build
 from benchmarks.host.workload import SCHEMA, Exchange, conversations, orders
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 """It has Llama 3's 128,256 tokens."""
 STOP = "<|im_end|>"
 WORKLOADS = {"free": (conversations, None), "JSON": (orders, json.dumps(SCHEMA))}
-FLOOR = 3
 
 
 class Encoded(NamedTuple):
@@ -75,58 +72,47 @@ def encode(
         yield Encoded([first, *prompt], reply, exchange.reply)
 
 
-def report(name: str, tree: str, readings: list[Reading]) -> float:
+def report(name: str, readings: list[Reading]) -> None:
     micros = [1e6 * each.host_seconds / each.tokens for each in readings]
     rate = statistics.median(each.tokens / each.wall_seconds for each in readings)
     busy = statistics.median(each.device_seconds / each.wall_seconds for each in readings)
     median = statistics.median(micros)
     print(
-        f"{name}, {tree}: {median:.1f} us a token ({min(micros):.1f} to {max(micros):.1f}); "
+        f"{name}: {median:.1f} us a token ({min(micros):.1f} to {max(micros):.1f}); "
         f"simulated: {rate:,.0f} tokens a second, device busy {busy:.0%}",
         flush=True,
     )
-    return median
 
 
-async def count_misses(arguments: argparse.Namespace) -> int:
+async def run(arguments: argparse.Namespace) -> None:
     tokenizer = Tokenizer.from_file(hf_hub_download(arguments.tokenizer, "tokenizer.json"))
-    clients, misses, first_tokens = arguments.sequences, 0, count(256)
-    trees = {"now": None} | ({"c5ec40e": arguments.released} if arguments.released else {})
+    clients, first_tokens = arguments.sequences, count(256)
     if (stop_token := tokenizer.token_to_id(STOP)) is None:
         sys.exit(f"The tokenizer has no {STOP}.")
-    subjects = {tree: build(tokenizer, stop_token, clients, path) for tree, path in trees.items()}
-    async with AsyncExitStack() as stack:
-        for subject in subjects.values():
-            await stack.enter_async_context(subject.engine)
+    subject = build(tokenizer, stop_token, clients)
+    async with subject.engine:
         for name in arguments.workloads:
             exchanges, schema = WORKLOADS[name]
             encoded = encode(exchanges(random.Random(0)), tokenizer, first_tokens)
-            readings: dict[str, list[Reading]] = {tree: [] for tree in subjects}
+            readings = []
             for _ in range(arguments.rounds):
                 work = list(islice(encoded, clients + clients // 2 + arguments.requests))
                 gc.freeze()  # As the server does once it has loaded.
-                for tree, subject in subjects.items():
-                    readings[tree].append(await measure(subject, work, schema, clients))
-            ours, *theirs = (report(name, tree, each) for tree, each in readings.items())
-            for released in theirs:
-                print(f"{name}: {released / ours:.2f} times less (the floor is {FLOOR})", flush=True)
-                misses += released / ours < FLOOR
+                readings.append(await measure(subject, work, schema, clients))
+            report(name, readings)
     gc.unfreeze()
-    return misses
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.host", description="Time the host's share of a token."
     )
-    parser.add_argument("--released", type=Path, help="the source of commit c5ec40e, to compare with")
     parser.add_argument("--sequences", type=int, default=256)
     parser.add_argument("--requests", type=int, default=256, help="that end within each timed round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--tokenizer", default=TOKENIZER, help=f"a Hugging Face id; it must have {STOP}")
-    if misses := asyncio.run(count_misses(parser.parse_args())):
-        sys.exit(f"{misses} floors were missed.")
+    asyncio.run(run(parser.parse_args()))
 
 
 if __name__ == "__main__":

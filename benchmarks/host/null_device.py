@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from formwork.engine.sampling.device import DeviceSampler
+
 PASS_SECONDS = 0.006
 TOKEN_SECONDS = 25e-6
 """With `PASS_SECONDS`, about what 8 billion 16-bit weights take by the data sheet of an H100."""
@@ -85,10 +87,8 @@ class NullDevice:
         return self._token_of.get(rest) or self._token_of[rest[:1]]
 
 
-def null_sampler(device_sampler: Any, device: NullDevice, vocab_size: int) -> Any:
-    """`device_sampler` is either tree's base class."""
-
-    class NullSampler(device_sampler):
+def null_sampler(device: NullDevice, vocab_size: int) -> Any:
+    class NullSampler(DeviceSampler):
         def _choose(self, logits: Tensor, *_: object) -> Tensor:
             return logits
 
