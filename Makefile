@@ -37,7 +37,7 @@ test-lowest: .venv/.installed-for-tests
 	$(BIN)/python -m tests.release.lowest > .venv/lowest.txt
 	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv/lowest --requirement .venv/lowest.txt
 	PYTHONPATH=.venv/lowest $(BIN)/pytest $(IN_PARALLEL) -p no:huggingface_hub \
-		tests/release/test_first_release.py tests/library \
+		tests/release/test_past_releases.py tests/library \
 		tests/server/extraction tests/server/cli/test_extract.py tests/server/media tests/server/documents \
 		tests/server/api/test_chat.py tests/grammar/schema/test_keywords.py \
 		tests/engine/weights/test_gguf.py tests/engine/test_real_model.py

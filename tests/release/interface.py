@@ -1,8 +1,10 @@
 """Lists the public names that a server and a command line have, each as one string.
 
 `first/interface.txt` is what these functions gave for the first release, commit c5ec40e.
+`second/interface.txt` is what they gave in addition for the second, commit 303055d.
 """
 
+import inspect
 import json
 
 import typer
@@ -75,6 +77,25 @@ def command_names(app, settings):
                 yield from (f"flag {name} {flag}" for flag in (*option.opts, *option.secondary_opts))
                 if option.envvar or prefix:
                     yield f"variable {option.envvar or f'{prefix}_{option.name.upper()}'} of {name}"
+
+
+def library_names(package):
+    """Each exported name, the public members of the classes, and the parameters of their methods."""
+    for name in package.__all__:
+        yield f"python {name}"
+        if not inspect.isclass(exported := getattr(package, name)):
+            continue
+        for owner in exported.__mro__:
+            if not owner.__module__.startswith(package.__name__):
+                continue
+            for member in {*vars(owner), *inspect.get_annotations(owner)}:
+                if member == "__init__" or not member.startswith(("_", "model_")):
+                    yield f"python {name}.{member}"
+                    if inspect.isfunction(method := getattr(exported, member, None)):
+                        parameters = inspect.signature(method).parameters
+                        yield from (
+                            f"python {name}.{member}({each})" for each in parameters if each != "self"
+                        )
 
 
 def _fields(schema, spec, path):

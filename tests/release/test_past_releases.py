@@ -1,4 +1,4 @@
-"""What the first release made public keeps working."""
+"""What past releases made public keeps working."""
 
 import json
 import shutil
@@ -7,24 +7,27 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import formwork
 from formwork.server.cli.main import app
 from formwork.server.cluster.settings import ClusterSettings
 from tests.engine.scripted import says, scripted_engine
-from tests.release.interface import command_names, server_names
+from tests.release.interface import command_names, library_names, server_names
 from tests.server.scripting import scripted_server
 
 FIRST = Path(__file__).with_name("first")
+SECOND = Path(__file__).with_name("second")
 
 
-def test_its_routes_fields_flags_variables_and_metrics_are_all_there():
+def test_their_routes_fields_flags_variables_metrics_and_python_names_are_all_there():
     with scripted_server() as server:
-        names = {*server_names(server.http), *command_names(app, ClusterSettings)}
-    assert sorted(set((FIRST / "interface.txt").read_text().splitlines()) - names) == []
+        names = {*server_names(server.http), *command_names(app, ClusterSettings), *library_names(formwork)}
+    for release in (FIRST, SECOND):
+        assert sorted(set((release / "interface.txt").read_text().splitlines()) - names) == [], release.name
 
 
 @pytest.mark.parametrize("retry", [False, True])
-def test_its_batch_results_resume_with_the_model_that_they_began_with(tmp_path, monkeypatch, retry):
-    """The release wrote results.jsonl with its default model, and was killed in the middle of a row."""
+def test_batch_results_resume_with_the_model_that_they_began_with(tmp_path, monkeypatch, retry):
+    """c5ec40e wrote results.jsonl with its default model, and was killed in the middle of a row."""
     loaded = []
 
     def load(settings):
