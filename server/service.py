@@ -28,7 +28,7 @@ from formwork.server.observability.metrics import Metrics
 from formwork.server.offload import WorkerThread
 from formwork.server.prompts.prompter import Prompter
 from formwork.server.submission import Submission
-from formwork.server.tenants import for_tenant
+from formwork.server.tenants import end_user, for_tenant
 from formwork.server.tuned.adapter import load_tuned
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class Service:
         field_names.update(translator.field_names())
         size = len(raw) + translator.recalled_bytes
         if files := await self._large.run_if_large(size, translator.files):
-            owner = tenant, translator.body.cache_salt
+            owner = tenant, translator.body.cache_salt, end_user(vars(translator.body))
             translator.readings = await self._files.read(files, owner, field_names["prompt"])
             size += sum(map(size_of, translator.readings.values()))
         requests = await self._large.run_if_large(size, translator.requests)

@@ -117,11 +117,12 @@ def test_a_stored_response_keeps_its_file_which_is_read_only_once(server, monkey
     assert TABLE in server.prompt and second.evidence[0]["span"]["page"] == 2
 
 
-def test_a_reading_is_not_shared_between_cache_salts(server, monkeypatch):
+@pytest.mark.parametrize("field", ["cache_salt", "user"])
+def test_a_reading_is_not_shared_between_callers(server, monkeypatch, field):
     names, real = [], Reader.read
     monkeypatch.setattr(Reader, "read", lambda self, *given: names.append(given[0]) or real(self, *given))
-    for salt in "aab":
-        server.choice(messages=user(file("salted.txt", b"Hello")), cache_salt=salt)
+    for name in "aab":
+        server.choice(messages=user(file("salted.txt", b"Hello")), **{field: name})
     assert len(names) == 2
 
 
