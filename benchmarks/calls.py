@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import permutations
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any
 
 import httpx
 import typer
@@ -27,7 +27,7 @@ from formwork.engine.options import DEFAULT_MODEL
 Json = dict[str, Any]
 Ask = Callable[[httpx.Client, Json], list[Json]]
 """Gives a reply's calls, each with its `name` and its `arguments` as an object."""
-Contender = Literal["formwork", "unconstrained", "llama.cpp"]
+CONTENDERS = ("formwork", "unconstrained", "llama.cpp")
 GREEDY = {"temperature": 0, "max_tokens": 256}
 WARM_UP = {"messages": [{"role": "user", "content": "What time is it?"}], "max_tokens": 4}
 _JSON = json.JSONDecoder(strict=False)
@@ -117,7 +117,7 @@ def main(
     peer: Annotated[Path | None, typer.Option(exists=True, help="llama-server, built here.")] = None,
     gguf: Annotated[Path | None, typer.Option(exists=True, help="The model, for the peer.")] = None,
     model: Annotated[str, typer.Option(help="What Formwork serves. It may be that file.")] = DEFAULT_MODEL,
-    contender: Annotated[list[str], typer.Option(help="Run only these.")] = [*get_args(Contender)],  # noqa: B006
+    contender: Annotated[list[str], typer.Option(help="Run only these.")] = [*CONTENDERS],  # noqa: B006
     count: Annotated[int | None, typer.Option(help="Use only this many rows.")] = None,
     clients: int = 8,
     setting: Annotated[str, typer.Option(help=f"The peer's: {', '.join(SETTINGS)}.")] = "kv-unified",
@@ -125,8 +125,8 @@ def main(
     replies: Annotated[Path | None, typer.Option(help="Append each reply's calls to this file.")] = None,
 ) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    if unknown := set(contender) - set(get_args(Contender)):
-        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(get_args(Contender))}.")
+    if unknown := set(contender) - set(CONTENDERS):
+        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(CONTENDERS)}.")
     servers = dict.fromkeys(contender, partial(launch, "serve", model))
     if "llama.cpp" in servers:
         if not (peer and gguf):
