@@ -21,7 +21,7 @@ STALL_SECONDS = 180
 
 
 class ImageSource(Protocol):
-    """It must be picklable."""
+    """An image of a request that is not decoded yet. It must be picklable."""
 
     @property
     def digest(self) -> bytes: ...
@@ -38,7 +38,10 @@ class Vision(Protocol):
 
 
 class EngineFront(Protocol):
-    """It serves within `async with`, and all its methods belong to that event loop."""
+    """The engine's interface for the server.
+
+    It serves within `async with`, and all its methods belong to that event loop.
+    """
 
     tokenizer: "PreTrainedTokenizerBase"
     vocabulary: Vocabulary

@@ -99,7 +99,7 @@ def load_engine(
 def build_runner(
     checkpoint: Checkpoint, options: EngineOptions, progress: Progress = lambda _: None
 ) -> Runner:
-    """The runner alone. It has been checked against the model's stock forward pass."""
+    """Builds a runner with no engine around it, and checks it against transformers' forward pass."""
     return _choose_runner(checkpoint, _prepare(checkpoint, options, progress), options, progress)
 
 

@@ -5,7 +5,10 @@ import gc
 
 
 def freeze_heap() -> None:
-    """A full collection walks every object of torch and transformers, which would stall many passes."""
+    """Keeps the garbage collector from visiting the objects that exist now.
+
+    A full collection walks every object of torch and transformers, which would stall many passes.
+    """
     gc.collect()
     gc.freeze()
     atexit.register(gc.unfreeze)

@@ -17,7 +17,7 @@ _SPACE = b" \t\r\n"
 
 
 def parse_in_pieces(text: str) -> Any:
-    """Gives what `parse` gives."""
+    """Parses JSON as `parse` does, but lets other threads run between the pieces of a large text."""
     if sum(map(text.count, "[{,")) <= _MANY_VALUES:
         return parse(text)
     data = text.encode()
@@ -25,7 +25,10 @@ def parse_in_pieces(text: str) -> Any:
 
 
 class _Document:
-    """Each byte is either a delimiter that is checked here, or in a piece that the parser checks."""
+    """A large JSON text that is parsed piece by piece.
+
+    Each byte is either a delimiter that is checked here, or in a piece that the parser checks.
+    """
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -61,7 +64,7 @@ class _Document:
         return end - len(rest), end - len(rest) + len(rest.rstrip(_SPACE))
 
     def _commas(self, start: int, end: int) -> np.ndarray:
-        """Those between a container's own members."""
+        """The offsets of the commas between a container's own members."""
         own = self._depths[start:end] == self._depths[start]
         return start + np.flatnonzero(own & (self._marks[start:end] == ord(",")))
 

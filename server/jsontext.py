@@ -20,7 +20,7 @@ _LONE_SURROGATE = re.compile(f"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
 
 
 class NotJson(ValueError):
-    """Its message names the cause, and reads on from "FILE is" or "Line 3 is"."""
+    """A text is not valid JSON. The message names the cause, and reads on from "FILE is" or "Line 3 is"."""
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -40,7 +40,7 @@ def decode(data: bytes) -> str:
 
 
 def parse(text: str) -> Any:
-    """NaN, lone surrogates and nesting past 200 levels are refused."""
+    """Parses JSON. NaN, lone surrogates and nesting past 200 levels are refused."""
     data = text.encode(errors="surrogatepass")
     try:
         return from_json(data, allow_inf_nan=False)

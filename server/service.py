@@ -46,7 +46,7 @@ TRANSLATORS: dict[str, type[Translator]] = {
 
 
 class Service:
-    """The caller holds `async with engine` on the same event loop."""
+    """Answers the API's requests. The caller holds `async with engine` on the same event loop."""
 
     def __init__(self, engine: "EngineFront", name: str, instance: str = "", thinking: str = "auto") -> None:
         """`thinking` is auto, on or off: the default for requests."""

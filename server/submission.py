@@ -18,7 +18,9 @@ _RETRY_SECONDS = 0.05
 
 
 class Submission:
-    """Only its first request can be refused for a full queue: the others wait for room.
+    """The engine requests of one API request.
+
+    Only its first request can be refused for a full queue: the others wait for room.
 
     Its events come request by request, with the choices of all requests numbered in one row.
     """

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """Each block is in exactly one of three states: held, idle (kept for its hash) or empty."""
+    """Allocates the blocks of one cache, and counts who holds each.
+
+    Each block is in exactly one of three states: held, idle (kept for its hash) or empty.
+    """
 
     def __init__(self, block_count: int) -> None:
         self.block_count = block_count

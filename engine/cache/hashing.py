@@ -10,7 +10,7 @@ from formwork.engine.images import ImageSpan
 
 
 class BlockHashes:
-    """A block's hash covers all that its contents depend on.
+    """A sequence's hashes for the prefix cache. A block's hash covers all that its contents depend on.
 
     That is every token up to its end, and the extra keys: the cache salt, the adapter and the images.
     A block that ends past the first `shared_tokens` also covers the user.

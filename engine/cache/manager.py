@@ -28,12 +28,15 @@ class Allocation:
     """The length at which there is one more full block to share."""
 
     def fork(self) -> "Allocation":
-        """For another continuation of the same tokens. `attach` gives it the parent's blocks."""
+        """An allocation for a fork of the same tokens. `attach` gives it the parent's blocks."""
         return Allocation(self.hashes.fork(), set(self.branch_points))
 
 
 class CacheManager:
-    """Tokens are *settled* once nothing can take them back. Only those are hashed, and so shared."""
+    """Gives sequences their blocks and state slots in the caches of every kind of layer.
+
+    Tokens are *settled* once nothing can take them back. Only those are hashed, and so shared.
+    """
 
     def __init__(self, sizes: CacheSizes, block_size: int, step_tokens: int) -> None:
         self.block_size = block_size
@@ -100,7 +103,10 @@ class CacheManager:
     def plan_state(
         self, allocation: Allocation, hashes: list[bytes], stable: int, end: int
     ) -> StatePlan | None:
-        """For a pass over the known tokens up to `end`. `hashes` are those of the settled blocks in it."""
+        """Plans the recurrent state's pass over the known tokens up to `end`.
+
+        `hashes` are those of the settled blocks in it.
+        """
         if not self._recurrent or not allocation.state:
             return None
         checkpoints = {
@@ -111,7 +117,7 @@ class CacheManager:
         return self._recurrent.plan(allocation.state, stable, end, checkpoints)
 
     def commit(self, allocation: Allocation, num_tokens: int) -> None:
-        """A pass has computed `num_tokens` more."""
+        """Records that a pass has computed `num_tokens` more of a sequence's tokens."""
         allocation.num_computed += num_tokens
         if self._recurrent and allocation.state:
             self._recurrent.commit(allocation.state)

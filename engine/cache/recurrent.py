@@ -8,7 +8,7 @@ from formwork.engine.cache.specs import RecurrentSpec, StatePlan
 
 @dataclass
 class RecurrentState:
-    """One sequence's share."""
+    """One sequence's slot and ring in the cache of the recurrent layers."""
 
     slot: int
     ring: int
@@ -26,7 +26,10 @@ class RecurrentState:
 
 
 class RecurrentCache:
-    """A checkpoint is a slot that is shared under the hash of the block at whose end it was taken."""
+    """Hands out the slots and rings that hold the recurrent layers' states.
+
+    A checkpoint is a slot that is shared under the hash of the block at whose end it was taken.
+    """
 
     def __init__(self, spec: RecurrentSpec) -> None:
         self.pool = BlockPool(spec.slot_count)
@@ -45,7 +48,7 @@ class RecurrentCache:
         return RecurrentState(self.pool.allocate(), self._rings.pop(), position, source)
 
     def plan(self, state: RecurrentState, stable: int, end: int, checkpoints: dict[int, bytes]) -> StatePlan:
-        """For a pass whose known tokens reach `end`, and that is not expected to go back behind `stable`."""
+        """Plans a pass over the known tokens up to `end`. No rollback is expected behind `stable`."""
         keep = max(state.position, min(stable, end), end - self.max_replay)
         saves = [] if (state.source, state.position) == (state.slot, keep) else [(keep, state.slot)]
         for position, block_hash in checkpoints.items():
@@ -57,7 +60,7 @@ class RecurrentCache:
         return plan
 
     def commit(self, state: RecurrentState) -> None:
-        """The planned pass has run."""
+        """Updates a sequence's recurrent state once the planned pass has run."""
         for slot, block_hash in state.checkpoints:
             self.pool.share(slot, block_hash)
         for slot in state.held[1:]:

@@ -20,7 +20,7 @@ WINDOW_PREFIX_TOKENS = 8192
 
 @dataclass(frozen=True)
 class CacheCosts:
-    """In bytes, summed over the layers of each kind."""
+    """The bytes that each kind of cache takes, summed over the layers of that kind."""
 
     token: int
     """One token's KV under full attention."""
@@ -32,7 +32,7 @@ class CacheCosts:
 
 
 class CacheSizes(NamedTuple):
-    """The fields of `RunnerInfo` of the same names."""
+    """The sizes of a runner's caches, under the names that `RunnerInfo` has for them."""
 
     block_count: int
     windows: tuple[WindowSpec, ...]

@@ -15,7 +15,9 @@ from formwork.engine.stats import Totals
 
 
 class Acceptor:
-    """A sequence whose constraint is slow is set aside, so that no step waits for it.
+    """Applies a step's samples to their sequences.
+
+    A sequence whose constraint is slow is set aside, so that no step waits for it.
 
     Its samples are taken, and its next mask filled, on a thread that only such sequences share. It stays
     in flight until then, and so sits out the steps that the others take meanwhile.

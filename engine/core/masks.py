@@ -15,7 +15,10 @@ DEAR_MASK_SECONDS = 100e-6
 
 
 class MaskFiller:
-    """`start` is for the event loop, and `wait` for the device's thread. One step's masks at a time."""
+    """Fills a step's token masks on other threads, one step at a time.
+
+    `start` is for the event loop, and `wait` for the device's thread. One step's masks at a time.
+    """
 
     def __init__(self, sampler: Sampler, totals: Totals) -> None:
         self._sampler = sampler

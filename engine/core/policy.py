@@ -18,7 +18,10 @@ _DEADLINE = attrgetter("priority.deadline")
 
 
 class FairPolicy:
-    """*Heavy* work is a prompt of many steps, or a request with more choices than the heavy share."""
+    """Orders the sequences that compete for a step's token budget.
+
+    *Heavy* work is a prompt of many steps, or a request with more choices than the heavy share.
+    """
 
     def __init__(self, step_tokens: int) -> None:
         self.heavy_tokens = max(step_tokens // HEAVY_SHARE, 1)
@@ -29,7 +32,10 @@ class FairPolicy:
         self._clock += num_tokens
 
     def note_prefill(self, sequence: Sequence, num_tokens: int) -> None:
-        """A sequence keeps its first deadline when the cache's answer changes, or it is preempted."""
+        """Gives a sequence the deadline by which its prompt is due.
+
+        A sequence keeps its first deadline when the cache's answer changes, or it is preempted.
+        """
         priority = sequence.priority
         if priority.deadline < 0:
             priority.deadline = self._clock + PATIENCE * num_tokens

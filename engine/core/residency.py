@@ -12,7 +12,10 @@ from formwork.engine.stats import Totals
 
 
 class Residency:
-    """Running sequences hold their part of the caches, and are kept oldest first. Waiting ones hold none."""
+    """Admits sequences to the caches, and preempts them when those are full.
+
+    Running sequences hold their part of the caches, and are kept oldest first. Waiting ones hold none.
+    """
 
     def __init__(self, cache: CacheManager, policy: FairPolicy, max_running: int, totals: Totals) -> None:
         self.max_running = max_running
@@ -125,7 +128,7 @@ class Residency:
             self._blocked = None
 
     def _block(self, sequence: Sequence) -> bool:
-        """One more choice of a running request holds nobody up."""
+        """Notes that a waiting sequence doesn't fit, unless it is one more choice of a running request."""
         if sequence.output.stream not in self._running_choices:
             self._blocked = sequence
         return False

@@ -20,7 +20,10 @@ class Budget:
 
 
 class Scheduler:
-    """There are no prefill and decode phases: a step spends its budget on uncomputed tokens of any kind."""
+    """Chooses the sequences of each pass, and how many tokens each gets.
+
+    There are no prefill and decode phases: a step spends its budget on uncomputed tokens of any kind.
+    """
 
     def __init__(self, info: RunnerInfo, cache: CacheManager, max_running: int, totals: Totals) -> None:
         self._policy = FairPolicy(info.step_tokens)
@@ -36,7 +39,7 @@ class Scheduler:
         self.residency.enqueue(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Its client has left. A step that holds it hands it to `update_from_output` first."""
+        """Drops a sequence whose client has left. One in a step goes through `update_from_output` first."""
         if sequence.status not in (IN_FLIGHT, FINISHED):
             self.residency.remove(sequence)
 
@@ -63,7 +66,9 @@ class Scheduler:
         return batch, budget
 
     def run_ahead(self, batch: list[ScheduledRequest]) -> None:
-        """Take sequences back from a pass that is still running, so that the next one can be scheduled.
+        """Starts overlap scheduling.
+
+        Take sequences back from a pass that is still running, so that the next one can be scheduled.
 
         A sequence that chooses gets a placeholder for its token. The device runs passes in order, so the
         caches can be treated as if this one had ended.

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class SequenceStatus(Enum):
-    """Only the scheduler changes it."""
+    """Where a sequence stands with the scheduler, which alone changes it."""
 
     NEW = auto()
     WAITING = auto()
@@ -41,7 +41,7 @@ NEW, WAITING, RUNNING, IN_FLIGHT, FINISHED = SequenceStatus
 
 @dataclass(slots=True)
 class Priority:
-    """Only the policy changes it."""
+    """A sequence's place in the scheduling order. Only the policy changes it."""
 
     deadline: int = -1
     """Negative until the sequence is queued."""
@@ -57,9 +57,11 @@ def keyed_uniform(seed: int, choice: int, position: int, retry: int) -> float:
 
 
 class Sequence:
-    """Between steps, `tokens` is the prompt and the reply, and at least the last of them is uncomputed.
+    """One reply that is being generated: its tokens, its constraint and its part of the caches.
 
-    While steps run ahead, the last may be a placeholder for a token that is still being sampled.
+    Between steps, `tokens` is the prompt and the reply, and at least the last of them is uncomputed.
+
+    Under overlap scheduling, the last may be a placeholder for a token that is still being sampled.
     """
 
     def __init__(

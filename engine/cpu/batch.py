@@ -23,7 +23,7 @@ class ImageRows(NamedTuple):
 
 
 class Batch:
-    """`struct` is valid as long as this object lives."""
+    """A pass's inputs as the C kernels read them. `struct` is valid as long as this object lives."""
 
     def __init__(
         self, segments: Sequence[Segment], info: RunnerInfo, adapter_count: int, tied_embeddings: bool

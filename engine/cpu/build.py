@@ -15,11 +15,11 @@ from formwork.engine.weights.stock import streamed_model
 QUANTIZED_TOLERANCE = 0.2
 """Products below 16 bits round their inputs too. Unrelated logits are off by 1.4 of their spread."""
 INT4_TOLERANCE = 0.7
-"""The stock pass has the weights before rounding, and 4 bits move a small model's logits by 0.4."""
+"""transformers' pass has the weights before rounding, and 4 bits move a small model's logits by 0.4."""
 
 
 def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedRunner:
-    """The runner has been checked against the stock forward pass. Raises `NotFusable`."""
+    """Builds the fused CPU runner, and checks it against transformers' forward pass. Raises `NotFusable`."""
     check_described(checkpoint.config)
     model = streamed_model(checkpoint)
     decoder = describe(model)

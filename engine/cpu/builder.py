@@ -22,7 +22,10 @@ PRECISIONS = ("int4", "int8", "16-bit", "float32")
 
 
 class Builder:
-    """Its methods take parts of the streamed `model`, and return what a struct's field holds."""
+    """Builds the C structs of a model from its weights.
+
+    Its methods take parts of the streamed `model`, and return what a struct's field holds.
+    """
 
     def __init__(self, checkpoint: Checkpoint, model: nn.Module, options: EngineOptions) -> None:
         assert options.quantize != "fp8"

@@ -19,7 +19,10 @@ class _Paged(NamedTuple):
 
 
 class CacheLayout:
-    """Layers register first. Their pointers are set once the caches' sizes are known."""
+    """Collects the caches that a model's layers need, and lays out their memory.
+
+    Layers register first. Their pointers are set once the caches' sizes are known.
+    """
 
     def __init__(self, kernels: Any, arena: Arena) -> None:
         self._kernels, self._arena = kernels, arena

@@ -24,5 +24,5 @@ def load_kernels(float32_cache: bool = False) -> Any:
 
 
 def address(tensor: Tensor) -> Any:
-    """It is the caller's task to keep the tensor alive."""
+    """A C pointer to a tensor's data. It is the caller's task to keep the tensor alive."""
     return ffi.cast("void *", tensor.data_ptr())

@@ -33,7 +33,10 @@ class Receipt:
         return self._path.exists()
 
     def write(self) -> None:
-        """Where the cache can't be written, every start runs the check."""
+        """Records that the start-up check has passed.
+
+        Where the cache can't be written, every start runs the check.
+        """
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch()

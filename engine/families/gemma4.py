@@ -178,7 +178,10 @@ class SoftTokens(ImageLayout):
 
 
 def multimodal_config(language: LanguageModel) -> dict[str, Any]:
-    """No file says whether image tokens look ahead. They do in the models without per-layer inputs."""
+    """The multimodal model's config, from what its GGUF language model says.
+
+    No file says whether image tokens look ahead. They do in the models without per-layer inputs.
+    """
     config, ids = language.config, language.token_ids
     text = {
         "hidden_size": config.hidden_size,

@@ -36,7 +36,7 @@ def load_model(checkpoint: Checkpoint, options: EngineOptions, device: torch.dev
     from formwork.engine.gpu.packed.loading import packed_model
 
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # Triton launches there, from here on in the stock forward pass too.
+        torch.cuda.set_device(device)  # Triton launches there, in transformers' forward pass too.
     return packed_model(checkpoint, device, dtype, options.quantize)
 
 

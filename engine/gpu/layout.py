@@ -35,7 +35,9 @@ class Tiling(NamedTuple):
 
 
 class PassBuffers:
-    """`header` holds the number of tiles and the keys in a split. Most of the rest follow `Batch`.
+    """A pass's inputs, at fixed addresses on the device.
+
+    `header` holds the number of tiles and the keys in a split. Most of the rest follow `Batch`.
 
     Token `t` has a partial result for each of its splits, from `partial_starts[t]` up to
     `partial_starts[t + 1]`. A token whose context is not split has none.
@@ -64,7 +66,10 @@ class PassBuffers:
         self.window_slots = window_slots[: max_tokens * window].view(max_tokens, window)
 
     def most_partials(self, tokens: int) -> int:
-        """A split context is longer than a split, so split runs make fewer than two full loads of tiles."""
+        """The most partial attention results that a pass of so many tokens can have.
+
+        A split context is longer than a split, so split runs make fewer than two full loads of tiles.
+        """
         return min(tokens * MOST_SPLITS, 2 * self.full_load * self._tile_tokens)
 
     def clear(self) -> None:

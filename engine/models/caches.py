@@ -1,4 +1,4 @@
-"""The memory in which the stock layers keep their state between passes, on any device."""
+"""The memory in which transformers' layers keep their state between passes, on any device."""
 
 from collections import Counter
 from functools import partial

@@ -1,4 +1,4 @@
-"""What the stock layers' hooks know of the pass that is running."""
+"""What the hooks on transformers' layers know of the pass that is running."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

@@ -42,7 +42,7 @@ class PagedDecoder:
         self.dtype: torch.dtype = model.dtype
         self.layers = StatefulLayers()
         self.fused: Callable[[Tensor, Tensor, ForwardContext], Tensor] | None = None
-        """If set, it runs in place of the stock body."""
+        """If set, it runs in place of transformers' own body."""
         self.model = model
         body = model.get_decoder()
         self._body = body.forward

@@ -14,7 +14,7 @@ from formwork.engine.weights.skeleton import holds_experts
 from formwork.engine.weights.streaming import StreamedWeight
 
 PART_WEIGHTS = 1 << 25
-"""A larger matrix is packed in parts, since each is first widened to fp32."""
+"""A larger matrix is packed in parts, since each is first converted to fp32."""
 TYPICAL_ROWS = 16
 
 Product = Callable[[Tensor], Tensor]
@@ -99,7 +99,7 @@ def pack_matrices(model: nn.Module, half: bool) -> str:
         if type(module) in (nn.Linear, Conv1D):
             matrix = module.weight.T if isinstance(module, Conv1D) else module.weight.matrix()
             packed = _PackedLinear(matrix, module.bias, pack)
-            # Some models read their maps' dtype or shape. This stand-in has both, and no storage.
+            # Some models read their projections' dtype or shape. This stand-in has both, and no storage.
             packed.weight = torch.full((), torch.nan).expand(module.weight.shape)
             model.set_submodule(name, packed)
         elif holds_experts(module) and not module.has_post_expert_norm:

@@ -1,4 +1,4 @@
-"""LoRA on the stock layers, with an adapter of its own for each token of a pass."""
+"""LoRA on transformers' layers, with an adapter of its own for each token of a pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def attach_adapters(model: PreTrainedModel, adapters: Sequence[Adapter]) -> None
 
 
 def joined_update(maps: Sequence[Any]) -> LowRankUpdate | None:
-    """For the outputs of linear maps side by side, where they are computed without their hooks."""
+    """The LoRA update for projections whose outputs are computed side by side, without their hooks."""
     updates = [getattr(each, "low_rank_update", None) for each in maps]
     if not (present := [update for update in updates if update]):
         return None

@@ -1,4 +1,4 @@
-"""The start-up check that a runner computes what the model's stock forward pass does."""
+"""The start-up check that a runner computes what transformers' forward pass does."""
 
 import logging
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class GraphRunner(Protocol):
 
 
 class Reference:
-    """The stock logits and routing of a few tokens. Take it before a runner alters the model."""
+    """transformers' own logits and routing for a few tokens. Take it before a runner alters the model."""
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
@@ -114,7 +114,7 @@ def _segment(info: RunnerInfo, tokens: list[int], start: int, blocks: list[int],
 
 @contextmanager
 def _without_kernel_advice() -> Iterator[None]:
-    """The stock recurrences warn once that they are slow without a package, which no runner would use."""
+    """Hides transformers' warning that its recurrences are slow without a package, which no runner uses."""
 
     def is_wanted(record: logging.LogRecord) -> bool:
         return "is falling back to its reference" not in record.getMessage()
@@ -136,5 +136,5 @@ def _spreads(logits: Tensor) -> Tensor:
 
 
 def _worst(*errors: float) -> float:
-    """NaN if any is, which Python's `max` would hide."""
+    """The largest of some errors, or NaN if any is NaN, which Python's `max` would hide."""
     return float(torch.tensor(errors).max())

@@ -1,7 +1,7 @@
-"""Holds a runner to the stock forward pass's choice of experts, for the start-up check.
+"""Holds a runner to transformers' choice of experts, for the start-up check.
 
 Rounding alone sends some tokens to another expert, which can move the logits as far as a fault does. So
-such a token gets the stock pass's experts, and the runner's own choice is judged by the stock scores.
+such a token gets transformers' experts, and the runner's own choice is judged by transformers' scores.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +39,7 @@ class PinningRunner(Protocol):
 
 @dataclass
 class Routing:
-    """What the stock pass's router did in one layer, for each token."""
+    """What transformers' router did in one layer, for each token."""
 
     module: str
     """The name of the experts' module."""

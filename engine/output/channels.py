@@ -11,7 +11,7 @@ from formwork.grammar.vocabulary import Vocabulary
 
 
 class Channels:
-    """The markup around the thinking goes to neither channel."""
+    """Sorts a choice's tokens into reasoning and content. The markup around the thinking goes to neither."""
 
     def __init__(
         self, request: Request, choice: int, vocabulary: Vocabulary, may_end: Callable[[bytes], bool]

@@ -11,7 +11,7 @@ MAX_DECODE_FAILURES = 10
 
 
 class IncrementalDetokenizer:
-    """One channel's text.
+    """Turns one channel's tokens into text as they arrive, and looks for stop strings.
 
     It is decoded from the tokens' bytes, and so is exactly the text that the grammar matched.
     """

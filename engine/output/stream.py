@@ -8,7 +8,10 @@ from formwork.engine.events import Event, Finish
 
 
 class Stream:
-    """It buffers at most a reply for each choice, and counts as load until it is read out or closed."""
+    """The queue of one request's events.
+
+    It buffers at most a reply for each choice, and counts as load until it is read out or closed.
+    """
 
     def __init__(self, choices: int, on_close: Callable[["Stream"], None]) -> None:
         self.choices = choices

@@ -19,7 +19,10 @@ from formwork.engine.weights.skeleton import build_skeleton, holds_experts
 
 
 class ShardedCheckpoint(LazyCheckpoint):
-    """A weight is cut along the axis on which the narrower model's differs from the whole one's."""
+    """One tensor-parallel rank's part of a checkpoint.
+
+    A weight is cut along the axis on which the narrower model's differs from the whole one's.
+    """
 
     fingerprint = None
 

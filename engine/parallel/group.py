@@ -17,7 +17,10 @@ TIMEOUT = timedelta(minutes=30)
 
 
 class Group:
-    """It is not torch's default group, which belongs to the program that Formwork may be a part of."""
+    """The process group of the tensor-parallel ranks.
+
+    It is not torch's default group, which belongs to the program that Formwork may be a part of.
+    """
 
     def __init__(self, store: dist.Store, rank: Rank, device: torch.device) -> None:
         """Waits for all ranks."""
@@ -27,19 +30,19 @@ class Group:
         self.sum(torch.zeros(1, device=device))  # NCCL connects at first use, which a graph can't hold.
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place, if it is contiguous. Every rank gets the same bits."""
+        """All-reduce: sums a tensor over the ranks, in place if it is contiguous. All get the same bits."""
         tensor = tensor.contiguous()
         _run(self._backend.allreduce, dist.AllreduceOptions(), [tensor])
         return tensor
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's, stacked."""
+        """All-gather: every rank's tensor, stacked."""
         stacked = tensor.new_empty(self.rank.count, *tensor.shape)
         _run(self._backend._allgather_base, AllgatherOptions(), stacked.view(-1), tensor.reshape(-1))
         return stacked
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's."""
+        """Gives every rank the tensor of rank 0."""
         tensor = tensor.contiguous()
         _run(self._backend.broadcast, dist.BroadcastOptions(), [tensor])
         return tensor

@@ -38,7 +38,10 @@ def _gather_logits(group: Group, vocab_size: int, _: nn.Module, __: Any, logits:
 
 
 class _Lookup:
-    """Each token's embedding comes from one rank, and the others add zeros to it."""
+    """Hooks for an embedding table that is split across the ranks.
+
+    Each token's embedding comes from one rank, and the others add zeros to it.
+    """
 
     def __init__(self, group: Group, whole: int, own: int) -> None:
         self._group, self._own = group, own

@@ -67,7 +67,7 @@ def start_ranks(devices: Sequence[torch.device], build_own: Build, build_other: 
 
 
 class ParallelRunner:
-    """The other ranks' processes end when it is freed."""
+    """Rank 0's runner, which has the other ranks repeat each call. Their processes end when it is freed."""
 
     def __init__(self, own: Runner, info: RunnerInfo, group: Group, followers: Followers) -> None:
         self.info, self.followers = info, followers

@@ -11,14 +11,17 @@ _LENGTH_BYTES = 8
 
 
 class Channel:
-    """It blocks until `attach`, and belongs to that event loop afterwards."""
+    """One end of the connection between the server and the engine's process.
+
+    It blocks until `attach`, and belongs to that event loop afterwards.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._writer: asyncio.StreamWriter | None = None
 
     def send(self, *messages: object) -> None:
-        """That the other end has gone is for the reader to find."""
+        """Sends messages. If the other end has gone, only the reader finds out."""
         pickled = [pickle.dumps(message, pickle.HIGHEST_PROTOCOL) for message in messages]
         frames = b"".join(part for each in pickled for part in (len(each).to_bytes(_LENGTH_BYTES), each))
         if self._writer is None:
@@ -28,7 +31,7 @@ class Channel:
             self._writer.write(frames)
 
     def receive(self) -> Any:
-        """Before `attach`. Raises `EOFError` once the other end has gone."""
+        """Waits for the next message, before `attach`. Raises `EOFError` once the other end has gone."""
         return pickle.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES))))
 
     async def attach(self) -> AsyncIterator[Any]:

@@ -205,7 +205,7 @@ def _spawn() -> tuple[subprocess.Popen[bytes], Channel]:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> int:
-    """Gives the exit status."""
+    """Ends the engine's process, and returns its exit status."""
     assert process.stdin
     process.stdin.close()
     try:

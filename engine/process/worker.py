@@ -72,7 +72,10 @@ def _load(start: messages.Start, logs: logging.Handler, send: Callable[[object],
 
 
 def _exit_with_client(loaded: threading.Event) -> None:
-    """Nothing is written to our input. It ends when the client does, however that comes about."""
+    """Ends this process when its client has gone.
+
+    Nothing is written to our input. It ends when the client does, however that comes about.
+    """
     os.read(sys.stdin.fileno(), 1)
     time.sleep(EXIT_SECONDS if loaded.is_set() else 0)
     os._exit(1)

@@ -15,7 +15,7 @@ from formwork.engine.sampling.host import HostSampler
 
 
 def create_sampler(kind: str, device: torch.device | str, vocab_size: int) -> Sampler:
-    """`kind` is `EngineOptions.sampler`."""
+    """Builds the sampler that `kind`, a value of `--sampler`, names."""
     device = torch.device(device)
     if kind == "auto":
         kind = "triton" if device.type == "cuda" and not triton_obstacle(device) else "torch"

@@ -78,7 +78,10 @@ class DeviceSampler(ABC):
         return torch.cat([tokens, self._logprobs(logits, bits, settings, rows, asking, tokens).flatten()])
 
     def _settings(self, rows: Sequence[SampleRow], masks: Masks | None) -> NDArray[np.float32]:
-        """A row's parameters seldom change from one step to the next, so their columns are kept."""
+        """The batch's sampling settings, with a row for each logit row.
+
+        A row's parameters seldom change from one step to the next, so their columns are kept.
+        """
         earlier, kept, parameters = self._parameters, {}, []
         for row in rows:
             key = id(row.sampling)

@@ -152,7 +152,10 @@ def _nucleus(values: Floats, weights: Floats, top_p: float, min_p: float) -> NDA
 
 
 def _invert_cdf(weights: Floats, uniform: float) -> int:
-    """Never a place of zero weight. A long row is narrowed to one block first: a running sum is slow."""
+    """Samples an index by inverse CDF.
+
+    Never a place of zero weight. A long row is narrowed to one block first: a running sum is slow.
+    """
     blocked = len(weights) > 4 * _CDF_BLOCK
     masses = np.add.reduceat(weights, np.arange(0, len(weights), _CDF_BLOCK)) if blocked else weights
     cdf = masses.cumsum(dtype=np.float64)

@@ -19,7 +19,7 @@ def row_mask(masks: Masks | None, index: int) -> Bitmask | None:
 
 
 def legal_ids(mask: Bitmask, vocab_size: int) -> NDArray[np.intp]:
-    """In ascending order."""
+    """The token ids that a mask allows, in ascending order."""
     ids = tokens.legal_ids(mask)
     return ids[: ids.searchsorted(vocab_size)]
 

@@ -15,7 +15,10 @@ SUPPRESSED_LOGIT = -10_000.0
 
 
 class SuppressingSampler:
-    """A `Sampler`. It writes to all rows at once, where `SampleRow.banned` costs the host time for each."""
+    """A sampler that never picks the tokens of `suppress_tokens`.
+
+    A `Sampler`. It writes to all rows at once, where `SampleRow.banned` costs the host time for each.
+    """
 
     def __init__(self, sampler: Sampler, tokens: Sequence[int], device: torch.device) -> None:
         self._sampler, self._tokens = sampler, torch.tensor(tokens, device=device)

@@ -133,7 +133,10 @@ class Drafter:
 
 
 def _accept_guess(state: ConstraintState, forecast: Forecast, token: int) -> bool:
-    """Models seldom leave the required form, so that is guessed only at a place where this one has."""
+    """Advances the constraint by a guessed token, and says whether it could.
+
+    Models seldom leave the required form, so that is guessed only at a place where this one has.
+    """
     was_in_form = state.constrained and state.is_in_form
     if not state.accept(token):
         return False
@@ -144,7 +147,7 @@ def _accept_guess(state: ConstraintState, forecast: Forecast, token: int) -> boo
 
 
 def _passes_saved(scheduled: ScheduledRequest) -> int:
-    """Running ahead would have taken a pass for each row, and one more for each forced run."""
+    """The passes that a draft saved over overlap scheduling, which takes one for each row and forced run."""
     forced = len(scheduled.sequence.tokens) - scheduled.end - scheduled.num_taken
     return scheduled.num_taken - 1 + min(max(forced, 0), scheduled.num_taken)
 

@@ -15,7 +15,9 @@ MEMORY = 64
 
 
 class History:
-    """Every key must hold the request's `private_salt`, so that no user's text shapes another's drafts.
+    """The drafter's statistics of earlier replies.
+
+    Every key must hold the request's `private_salt`, so that no user's text shapes another's drafts.
 
     Only the keys' hashes are kept, since a key may be large.
     """

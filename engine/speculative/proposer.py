@@ -57,7 +57,10 @@ class Forecast:
         return token in map(self._token_for, self._history.outcomes(self.contexts[-1]))
 
     def preview(self, token: int) -> None:
-        """A wrong guess in one field seldom changes what the model writes in the next."""
+        """Notes the token that the model chose here behind a wrong guess, to propose it later.
+
+        A wrong guess in one field seldom changes what the model writes in the next.
+        """
         if self._place:
             self._previews[self._place] = token
 

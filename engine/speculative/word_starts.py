@@ -22,7 +22,10 @@ class WordStarts:
         self._prompt = prompt
 
     def rank(self, weights: dict[int, float]) -> list[tuple[float, int]]:
-        """Scores from 0 to 1 and offsets, best first. A mark that many words have says little of each."""
+        """Ranks the places in the prompt at which a value may start.
+
+        Scores from 0 to 1 and offsets, best first. A mark that many words have says little of each.
+        """
         scores: dict[int, float] = defaultdict(float)
         total = sum(weights.values())
         for mark, weight in weights.items():

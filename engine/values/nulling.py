@@ -22,7 +22,10 @@ MIN_SUPPORT = 0.15
 
 
 class Nulling(ValuePolicy):
-    """A passage of which each token was the model's own first choice is kept, whatever its support."""
+    """The policy that writes null for a quote which the model did not mean.
+
+    A passage of which each token was the model's own first choice is kept, whatever its support.
+    """
 
     def wants_scores(self, value: Value | None) -> int:
         return WANTS_LEGAL_MASS if _is_judged(value) else 0

@@ -15,7 +15,10 @@ FREE_RIVALS = 8
 
 
 class Scores:
-    """Each `value` is the one that the reply stands in or before, at the token in question."""
+    """Decides which scores the sampler must report for each token of a reply.
+
+    Each `value` is the one that the reply stands in or before, at the token in question.
+    """
 
     def __init__(self, request: Request, pieces: list[bytes]) -> None:
         self._sampling = request.sampling

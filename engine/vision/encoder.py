@@ -52,7 +52,7 @@ class _Blank(NamedTuple):
 
 
 class ImageEncoder:
-    """Its methods belong to one event loop."""
+    """Turns a prompt's images into embeddings. Its methods belong to one event loop."""
 
     def __init__(self, family: ImageLayout, load_tower: Callable[[], VisionTower], max_length: int) -> None:
         self.family = family

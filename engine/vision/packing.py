@@ -1,4 +1,4 @@
-"""Runs a vision tower's linear maps and attention on the fused CPU path's 16-bit kernels."""
+"""Runs a vision tower's projections and attention on the fused CPU path's 16-bit kernels."""
 
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from formwork.engine.cpu.packed.readers import GRAIN
 ATTENTION = "formwork_vision"
 SOURCES = (Path(__file__).with_name("kernels.c"), KERNELS / "linear.c")
 GELU_AFTER = {"fc1": "activation_fn", "linear_fc1": "act_fn"}
-"""The first map of the towers' MLPs, and the activation that follows it, by their attributes' names."""
+"""The first projection of the towers' MLPs, and the activation after it, by their attributes' names."""
 
 ffi = FFI()
 ffi.cdef((KERNELS / "linear_api.h").read_text())
@@ -45,7 +45,7 @@ class _PackedLinear(nn.Module):
         self._bias = torch.zeros(self._matrix.panels * _kernels().panel_outputs())
         if stock.bias is not None:
             self._bias[: stock.out_features] = stock.bias
-        # Some towers read their maps' dtype or device. This stand-in has both, and no storage.
+        # Some towers read their projections' dtype or device. This stand-in has both, and no storage.
         self.weight = torch.full((), torch.nan).expand(stock.weight.shape)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 @torch.no_grad()
 def pack_tower(model: PreTrainedModel) -> None:
-    """Takes a model in fp32, and packs the maps that have weights. Raises `NotFusable` before any change."""
+    """Packs the projections of a model in fp32 that have weights. Raises `NotFusable` before any change."""
     packer = Packer(ffi, _kernels(), "16-bit", cache_key=None)
     model.set_attn_implementation({"vision_config": ATTENTION})
     for parent in list(model.modules()):

@@ -39,7 +39,7 @@ LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model|text_model)(\.model)?\.
 
 @dataclass(frozen=True, eq=False)
 class LoraMatrix:
-    """Adds `scale * x @ a.T @ b.T` to a linear map's output."""
+    """Adds `scale * x @ a.T @ b.T` to a projection's output."""
 
     a: Tensor
     """fp32, [rank, inputs]."""
@@ -52,7 +52,7 @@ class LoraMatrix:
 class Adapter:
     name: str
     matrices: dict[str, LoraMatrix]
-    """By the checkpoint's name of the weight, which is always that of a linear map within a layer."""
+    """By the checkpoint's name of the weight, which is always that of a projection within a layer."""
 
 
 def load_adapters(options: EngineOptions, checkpoint: Checkpoint) -> list[Adapter]:

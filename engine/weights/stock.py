@@ -22,7 +22,7 @@ def whole_model(
     """The language model with all its weights on the device.
 
     `pack` may give a weight in a form of its own, from its name, its module and its empty stand-in.
-    Other quantized ones are widened to `dtype`.
+    Other quantized ones are dequantized to `dtype`.
     """
 
     def load(name: str, empty: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ MAPPED_SLICES = 512
 
 
 class StreamedWeight(VirtualWeight):
-    """In fp32, on the CPU."""
+    """A weight that is read from its checkpoint while it is used, in fp32 on the CPU."""
 
     checkpoint: Checkpoint
     key: str

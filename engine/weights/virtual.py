@@ -10,7 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 
 class VirtualWeight(Tensor):
-    """A subclass gives products, rows and experts. Any other operation gets the whole, for that one call."""
+    """A tensor with no storage, which stands in for a module's weight.
+
+    A subclass gives products, rows and experts. Any other operation gets the whole, for that one call.
+    """
 
     transposed: bool
     """Whether it stacks experts as [experts, inputs, outputs]."""

@@ -24,7 +24,10 @@ class Backend(Protocol):
 
 
 class Backends:
-    """Each part is built, and each backend imported, on first use."""
+    """xgrammar, llguidance and the tables that one vocabulary's grammars share.
+
+    Each part is built, and each backend imported, on first use.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, stats: CompilerStats | None = None, only: BackendName | None = None

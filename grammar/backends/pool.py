@@ -11,7 +11,10 @@ _counting = threading.Lock()
 
 
 class MatcherPool:
-    """A matcher has one owner at a time and never serves another grammar. Reuse keeps its caches warm."""
+    """Lends out the matchers of one grammar.
+
+    A matcher has one owner at a time and never serves another grammar. Reuse keeps its caches warm.
+    """
 
     def __init__(self, make: Callable[[], Matcher], stats: CompilerStats) -> None:
         self.make = make

@@ -26,7 +26,10 @@ def size_class(size: int) -> int:
 
 
 class Workers:
-    """A process starts with its first job, and again after it was killed."""
+    """The pool of processes that run risky compiles.
+
+    A process starts with its first job, and again after it was killed.
+    """
 
     def __init__(self) -> None:
         self._all: list[Worker] = []

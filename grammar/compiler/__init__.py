@@ -26,7 +26,10 @@ THREADS = dict(zip(PROCESSES, (32, 4, 2), strict=True))
 
 
 class Compiler:
-    """Building one builds nothing else. With `backends="llguidance"`, torch is never imported."""
+    """Compiles constraints into grammars, and caches them.
+
+    Building one builds nothing else. With `backends="llguidance"`, torch is never imported.
+    """
 
     def __init__(self, vocabulary: Vocabulary, backends: Literal["llguidance"] | None = None) -> None:
         self.stats = CompilerStats()

@@ -123,7 +123,10 @@ class ClosingGuide:
 
     @property
     def _checkpoint_due(self) -> bool:
-        """Less often where endings are long, and half as often after each search that fails."""
+        """Whether to search for an ending at this position.
+
+        Less often where endings are long, and half as often after each search that fails.
+        """
         last = self._checkpoints[-1]
         strides, rest = divmod(self._position - last.position, max(MIN_STRIDE, len(last.ending) // 4))
         return rest == 0 and strides.bit_count() == 1

@@ -1,4 +1,4 @@
-"""Forced runs: the text that a constraint fixes, as the tokens that the model would have written."""
+"""Forced runs (jump-forward decoding): the text that a constraint fixes, as the model's own tokens."""
 
 from collections.abc import Sequence
 

@@ -160,7 +160,10 @@ def _closing_gap(container: Container) -> bytes | None:
 
 
 def _usual_padding(container: Container) -> bytes | None:
-    """An object is laid out as the one that holds it. Arrays and their items go either way."""
+    """The whitespace that is expected inside a container, if the reply so far shows it.
+
+    An object is laid out as the one that holds it. Arrays and their items go either way.
+    """
     parent = container.parent
     if container.opener == b"[" or parent is None or parent.padding is None:
         return None

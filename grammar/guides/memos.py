@@ -29,7 +29,10 @@ class Memo:
 
 
 class Memos:
-    """For any thread. When they outgrow their room all are dropped, and the busy ones soon come back."""
+    """A bounded cache of the masks and forced runs of matcher states.
+
+    For any thread. When they outgrow their room all are dropped, and the busy ones soon come back.
+    """
 
     def __init__(self) -> None:
         self._memos: dict[Hashable, Memo] = {}

@@ -182,7 +182,10 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return Violation(blamed or ConstraintUnmet("No token can continue the reply validly."), end)
 
     def _rule_out(self, violation: Violation, text: bytes) -> set[bytes] | None:
-        """The failed text is dead for certain. An earlier choice goes too, if the violation suggests one."""
+        """Bans the text that failed a check.
+
+        The failed text is dead for certain. An earlier choice goes too, if the violation suggests one.
+        """
         floor = self.offsets[self._floor]
         cuts: list[int] = []
         if violation.retreats:
@@ -204,7 +207,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return self._dead.trace(dead, floor, self._next_bytes, self._between_values)
 
     def _replay(self, tokens: list[int], offset: int) -> None:
-        """Tracing goes back. This goes forward again, to the token that holds `offset`."""
+        """Accepts `tokens` again after tracing has gone back, up to the token that holds `offset`."""
         for token in tokens[len(self.tokens) :]:
             if len(self.text) + len(self._pieces[token]) > offset or not self.accept(token):
                 return

@@ -19,7 +19,7 @@ MAX_EXAMPLES = 16
 
 @dataclass(slots=True)
 class JsonCursor:
-    """It is valid until the text changes."""
+    """A place in a JSON document, with its schema. It is valid until the text changes."""
 
     scan: Scan
     text: bytearray

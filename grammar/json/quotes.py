@@ -21,7 +21,10 @@ MAX_LOOKAHEAD_STEPS = 100_000
 
 
 class Quotes:
-    """`written` is always a string's text so far, with its opening quote."""
+    """Builds the masks that hold a string to passages of the source.
+
+    `written` is always a string's text so far, with its opening quote.
+    """
 
     def __init__(self, backends: Backends, validator: Validator) -> None:
         self._tokens = backends.tokens

@@ -35,7 +35,7 @@ _NUMERIC = {"const", *BY_TYPE["number"]}
 
 @dataclass(frozen=True)
 class Plan:
-    """Plain data, so that a worker can make it."""
+    """A schema, analysed for compiling. It is plain data, so that a worker can make it."""
 
     graph: Graph
     slots: list[Slot]

@@ -52,7 +52,7 @@ class Table(NamedTuple):
 
 
 class InputDecoder:
-    """Shared by the matchers of one grammar."""
+    """Finds what each token adds to a custom tool's input. The matchers of one grammar share it."""
 
     def __init__(self, constraint: ToolCalls, special: list[str], backends: Backends) -> None:
         """`special` are the format's markers that are special tokens."""

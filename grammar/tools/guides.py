@@ -40,7 +40,9 @@ class ToolGuide(WatchedGuide[ToolState]):
 
 
 class CallOrAnswerGuide(ToolGuide):
-    """The first token is chosen freely, and one that starts no call means an answer.
+    """A guide for a reply that is either tool calls or an answer.
+
+    The first token is chosen freely, and one that starts no call means an answer.
 
     A model that is done with its tools mostly wants to go on in prose. With prose masked, a call
     would often be its second choice, and an agent would never finish.

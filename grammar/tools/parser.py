@@ -32,7 +32,10 @@ Part = Content | CallStart | Arguments
 
 
 class CallParser:
-    """However the text is split, the parts join to the same content and calls."""
+    """Splits a streamed reply into content and tool calls.
+
+    However the text is split, the parts join to the same content and calls.
+    """
 
     def __init__(self, constraint: ToolCalls, written: str = "") -> None:
         """`written` is a start of the reply that the client has. Of it, only calls are given again."""

@@ -11,7 +11,10 @@ from formwork.grammar.protocols import Bitmask
 
 
 class Vocabulary:
-    """Tables are built on first use, so a server that sees no constraint pays for none."""
+    """A model's tokens, with the bytes of each.
+
+    Tables are built on first use, so a server that sees no constraint pays for none.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_tokens: Iterable[int]) -> None:
         self.tokenizer = tokenizer

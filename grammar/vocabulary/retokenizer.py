@@ -14,7 +14,10 @@ CACHE_ENTRIES = 4096
 
 
 class Retokenizer:
-    """Never gives a special token: text that looks like one is spelled out."""
+    """Encodes forced text as the tokenizer would.
+
+    Never gives a special token: text that looks like one is spelled out.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._pieces = vocabulary.pieces

@@ -26,7 +26,10 @@ def legal_tokens(mask: Bitmask) -> list[int]:
 
 
 def legal_ids(mask: Bitmask) -> NDArray[np.intp]:
-    """In ascending order. The cost follows the number of words that hold a legal token."""
+    """The token ids that a mask allows, in ascending order.
+
+    The cost follows the number of words that hold a legal token.
+    """
     words = (mask != 0).nonzero()[0]
     bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(bool).nonzero()[0]
     return words[bits >> 5] * 32 + (bits & 31)

@@ -59,7 +59,10 @@ class NamedSchema(ClosedWire):
 
 
 class Format(NamedSchema):
-    """Chat nests the schema under `json_schema`. Responses and llama.cpp put it beside `type`."""
+    """A request's `response_format`, in any of the APIs' shapes.
+
+    Chat nests the schema under `json_schema`. Responses and llama.cpp put it beside `type`.
+    """
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None

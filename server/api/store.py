@@ -13,7 +13,7 @@ _ENTRY_OVERHEAD = 400
 
 
 class Stored(NamedTuple):
-    """Kept as JSON, so that its size is exact."""
+    """A stored response or item. It is kept as JSON, so that its size is exact."""
 
     items: bytes
     """What a reference to it stands for: one item, or a response's whole conversation."""
@@ -25,7 +25,10 @@ class Stored(NamedTuple):
 
 
 class Store:
-    """Any thread may use it. What was least recently used is dropped first."""
+    """The server's memory of recent responses.
+
+    Any thread may use it. What was least recently used is dropped first.
+    """
 
     def __init__(self, instance: str = "", capacity: int = limits.STORED_BYTES) -> None:
         self._instance = instance
@@ -42,7 +45,10 @@ class Store:
         return view
 
     def new_id(self, prefix: str) -> str:
-        """It can't be guessed, and it names this instance, so that a router can find its way back."""
+        """An id for a stored entry.
+
+        It can't be guessed, and it names this instance, so that a router can find its way back.
+        """
         return "_".join(filter(None, (prefix, self._instance, secrets.token_hex(16))))
 
     def put(self, key: str, entry: Stored) -> None:

@@ -24,7 +24,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Percentiles:
-    """In seconds."""
+    """Percentiles of a time, in seconds."""
 
     p50: float
     p90: float
@@ -33,7 +33,10 @@ class Percentiles:
 
 @dataclass(frozen=True)
 class Report:
-    """A figure is None where the server or the workload gives no way to tell it."""
+    """The figures of one benchmark run.
+
+    A figure is None where the server or the workload gives no way to tell it.
+    """
 
     model: str
     concurrency: int

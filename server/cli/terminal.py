@@ -21,7 +21,7 @@ def say(line: str, *, err: bool = False) -> None:
 
 
 def printable(text: str, also: str = "") -> str:
-    """Text may quote a file or a server, whose control characters must not reach the terminal."""
+    """The text with its control characters escaped. It may quote a file or a server."""
     return "".join(char if char.isprintable() or char in also else ascii(char)[1:-1] for char in text)
 
 

@@ -49,7 +49,10 @@ def find_owner(body: dict[str, Any]) -> str | None:
 
 
 def cache_keys(body: dict[str, Any], tenant: str = "") -> dict[int, int]:
-    """They are kept apart as the caches are, or the choice of a replica would confirm a guess at a prompt."""
+    """The keys under which a replica may have cached a part of the request.
+
+    They are kept apart as the caches are, or the choice of a replica would confirm a guess at a prompt.
+    """
     keys = {}
     if constraint := _serialized(body, CONSTRAINT_FIELDS):
         keys[hash((tenant, constraint))] = COMPILE_WORTH + len(constraint)

@@ -14,7 +14,10 @@ IMBALANCE = 1.5
 
 
 class Policy:
-    """Remembers what each replica was sent, as an estimate of what its caches hold."""
+    """Ranks the replicas for a request.
+
+    Remembers what each replica was sent, as an estimate of what its caches hold.
+    """
 
     def __init__(self, max_running: int) -> None:
         self._max_running = max_running

@@ -9,7 +9,7 @@ Resources = Mapping[str, float]
 
 
 def replica_resources(settings: ClusterSettings, nodes: Sequence[Resources]) -> dict[str, float]:
-    """Ray also takes a replica's thread count from its CPUs."""
+    """The resources that each replica asks Ray for. Ray also takes its thread count from its CPUs."""
     gpus = settings.gpus_per_replica
     if gpus is None:
         on_gpu = settings.device.startswith("cuda") or (

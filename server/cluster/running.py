@@ -23,7 +23,7 @@ _ADVICE = "The machine may be overloaded or short of memory. See Ray's logs, by 
 
 
 class ClusterFailed(Exception):
-    """Its message is for the user."""
+    """The cluster can't start or go on. The message is for the user."""
 
 
 def run(settings: ClusterSettings, on_listening: Callable[[], None]) -> None:

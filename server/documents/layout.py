@@ -31,7 +31,7 @@ _HYPHENS = ("-", "\u2010", "\u00ad")
 
 @dataclass(slots=True)
 class Word:
-    """Its coordinates are in a frame in which it is upright, with y downwards."""
+    """A word on a page. Its coordinates are in a frame in which it is upright, with y downwards."""
 
     text: str
     left: float

@@ -7,7 +7,7 @@ from formwork.grammar.schema.annotations import schemas_by_path
 
 
 class Fields(NamedTuple):
-    """A field is known by its own key alone."""
+    """What a schema says of each field. A field is known by its own key alone."""
 
     descriptions: dict[str, str]
     formatted: set[str]

@@ -87,7 +87,7 @@ class Scorer:
         return sum(each >= confidence for each in lowest.values())
 
     def add(self, document: Document, record: Record) -> None:
-        """A document that failed has missed all its values."""
+        """Scores a document's record against its label. A document that failed has missed all its values."""
         if (label := self.labels.find(document)) is None:
             return
         misses = len(self.misses)
@@ -136,5 +136,8 @@ def _values(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:
 
 
 def _confidence(record: Record, keys: Keys) -> float:
-    """Rounded as a table has it, so that a threshold can be applied to the table."""
+    """The lowest confidence of the values at `keys`.
+
+    Rounded as a table has it, so that a threshold can be applied to the table.
+    """
     return min((round(item.confidence, 4) for item in evidence_under(record.evidence, keys)), default=0.0)

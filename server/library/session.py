@@ -23,7 +23,10 @@ _CLOSED = "The model has been closed."
 
 
 class Session:
-    """The coroutines are for `submit`. The other methods are for any thread but the engine's."""
+    """Runs an engine on a thread of its own.
+
+    The coroutines are for `submit`. The other methods are for any thread but the engine's.
+    """
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings

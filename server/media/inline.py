@@ -29,7 +29,10 @@ def from_base64(text: str) -> bytes:
 
 
 class InlineImage:
-    """Making one reads only the file's header, which is enough to refuse most bad images."""
+    """An image from a request's data URL.
+
+    Making one reads only the file's header, which is enough to refuse most bad images.
+    """
 
     def __init__(self, url: str, number: int, field: str) -> None:
         """`number` counts the request's images from 1, and `field` is where the request holds them."""

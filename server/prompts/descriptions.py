@@ -17,7 +17,7 @@ class Description(NamedTuple):
 
 
 def missing_descriptions(schema_text: str, purpose: str, prompt: str) -> list[Description]:
-    """Those that `prompt` lacks."""
+    """The schema's descriptions that `prompt` lacks."""
     described = [("", purpose)]
     if '"description"' in schema_text:
         described += _descriptions(json.loads(schema_text))

@@ -47,7 +47,10 @@ class SentenceEncoder:
 
 
 class Classifier:
-    """It runs on the CPU, since the engine has sized its cache to the card."""
+    """Picks a choice from a text's embedding.
+
+    It runs on the CPU, since the engine has sized its cache to the card.
+    """
 
     def __init__(self, head: Head, folder: Path) -> None:
         self.answers = head.answers

@@ -16,7 +16,10 @@ from formwork.server.updates import Update
 
 
 class TunedReply:
-    """One choice. Its text is held until it ends, since the keys change places."""
+    """Completes one choice of a tuned adapter's reply.
+
+    One choice. Its text is held until it ends, since the keys change places.
+    """
 
     def __init__(self, task: TunedTask, pieces: Sequence[bytes]) -> None:
         """`pieces` has the text of each token id."""

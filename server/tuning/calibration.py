@@ -58,7 +58,10 @@ def null_cases(rows: Sequence[Row], records: Sequence[Record]) -> Iterator[Case]
 
 
 def fit(cases: Sequence[Case], precision: float) -> Fit:
-    """A threshold that is chosen on the scores' own training rows is too low, hence the folds."""
+    """Fits the calibration, and certifies a threshold.
+
+    A threshold that is chosen on the scores' own training rows is too low, hence the folds.
+    """
     outcomes: list[Outcome] = []
     for fold in range(_FOLDS):
         if unseen := [case for case in cases if case.document % _FOLDS == fold and not case.touched]:

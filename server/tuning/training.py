@@ -67,7 +67,7 @@ class Trainer:
         self._optimizer = torch.optim.AdamW(self._parameters, weight_decay=0, fused=True)
 
     def tokens_a_second(self, batch: list[Example]) -> float:
-        """Measured on passes that change no weight."""
+        """The training speed, measured on passes that change no weight."""
         seconds: list[float] = []
         while len(seconds) < 2 or (sum(seconds) < _PROBE_SECONDS and len(seconds) < _PROBE_STEPS):
             started = time.perf_counter()

@@ -22,7 +22,10 @@ _LOCK = "lock"
 
 
 class Workspace:
-    """One run at a time holds it, within `with`. The output changes only in `publish`."""
+    """The hidden folder of a tuning run.
+
+    One run at a time holds it, within `with`. The output changes only in `publish`.
+    """
 
     def __init__(self, output: Path, key: str) -> None:
         """`key` is a digest of the rows and the flags. Progress that was saved under another is dropped."""

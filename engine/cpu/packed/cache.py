@@ -37,7 +37,10 @@ SOURCES = (
 
 
 class WeightCache:
-    """The folder's files together stay within `limit` bytes. The least recently used go first."""
+    """The file on disk that holds one model's packed matrices.
+
+    The folder's files together stay within `limit` bytes. The least recently used go first.
+    """
 
     def __init__(self, key: str, limit: int) -> None:
         digest = hashlib.sha256(f"{key} {transformers.__version__}".encode())

@@ -26,7 +26,9 @@ class Layout(TypedDict):
 
 
 class Packer:
-    """It owns the memory of the matrices that it returns.
+    """Packs matrices into the layout that the CPU kernels multiply.
+
+    It owns the memory of the matrices that it returns.
 
     `precision` applies to weights that are not quantized yet, and float32 to all. `cache_key` identifies
     the checkpoint, and is None if there is to be no cache.

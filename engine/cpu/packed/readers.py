@@ -29,7 +29,10 @@ INTEGER_FORMATS = ("UINT2", "UINT3", "UINT4", "UINT5", "UINT8", "UINT8_ASYMMETRI
 
 
 class Readers:
-    """A quantized matrix keeps its values if a format holds them. Others are rounded to a precision."""
+    """Chooses how each matrix's rows are read for packing.
+
+    A quantized matrix keeps its values if a format holds them. Others are rounded to a precision.
+    """
 
     def __init__(self, ffi: Any, kernels: Any) -> None:
         self._ffi, self._kernels = ffi, kernels

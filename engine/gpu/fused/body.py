@@ -39,7 +39,10 @@ class Sublayer(NamedTuple):
 
 @dataclass
 class FusedBody:
-    """One launch adds a sublayer's update, and normalizes the sum for the next."""
+    """A decoder's layers as fused GPU kernels.
+
+    One launch adds a sublayer's update, and normalizes the sum for the next.
+    """
 
     embed: Callable[[Tensor], Tensor]
     """transformers' embedding module, with its hooks."""

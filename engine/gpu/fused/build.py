@@ -1,4 +1,4 @@
-"""Fuses a decoder's layers, and takes that back if they don't compute what the stock ones do."""
+"""Fuses a decoder's layers, and takes that back if they don't compute what transformers' modules do."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""MLPs, alone or as a mixture of experts."""
+"""MLPs, dense or MoE."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Linear maps of the same input, joined into one product."""
+"""Projections of the same input, joined into one product."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,10 @@ Linear = Callable[[Tensor], Tensor]
 
 
 def joined(*maps: Any) -> Linear:
-    """Gives their outputs side by side. Each keeps a view of its rows, so the stock layers still work."""
+    """Joins projections of one input into one product, which gives their outputs side by side.
+
+    Each keeps a view of its rows, so transformers' modules still work.
+    """
     return maps[0] if len(maps) == 1 else _Joined(maps)
 
 

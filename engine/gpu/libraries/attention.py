@@ -17,7 +17,7 @@ _DIMS = (64, 128, 256)
 
 
 class Pages(NamedTuple):
-    """Each segment's queries are those of its last keys."""
+    """A pass's KV pages, as attention libraries take them. A segment's queries are at its last keys."""
 
     row_starts: Indexes
     tables: Indexes

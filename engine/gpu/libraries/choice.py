@@ -45,7 +45,10 @@ def choose_library(
 
 
 def _error(library: Library, kind: AttentionLayer, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A chunk of a prompt that has left its window behind, beside a single token, on scattered pages."""
+    """How far a library's attention is off plain torch's on a trial pass.
+
+    That has a chunk of a prompt that has left its window behind, and a single token, on scattered pages.
+    """
     generator = torch.Generator().manual_seed(0)
     start, count = (kind.window or 0) + 37, 150
     blocks = torch.randperm((start + count) // BLOCK_SIZE + 1, generator=generator).tolist()

@@ -92,7 +92,7 @@ class _Packer:
         return matrix
 
     def _check(self, matrix: PackedMatrix, source: Matrix, tolerance: float) -> None:
-        """The stock forward pass reads packed weights through the same kernels, so it can't check them."""
+        """Checks a packed matrix. The start-up check can't: its reference uses the same kernels."""
         matrix, weights = replace(matrix[:STEP], fp8_scales=None), dense(source[:STEP]).float().cpu()
         results = [(dequantize(matrix, self._dtype), weights)]
         for states in (self._probe(tokens, matrix) for tokens in _PROBE_TOKENS):

@@ -21,7 +21,10 @@ _PROGRAMS = 512
 
 
 class Grouping(NamedTuple):
-    """A pass's choices of experts, by expert. Choice `token * top_k + rank` is that token's of that rank."""
+    """A pass's choices of experts, sorted by expert.
+
+    Choice `token * top_k + rank` is that token's choice of that rank.
+    """
 
     order: Tensor
     tiles: Tensor

@@ -17,7 +17,10 @@ _IN_REPLY = re.compile(_WORD.encode())
 
 
 class CopiedBackslashes(ValuePolicy):
-    """It keeps the backslash only where the source has the very same word, letter for letter."""
+    """The policy that escapes a backslash which the model copied from the source.
+
+    It keeps the backslash only where the source has the very same word, letter for letter.
+    """
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)

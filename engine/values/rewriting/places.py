@@ -43,7 +43,7 @@ _ValueFields = tuple[*_Fields, Slot, Callable[[Any], bool]]
 
 
 class Places:
-    """For one reply."""
+    """Finds the places in one reply where the model may write a value in its own form."""
 
     def __init__(self, policy: ValuePolicy) -> None:
         self._policy = policy

@@ -19,7 +19,10 @@ from formwork.grammar.protocols import Value
 
 
 class Rewriting(ValuePolicy):
-    """It acts only on a token that the schema doesn't allow, so it can't change a valid value."""
+    """The policy that puts a value which the model wrote in its own form into the schema's.
+
+    It acts only on a token that the schema doesn't allow, so it can't change a valid value.
+    """
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)

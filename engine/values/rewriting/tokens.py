@@ -13,7 +13,7 @@ _PLAIN = r'[^"\\\x00-\x1f]'
 
 
 class FreeTokens:
-    """For one vocabulary."""
+    """One vocabulary's masks of the tokens with which a model may leave the required form."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         def matching(pattern: str, among: list[tuple[int, str]]) -> Bitmask:

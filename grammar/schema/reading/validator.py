@@ -31,7 +31,10 @@ _fuel = _Fuel()
 
 
 class _Meter:
-    """A keyword on each shared node. Only through those can validation take exponential time."""
+    """A custom keyword that counts the validator's visits, and stops it at a limit.
+
+    A keyword on each shared node. Only through those can validation take exponential time.
+    """
 
     def __init__(self, *where: object) -> None:
         pass

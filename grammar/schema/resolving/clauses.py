@@ -47,7 +47,7 @@ Clauses = tuple[int | Either | Neither | Unmasked, ...]
 
 
 class Outline(NamedTuple):
-    """No value outside it can be valid."""
+    """The kinds and values that a subschema may allow. No value outside it can be valid."""
 
     kinds: Kinds
     values: dict[Hashable, Any] | None = None

@@ -25,7 +25,7 @@ MAX_MIN_LENGTH = 100_000
 
 
 class _Bound(NamedTuple):
-    """Both kinds are kept as lower bounds: an upper one is negated."""
+    """A minimum or a maximum. Both are kept as lower bounds: an upper one is negated."""
 
     value: Fraction
     exclusive: bool

@@ -117,7 +117,7 @@ class LiteralSyntax:
 
 
 class _Writer(FixedLayoutWriter):
-    """With bare keys."""
+    """Writes the Lark grammar of JSON-like values whose keys have no quotes."""
 
     def __init__(self, syntax: LiteralSyntax, plan: Plan, prefix: str, markup: Markup) -> None:
         super().__init__(plan, prefix, markup, syntax.space)

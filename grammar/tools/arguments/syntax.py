@@ -21,7 +21,7 @@ class Step(NamedTuple, Generic[State]):
 
 
 class ArgumentSyntax(Protocol[State]):
-    """States are immutable and hashable."""
+    """A notation in which a model writes a call's arguments. Its states are immutable and hashable."""
 
     def write(self, arguments: str) -> str:
         """A JSON object's text in this notation."""

@@ -160,7 +160,7 @@ def _not_strings(kinds: Kinds) -> str:
 
 
 class _Writer(FixedLayoutWriter):
-    """The outermost object."""
+    """Writes the Lark grammar of the outermost object, with each argument between tags."""
 
     OPEN_OBJECT = CLOSE_OBJECT = NOTHING
 
