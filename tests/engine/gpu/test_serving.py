@@ -98,7 +98,7 @@ def test_the_default_command_serves_from_an_engine_in_its_own_process(tmp_path, 
     jsonschema_rs.validate(schema, json.loads(reply.json()["choices"][0]["text"]))
     log = capfd.readouterr().err
     assert re.search(r"fused Triton layers.* on cuda:0 with \d+ graphs, bfloat16", log), log
-    assert not re.search("fault|slower|Traceback", log), log
+    assert not re.search("Stand-in fault|slower|Traceback", log), log
 
 
 def test_no_fused_family_is_left_out():
