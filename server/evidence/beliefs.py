@@ -7,6 +7,7 @@ likely alternative to a token is judged. It is the same value, another one, or d
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from enum import Enum, auto
 from typing import NamedTuple
@@ -67,6 +68,24 @@ def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> 
     number = (meaning or text).decode() if _is_number(meaning or text) else None
     probability = math.prod(_token_probability(text, number, token) for token in tokens)
     return Likelihood(probability, _null_chance(tokens[0]) if tokens else 0.0)
+
+
+def with_key_words_merged(text: bytes, tokens: list[ScoredToken], words: list[str]) -> list[ScoredToken]:
+    """Under the key `travel_class`, going on from `business` to `business class` is no other choice."""
+    if not (
+        text.endswith(b'"') and tokens and tokens[-1].belief.options and tokens[-1].offset == len(text) - 1
+    ):
+        return tokens
+    *earlier, last = tokens
+    echoes = {f"{gap}{word}".encode() for gap in " _-" for word in words}
+
+    def merged(rival: tuple[bytes, float]) -> tuple[bytes, float]:
+        is_echo = rival[0].lower() in echoes and not _begun(last.belief.options, text[:-1] + rival[0])
+        return (last.piece, rival[1]) if is_echo else rival
+
+    rivals, blocked = tuple(map(merged, last.belief.rivals)), last.belief.blocked
+    belief = replace(last.belief, rivals=rivals, blocked=merged(blocked) if blocked else None)
+    return [*earlier, last._replace(belief=belief)]
 
 
 def revised_likelihood(

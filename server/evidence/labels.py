@@ -33,7 +33,7 @@ class Labels:
         """`descriptions` are by their fields' keys."""
         self._source = lowercase_source
         words = {key: set(_words(lowercase(text[:MAX_DESCRIPTION]))) for key, text in descriptions.items()}
-        uses = Counter(word for key, own in words.items() for word in own | set(_key_words(key)))
+        uses = Counter(word for key, own in words.items() for word in own | set(key_words(key)))
         # A word that several fields have tells none of them apart, and a short one is mostly grammar.
         self._described = {
             key: [word for word in own if uses[word] == 1 and len(word) > 3] for key, own in words.items()
@@ -51,8 +51,8 @@ class Labels:
         def best(name: str) -> float:
             return max((weight * _similarity(name, word) for word, weight in nearby), default=0.0)
 
-        scores = [best(word) for word in _key_words(key)] or [0.0]
-        by_key = max((max(scores) + sum(scores) / len(scores)) / 2, best("".join(_key_words(key))))
+        scores = [best(word) for word in key_words(key)] or [0.0]
+        by_key = max((max(scores) + sum(scores) / len(scores)) / 2, best("".join(key_words(key))))
         return max([by_key, *(DESCRIBED * best(word) for word in self._described.get(key, ()))])
 
     def _nearby(self, start: int, end: int) -> Iterator[tuple[str, float]]:
@@ -80,7 +80,8 @@ def _words(text: str) -> list[str]:
 
 
 @lru_cache(maxsize=1024)
-def _key_words(key: str) -> list[str]:
+def key_words(key: str) -> list[str]:
+    """In lower case, whether the key is `like_this` or `likeThis`."""
     return [lowercase(word) for word in _KEY_WORD.findall(key[:BEFORE])]
 
 

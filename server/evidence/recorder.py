@@ -18,12 +18,13 @@ from formwork.server.evidence.beliefs import (
     likelihood,
     option_shares,
     revised_likelihood,
+    with_key_words_merged,
 )
 from formwork.server.evidence.confidence import confidence
 from formwork.server.evidence.documents import Document
 from formwork.server.evidence.fields import read_fields
-from formwork.server.evidence.labels import Labels
-from formwork.server.evidence.leaves import Leaf, Path, leaves
+from formwork.server.evidence.labels import Labels, key_words
+from formwork.server.evidence.leaves import Leaf, Path, key_of, leaves
 from formwork.server.evidence.occurrences import OccurrenceFinder
 from formwork.server.evidence.reasons import reason_for
 from formwork.server.evidence.signals import Kind, Observed, Signals, signals_of
@@ -111,7 +112,8 @@ class EvidenceRecorder:
             replaced = [(offset, token.replaced) for offset, token in tokens if token.replaced]
             believed = revised_likelihood(intervention.kind, written, scored, replaced)
         else:
-            believed, intervention = likelihood(written, scored), self._ended_loop(call, leaf.path)
+            merged = with_key_words_merged(written, scored, key_words(key_of(leaf.path)))
+            believed, intervention = likelihood(written, merged), self._ended_loop(call, leaf.path)
         shares = option_shares(text, scored)
         if not intervention and (len(shares) == 1 if shares else not scored):
             return Observed(leaf.path, text, "fixed", Likelihood(), shares, None)

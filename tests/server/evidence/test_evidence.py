@@ -77,6 +77,14 @@ def test_the_spellings_of_a_value_count_together(server, replies, kind):
     assert only_item(server, replies, {"type": kind})["likelihood"] == pytest.approx(0.8, abs=0.01)
 
 
+def test_a_choice_with_a_word_of_its_key_after_it_is_the_same_choice(server):
+    beliefs = [
+        ({"travel_class": "business" + rest}, p) for rest, p in [("", 0.4), (" class", 0.35), (" trip", 0.25)]
+    ]
+    items = evidence_for(server, beliefs, form(travel_class={"enum": ["economy", "business"]}))
+    assert items["/travel_class"]["confidence"] == pytest.approx(0.75, abs=0.01)
+
+
 def test_a_longer_number_or_text_is_another_value(server):
     for replies in ({"12": 0.6, "120": 0.4}, {'"Oslo"': 0.6, '"Oslo City"': 0.4}, {"12.5": 0.6, "12": 0.4}):
         assert only_item(server, replies, {})["likelihood"] == pytest.approx(0.6, abs=0.01)
