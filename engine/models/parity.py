@@ -45,7 +45,7 @@ class Reference:
     def error(self, runner: Runner) -> float:
         """How far the runner is off, as a share of the logits' spread. It overwrites the first blocks.
 
-        With experts, that is under the stock pass's routing, and no less than any router's `regret`.
+        With experts, that is under transformers' routing, and no less than any router's `regret`.
         """
         if not self._routing:
             return self._distance(self._free_logits(runner))
