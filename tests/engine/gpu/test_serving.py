@@ -217,7 +217,7 @@ def sample_rows(engine, hidden, masked, **sampling):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", {"quantize": "int4"}),
+        ("llama3", {"quantize": "int4"}),
         ("qwen3", {"quantize": "fp8", "kv_cache_dtype": "fp8"}),
         ("qwen3_5_moe", {"quantize": "int8"}),
     ],
