@@ -17,6 +17,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 import transformers
@@ -102,7 +103,7 @@ def expected_logits(published: Published, folder: Path) -> Tensor:
     return expected
 
 
-def errors(folder: Path, expected: Tensor, dtype: str) -> tuple[Tensor, str]:
+def errors(folder: Path, expected: Tensor, dtype: Literal["auto", "float32"]) -> tuple[Tensor, str]:
     """The error at each position, and the layers that ran. The last tokens are decoded one at a time."""
     options = EngineOptions(
         model=str(folder), device="cpu", dtype=dtype, kv_cache_tokens=256, weight_cache_gb=0

@@ -269,7 +269,8 @@ def scan_tokens(
                 for tap in tl.static_range(TAPS):
                     source = position + (tap + 1 - TAPS)
                     row = _rows(run, inputs, rings, tails, source, STRIDE, CHANNELS, WIDTH, TAPS, RING_TOKENS)
-                    rows = rows + (row,)  # noqa: RUF005  (Triton can't unpack a tuple.)
+                    # Triton can't unpack a tuple.
+                    rows = rows + (row,)  # type: ignore[assignment]  # noqa: RUF005
                 query = _convolved(rows, weight, bias, QUERIES_AT + key_columns, real_keys, CHANNELS)
                 key = _convolved(rows, weight, bias, KEYS_AT + key_columns, real_keys, CHANNELS)
                 value = _convolved(rows, weight, bias, VALUES_AT + value_columns, real_values, CHANNELS)
