@@ -240,11 +240,18 @@ def _summarize_edits(edits: "Edits") -> None:
 
     if edits.files:
         say(f"Updated in place, with any edits of yours kept: {', '.join(map(str, reversed(edits.files)))}")
-    if edits.conflicts:
-        say(
-            f"  where a record that you had edited has changed, your cells stay: {listed([*edits.conflicts])}"
-        )
-    if edits.deleted:
-        say(f"  the rows that you deleted stay deleted: {listed(edits.deleted)}")
+    for what, names in (
+        ("where a record that you had edited has changed, your cells stay", [*edits.conflicts]),
+        ("the rows that you deleted stay deleted", edits.deleted),
+        ("rows that you deleted are back, since their documents have changed", [*edits.returned]),
+        ("these rows stay, but their documents are no longer among the inputs", edits.gone),
+        ("these rows were removed, since their documents are no longer among the inputs", edits.dropped),
+        ("the new rows lack the columns that you deleted or renamed", edits.left_out),
+        ("several documents share an id, so their rows can't be told apart", edits.shared_ids),
+    ):
+        if names:
+            say(f"  {what}: {listed(names)}")
+    if edits.below_own_rows:
+        say("  the new rows are at the end, below rows of your own: check that your sums reach them")
     for copy in edits.copies:
         say(f"  charts, drawings and comments may not be kept whole, so the workbook as it was is in {copy}")

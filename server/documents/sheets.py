@@ -3,13 +3,22 @@
 import datetime
 import re
 import zipfile
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from decimal import Decimal
+from functools import cache
 from typing import IO, Any
 
 Sheet = tuple[str, Iterator[list[str]]]
 """Its name, and its rows from the first on."""
+
+
+class NumberCell(str):
+    """The text of a cell that holds a number. Its decimal mark is a point, whatever the user's locale."""
+
+
+class UnsavedFormula(str):
+    """The empty text of a formula whose result is not in the file, as after any save by openpyxl."""
 
 
 def visible_sheets(file: IO[bytes]) -> Iterator[Sheet]:
@@ -23,12 +32,37 @@ def _streamed(file: IO[bytes]) -> Iterator[Sheet]:
     """openpyxl holds one row at a time, and knows each cell's number format."""
     import openpyxl
 
-    with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-        for sheet in book.worksheets:
+    with ExitStack() as stack:
+
+        @cache
+        def book(results: bool) -> Any:
+            opened = openpyxl.load_workbook(file, read_only=True, data_only=results)
+            return stack.enter_context(closing(opened))
+
+        for sheet in book(True).worksheets:
             if sheet.sheet_state == "visible":
-                # Some programs write a wrong size, which would cut the sheet short.
-                sheet.reset_dimensions()
-                yield sheet.title, ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+                yield sheet.title, _rows(book, sheet.title)
+
+
+def _rows(book: Callable[[bool], Any], title: str) -> Iterator[list[str]]:
+    """Among the results, a formula without one looks like an empty cell. Only then are the formulas read."""
+
+    def cells(results: bool) -> Iterator[tuple[int, Any]]:
+        sheet = book(results)[title]
+        # Some programs write a wrong size, which would cut the sheet short.
+        sheet.reset_dimensions()
+        yield from enumerate(sheet.iter_rows())
+
+    formulas = cells(False)
+    for number, row in cells(True):
+        texts = [_shown(cell) for cell in row]
+        # Only a cell that is in the file has a column.
+        if blanks := [c for c in row if c.value is None and c.data_type == "n" and hasattr(c, "column")]:
+            written = next(each for at, each in formulas if at == number)
+            for index in (cell.column - 1 for cell in blanks):
+                if written[index].data_type == "f":
+                    texts[index] = UnsavedFormula()
+        yield texts
 
 
 def _loaded(file: IO[bytes]) -> Iterator[Sheet]:
@@ -58,5 +92,5 @@ def _cell_text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, float):
         # Spreadsheets show 15 digits, which hides the binary noise of a sum such as 0.1 + 0.2.
-        return f"{Decimal(f'{value:.15g}'):f}"
+        return NumberCell(f"{Decimal(f'{value:.15g}'):f}")
     return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")

@@ -1,9 +1,9 @@
-"""Reading a column of labels as a spreadsheet saved it, with numbers and dates in its user's locale."""
+"""Reading cells as a spreadsheet saved them, with numbers and dates in its user's locale."""
 
 import datetime
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,12 +12,21 @@ from typing import Any
 from formwork.grammar.readings.dates import read_date
 from formwork.grammar.readings.locales import parse_locale
 from formwork.grammar.readings.numbers import read_number
+from formwork.server.documents.sheets import NumberCell, UnsavedFormula
 from formwork.server.extraction.records import ExtractionError
 from formwork.server.extraction.schema import Column
+from formwork.server.extraction.tables import UNSAVED
 from formwork.server.jsontext import NotJson, parse
 
 _CONVENTIONS = ("en-US", "en-GB", "de-DE", "fr-FR")
 """Between them, these have each decimal mark, and each order of day and month."""
+_TRUE = "true wahr vrai verdadero verdadeiro vero waar sant sand sann tosi prawda pravda igaz истина"
+_FALSE = "false falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis ложь"
+_BOOLEANS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+"""A spreadsheet saves a boolean in CSV as a word of its user's language."""
+_SHORT_YEARS = range(1969, 2030)
+"""The years that spreadsheets and POSIX alike mean by two digits. They differ on 30 to 68."""
+_LAST_MARK = re.compile(r"[^0-9.,]*+([0-9.,'\s]*)([.,])([0-9]+)[^0-9.,]*")
 
 Readings = Callable[[str, str | None], list[Any]]
 
@@ -35,18 +44,76 @@ def check_locale(tag: str | None) -> None:
         raise ExtractionError(f"the locale {error}") from None
 
 
-def read_column(column: Column, cells: Sequence[str], locale: str | None) -> list[Any]:
-    """Each cell's value, None for an empty one, or a `BadCell`."""
-    texts = {cell for cell in cells if cell}
+def decimal_mark(confidences: Iterable[str], numbers: Iterable[str]) -> str | None:
+    """The one decimal mark that a table's cells show, or None. 1.234 shows none.
+
+    An output's confidences come first, since no one types them.
+    """
+    for cells in (confidences, numbers):
+        texts = (cell for cell in cells if not isinstance(cell, NumberCell))
+        if len(marks := set(map(_mark_of, texts)) - {None}) == 1:
+            return marks.pop()
+    return None
+
+
+def _mark_of(text: str) -> str | None:
+    if not (found := _LAST_MARK.fullmatch(text[:100])):
+        return None
+    before, last, after = found.groups()
+    if last in before:
+        return "," if last == "." else "."
+    return None if len(after) == 3 and re.fullmatch(r"[1-9][0-9]{0,2}", before.strip()) else last
+
+
+def is_boolean(text: str) -> bool:
+    return text.lower() in _BOOLEANS
+
+
+def spells(text: str, value: Any, mark: str) -> bool:
+    """Whether a cell of a CSV file with that decimal mark can mean only this boolean, number or ISO date."""
+    if isinstance(value, bool):
+        return _BOOLEANS.get(text.lower()) is value
+    if isinstance(value, int | float):
+        # A spreadsheet saves 15 digits.
+        readings = _numbers(text, "de-DE" if mark == "," else "en-US")
+        return [f"{each:.15g}" for each in readings] == [f"{value:.15g}"]
+    is_date = isinstance(value, str) and re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", value)
+    return bool(is_date) and {date for each in _CONVENTIONS for date in _dates(text, each)} == {value}
+
+
+def may_respell(text: str, written: str) -> bool:
+    """Whether a spreadsheet may have made `text` of a passage that it took for a number or a date."""
+    return any(set(read(text, None)) & set(read(written, None)) for read in (read_number, read_date))
+
+
+def read_column(
+    column: Column, cells: Sequence[str], locale: str | None, mark: str | None = None
+) -> list[Any]:
+    """Each cell's value, None for an empty one, or a `BadCell`. `mark` is the table's `decimal_mark`."""
+    texts = {cell for cell in cells if cell and not (column.is_number and isinstance(cell, NumberCell))}
     if column.is_date:
         values = _in_one_locale(texts, _dates, locale, column.name, "a date, such as 2026-03-14")
     elif column.textual:
         values = {text: text for text in texts}
     else:
         values = {text: _json(column.name, text) for text in texts}
-        if column.is_number and (locale or any(isinstance(value, BadCell) for value in values.values())):
-            values = _in_one_locale(texts, _numbers, locale, column.name, "a number, such as 1234.5")
-    return [values.get(cell) for cell in cells]
+        plain = {text: value for text, value in values.items() if not isinstance(value, BadCell)}
+        if column.is_number and not (mark == "." and len(plain) == len(texts)):
+            read = _integers if column.is_integer else _numbers
+            spelled = "de-DE" if mark == "," else locale
+            values = _in_one_locale(texts, read, spelled, column.name, "a number, such as 1234.5")
+            values |= {
+                text: value
+                for text, value in plain.items()
+                if mark == "." or not isinstance(value, int | float)
+            }
+
+    def value_of(cell: str) -> Any:
+        if isinstance(cell, UnsavedFormula):
+            return BadCell(f"{column.name} {UNSAVED}")
+        return parse(str(cell)) if column.is_number and isinstance(cell, NumberCell) else values.get(cell)
+
+    return [value_of(cell) for cell in cells]
 
 
 def _in_one_locale(
@@ -66,7 +133,8 @@ def _in_one_locale(
         if not values:
             return BadCell(f"{name} must be {kind}, but it is {_quoted(text)}")
         either = " or ".join(map(str, values))
-        return BadCell(f"{name} is {_quoted(text)}, which may be {either}: write it so, or give --locale")
+        remedy = "write it so" if locale else "write it so, or give --locale"
+        return BadCell(f"{name} is {_quoted(text)}, which may be {either}: {remedy}")
 
     return {text: settled(text, values) for text, values in options.items()}
 
@@ -77,7 +145,13 @@ def _dates(text: str, locale: str | None) -> list[str]:
     if locale in _CONVENTIONS and (first := re.match(r"([0-9]{1,2})[./-][0-9]", text)):
         # `read_date` takes another order where the locale's gives no date.
         dates = (each for each in dates if int(first[1]) == (each.month if locale == "en-US" else each.day))
-    return list(dict.fromkeys(date.isoformat() for date in dates))
+    found = list(dict.fromkeys(dates))
+    usual = {(each.year % 100, each.month, each.day) for each in found if each.year in _SHORT_YEARS}
+    return [
+        each.isoformat()
+        for each in found
+        if each.year in _SHORT_YEARS or (each.year % 100, each.month, each.day) not in usual
+    ]
 
 
 def _numbers(text: str, locale: str | None) -> list[int | float]:
@@ -92,10 +166,17 @@ def _numbers(text: str, locale: str | None) -> list[int | float]:
     return [int(each) if each == each.to_integral_value() else float(each) for each in numbers]
 
 
+def _integers(text: str, locale: str | None) -> list[int | float]:
+    """In a column of integers, 1,200 is not 1.2. Any other fraction is left for the schema's check."""
+    numbers = _numbers(text, locale)
+    return [each for each in numbers if isinstance(each, int)] or numbers
+
+
 def _json(name: str, text: str) -> Any:
-    # A spreadsheet writes TRUE and FALSE.
+    if is_boolean(text):
+        return _BOOLEANS[text.lower()]
     with suppress(NotJson):
-        return parse(text.lower() if text.lower() in ("true", "false") else text)
+        return parse(text)
     return BadCell(f'{name} must be JSON, such as 1234.5, true or ["a"], but it is {_quoted(text)}')
 
 

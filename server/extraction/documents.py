@@ -12,9 +12,11 @@ from typing import Any
 from formwork.server.documents.content import Content, DocumentError
 from formwork.server.documents.options import FILE_BYTES, ReadOptions
 from formwork.server.documents.reader import SUFFIXES, Reader
+from formwork.server.documents.sheets import UnsavedFormula
 from formwork.server.extraction.records import ExtractionError, RecordId
 from formwork.server.extraction.tables import (
     TABLE_READERS,
+    UNSAVED,
     WORKBOOKS,
     NoSuchTable,
     Row,
@@ -138,7 +140,7 @@ def _documents_in(path: Path, columns: InputColumns, alone: bool) -> Iterator[Do
         for number, row in enumerate(_rows(path, columns), start=1):
             yield row_document(row, number if alone else f"{name}:{number}", columns)
     elif suffix not in SUFFIXES:
-        known = ", ".join([*SUFFIXES, *TABLE_READERS])
+        known = ", ".join(dict.fromkeys([*SUFFIXES, *TABLE_READERS]))
         yield Document(name, error=f"Its extension is not one of {known}.")
     elif path.stat().st_size > FILE_BYTES:
         yield Document(name, error=f"It is larger than the limit of {FILE_BYTES >> 20} MiB.")
@@ -166,8 +168,11 @@ def row_document(row: Row, default_id: RecordId, columns: InputColumns) -> Docum
     if len(cells) > 1 and stated:
         text = "\n".join(f"{name}: {cell}" for name, cell in stated.items())
     error = None
+    used = (*columns.text, columns.id or "id", *columns.kept)
     if row.fault:
         error = f"At {row.place}, the row is {row.fault}."
+    elif unsaved := [name for name in used if isinstance(row.cells.get(column_key(name)), UnsavedFormula)]:
+        error = f"At {row.place}, {unsaved[0]!r} {UNSAVED}."
     elif not isinstance(text, str):
         error = f"At {row.place}, {' and '.join(map(repr, cells))} hold{'s' * (len(cells) == 1)} no text."
     kept = {name: row.cells.get(column_key(name)) for name in columns.kept}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from formwork.server.extraction.cells import BadCell, check_locale, read_column
+from formwork.server.extraction.cells import BadCell, check_locale, decimal_mark, is_boolean, read_column
 from formwork.server.extraction.documents import Document, InputColumns, row_document, row_id
 from formwork.server.extraction.output.files import unguarded
 from formwork.server.extraction.output.layout import line_column, list_check, list_file, sheet_title
 from formwork.server.extraction.records import ExtractionError, RecordId
 from formwork.server.extraction.schema import Column, RecordSchema
-from formwork.server.extraction.tables import NoSuchTable, Row, column_key, read_table
+from formwork.server.extraction.tables import WORKBOOKS, NoSuchTable, Row, column_key, read_table
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _FAULTS_LISTED = 20
@@ -28,6 +28,18 @@ class Labelled:
     expected: Any
     passages: Sequence[str] = ()
     """What a corrected output quotes of the document."""
+    contexts: Sequence[str] = ()
+    """The lines that its values stand in."""
+
+    def check_quotes(self, name: RecordId, text: str) -> None:
+        """Ids recur from one batch to the next. A few quotes may be stale, if the text was corrected."""
+        quoted, text = {*self.passages, *self.contexts}, " ".join(text.split())
+        absent = sorted(each for each in quoted if " ".join(each.split()) not in text)
+        if 2 * len(absent) > len(quoted):
+            raise ExtractionError(
+                f"{self.place} was written for another text than {name} has now, which lacks "
+                f"{absent[0][:80]!r}. Give the documents that it was written for, or delete the row"
+            )
 
 
 class LabelIndex:
@@ -38,6 +50,8 @@ class LabelIndex:
         self._by_id: dict[str, Labelled] = {}
         self._by_text: dict[str | None, Labelled] = {}
         self._used: set[int] = set()
+        self._by_name_alone: dict[str, str] = {}
+        """The document that each label without a folder was taken for."""
         for label in self.all:
             if label.id is None and label.text is None:
                 raise ExtractionError(f"{label.place} has neither an id nor a text")
@@ -54,7 +68,7 @@ class LabelIndex:
 
     def find(self, document: Document) -> Labelled | None:
         name = str(document.id)
-        label = self._by_id.get(name) or self._by_id.get(PurePath(name).name)
+        label = self._by_id.get(name) or self._by_file_name(document)
         if label is None or (document.numbered and label.text not in (None, document.text)):
             label = self._by_text.get(document.text)
         elif (
@@ -64,8 +78,21 @@ class LabelIndex:
                 f"{label.place} quotes another text than row {name} has: rows were added or moved since it "
                 "was written. Run the command that wrote it again, which renumbers it"
             )
+        elif document.text and label.text is None:
+            label.check_quotes(f"row {name}", document.text)
         if label:
             self._used.add(id(label))
+        return label
+
+    def _by_file_name(self, document: Document) -> Labelled | None:
+        path, name = str(document.id), PurePath(str(document.id)).name
+        # A table's own id, such as 2026/17, is no path.
+        if (label := self._by_id.get(name)) is None or (document.text and not document.numbered):
+            return None
+        if document.path and Path(name).is_file() and not document.path.samefile(name):
+            return None
+        if (other := self._by_name_alone.setdefault(name, path)) != path:
+            raise ExtractionError(f"{label.place} may label {other} or {path}: give its id the folder too")
         return label
 
 
@@ -78,8 +105,8 @@ def read_labelled(
     """
     check_locale(locale)
     names = [*dict.fromkeys([*columns.text, "text", columns.id or "id", "id"])]
-    rows = _sheet_rows(path, names, "") or list(read_table(path, names))
     is_json = path.suffix.lower() in _JSON_LINES
+    rows = list(read_table(path, names)) if is_json else _record_rows(path, names, schema)
     values = map(_json_record, rows) if is_json else _table_records(path, rows, schema, locale)
     labelled, faults = [], []
     for row, expected in zip(rows, values, strict=True):
@@ -93,7 +120,8 @@ def read_labelled(
         # An output's row for a document that failed is no label, until someone fills it in.
         elif not (row.cells.get("error") and _is_blank(expected)):
             name = row_id(row) if "id" in row.cells else row_id(row, columns.id)
-            labelled.append(Labelled(place, name, _text(row, columns, is_json), expected, _passages(row)))
+            text = _text(row, columns, is_json)
+            labelled.append(Labelled(place, name, text, expected, _passages(row), _contexts(row)))
     refuse_rows(faults)
     return labelled
 
@@ -116,21 +144,27 @@ def _text(row: Row, columns: InputColumns, is_json: bool) -> str | None:
 
 def _passages(row: Row) -> list[str]:
     """Only words are taken, since a spreadsheet respells what looks like a number or a date."""
+    lines = _quoted(row, "source", "text")
+    return [line for line in lines if line.replace(" ", "").isalpha() and not is_boolean(line)]
+
+
+def _contexts(row: Row) -> list[str]:
+    """A line that is only the value may have been respelled, like the value."""
+    values = set(_quoted(row, "source", "text"))
+    return [line for line in _quoted(row, "context", "context") if line not in values]
+
+
+def _quoted(row: Row, detail: str, key: str) -> list[str]:
+    """The lines of a table's columns of that detail, or of that key of a JSONL row's spans."""
     quoted = [
         unguarded(cell)
         for name, cell in row.cells.items()
-        if name.endswith(".source") and isinstance(cell, str)
+        if name.endswith(f".{detail}") and isinstance(cell, str)
     ]
     if isinstance(evidence := row.cells.get("evidence"), list):
-        quoted += (
-            str(item["span"].get("text", ""))
-            for item in evidence
-            if isinstance(item, dict) and item.get("span")
-        )
-    lines = (line for text in quoted for line in text.splitlines())
-    return [
-        line for line in lines if line.replace(" ", "").isalpha() and line.lower() not in ("true", "false")
-    ]
+        spans = (item.get("span") for item in evidence if isinstance(item, dict))
+        quoted += (str(span.get(key) or "") for span in spans if isinstance(span, dict))
+    return [line for text in quoted for line in text.splitlines()]
 
 
 def _is_blank(value: Any) -> bool:
@@ -153,7 +187,7 @@ def _table_records(path: Path, rows: list[Row], schema: RecordSchema, locale: st
         ]
     members = _members(rows, schema.columns, locale)
     for column in schema.columns:
-        if column.items and (lists := _lists(path, column, locale)) is not None:
+        if column.items and (lists := _lists(path, column, rows, locale)) is not None:
             for row, member in zip(rows, members, strict=True):
                 check = row.cells.get(column_key(f"{column.name}.check"))
                 member[column] = _edited_list(
@@ -167,19 +201,45 @@ def _table_records(path: Path, rows: list[Row], schema: RecordSchema, locale: st
 
 def _members(rows: list[Row], columns: Sequence[Column], locale: str | None) -> list[dict[Column, Any]]:
     members: list[dict[Column, Any]] = [{} for _ in rows]
+    numbers = [column_key(column.name) for column in columns if column.is_number]
+    mark = decimal_mark(
+        (cell for row in rows for cell in _confidences(row)),
+        (row.cells.get(key, "") for row in rows for key in numbers),
+    )
     for column in columns:
         key = column_key(column.name)
-        cells = [unguarded(row.cells.get(key, "").strip()) for row in rows]
-        for row, values, value in zip(rows, members, read_column(column, cells, locale), strict=True):
+        # A workbook's cells keep their type.
+        cells = [row.cells.get(key, "") for row in rows]
+        cells = [unguarded(cell.strip()) if type(cell) is str else cell for cell in cells]
+        # Semicolons separate the cells where a comma is the decimal mark, so 1.200 may be 1200 there.
+        is_plain = not (locale or column.is_integer or any(row.separator == ";" for row in rows[:1]))
+        own_mark = mark or ("." if is_plain else None)
+        for row, values, value in zip(
+            rows, members, read_column(column, cells, locale, own_mark), strict=True
+        ):
             if key in row.cells:
                 values[column] = value
     return members
 
 
-def _lists(path: Path, column: Column, locale: str | None) -> dict[str, Any] | None:
+def _confidences(row: Row) -> list[str]:
+    return [cell for name, cell in row.cells.items() if name.endswith(".confidence")]
+
+
+def _lists(path: Path, column: Column, records: list[Row], locale: str | None) -> dict[str, Any] | None:
     """Each id's items from the list's own sheet or file, or a `BadCell`. None if there is no such table."""
     if (rows := _item_rows(path, column)) is None:
+        if any(column_key(f"{column.name}.check") in row.cells for row in records):
+            is_workbook = path.suffix.lower() in WORKBOOKS
+            place = (
+                f"visible sheet {sheet_title(column.name)}" if is_workbook else list_file(path, column.name)
+            )
+            raise ExtractionError(
+                f"{path} was written with the rows of {column.name}, which may hold corrections, but there "
+                f"is no {place}. Put them there, or delete the column {column.name}.check to do without"
+            )
         return None
+    ids = {str(row_id(row)) for row in records}
     line = column_key(line_column(column.name))
     numbered: dict[str, list[tuple[float, Any]]] = defaultdict(list)
     for row, values in zip(rows, _members(rows, column.items, locale), strict=True):
@@ -191,6 +251,11 @@ def _lists(path: Path, column: Column, locale: str | None) -> dict[str, Any] | N
         if (name := row_id(row)) is None:
             raise ExtractionError(f"{row.place} of {column.name} beside {path} has no id")
         items, number = numbered[str(name)], row.cells.get(line, "").strip()
+        # The numbered rows of a record that was deleted are left over.
+        if not number and str(name) not in ids:
+            raise ExtractionError(
+                f"{row.place} of {column.name} beside {path} has the id {name}, but no record has"
+            )
         # A row that was typed in without a number stays behind the one above it.
         items.append((int(number) if number.isdecimal() else items[-1][0] if items else 0, item))
     lists = {
@@ -204,13 +269,43 @@ def _item_rows(path: Path, column: Column) -> list[Row] | None:
     if path.suffix.lower() in (".csv", ".tsv"):
         file = list_file(path, column.name)
         return list(read_table(file, ["id"])) if file.exists() else None
-    return _sheet_rows(path, ["id"], column.name)
+    if (rows := _sheet_rows(path, ["id"], column.name)) is not None:
+        return rows
+    # A sheet that was renamed is known by its column of line numbers.
+    try:
+        rows = list(read_table(path, [line_column(column.name)]))
+    except NoSuchTable:
+        return None
+    if len(sheets := list(dict.fromkeys(row.sheet for row in rows))) > 1:
+        raise ExtractionError(
+            f"{path} has {column.name} in the sheets {sheets[0]} and {sheets[1]}: "
+            f"name the right one {sheet_title(column.name)}"
+        )
+    return rows
+
+
+def _record_rows(path: Path, names: list[str], schema: RecordSchema) -> list[Row]:
+    """A table's rows, without those of lists, and without the sums and notes that were added to an output."""
+    lists = [column.name for column in schema.columns if column.items]
+    titles, lines = set(map(sheet_title, lists)), {column_key(line_column(name)) for name in lists}
+    rows = _sheet_rows(path, names, "") or [
+        row for row in read_table(path, names) if row.sheet not in titles and lines.isdisjoint(row.cells)
+    ]
+    keys = [column_key(name) for name in names]
+    if not any(map(_confidences, rows)):
+        return rows
+    fields = {column_key(column.name) for column in schema.columns}
+    return [
+        row
+        for row in rows
+        if not fields.isdisjoint(row.cells) and any([*_confidences(row), *map(row.cells.get, keys)])
+    ] or rows
 
 
 def _sheet_rows(path: Path, names: list[str], table: str) -> list[Row] | None:
     """The rows of the sheet in which an output has that table. Other sheets are the user's own."""
     with suppress(NoSuchTable):
-        if path.suffix.lower() == ".xlsx":
+        if path.suffix.lower() in WORKBOOKS:
             return list(read_table(path, names, sheet=sheet_title(table)))
     return None
 

@@ -32,15 +32,21 @@ def with_texts(
             path for path in (Path(str(row.id)), folder / str(row.id)) if path.suffix.lower() in SUFFIXES
         ]
         files = (Document(row.id, path=path) for path in paths if path.is_file())
-        if (document := found.get(row.id) or next(files, None)) is None:
+        document = found.get(row.id)
+        # An input that has only the same file name may be another batch's.
+        if document is None or str(document.id) != str(row.id):
+            document = next(files, document)
+        if document is None:
             raise ExtractionError(
                 f"{row.place} has no text, and {str(row.id)[:200]!r} is no file and none of the inputs. "
                 "Name its table as an input, or write the output with --keep for the text's column"
             )
         try:
-            return replace(row, text=(await document.read(reader, ReadOptions(password))).text)
+            text = (await document.read(reader, ReadOptions(password))).text
         except DocumentError as error:
             raise ExtractionError(f"{row.place} labels {row.id}: {error}") from None
+        row.check_quotes(document.id, text)
+        return replace(row, text=text)
 
     async def read_all() -> list[Labelled]:
         with closing(Reader()) as reader:

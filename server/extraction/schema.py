@@ -35,6 +35,7 @@ class Column:
     """Its cells hold strings as they are. Other cells hold JSON."""
     is_date: bool = False
     is_number: bool = False
+    is_integer: bool = False
     options: tuple[Any, ...] = field(default=(), compare=False)
     """For an enum or a boolean, its values and null. The schema may rule out some."""
     items: tuple["Column", ...] = ()
@@ -126,6 +127,7 @@ class RecordSchema:
             self._admits_text(node),
             is_date=types == {"string"} and node.get("format") == "date",
             is_number=bool(types) and types <= {"number", "integer"},
+            is_integer=types == {"integer"},
             options=(*dict.fromkeys([*options, None]),) if options else (),
             items=items if all(item.keys for item in items) else (),
         )

@@ -6,13 +6,13 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from formwork.server.documents.content import DocumentError
-from formwork.server.documents.sheets import visible_sheets
+from formwork.server.documents.sheets import UnsavedFormula, visible_sheets
 from formwork.server.documents.text import decode
 from formwork.server.extraction.records import ExtractionError
 from formwork.server.jsontext import NotJson, numbered_lines, parse_line
@@ -23,6 +23,7 @@ CELL_CHARACTERS = 100_000_000
 DECODED_BYTES = 16 * 2**20
 """A larger CSV file that is in UTF-8 is read as a stream. Any other is decoded whole."""
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+UNSAVED = "is a formula with no saved result: open the workbook in a spreadsheet and save it"
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 
@@ -39,6 +40,8 @@ class Row:
     """By the `column_key` of each column's name. Only JSONL has cells that are not strings."""
     fault: str | None = None
     """Why the row can't be read. It goes on from "Line 3 is"."""
+    sheet: str | None = None
+    separator: str | None = None
 
 
 def column_key(name: str) -> str:
@@ -101,9 +104,8 @@ def _csv(path: Path, wanted: list[str]) -> Iterator[Row]:
     with path.open(encoding="utf-8-sig") if is_streamed else io.StringIO(decode(path.read_bytes())) as file:
         head = list(islice(file, HEADER_ROWS))
         skipped, separator = _find_csv_header(path, head, wanted)
-        yield from _under_header(
-            path, _csv_rows(path, chain(head[skipped:], file), skipped, separator), wanted
-        )
+        rows = _csv_rows(path, chain(head[skipped:], file), skipped, separator)
+        yield from (replace(row, separator=separator) for row in _under_header(path, rows, wanted))
 
 
 def _is_utf8(path: Path) -> bool:
@@ -154,7 +156,8 @@ def _workbook(path: Path, wanted: list[str], only: str | None = None) -> Iterato
                     first = first or [cell for cell in header[1] if cell]
                     if _is_header(header[1], wanted):
                         found = True
-                        yield from _under_header(path, chain([header], rows), wanted)
+                        for row in _under_header(path, chain([header], rows), wanted):
+                            yield replace(row, sheet=title)
     except (ExtractionError, OSError):
         raise
     # Each library has exceptions of its own for a damaged file.
@@ -173,9 +176,11 @@ def _under_header(path: Path, rows: Iterator[tuple[str, list[str]]], wanted: lis
     keys = [column_key(name) for name in header]
     if repeated := [name for name in (*wanted, "id") if keys.count(column_key(name)) > 1]:
         raise ExtractionError(f"{path} has two columns named {repeated[0]!r}: rename one")
+    needed = [keys.index(key) for key in map(column_key, wanted) if key in keys]
     for place, cells in rows:
+        is_unsaved = any(isinstance(cells[index], UnsavedFormula) for index in needed if index < len(cells))
         # Exports that were joined repeat their header.
-        if not any(cell.strip() for cell in cells) or cells == header:
+        if not (is_unsaved or any(cell.strip() for cell in cells)) or cells == header:
             continue
         fault = None
         if any(cell.strip() for cell in cells[len(keys) :]):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from formwork.server.extraction.cells import decimal_mark, spells
 from formwork.server.extraction.output.layout import ID, Row, Table
 from formwork.server.extraction.output.update import Changes, Sheet
 from formwork.server.extraction.records import ExtractionError
@@ -31,9 +32,8 @@ class OutputFile(ABC):
     def create(path: Path, tables: Sequence[Table], rows_of: RowsOf) -> None:
         """Writes a new file, a row at a time."""
 
-    @staticmethod
     @abstractmethod
-    def same(cell: Any, written: Any) -> bool:
+    def same(self, cell: Any, written: Any) -> bool:
         """Whether a cell that was read still holds the value that it was written with."""
 
     @abstractmethod
@@ -87,6 +87,7 @@ class CsvFile(OutputFile):
         self._rows = list(rows)
         self._header: list[str] = []
         self._first = 0
+        self._mark = "."
 
     @staticmethod
     def create(path: Path, tables: Sequence[Table], rows_of: RowsOf) -> None:
@@ -97,15 +98,11 @@ class CsvFile(OutputFile):
             writer.writerow(map(_csv_text, header))
             writer.writerows([_csv_text(row[name]) for name in header] for row in rows_of(table))
 
-    @staticmethod
-    def same(cell: Any, written: Any) -> bool:
-        """A spreadsheet that saves the file respells numbers, booleans and line ends."""
+    def same(self, cell: Any, written: Any) -> bool:
+        """A spreadsheet that saves the file respells numbers, dates, booleans and line ends."""
         text = cell or ""
-        if isinstance(written, bool):
-            return text.lower() == json.dumps(written)
-        if isinstance(written, float) and written.is_integer() and text == str(int(written)):
-            return True
-        return text.splitlines() == unguarded(_csv_text(written)).splitlines()
+        is_as_written = text.splitlines() == unguarded(_csv_text(written, self._mark)).splitlines()
+        return is_as_written or spells(text, written, self._mark)
 
     def sheet(self, table: Table, header: Sequence[str]) -> Sheet | None:
         plain = [[unguarded(cell) for cell in row] for row in self._rows]
@@ -116,9 +113,15 @@ class CsvFile(OutputFile):
             row += [""] * (width - len(row))
         self._first = index + 1
         self._header = distinct(map(unguarded, self._rows[index]))
-        return Sheet(
-            list(self._header), [dict(zip(self._header, row, strict=False)) for row in plain[index + 1 :]]
+        rows = [dict(zip(self._header, row, strict=False)) for row in plain[index + 1 :]]
+        confidences = [name for name in self._header if name.endswith(".confidence")]
+        numbers = [column.name for column in table.columns if column.is_number]
+        mark = decimal_mark(
+            (row.get(name, "") for name in confidences for row in rows),
+            (row.get(name, "") for name in numbers for row in rows),
         )
+        self._mark = mark or "."
+        return Sheet(list(self._header), rows)
 
     def apply(self, table: Table, changes: Changes) -> None:
         self._header += changes.columns
@@ -127,10 +130,10 @@ class CsvFile(OutputFile):
         for index, row in enumerate(self._rows[self._first :]):
             row += [""] * len(changes.columns)
             for name, value in changes.cells.get(index, {}).items():
-                row[self._header.index(name)] = _csv_text(value)
+                row[self._header.index(name)] = _csv_text(value, self._mark)
             if index not in changes.removed:
                 body.append(row)
-        body += ([_csv_text(row.get(name)) for name in self._header] for row in changes.appended)
+        body += ([_csv_text(row.get(name), self._mark) for name in self._header] for row in changes.appended)
         self._rows[self._first :] = body
 
     def save(self, path: Path) -> None:
@@ -152,8 +155,7 @@ class JsonlFile(OutputFile):
     def create(path: Path, tables: Sequence[Table], rows_of: RowsOf) -> None:
         _write_lines(path, rows_of(tables[0]))
 
-    @staticmethod
-    def same(cell: Any, written: Any) -> bool:
+    def same(self, cell: Any, written: Any) -> bool:
         return cell == written
 
     def sheet(self, table: Table, header: Sequence[str]) -> Sheet | None:
@@ -169,8 +171,10 @@ class JsonlFile(OutputFile):
         _write_lines(path, self._rows)
 
 
-def _csv_text(cell: Any) -> str:
-    return guarded(cell) if isinstance(cell, str) else "" if cell is None else json.dumps(cell)
+def _csv_text(cell: Any, mark: str = ".") -> str:
+    if isinstance(cell, str):
+        return guarded(cell)
+    return "" if cell is None else json.dumps(cell).replace(".", mark)
 
 
 def _write_lines(path: Path, rows: Iterable[Row]) -> None:

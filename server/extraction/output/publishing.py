@@ -21,11 +21,18 @@ _TRIES = 3
 
 @dataclass
 class Edits:
-    """What the user had done to the output, for the summary of a run."""
+    """What the user had done to the output and what the run did about it, for its summary. See `Update`."""
 
     files: list[Path] = field(default_factory=list)
     conflicts: dict[str, None] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
+    returned: dict[str, None] = field(default_factory=dict)
+    gone: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    """Like `gone`, but of an output with no edits, which is written anew without them."""
+    left_out: list[str] = field(default_factory=list)
+    below_own_rows: bool = False
+    shared_ids: list[str] = field(default_factory=list)
     copies: list[Path] = field(default_factory=list)
     """Of workbooks that held more than openpyxl writes back."""
 
@@ -61,7 +68,7 @@ class Output:
                 self._sheet(path, self._format(path), tables[0], saved.header_of(tables[0].name))
 
     def publish(self, saved: SavedRun) -> Edits:
-        edits = Edits()
+        edits = Edits(shared_ids=saved.shared_ids())
         # The records' file goes last, so that its lists are complete once it is.
         for path, tables in reversed(self.files.items()):
             try:
@@ -90,6 +97,8 @@ class Output:
                 self._format.create(scratch, tables, rows_of)
                 writing.headers = {table.name: table.header for table in tables}
                 writing.digest = _digest(scratch)
+                if not name:
+                    edits.dropped = saved.dropped_ids()
             else:
                 for table, written in self._update(path, tables, saved, edits):
                     writing.headers[table.name] = written.header
@@ -121,7 +130,11 @@ class Output:
             updates.append(update := Update(table, sheet, before, _blocks(table, saved), file.same))
             file.apply(table, update.changes)
             edits.conflicts |= dict.fromkeys(update.conflicts)
+            edits.returned |= dict.fromkeys(update.returned)
             edits.deleted += update.deleted
+            edits.gone += update.gone
+            edits.left_out += update.left_out
+            edits.below_own_rows |= update.is_below_own_rows
         edits.files.append(path)
         if not any(update.changes for update in updates):
             shutil.copyfile(path, _scratch(path))

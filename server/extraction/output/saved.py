@@ -142,6 +142,20 @@ class SavedRun:
     def staged(self) -> Iterator[tuple[str | None, Record]]:
         return self._records("SELECT digest, record FROM staged ORDER BY rowid")
 
+    def shared_ids(self) -> list[str]:
+        """The ids that several of this run's documents have."""
+        query = "SELECT CAST(json_extract(record, '$.id') AS TEXT) FROM staged GROUP BY 1 HAVING COUNT(*) > 1"
+        return [name for (name,) in self.execute(query)]
+
+    def dropped_ids(self) -> list[str]:
+        """The records that the output has, and that the pending write has under neither id nor content."""
+        query = """
+            SELECT id FROM blocks WHERE sheet = '' AND NOT pending
+            AND id NOT IN (SELECT id FROM blocks WHERE sheet = '' AND pending)
+            AND IFNULL(digest, '') NOT IN (SELECT digest FROM staged WHERE digest IS NOT NULL)
+        """
+        return [name for (name,) in self.execute(query)]
+
     def digest_of(self, file: str) -> str | None:
         row = self.execute("SELECT digest FROM files WHERE file = ? AND NOT pending", file).fetchone()
         return row and row[0]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from formwork.server.extraction.cells import may_respell
 from formwork.server.extraction.output.layout import ERROR, ID, Row, Table
 
 Same = Callable[[Any, Any], bool]
@@ -69,6 +70,11 @@ class Update:
         """The ids whose records have changed where the user had edited them."""
         self.deleted: list[str] = []
         """The ids whose row the user has deleted."""
+        self.returned: list[str] = []
+        """The ids whose rows the user had deleted, but whose documents have changed since."""
+        self.gone: list[str] = []
+        """The ids of the rows that stay although their documents are no longer among the inputs."""
+        self._details = {name for _, *described in table.groups.values() for name in described}
 
         self._places: dict[str, list[int]] = defaultdict(list)
         for index, row in enumerate(sheet.rows):
@@ -78,6 +84,12 @@ class Update:
         places = {
             block.id: self._places.pop(block.id.strip(), []) for block in [*earlier.values(), *vanished]
         }
+        # A spreadsheet that saves a CSV file makes 7 of the id 007.
+        for name in places:
+            if not places[name] and name.isdecimal() and len(name) < 16:
+                places[name] = self._places.pop(str(int(name)), [])
+                self._rename(places[name], "", name)
+        ends_with_records = not sheet.rows or any(len(sheet.rows) - 1 in each for each in places.values())
         for block in blocks:
             if old := earlier.get(block.id):
                 self._merge(old, block, places[old.id])
@@ -92,6 +104,12 @@ class Update:
             taken.add(name)
             self._rename(places[old.id], old.id, name)
             self.written.blocks.append(Block(name, old.digest, old.rows))
+            self.gone += [name] if places[old.id] and not table.name else []
+        self.is_below_own_rows = bool(self.changes.appended) and not ends_with_records
+        """Whether new rows come after a row of the user's, such as a sum."""
+        lacks = self.changes.appended and [each.name for each in table.columns]
+        self.left_out = [name for name in lacks or () if name not in self._present]
+        """The fields that new rows lack, since the user has deleted or renamed their columns."""
 
     def _add(self, new: Block, places: list[int]) -> None:
         """A row that is there already is the user's, but for its empty cells and an earlier run's error."""
@@ -102,6 +120,10 @@ class Update:
 
     def _merge(self, old: Block, new: Block, places: list[int]) -> None:
         self._rename(places, old.id, int(new.id) if _is_number(new.id) else new.id)
+        is_other_text = None not in (old.digest, new.digest) and old.digest != new.digest
+        if is_other_text and old.rows and not places:
+            self.returned += [new.id] if new.rows else []
+            old = Block(old.id, None, [])
         is_record = len(places) == len(old.rows) == len(new.rows) == 1 and not self._table.name
         paired = {0: places[0]} if is_record else self._unedited(old.rows, places)
         if old.rows and not places and not self._table.name:
@@ -112,6 +134,8 @@ class Update:
             self.conflicts.append(new.id)
             self.written.blocks.append(Block(new.id, new.digest, old.rows))
             return
+        if is_record and self._needs_a_look(places[0], old.rows[0], new.rows[0], is_other_text):
+            self.conflicts.append(new.id)
         rows = list(new.rows)
         for number, place in paired.items():
             if number < len(rows):
@@ -121,19 +145,33 @@ class Update:
         self.changes.appended += rows[len(old.rows) :]
         self.written.blocks.append(Block(new.id, new.digest, rows))
 
+    def _needs_a_look(self, place: int, old: Row, new: Row, is_other_text: bool) -> bool:
+        """Whether the user's cells, such as "approved", were written for another document or other values."""
+        values = [name for name in self._table.groups if name in old and name not in (ID, ERROR)]
+        if not (is_other_text or any(old[name] != new.get(name) for name in values)):
+            return False
+        edited = (name for name in values if name in self._sheet.header and not self._holds(place, name, old))
+        return self._annotated([place]) or any(not self._holds(place, name, new) for name in edited)
+
+    def _holds(self, place: int, name: str, written: Row) -> bool:
+        """A passage is no value, so it is not edited if only its number or date is spelled otherwise."""
+        cell, value = self._sheet.rows[place].get(name), written.get(name)
+        is_passage = name in self._details and isinstance(cell, str) and isinstance(value, str)
+        return self._same(cell, value) or (is_passage and may_respell(str(cell), str(value)))
+
     def _merge_row(self, place: int, old: Row, new: Row) -> Row:
         """Returns what the row's cells were last written with."""
-        current, written, conflict = self._sheet.rows[place], dict(new), False
+        written, conflict = dict(new), False
         for first, group in self._table.groups.items():
             names = [name for name in group if name in self._present and name != ID]
             changed = [name for name in names if old.get(name) != new.get(name)]
-            edited = {name for name in names if not self._same(current.get(name), old.get(name))}
+            edited = {name for name in names if changed and not self._holds(place, name, old)}
             for name in changed:
                 # A column that is new describes the old value too, if that has not changed.
                 is_filled_in = name not in old and name not in edited and first not in changed
                 if (first in edited and not is_filled_in) or name in edited:
                     written[name] = old.get(name)
-                    conflict |= name == first and not self._same(current.get(name), new.get(name))
+                    conflict |= name == first and not self._holds(place, name, new)
                 else:
                     self.changes.cells[place][name] = new.get(name)
         if conflict:
@@ -146,7 +184,7 @@ class Update:
         for number, row in enumerate(rows):
             names = [name for name in row if name in self._present and name != ID]
             for place in free:
-                if all(self._same(self._sheet.rows[place].get(name), row[name]) for name in names):
+                if all(self._holds(place, name, row) for name in names):
                     paired[number] = place
                     free.remove(place)
                     break

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import warnings
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -40,9 +41,18 @@ _KEPT_PARTS = re.compile(
 class Workbook(OutputFile):
     def __init__(self, path: Path) -> None:
         try:
-            self._book = openpyxl.load_workbook(path, rich_text=True)
+            # openpyxl warns of what it drops from a sheet, such as sparklines and some drop-down lists.
+            with warnings.catch_warnings(record=True) as dropped:
+                warnings.simplefilter("always", UserWarning)
+                self._book = openpyxl.load_workbook(path, rich_text=True)
+            self._dropped = [str(each.message) for each in dropped if each.category is UserWarning]
             with zipfile.ZipFile(path) as archive:
-                self._parts = archive.namelist()
+                # LibreOffice gives each sheet a drawing, though it has nothing in it.
+                self._parts = [
+                    name
+                    for name in archive.namelist()
+                    if not name.startswith("xl/drawings/drawing") or b"Anchor" in archive.read(name)
+                ]
         # lxml and ElementTree both raise a SyntaxError for bad XML.
         except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
             raise ExtractionError(f"{path} can't be read as an .xlsx workbook: {error}") from None
@@ -65,8 +75,7 @@ class Workbook(OutputFile):
             sheet.auto_filter.ref = f"A1:{get_column_letter(len(header))}{count + 1}"
         book.save(path)
 
-    @staticmethod
-    def same(cell: Any, written: Any) -> bool:
+    def same(self, cell: Any, written: Any) -> bool:
         if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
             return cell.date().isoformat() == written
         stored = _stored(written)
@@ -81,7 +90,7 @@ class Workbook(OutputFile):
         """The sheet of the table's name or, if that was renamed, the one with most of its columns."""
         found = []
         for sheet in self._book.worksheets:
-            rows = list(sheet.iter_rows(values_only=True))
+            rows = [tuple(map(_plain_value, row)) for row in sheet.iter_rows()]
             if (index := find_header(rows, table, header)) is not None:
                 shared = len({*header, *table.header} & set(map(str, rows[index])))
                 if (is_named := sheet.title == sheet_title(table.name)) or 2 * shared > len(header) > 0:
@@ -127,12 +136,19 @@ class Workbook(OutputFile):
         self._book.save(path)
 
     def fragile_parts(self) -> list[str]:
-        return [name for name in self._parts if not _KEPT_PARTS.fullmatch(name)]
+        return [name for name in self._parts if not _KEPT_PARTS.fullmatch(name)] + self._dropped
 
 
 def check_rows(count: int) -> None:
     if count > MAX_ROWS:
         raise ExtractionError(f"a sheet holds {MAX_ROWS} rows, not {count}: write .csv or .jsonl")
+
+
+def _plain_value(cell: Cell) -> Any:
+    """LibreOffice saves a boolean as a formula, whose result openpyxl would drop. It becomes a value."""
+    if cell.data_type == "f" and cell.value in ("=TRUE()", "=FALSE()"):
+        cell.value = cell.value == "=TRUE()"
+    return cell.value
 
 
 def _dates(table: Table) -> set[str]:

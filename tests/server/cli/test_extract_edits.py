@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import zipfile
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -255,3 +256,147 @@ def test_no_edit_is_lost_to_any_sequence_of_edits_reruns_and_kills(model, name, 
         expected = {(key, "total"): total for key, total in totals.items()} | edits
         assert {place: int(rows[place[0]][place[1]]) for place in expected} == expected
         assert len(rows) == len(seen(name, "id"))
+
+
+PRICED = {
+    "properties": {
+        "name": {"type": ["string", "null"]},
+        "price": {"type": ["number", "null"]},
+        "due": {"type": ["string", "null"], "format": "date"},
+        "paid": {"type": ["boolean", "null"]},
+    }
+}
+
+
+@pytest.fixture
+def priced(model, monkeypatch):
+    """Writes inputs of "PRICE DUE PAID" by id, and has the model read them so."""
+
+    def read(text):
+        price, due, paid = text.split()
+        span = {"start": 0, "end": len(price)}
+        value = {"name": None, "price": float(price), "due": due, "paid": paid == "yes", "items": []}
+        return value, [{"pointer": "/price", "confidence": 0.9312, "span": span}]
+
+    def write(texts):
+        lines = (json.dumps({"id": key, "text": text}) + "\n" for key, text in texts.items())
+        Path("in.jsonl").write_text("".join(lines))
+
+    monkeypatch.setattr("tests.server.extraction.model.read", read)
+    Path("schema.json").write_text(json.dumps(PRICED))
+    return write
+
+
+def test_what_a_german_spreadsheet_respells_is_no_edit_and_new_numbers_are_spelled_alike(priced):
+    priced({"007": "203.50 2026-03-14 yes", "b": "1.659 2026-01-02 no"})
+    extract(output="out.csv")
+    first, second = read_table("out.csv")
+    # But for the dates and the corrected day, these are the cells that LibreOffice saves under de-DE.
+    first |= {"id": "7", "price": "203,5", "price.source": "203,5", "due": "14.03.26", "paid": "WAHR"}
+    second |= {"price": "1,659", "price.source": "1,659", "due": "01.02.26", "paid": "FALSCH"}
+    with Path("out.csv").open("w", newline="") as file:
+        rows = [(row | {"price.confidence": "0,9312"}).values() for row in (first, second)]
+        csv.writer(file, delimiter=";").writerows([first, *rows])
+    priced({"007": "204.50 2026-03-15 no", "b": "1.659 2026-01-03 no", "c": "2.125 2026-01-04 yes"})
+    summary = extract(output="out.csv").stdout
+
+    with Path("out.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file, delimiter=";"))
+    assert [[row[name] for name in ("id", "price", "price.source", "due", "paid")] for row in rows] == [
+        ["007", "204,5", "204.50", "2026-03-15", "false"],
+        ["b", "1,659", "1,659", "01.02.26", "FALSCH"],
+        ["c", "2,125", "2.125", "2026-01-04", "true"],
+    ]
+    assert "your cells stay: b\n" in summary and "deleted" not in summary
+    report = extract("--labels=out.csv", "--locale=de-DE", output="out.csv").stdout
+    assert "every value right: 2 of 3" in report and "price:" not in report
+
+
+@pytest.mark.parametrize("name", OUTPUTS[:2])
+def test_a_locale_does_not_change_the_numbers_of_an_output_that_serves_as_labels(priced, name):
+    priced({"a": "1.659 2026-01-02 no"})
+    extract("--locale=de-DE", output=name)
+    assert "every value right: 1 of 1" in extract("--locale=de-DE", f"--labels={name}", output=name).stdout
+
+
+def test_a_formula_without_a_result_is_no_empty_label_and_libreoffices_booleans_stay_values(priced):
+    priced({"a": "5 2026-01-02 yes"})
+    extract(output="out.xlsx")
+    with editing("out.xlsx") as rows:
+        rows[0].update({"paid": "=TRUE()", "price": "=2+4", "net": "=1+1"})
+        rows.append({"price": "=SUM(I2:I2)"})
+    priced({"a": "5 2026-01-02 yes", "b": "7 2026-01-02 no"})
+    assert "below rows of your own" in extract(output="out.xlsx").stdout
+
+    (fault,) = extract("--labels=out.xlsx", output="out.xlsx").stderr.splitlines()
+    assert "row 2 of sheet Records" in fault and "price is a formula with no saved result" in fault
+    book = openpyxl.load_workbook("out.xlsx")
+    next(cell for cell in book["Records"][2] if cell.value == "=2+4").value = 5
+    book.save("out.xlsx")
+    assert "every value right: 2 of 2" in extract("--labels=out.xlsx", output="out.xlsx").stdout
+
+
+@pytest.mark.parametrize(
+    ("part", "content", "is_copied"),
+    [
+        ("xl/drawings/drawing1.xml", "<wsDr></wsDr>", False),
+        (
+            "xl/worksheets/sheet2.xml",
+            '<extLst><ext uri="{CCE6A557-97BC-4b89-ADB6-D9C93CAAB3DF}"/></extLst>',
+            True,
+        ),
+    ],
+    ids=["LibreOffice's empty drawing", "Excel's drop-down list from another sheet"],
+)
+def test_a_workbook_is_copied_only_if_something_may_be_lost(model, part, content, is_copied):
+    write_texts("Total: 1")
+    extract(output="out.xlsx")
+    with zipfile.ZipFile("out.xlsx") as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    parts[part] = parts[part].replace("</worksheet>", f"{content}</worksheet>") if part in parts else content
+    with zipfile.ZipFile("out.xlsx", "w") as archive:
+        for name, text in parts.items():
+            archive.writestr(name, text)
+    write_texts("Total: 1", "Total: 2")
+    assert ("the workbook as it was" in extract(output="out.xlsx").stdout) == is_copied
+
+
+def test_corrected_line_items_are_found_in_a_renamed_sheet_or_else_are_asked_for(model):
+    write_texts("- tea 2")
+    extract(output="out.xlsx")
+    with editing("out.xlsx", "items") as rows:
+        rows[0]["count"] = 3
+    book = openpyxl.load_workbook("out.xlsx")
+    book["items"].title, book["Records"].title = "Lines", "March"
+    book.save("labels.xlsx")
+    assert 'the label has {"count": 3' in extract("--labels=labels.xlsx", output="out.xlsx").stdout
+
+    book["Lines"].append([11, None, "bun"])
+    book.save("labels.xlsx")
+    assert "the id 11, but no record has" in extract("--labels=labels.xlsx", output="out.xlsx").stderr
+
+    extract(output="out.csv")
+    shutil.copy("out.csv", "labels.csv")
+    assert "there is no labels.items.csv" in extract("--labels=labels.csv", output="out.csv").stderr
+
+
+@pytest.mark.parametrize("name", OUTPUTS[:2])
+def test_the_summary_names_each_row_that_needs_a_look(model, name):
+    def run(**texts):
+        lines = (json.dumps({"id": key[0], "text": text}) + "\n" for key, text in texts.items())
+        Path("in.jsonl").write_text("".join(lines))
+        return extract(output=name).stdout
+
+    assert "can't be told apart: a\n" in run(a="Total: 1", a2="Total: 2", x="Total: 9")
+    texts = {"a": "Total: 1", "b": "Total: 2", "c": "Total: 3", "d": "Total: 4"}
+    assert "were removed, since their documents are no longer among the inputs: x\n" in run(**texts)
+    with editing(name) as rows:
+        rows[0]["approved"], rows[1]["total"] = "yes", 20
+        del rows[2]
+        for row in rows:
+            row["Customer"] = row.pop("name")
+    summary = run(a="Total: 5", b="Another bill. Total: 2", c="Total: 6")
+
+    assert seen(name, "id", "total") == [("a", "5"), ("b", "20"), ("d", "4"), ("c", "6")]
+    for line in ("cells stay: a, b", "have changed: c", "among the inputs: d", "deleted or renamed: name"):
+        assert f"{line}\n" in summary
