@@ -234,10 +234,11 @@ def test_a_workbook_has_real_dates_widths_and_a_filter(model):
 
 
 def test_a_value_that_the_server_touched_is_marked_with_the_reason(model):
-    model.interventions = [{"pointer": "/total", "kind": "mismatch", "original": '"1.5 million"'}]
+    reason = 'The model first wrote "1.5 million".'
+    model.interventions = [{"pointer": "/total", "kind": "mismatch", "reason": reason}]
     write_texts("Total: 1")
     assert "intervention: 1 mismatch" in extract(output="out.csv").stdout
-    assert 'first wrote "1.5 million"' in read_table("out.csv")[0]["total.intervention"]
+    assert read_table("out.csv")[0]["total.intervention"] == reason
 
 
 def test_records_are_not_reused_for_other_weights(model):
