@@ -240,6 +240,8 @@ def _lists(path: Path, column: Column, records: list[Row], locale: str | None) -
             )
         return None
     ids = {str(row_id(row)) for row in records}
+    # Of two CSV files, a spreadsheet may have saved only one, and made 7 of the id 007 in it.
+    by_digits = {name.lstrip("0"): name for name in ids if name.isdecimal()}
     line = column_key(line_column(column.name))
     numbered: dict[str, list[tuple[float, Any]]] = defaultdict(list)
     for row, values in zip(rows, _members(rows, column.items, locale), strict=True):
@@ -250,6 +252,8 @@ def _lists(path: Path, column: Column, records: list[Row], locale: str | None) -
             continue
         if (name := row_id(row)) is None:
             raise ExtractionError(f"{row.place} of {column.name} beside {path} has no id")
+        if str(name) not in ids:
+            name = by_digits.get(str(name).lstrip("0"), name)
         items, number = numbered[str(name)], row.cells.get(line, "").strip()
         # The numbered rows of a record that was deleted are left over.
         if not number and str(name) not in ids:

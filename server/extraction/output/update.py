@@ -107,8 +107,8 @@ class Update:
             self.gone += [name] if places[old.id] and not table.name else []
         self.is_below_own_rows = bool(self.changes.appended) and not ends_with_records
         """Whether new rows come after a row of the user's, such as a sum."""
-        lacks = self.changes.appended and [each.name for each in table.columns]
-        self.left_out = [name for name in lacks or () if name not in self._present]
+        columns = table.columns if self.changes.appended else ()
+        self.left_out = [each.name for each in columns if each.name not in self._present]
         """The fields that new rows lack, since the user has deleted or renamed their columns."""
 
     def _add(self, new: Block, places: list[int]) -> None:

@@ -137,3 +137,11 @@ def test_a_label_is_not_taken_for_another_batchs_document_of_the_same_name(label
     assert index.find(Document("new/a.txt", path=other)) is rows[0]
     with pytest.raises(ExtractionError, match=r"may label new/a\.txt or old/a\.txt"):
         index.find(Document("old/a.txt", path=other))
+
+
+def test_line_items_stay_with_an_id_whose_zeros_a_spreadsheet_has_dropped(tmp_path):
+    schema = RecordSchema({"properties": {"items": {"type": "array", "items": SCHEMA.definition}}})
+    (tmp_path / "out.csv").write_text("id,items\n007,")
+    (tmp_path / "out.items.csv").write_text("id,items.line,total\n7,1,5")
+    (label,) = read_labelled(tmp_path / "out.csv", schema, InputColumns())
+    assert label.expected == {"items": [{"total": 5}]}
