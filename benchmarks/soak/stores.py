@@ -14,7 +14,7 @@ from formwork.grammar.schema.forms import MAX_DEPTH
 NEVER_FULL = {
     **dict.fromkeys(
         (
-            *("decoding.lettered_tokens", "free.free_tokens", "guides.telling_tokens", "lexer.lexer_for"),
+            *("decoding.lettered_tokens", "tokens.free_tokens", "guides.telling_tokens", "lexer.lexer_for"),
             *("leading_space._spaced_tokens", "retokenizer.retokenizer_for", "thinking._encode_markup"),
             *("translation.literal_tokens", "trial._sorted_tokens", "memos.memos_for"),
             *("layout._after_byte", "layout._after_string_byte"),
@@ -23,6 +23,13 @@ NEVER_FULL = {
     ),
     "scanner._merge_slots": "belongs to one grammar, and leaves the grammar cache with it",
     "kinds._parse": "serves models that write a call's arguments in tags",
+    **dict.fromkeys(("locales.parse_locale", "locales._words_with"), "has an entry for each locale"),
+    **dict.fromkeys(
+        ("labels.key_words", "labels._similarity", "written_numbers._spellings"),
+        "has entries of a few words, for the spans of evidence",
+    ),
+    "FileReader._recent": "serves requests with files, and drops them after a while",
+    "adapter._short_form": "serves tuned adapters",
     "ImageEncoder._recent": "serves models that take images",
 }
 

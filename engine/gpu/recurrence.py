@@ -56,7 +56,7 @@ class TritonRecurrence:
             )
         host = np.zeros(len(self._buffer), np.int32)
         counts, run_entries, stop_entries = np.split(host, [4, 4 + len(self._runs)])
-        counts[:2] = len(batch.segments), len(short) // len(Run._fields)
+        counts[:3] = len(batch.segments), len(short) // len(Run._fields), batch.row_starts[-1]
         run_entries[: len(short) + len(long)] = short + long
         stop_entries[: 2 * len(stops)] = np.ravel(stops)
         self._buffer.copy_(staged(host, self._buffer.device), non_blocking=True)
@@ -72,8 +72,7 @@ class TritonRecurrence:
             "TAPS": convolution.window,
             "RING_TOKENS": self._spec.ring_tokens,
         }
-        # Zeros, since padding goes on through the later layers.
-        output = inputs.new_zeros((len(inputs), layer.heads * layer.value_dim), dtype=torch.float32)
+        output = inputs.new_empty((len(inputs), layer.heads * layer.value_dim), dtype=torch.float32)
         parameters = (convolution.weight, convolution.bias, rule.decay_rates, rule.step_bias, rule.skip)
         arguments = (*shared, cache.states, *parameters, *map(float, rule.step_limits), output, *rule.starts)
         constants = sizes | {
@@ -97,6 +96,12 @@ class TritonRecurrence:
             maxnreg=255,  # Or the assembler may settle for 128, and spill.
         )
         keep_inputs[triton.cdiv(sizes["WIDTH"], _COLUMNS_AT_ONCE), runs](
-            *shared, **sizes, PADDED_TAPS=triton.next_power_of_2(convolution.window), COLUMNS=_COLUMNS_AT_ONCE
+            *shared,
+            output,
+            len(output),
+            **sizes,
+            OUTPUTS=output.shape[1],
+            PADDED_TAPS=triton.next_power_of_2(convolution.window),
+            COLUMNS=_COLUMNS_AT_ONCE,
         )
         return output

@@ -295,7 +295,7 @@ def scan_tokens(
                 tl.store(states + slot.to(tl.int64) * slot_size + entries, state, mask=real_entries)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["output_rows"])
 def keep_inputs(
     counts,
     runs,
@@ -303,19 +303,27 @@ def keep_inputs(
     inputs,
     rings,
     tails,
+    output,
+    output_rows,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     RING_TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     PADDED_TAPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Write some columns of one run's saved tails and of its ring, once the scan has read the old ones."""
+    """Write some columns of one run's saved tails and of its ring, once the scan has read the old ones.
+
+    It also zeroes the output's padding rows, which go on through the later layers. That saves a launch.
+    """
+    columns, taps = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, PADDED_TAPS)
+    for padding in range(tl.load(counts + 2) + tl.program_id(1), output_rows, tl.num_programs(1)):
+        tl.store(output + padding * OUTPUTS + columns, tl.zeros([COLUMNS], tl.float32), columns < OUTPUTS)
     if tl.program_id(1) >= tl.load(counts):
         return
     run = runs + tl.program_id(1) * _FIELDS
-    columns, taps = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, PADDED_TAPS)
     in_tail = (taps[:, None] < TAPS - 1) & (columns[None, :] < CHANNELS)
     last_stop = tl.load(run + _LAST_STOP)
     for is_source in tl.static_range(2):  # The other tails may take rows of the source's, so it goes last.

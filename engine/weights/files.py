@@ -55,8 +55,6 @@ def _advice(error: BaseException) -> str | None:
             )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return f"the disk of {constants.HF_HUB_CACHE} is full. Make room, or point HF_HOME at another"
-        case ImportError() if "mistral-common" in str(error):
-            return "it has only Mistral's tekken.json. To read that, run `pip install mistral-common`"
     if "trust_remote_code" in str(error):
         return "it needs to run code from its repository. If you trust that, pass --trust-remote-code"
     return None

@@ -48,7 +48,14 @@ class PretrainedCheckpoint(LazyCheckpoint):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with refusing(f"the tokenizer of {self.name}"):
             # Where mistral-common is installed, transformers prefers its tokenizer, which grammars can't use.
-            tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._source)
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._source)
+            except Exception as error:
+                if "mistral-common" not in str(error):
+                    raise
+                raise Unreadable(
+                    "it has only Mistral's tekken.json. To read that, run `pip install mistral-common`"
+                ) from None
             if not hasattr(tokenizer, "backend_tokenizer"):
                 raise Unreadable("it has no tokenizer.json, which constraints need")
         return tokenizer
