@@ -4,6 +4,7 @@ The file is the matrices, then an index in JSON, then the index's offset, then a
 gets its name only when it is whole, and is checked in full before any of it is used.
 """
 
+import fcntl
 import hashlib
 import json
 import logging
@@ -50,6 +51,7 @@ class WeightCache:
         self._index: dict[str, Any] = {}
         self._draft: IO[bytes] | None = None
         self._checksum = xxhash.xxh3_64()
+        _remove_abandoned_drafts(self._path.parent)
         self._memory = self._map()
         self._is_writing = self._memory is None
 
@@ -101,6 +103,8 @@ class WeightCache:
             if self._draft is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._draft = tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".draft")  # noqa: SIM115
+                with suppress(OSError):  # Not every network file system has locks.
+                    fcntl.flock(self._draft, fcntl.LOCK_EX)
             offset = self._draft.tell()
             if offset + sum(map(len, parts)) > self._limit:
                 raise OSError(f"they take more than the cache's {self._limit / 1e9:g} GB")
@@ -131,7 +135,7 @@ class WeightCache:
                 self._draft.close()
 
     def _evict(self) -> None:
-        """A server that has mapped a deleted file keeps it. Drafts of killed servers go too."""
+        """A server that has mapped a deleted file keeps it."""
         files = []
         for path in self._path.parent.iterdir():
             with suppress(FileNotFoundError):
@@ -142,3 +146,11 @@ class WeightCache:
             total += size
             if total > self._limit:
                 path.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A writer locks its draft, and the lock ends with its process, also if that is killed."""
+    for path in folder.glob("*.draft"):
+        with suppress(OSError), path.open("r+b") as draft:
+            fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()

@@ -241,6 +241,15 @@ class TestCache:
         folder.parent.touch()
         assert self.start(kernels) and self.start(kernels)
 
+    def test_a_killed_starts_draft_is_removed_and_a_running_ones_is_kept(self, kernels, folder):
+        self.start(kernels)
+        running = Packer(ffi, kernels, "int4", "other", 10**6)
+        running.pack("w", dense())
+        (abandoned := folder / "killed.draft").write_bytes(bytes(100))
+        assert not self.start(kernels) and not abandoned.exists()
+        running.finish()
+        assert not self.start(kernels, key="other")
+
     def test_an_unfinished_start_leaves_nothing(self, kernels, folder):
         Packer(ffi, kernels, "int4", "model", 10**6).pack("w", dense())
         assert not list(folder.iterdir())
