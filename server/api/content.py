@@ -60,14 +60,16 @@ def message_members(content: str | list[Json]) -> Json:
 
 def _normalize(content: Any) -> Any:
     """Parts become one string, unless there is an image or a file among them."""
-    if not isinstance(content, list):
+    if isinstance(content, str):
         return content
+    if not isinstance(content, list):
+        raise ValueError("it must be a string, or a list of parts")
     parts = [_part(part, index) for index, part in enumerate(content)]
     return parts if any(part["type"] != "text" for part in parts) else message_members(parts)["content"]
 
 
 def with_unsupported_parts_noted(content: Any) -> Any:
-    """A tool's result stays in an agent's history, so refusing one of its parts would end the session."""
+    """Results and the assistant's turns stay in the history, so refusing a part would end the session."""
 
     def noted(index: int, part: Any) -> Any:
         try:
@@ -77,6 +79,17 @@ def with_unsupported_parts_noted(content: Any) -> Any:
         return part
 
     return [noted(*each) for each in enumerate(content)] if isinstance(content, list) else content
+
+
+def split_thinking(parts: list[Any]) -> tuple[str, list[Any]]:
+    """The text of the `thinking` parts that Anthropic's and Mistral's replies have, and the other parts."""
+    thoughts, others = [], []
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") == "thinking":
+            thoughts.append(_text_only(part.get("thinking") or ""))
+        else:
+            others.append(part)
+    return "\n".join(thoughts), others
 
 
 def _text_only(content: Any) -> Any:

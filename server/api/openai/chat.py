@@ -3,12 +3,17 @@
 import secrets
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, ValidationInfo, field_validator
+from pydantic import AliasChoices, Field, ValidationInfo, field_validator, model_validator
 
 from formwork.engine.request import Request
 from formwork.grammar.tools.parser import Arguments, CallStart, Content
 from formwork.server import limits
-from formwork.server.api.content import TextAndImages, message_members, with_unsupported_parts_noted
+from formwork.server.api.content import (
+    TextAndImages,
+    message_members,
+    split_thinking,
+    with_unsupported_parts_noted,
+)
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.openai.choices import ChoicesTranslator
 from formwork.server.api.openai.logprobs import token_logprobs
@@ -40,10 +45,21 @@ class Message(Wire):
     function_call: Any = None
     audio: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_thinking(cls, given: Any) -> Any:
+        is_reply = isinstance(given, dict) and given.get("role") == "assistant"
+        if not is_reply or not isinstance(given.get("content"), list):
+            return given
+        thinking, parts = split_thinking(given["content"])
+        stated = given.get("reasoning_content") or given.get("reasoning")
+        return given | {"content": parts, "reasoning_content": stated or thinking}
+
     @field_validator("content", mode="before")
     @classmethod
     def _note_parts(cls, content: Any, info: ValidationInfo) -> Any:
-        return with_unsupported_parts_noted(content) if info.data.get("role") == "tool" else content
+        is_history = info.data.get("role") in ("tool", "assistant")
+        return with_unsupported_parts_noted(content) if is_history else content
 
     @field_validator("function_call", "audio")
     @classmethod

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import ResponseInputItemParam
 
+from formwork.server.api.openai.chat import Message
 from formwork.server.jsontext import with_whole_characters
 from formwork.server.prompts.results import NO_RESULT, with_results_matched
 from tests.server.scripting import CHAT, HELLO, THINKS_AND_CALLS, WEATHER, refusal, scripted_server
@@ -121,6 +122,24 @@ def test_a_part_that_cannot_be_read_is_noted_in_a_result_and_refused_from_a_user
     field = "input" if path == RESPONSES else "messages"
     error = refusal(native.post(path, **{field: [{"role": "user", "content": [part]}]}))
     assert error["param"].startswith(f"{field}[0].content")
+
+
+@pytest.mark.parametrize("thought", ["Ask Oslo", [{"type": "text", "text": "Ask Oslo"}]])
+def test_another_providers_parts_in_an_assistants_turn_are_served(native, thought):
+    def prompt(**turn):
+        messages = [*HELLO, {"role": "assistant", **turn}, BYE]
+        assert native.post(CHAT, messages=messages, max_tokens=1).status_code == 200
+        return native.prompt
+
+    parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Sleet"}]
+    assert Message(role="assistant", content=parts).reasoning_content == "Ask Oslo"
+    assert prompt(content=parts) == prompt(content="Sleet", reasoning_content="Ask Oslo")
+    assert "left out" in prompt(content=[{"type": "redacted_thinking", "data": "AAAA"}])
+
+
+def test_a_result_that_is_an_object_is_told_what_it_may_be(native):
+    error = refusal(native.post(CHAT, messages=[*HELLO, {"role": "tool", "content": {"degrees": 3}}]))
+    assert error["param"] == "messages[1].content" and "a string, or a list of parts" in error["message"]
 
 
 def types_in(union):
