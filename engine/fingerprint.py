@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.fingerprint import fingerprint_files, fingerprint_model
-from formwork.engine.weights.repository import Repository
+from formwork.engine.weights.locating import is_gguf
+from formwork.engine.weights.repository import Repository, open_repository
 
 _CHANGE_REPLIES = ("dtype", "quantize", "kv_cache_dtype", "generation_config", "repair")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "formwork.json")
+_BESIDE_WEIGHTS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 
 
 def reply_settings(options: EngineOptions) -> dict[str, Any]:
@@ -30,8 +34,25 @@ def reply_fingerprint(options: EngineOptions) -> str:
         template = options.chat_template and Path(options.chat_template).read_bytes().hex()
     described = [
         fingerprint_model(options.model, options.revision),
+        _projector(options) if is_gguf(options.model) else _files_beside_weights(options),
         adapters,
         template,
         reply_settings(options),
     ]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _files_beside_weights(options: EngineOptions) -> str:
+    with refusing(options.model):
+        repository = open_repository(options.model, options.revision)
+        return fingerprint_files(repository, filter(repository.fetch_optional, _BESIDE_WEIGHTS))
+
+
+def _projector(options: EngineOptions) -> str | None:
+    """The digest of the `mmproj` file that a GGUF model takes. Where none can be chosen, it serves text."""
+    from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint  # It imports torch.
+
+    with suppress(ModelRefused), refusing(options.model):
+        if path := GgufCheckpoint(options.model, options.revision).find_projector():
+            return fingerprint_files(Repository(str(path.parent)), [path.name])
+    return None

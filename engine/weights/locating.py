@@ -40,6 +40,8 @@ def find_files(name: str, revision: str | None = None) -> tuple[Repository, list
         if missing := [part for part in parts if not folder.at_hand(part)]:
             raise Unreadable(f"its part {missing[0]} is missing")
         return folder, parts
+    if "/" not in match[1]:  # A URL, a Windows path, or a name in Ollama's own library.
+        raise Unreadable("there is no such file, and a name on the hub is ORGANIZATION/MODEL[:QUANT]")
     repository, wanted = Repository(match[1], revision), match[2]
     # A later start needs no network, and stays on the revision that it has.
     cached = _choose(_cached_files(repository), wanted)

@@ -15,13 +15,14 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.files import Unreadable
 
 CONFIG = "config.json"
+LFS_POINTER = b"version https://git-lfs"
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -48,7 +49,7 @@ class Repository:
     def at_hand(self, file: str) -> Path | None:
         """The file, if it is on this machine. This makes no request."""
         if self.is_folder:
-            return path if (path := Path(self.name, file)).is_file() else None
+            return _unless_pointer(path) if (path := Path(self.name, file)).is_file() else None
         cached = try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(cached) if isinstance(cached, str) else None
 
@@ -63,11 +64,16 @@ class Repository:
             raise Unreadable(f"its file {file} is missing") from None
 
     def fetch_optional(self, file: str) -> Path | None:
-        """None also if the hub can't be asked for it, so that a later start needs no network."""
+        """None also if the hub can't be asked for it, so that a later start needs no network or token."""
         try:
             return self.fetch(file)
         except (Unreadable, EntryNotFoundError):
             return None
+        except HfHubHTTPError as error:
+            is_denied = error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+            if is_denied and self.at_hand(CONFIG):
+                return None
+            raise
 
     def read(self, file: str, start: int, size: int) -> bytes:
         """A part of a file on the hub, which is shorter than `size` where the file ends."""
@@ -115,6 +121,14 @@ class Repository:
         return sorted(set(read_json(self.fetch(found))["weight_map"].values()))
 
 
+def _unless_pointer(path: Path) -> Path:
+    """Without Git LFS, a clone has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise Unreadable(f"{path.name} is only a Git LFS pointer. Run `git lfs pull` in its folder")
+    return path
+
+
 def open_repository(name: str, revision: str | None) -> Repository:
     """The repository of a model in transformers' layout, pinned to one commit."""
     path = Path(name).expanduser()
@@ -125,6 +139,8 @@ def open_repository(name: str, revision: str | None) -> Repository:
     if path.is_dir() and not (path / CONFIG).exists():
         files = sorted(path.glob("*.gguf"))
         hint = f" For GGUF, name a file, such as {files[0]}." if files else ""
+        if (path / "adapter_config.json").exists():
+            hint = f" It holds an adapter: serve its base model, with --lora NAME={name}."
         raise ModelRefused(f"The folder {name} has no {CONFIG}, so it holds no transformers model.{hint}")
     check_revision(path, revision)
     return Repository(str(path) if name.startswith("~") else name, revision).pinned()

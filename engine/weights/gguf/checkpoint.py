@@ -1,6 +1,7 @@
 """A checkpoint in GGUF files."""
 
 from functools import cached_property
+from pathlib import Path
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerBase
 
@@ -10,7 +11,7 @@ from formwork.engine.weights.files import Unreadable, refusing
 from formwork.engine.weights.fingerprint import fingerprint_files
 from formwork.engine.weights.gguf.header import DENSE_TYPES, preview_header, read_header
 from formwork.engine.weights.gguf.metadata import Metadata
-from formwork.engine.weights.gguf.projector import ProjectorCheckpoint, open_projector
+from formwork.engine.weights.gguf.projector import ProjectorCheckpoint, find_projector
 from formwork.engine.weights.gguf.tensors import find_weights, quantized_bits
 from formwork.engine.weights.gguf.tokenizer import build_tokenizer, stop_tokens
 from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
@@ -66,11 +67,19 @@ class GgufCheckpoint(LazyCheckpoint):
             **sampling,
         )
 
-    def open_projector(self) -> ProjectorCheckpoint | None:
-        """The vision tower in the `mmproj` file beside the model, if there is one."""
-        language = LanguageModel(self.config, self._metadata, self.tokenizer.get_vocab())
+    def find_projector(self) -> Path | None:
+        """The `mmproj` file beside the model, if one fits it."""
         with refusing(f"the mmproj file of {self.name}"):
-            return open_projector(self._repository, self._files[0], language)
+            return find_projector(self._repository, self._files[0], self._language)
+
+    def open_projector(self) -> ProjectorCheckpoint | None:
+        with refusing(f"the mmproj file of {self.name}"):
+            return ProjectorCheckpoint(path, self._language) if (path := self.find_projector()) else None
+
+    @cached_property
+    def _language(self) -> LanguageModel:
+        tokens = self._metadata.get("tokenizer.ggml.tokens", ())
+        return LanguageModel(self.config, self._metadata, {text: id for id, text in enumerate(tokens)})
 
     def _find_weights(self) -> dict[str, Reader | Experts]:
         tables = [read_header(path)[1] for path in locate(self.name, self.revision)]

@@ -33,9 +33,9 @@ SECOND_FRAME = ".1"
 class ProjectorCheckpoint(LazyCheckpoint):
     """It has the weights of the multimodal model that are neither the language model's nor for audio."""
 
-    def __init__(self, path: Path, metadata: Metadata, language: LanguageModel) -> None:
+    def __init__(self, path: Path, language: LanguageModel) -> None:
+        self._metadata = metadata = Metadata(*read_header(path))
         self.name, self._format = str(path), PROJECTOR_FORMATS[_kind(metadata)]
-        self._metadata = metadata
         _mend_swapped_mlps(metadata)
         self.config = self.outer_config = AutoConfig.for_model(**self._format.config(metadata, language))
         self.image_processor = self._format.processor(metadata)
@@ -72,7 +72,7 @@ class ProjectorCheckpoint(LazyCheckpoint):
         return weight if shape else weight.squeeze()
 
 
-def open_projector(repository: Repository, file: str, language: LanguageModel) -> ProjectorCheckpoint | None:
+def find_projector(repository: Repository, file: str, language: LanguageModel) -> Path | None:
     """None if no file beside the model fits it. Raises `Unreadable` if it isn't clear which one does."""
     architecture = language.metadata["general.architecture"]
     kinds = [
@@ -95,7 +95,7 @@ def open_projector(repository: Repository, file: str, language: LanguageModel) -
     if len({files[path].get("general.name") for path in fitting}) > 1:
         names = ", ".join(path.name for path in fitting)
         raise Unreadable(f"several models' files fit it ({names}). Give each model a folder of its own")
-    return ProjectorCheckpoint(fitting[0], files[fitting[0]], language) if fitting else None
+    return fitting[0] if fitting else None
 
 
 def _kind(metadata: Metadata) -> str:

@@ -11,12 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.fingerprint import reply_fingerprint
 from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.fingerprint import fingerprint_model
 from formwork.engine.weights.locating import locate
 from tests.engine.models.saved import tiny_tokenizer
+from tests.engine.weights.gguf_files import random_llama, write_gguf
 from tests.engine.weights.hub import standing_in
 from tests.engine.weights.models import language_model, opened
 
@@ -46,7 +48,8 @@ def start(**options):
     return build_runner(open_checkpoint(options), options)
 
 
-def test_shards_are_downloaded_once_and_a_later_start_needs_no_hub(hub, tmp_path):
+@pytest.mark.parametrize("failure", [httpx2.ConnectError("no route"), (401, "GatedRepo"), (401,)])
+def test_shards_are_downloaded_once_and_a_later_start_needs_no_hub(failure, hub, tmp_path):
     model = language_model("llama")
     model.save_pretrained(tmp_path / "main", max_shard_size="200KB")
     hub.publish(NAME, tmp_path / "main")
@@ -55,8 +58,10 @@ def test_shards_are_downloaded_once_and_a_later_start_needs_no_hub(hub, tmp_path
     assert not weights(hub)
     assert torch.equal(checkpoint.tensor(DOWN), model.get_parameter(DOWN))
     assert len(weights(hub)) == len(set(weights(hub))) > 1
-    hub.failure = httpx2.ConnectError("no route")
+    fingerprint = reply_fingerprint(EngineOptions(model=NAME))
+    hub.failure = failure
     later = opened(NAME)
+    assert reply_fingerprint(EngineOptions(model=NAME)) == fingerprint
     assert torch.equal(later.tensor(DOWN), model.get_parameter(DOWN))
     assert later.generation_config.eos_token_id == 2
 
@@ -129,6 +134,26 @@ def test_a_failure_of_the_hub_says_what_to_do(name, failure, advice, hub, monkey
         opened(name)
 
 
+@pytest.mark.parametrize("name", [f"https://huggingface.co/{NAME}", "qwen3:8b", r"C:\models\qwen"])
+def test_a_name_of_another_form_is_refused_without_asking_the_hub(name, hub):
+    hub.failure = AssertionError("The hub was asked.")
+    with pytest.raises(ModelRefused, match="a name on the hub is ORGANIZATION/MODEL"):
+        opened(name)
+
+
+@pytest.mark.parametrize(("file", "name"), [("model.safetensors", ""), ("model.gguf", "model.gguf")])
+def test_a_clone_without_its_large_files_says_how_to_get_them(file, name, folder):
+    (folder / file).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(ModelRefused, match=f"{file} is only a Git LFS pointer. Run `git lfs pull`"):
+        opened(folder / name).inspect()
+
+
+def test_an_adapter_in_a_models_place_is_pointed_to_its_flag(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelRefused, match="serve its base model, with --lora NAME="):
+        opened(tmp_path)
+
+
 class TestGguf:
     FILES = (
         *("mmproj-F16.gguf", "m-BF16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-E4B_q4_0-it.gguf"),
@@ -186,6 +211,30 @@ class TestFingerprint:
             file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
             os.utime(file, (0, 0))
         assert opened(folder).fingerprint != first
+
+    @pytest.mark.parametrize("file", ["tokenizer.json", "chat_template.jinja", "generation_config.json"])
+    def test_replies_are_keyed_by_the_files_beside_the_weights(self, file, folder):
+        options = EngineOptions(model=str(folder))
+        before = reply_fingerprint(options)
+        (folder / file).write_text("{}")
+        assert before != reply_fingerprint(options) == reply_fingerprint(EngineOptions(model=NAME))
+
+    @pytest.mark.usefixtures("hub")
+    def test_replies_are_keyed_by_the_mmproj_file_that_the_model_takes(self, tmp_path):
+        architecture, metadata, tensors = random_llama()
+        metadata["tokenizer.ggml.tokens"] = ["<fake_token_around_image>"]
+        path = write_gguf(tmp_path / "model.gguf", architecture, metadata, tensors)
+
+        def with_projector(name, width, weight):
+            keys = {"clip.projector_type": "idefics3", "clip.vision.projection_dim": width}
+            write_gguf(tmp_path / name, "clip", keys, {"mm.model.fc.weight": torch.full((32, 32), weight)})
+            return reply_fingerprint(EngineOptions(model=str(path)))
+
+        alone = reply_fingerprint(EngineOptions(model=str(path)))
+        assert with_projector("mmproj-other.gguf", 7, 1.0) == alone
+        assert (
+            len({alone, with_projector("mmproj.gguf", 64, 1.0), with_projector("mmproj.gguf", 64, 2.0)}) == 3
+        )
 
     def test_a_file_is_read_once(self, folder, monkeypatch):
         monkeypatch.setattr("formwork.engine.weights.fingerprint.TIMESTAMP_SECONDS", -1)
