@@ -30,7 +30,7 @@ def build_fused_runner(checkpoint: Checkpoint, options: EngineOptions) -> FusedR
     if not (receipt and receipt.exists() and builder.packer.is_cached):
         reference = Reference(model)
         if not (error := reference.error(runner)) <= _tolerance(reference, checkpoint, builder, options):
-            raise NotFusable(f"their logits are {error:.1%} off the model's stock forward pass")
+            raise NotFusable(f"their logits are {error:.1%} off transformers' forward pass")
         builder.packer.finish()
         if receipt:
             receipt.write()

@@ -31,7 +31,7 @@ def load_model(checkpoint: Checkpoint, options: EngineOptions, device: torch.dev
         if options.quantize:
             refuse(checkpoint.config, f"{options.quantize} needs Triton's kernels, but {obstacle}")
         if checkpoint.quantized:
-            logger.warning("The quantized weights are widened: Triton's kernels don't run, as %s", obstacle)
+            logger.warning("The weights are dequantized: Triton's kernels don't run, as %s", obstacle)
         return whole_model(checkpoint, device, dtype)
     from formwork.engine.gpu.packed.loading import packed_model
 

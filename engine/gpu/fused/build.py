@@ -27,12 +27,12 @@ def fuse_checked(
     try:
         if (error := reference.error(build_trial())) <= reference.tolerance:
             return
-        failure = f"their logits are {error:.0%} off the model's stock forward pass"
+        failure = f"their logits are {error:.0%} off transformers' forward pass"
     except MemoryError:
         raise
     except Exception as cause:
         failure = f"their first pass failed ({summary(cause)})"
-    logger.warning("Steps will be slower: the stock layers run in place of the fused ones, as %s", failure)
+    logger.warning("Steps will be slower: transformers' layers replace the fused ones, as %s", failure)
     decoder.fused = None
     restore_experts(decoder.model)
 

@@ -45,7 +45,7 @@ def test_models_that_the_kernels_do_not_fit(name, settings, reason):
 
 def test_a_model_that_differs_from_the_kernels_in_a_way_its_config_does_not_show(monkeypatch):
     monkeypatch.setitem(ACT2FN, "silu", torch.nn.Tanh)
-    assert_serves_on_generic_layers(tiny_model("llama"), "off the model's stock forward pass")
+    assert_serves_on_generic_layers(tiny_model("llama"), "off transformers' forward pass")
 
 
 def test_int8_is_refused_without_the_fused_layers():

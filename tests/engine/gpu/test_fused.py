@@ -109,7 +109,7 @@ def test_fused_layers_that_differ_from_the_model_give_way_to_the_stock_ones(monk
     monkeypatch.setitem(ACT2FN, "silu", torch.nn.Tanh)
     model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2)
     decoder, reference = checked_decoder(model)
-    assert "off the model's stock forward pass" in caplog.text
+    assert "off transformers' forward pass" in caplog.text
     assert decoder.fused is None
     assert reference.error(GenericRunner(decoder, OPTIONS)) < 1e-4
 
@@ -130,7 +130,7 @@ def test_fused_routers_are_checked_under_the_stock_routing(monkeypatch, caplog):
     decoder, reference = checked_decoder(tied_model())
     assert decoder.fused and reference.error(TritonRunner(decoder, OPTIONS)) < 1e-3
     decoder, _ = checked_decoder(tiny.tiny_model("qwen3_moe", num_hidden_layers=1).to(KERNEL_DEVICE))
-    assert decoder.fused is None and "off the model's stock forward pass" in caplog.text
+    assert decoder.fused is None and "off transformers' forward pass" in caplog.text
 
 
 def test_another_family_keeps_its_layers_and_gets_the_experts_kernels(caplog):

@@ -52,7 +52,7 @@ def test_one_sentence_refuses_a_model_before_its_weights_are_read(tmp_path, mode
 def test_the_parity_check_catches_state_that_the_config_does_not_give_away(monkeypatch):
     monkeypatch.setattr("formwork.engine.models.support._check_layers", lambda _: None)
     monkeypatch.delitem(MIXER_KINDS, "Lfm2ShortConv")
-    with pytest.raises(ModelRefused, match=r"lfm2.*off its stock forward pass"):
+    with pytest.raises(ModelRefused, match=r"lfm2.*off transformers' forward pass"):
         runner_for(tiny_model("lfm2"), fused=False)
 
 

@@ -87,7 +87,7 @@ def test_a_fault_in_one_layer_of_experts_is_caught(monkeypatch, name, plant):
         return decoder._replace(layers=layers)
 
     monkeypatch.setattr(build, "describe", faulty)
-    with pytest.raises(NotFusable, match=r"off the model's stock forward pass|another number of experts"):
+    with pytest.raises(NotFusable, match=r"off transformers' forward pass|another number of experts"):
         fused_runner(tiny_model(name, **MANY_EXPERTS[name]))
 
 
@@ -142,5 +142,5 @@ def test_the_check_is_skipped_only_for_the_code_and_the_weights_that_passed_it(m
     monkeypatch.setattr(receipt, "version", lambda _: "0")
     monkeypatch.setattr(Reference, "error", lambda *_: 1.0)
     for _ in range(2):
-        with pytest.raises(NotFusable, match="off the model's stock forward pass"):
+        with pytest.raises(NotFusable, match="off transformers' forward pass"):
             is_checked()
