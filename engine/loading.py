@@ -124,7 +124,7 @@ def _expects_gpu() -> bool:
 
 def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> PreTrainedModel:
     """Refuses what it can before any download of weights, and sets the context. Returns the empty model."""
-    config, skeleton = checkpoint.config, check_supported(checkpoint)
+    config, skeleton = checkpoint.config, check_supported(checkpoint, options.ignore_config_key)
     if options.max_context:
         set_max_context(config, options.max_context)
     elif (context := max_context(config)) < (longest := stated_context(config)):
@@ -238,9 +238,11 @@ def _build_on_stock_layers(
     except Exception as error:
         refuse(checkpoint.config, f"its first pass on {device} failed ({summary(error)})")
     if options.fp8_kv and not deviation <= FP8_KV_TOLERANCE:
-        refuse(model.config, f"under --kv-cache-dtype fp8 its logits are {deviation:.0%} off its stock ones")
+        refuse(model.config, f"under --kv-cache-dtype fp8 its logits are {deviation:.0%} off transformers'")
     if not options.fp8_kv and not deviation <= reference.tolerance:
-        refuse(model.config, f"on a paged cache its logits are {deviation:.0%} off its stock forward pass")
+        refuse(
+            model.config, f"on a paged cache its logits are {deviation:.0%} off transformers' forward pass"
+        )
     return runner
 
 

@@ -54,6 +54,9 @@ class EngineOptions(BaseModel):
     )
     fused: bool = Field(default=True, description="Use the fused layers where the model allows.")
     trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
+    ignore_config_key: list[str] = Field(
+        default=[], description="A key of config.json to leave unread, and not refuse. Repeatable."
+    )
     coalesce: bool = Field(default=True, description="Append forced text without sampling it.")
     speculate: bool = Field(default=True, description="Draft tokens, and verify them in one pass.")
     repair: bool = Field(

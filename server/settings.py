@@ -54,6 +54,11 @@ class EngineSettings(BaseSettings, EngineOptions):
     def _take_paths(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
+    @field_validator("ignore_config_key", mode="before")
+    @classmethod
+    def _list_keys(cls, value: Any) -> Any:
+        return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
+
     @field_validator("lora", mode="before")
     @classmethod
     def _list_adapters(cls, value: Any) -> Any:

@@ -64,7 +64,7 @@ FAMILY = Family(
     "gpt-oss",
     ("gpt_oss",),
     _describe,
-    implied={"experts_per_token": SameAs("num_experts_per_tok")},
+    implied={"experts_per_token": SameAs("num_experts_per_tok"), "initial_context_length": 4096},
     tensor_parallel={},
     gguf={"gpt-oss": GgufFormat(_gguf_config, GGUF_NAMES, _restore)},
 )

@@ -88,6 +88,12 @@ FAMILY = Family(
     ("lfm2", "lfm2_moe"),
     _describe,
     mixers={"Lfm2ShortConv": "short convolution", "Lfm2MoeShortConv": "short convolution"},
-    implied={"block_norm_eps": SameAs("norm_eps"), "block_use_swiglu": True},
+    implied={
+        **dict.fromkeys(("block_dim", "conv_dim", "conv_dim_out"), SameAs("hidden_size")),
+        **dict.fromkeys(("block_use_swiglu", "use_pos_enc"), True),
+        "block_norm_eps": SameAs("norm_eps"),
+        "num_heads": SameAs("num_attention_heads"),
+        "theta": 1e6,
+    },
     gguf={"lfm2": GgufFormat(_gguf_config, GGUF_NAMES)},
 )

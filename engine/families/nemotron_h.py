@@ -57,7 +57,7 @@ FAMILY = Family(
     mixers={"NemotronHMamba2Mixer": "mamba2"},
     implied={
         **dict.fromkeys(("norm_eps", "rms_norm_eps"), SameAs("layer_norm_epsilon")),
-        **dict.fromkeys(("rope_theta", "partial_rotary_factor"), ANY_VALUE),
+        **dict.fromkeys(("rope_theta", "partial_rotary_factor", "time_step_rank"), ANY_VALUE),
     },
     tensor_parallel={
         "mamba_num_heads": "Mamba heads",

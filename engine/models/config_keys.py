@@ -1,4 +1,4 @@
-"""Refuses a config with a setting that changes the model's arithmetic, and that transformers would ignore.
+"""Refuses a config with a key that transformers would ignore, unless the key is known to have no effect.
 
 The start-up check can't see such a setting, since both of its sides would ignore it.
 """
@@ -6,13 +6,14 @@ The start-up check can't see such a setting, since both of its sides would ignor
 import inspect
 import json
 import re
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from formwork.engine.families import family_of
@@ -20,21 +21,23 @@ from formwork.engine.families.spec.family import ANY_VALUE, SameAs
 from formwork.engine.models.architecture import refuse, rope_sets
 from formwork.engine.weights.checkpoint import Checkpoint
 
-ARITHMETIC = re.compile(
-    r"(^|_)(m?rope|rotary|alibi|position_embedding_type|attn|attention|qk|qkv|window|sliding|bidirectional"
-    r"|sparse|\w*norm\w*|eps|epsilon|scales?|scaling|multiplier|(soft)?cap(ping)?|clip|clamp|bias|act"
-    r"|activation|swiglu|gate|gating|router|routing|scoring|topk|moe|experts?|logits?|residual|loops?"
-    r"|quantization|compression)(_|$)"
-)
-"""The words of settings that a forward pass reads. Tools also leave notes of all kinds in a config."""
 NOT_THE_FORWARD_PASS = re.compile(
     r"^_|(^|_)(dropout|init|loss|aux|noise|jitter|grad|gradient|train|training|lora|mtp|vision|visual|audio"
-    r"|image|video|mm|flash|fused|impl|implementation|cache|dtype|head_dim|intermediate_size)(_|$)"
+    r"|image|video|mm|flash|fused|impl|implementation|cache|dtype|head_dim|intermediate_size"
+    r"|initializer|nextn|kernels|bfloat16|bf16|fp16|perceiver|pixel)(_|$)"
 )
 """The words of settings for training, for other inputs, for a choice of kernel, or of a tensor's size."""
+NOTES = re.compile(
+    r"\w+_(token_ids?|token_index|version|path)|(unsloth|tokenizer|base_model|keys_to_ignore)\w*"
+    r"|(model_)?name|organization|license|description|auto_map|custom_pipelines|transformers\.js_config"
+    r"|is_llama_config|task_specific_params|finetuning_task|num_logits_to_keep|output_past|padding_side"
+    r"|pretraining_tp|[et]p_size|(model_max|max_seq|max_sequence|seq)_len(gth)?"
+)
+"""The keys in which tools leave notes."""
 COMMON_IMPLIED = {
     "position_embedding_type": "rope",
     "max_window_layers": ANY_VALUE,
+    "tie_word_embeddings": ANY_VALUE,  # A multimodal model's outer config states it too.
     # Models that were converted from another architecture keep this, and were trained on without it.
     "sliding_window": ANY_VALUE,
 }
@@ -45,25 +48,29 @@ SPARE_ROPE_KEYS = {
 """What every kind of RoPE reads, and what has no effect on text."""
 
 
-def check_keys(checkpoint: Checkpoint) -> None:
+def check_keys(checkpoint: Checkpoint, ignored: Collection[str] = ()) -> None:
     """Of an unlisted family only RoPE is checked, since the leftovers in its configs are not known."""
     config = checkpoint.outer_config.get_text_config()
     if not type(config).__module__.startswith("transformers.models."):
         return
-    unread = list(_unread_rope_keys(config))
+    unread = dict(_unread_rope_keys(config))
+    shown = {key: f"RoPE's {key}" for key in unread}
     if (family := family_of(checkpoint.config.model_type)).model_types:
-        unread += _unread_keys(config, {**COMMON_IMPLIED, **family.implied})
-    if unread:
-        key, value = unread[0]
+        unread |= _unread_keys(config, {**COMMON_IMPLIED, **family.implied})
+    if keys := [key for key in unread if key not in ignored]:
+        values = (textwrap.shorten(json.dumps(unread[key], default=str), 80) for key in keys)
+        settings = " and ".join(map("{} to {}".format, (shown.get(key, key) for key in keys), values))
+        flags = " ".join(f"--ignore-config-key {key}" for key in keys)
         refuse(
             checkpoint.config,
-            f"its config sets {key} to {json.dumps(value, default=str)}, which is not implemented for this "
-            "architecture. If the model doesn't need that, remove it from config.json",
+            f"its config sets {settings}, which is not implemented for this architecture. "
+            f"If the model doesn't need that, pass {flags}",
         )
 
 
 def _unread_keys(config: PreTrainedConfig, implied: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     known = _keys_in_source(inspect.getfile(type(config))) | {field.name for field in fields(config)}
+    known |= vars(GenerationConfig()).keys()
     for key, value in vars(config).items():
         if key in known or hasattr(type(config), key) or value is None:
             continue
@@ -71,7 +78,7 @@ def _unread_keys(config: PreTrainedConfig, implied: dict[str, Any]) -> Iterator[
             expected = getattr(config, each.key) if isinstance(each := implied[key], SameAs) else each
             if expected is not ANY_VALUE and value != expected:
                 yield key, value
-        elif ARITHMETIC.search(key) and not NOT_THE_FORWARD_PASS.search(key) and not _is_off(key, value):
+        elif not (NOT_THE_FORWARD_PASS.search(key) or NOTES.fullmatch(key) or _is_off(key, value)):
             yield key, value
 
 
@@ -82,11 +89,13 @@ def _unread_rope_keys(config: PreTrainedConfig) -> Iterator[tuple[str, Any]]:
         known |= set(re.findall(r'"(\w+)"', inspect.getsource(function))) if function else set()
         for key, value in rope.items():
             if key not in known and not _is_off(key, value):
-                yield f"RoPE's {key}", value
+                yield key, value
 
 
 def _is_off(key: str, value: Any) -> bool:
-    """Whether the value is empty, or a factor or a period of one."""
+    """Whether the value is empty, a factor or a period of one, or a list of ordinary layers."""
+    if key == "layer_types" and set(value) == {"full_attention"}:
+        return True
     return not value or (value == 1 and key.endswith(("factor", "freq", "mod", "step")))
 
 

@@ -1,5 +1,7 @@
 """Refuses a model that can't be served, from its config alone and so before its weights are downloaded."""
 
+from collections.abc import Collection
+
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
@@ -8,6 +10,7 @@ from formwork.engine.models.architecture import refuse
 from formwork.engine.models.config_keys import check_keys
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import refusing
+from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
 from formwork.engine.weights.skeleton import build_skeleton
 
 PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "mlp", "moe"}
@@ -15,7 +18,7 @@ MIXER_LAYER_TYPES = {"linear_attention", "conv"}
 OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForMultipleChoice")
 
 
-def check_supported(checkpoint: Checkpoint) -> PreTrainedModel:
+def check_supported(checkpoint: Checkpoint, ignored_keys: Collection[str] = ()) -> PreTrainedModel:
     """Returns the model without its weights."""
     config = checkpoint.config
     _check_kind(config, checkpoint.outer_config.architectures or [])
@@ -24,8 +27,10 @@ def check_supported(checkpoint: Checkpoint) -> PreTrainedModel:
     _check_layers(skeleton)
     if skeleton.get_decoder() is skeleton:
         refuse(config, "transformers doesn't give its decoder apart from its output head")
-    if type(skeleton).__module__.startswith("transformers.models."):
-        check_keys(checkpoint)
+    # A GGUF file's own keys were checked as its config was made from them.
+    is_gguf = isinstance(checkpoint, GgufCheckpoint)
+    if type(skeleton).__module__.startswith("transformers.models.") and not is_gguf:
+        check_keys(checkpoint, ignored_keys)
     return skeleton
 
 

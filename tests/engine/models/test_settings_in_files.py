@@ -20,12 +20,12 @@ from tests.engine.weights.gguf_files import VOCABULARY, random_llama, write_gguf
 from tests.engine.weights.models import opened
 
 
-def check_config(folder, name, **keys):
+def check_config(folder, name, ignored=(), **keys):
     """The folder has no weights, so a refusal comes before any are needed."""
     config = json.loads(tiny_config(name).to_json_string())
     config.get("text_config", config).update(keys)
     (folder / "config.json").write_text(json.dumps(config))
-    check_supported(opened(folder))
+    check_supported(opened(folder), ignored)
 
 
 def open_gguf(folder, metadata, matrix_type=Type.F32):
@@ -41,6 +41,10 @@ def open_gguf(folder, metadata, matrix_type=Type.F32):
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "embedding_multiplier", 12),
         ("llama", "position_embedding_type", "alibi"),
+        ("llama", "num_recurrences", 4),
+        ("llama", "token_shift", True),
+        ("qwen3", "mixer", "hyena"),
+        ("lfm2", "use_pos_enc", False),
         ("mistral", "use_qk_norm", True),
         ("qwen2", "dual_chunk_attention_config", {"chunk_size": 64}),
         ("qwen3_moe", "scoring_func", "sigmoid"),
@@ -54,6 +58,15 @@ def open_gguf(folder, metadata, matrix_type=Type.F32):
 def test_a_key_that_transformers_would_ignore_is_refused(tmp_path, name, key, value):
     with pytest.raises(ModelRefused, match=f"sets .*{key} to .*, which is not implemented"):
         check_config(tmp_path, name, **{key: value})
+
+
+def test_a_refusal_names_every_key_and_the_flags_that_let_them_pass(tmp_path):
+    keys = {"depth": 2, "rope_parameters": YARN_ROPE | {"attn_factor": 0.9}}
+    with pytest.raises(ModelRefused, match="pass --ignore-config-key attn_factor --ignore-config-key depth"):
+        check_config(tmp_path, "llama", **keys)
+    with pytest.raises(ModelRefused, match="sets depth to 2, which"):
+        check_config(tmp_path, "llama", ["attn_factor"], **keys)
+    check_config(tmp_path, "llama", ["attn_factor", "depth"], **keys)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "stablelm"])
@@ -70,6 +83,9 @@ def test_an_unknown_setting_of_rope_is_refused_in_any_family(tmp_path, name):
         ("llama", {"unsloth_version": "2025.1", "_flash_attn_2_enabled": True, "neftune_noise_alpha": 5}),
         ("qwen3_5_moe", {"attn_output_gate": True, "mtp_num_hidden_layers": 1, "mamba_ssm_dtype": "float32"}),
         ("lfm2", {"block_norm_eps": 1e-5, "block_use_swiglu": True, "block_mlp_init_scale": 1.0}),
+        ("lfm2", {"block_dim": 128, "conv_dim_out": 128, "num_heads": 4, "use_pos_enc": True}),
+        ("llama", {"transformers.js_config": {"dtype": "q4"}, "num_beams": 1, "model_name": "mine"}),
+        ("qwen3_vl", {"tie_word_embeddings": True, "layer_types": ["full_attention"] * 2}),
         ("phi3", {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
     ],
 )
