@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
-IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile
+IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: serve extract tune test test-slow test-lowest lint bench gpu gpu-kit
 

@@ -36,3 +36,11 @@ def _steady_clock():
         patch.setattr(Drafter, "observe", observe_steady_time)
         patch.setattr("formwork.engine.core.host_time.SLOW_OVERTIME_SECONDS", math.inf)
         yield
+
+
+LONGEST_FILES = ("test_runs.py", "test_docs.py", "test_engine_process.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)

@@ -59,9 +59,9 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
-def run(page, state="✓ Valid"):
+def run(page, state="✓ Valid", timeout=None):
     press(page, "Run")
-    expect(page.locator(".state")).to_have_text(state)
+    expect(page.locator(".state")).to_have_text(state, timeout=timeout)
     return "".join(page.locator("[data-origin]").all_text_contents())
 
 

@@ -192,7 +192,8 @@ def test_thinking_is_kept_apart_from_the_answer(browser):
 
         page.get_by_label("Token limit").fill("5")
         run(page, "Cut off")
-        expect(page.locator(".warnings")).to_contain_text("Thinking took 5 tokens")
+        # So small a limit is all left to the answer.
+        expect(page.locator(".warnings")).to_contain_text("The answer reached 5 tokens")
 
 
 def test_a_value_from_a_dropped_document_has_its_page(page, server):

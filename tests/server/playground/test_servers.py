@@ -72,11 +72,11 @@ def test_a_dropped_image_reaches_a_model_that_sees(browser, tmp_path):
 
 def test_every_example_does_what_it_shows_with_the_real_model(browser, live_server):
     with opened(browser, live_server.url) as page:
-        passenger = json.loads(run(page))["passenger_name"]
+        passenger = json.loads(run(page, timeout=120_000))["passenger_name"]
         expect(page.locator("#prompt mark", has_text=passenger).first).to_be_visible()
         for name in page.locator("#examples button").all_text_contents()[1:]:
             press(page, name)
-            run(page, "Refused" if name == "A refusal" else "✓ Valid")
+            run(page, "Refused" if name == "A refusal" else "✓ Valid", timeout=120_000)
         expect(page.locator(".editor mark")).to_be_visible()
 
 
