@@ -22,7 +22,7 @@ from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix
 
 SPARE_KEYS = (
     *("has_", "audio.", "use_gelu", "vision.attention.", "vision.block_count", "vision.feed_forward_length"),
-    *("vision.image_size", "vision.image_mean", "vision.image_std"),
+    *("vision.image_size", "vision.image_mean", "vision.image_std", "vision.projection_dim"),
 )
 """The converter writes these for every tower, also where they mean nothing or repeat a tensor's shape."""
 AUDIO_TENSORS = ("a.", "mm.a.")
