@@ -214,6 +214,9 @@ class Driver:
     def _go_back(self, position: int) -> None:
         self.truncate(position)
         self._ledger.truncate(position)
+        departures = self._reply.departures
+        while departures and next(reversed(departures)) >= position:
+            departures.popitem()
 
     def _cursor(self) -> JsonCursor | None:
         """None where no policy acts: outside JSON, and in an ending that fits the token limit."""
@@ -289,7 +292,10 @@ class Driver:
         self._ledger.note_replacement(revision)
         if revision.options and not options:
             self._ledger.abandon_last()
+        departure = reply.steps[len(reply.offsets) - 1] if reply.detours else None
         self._go_back(position)
+        if departure and options:
+            reply.departures[position] = departure
         self._replacement = _Replacement(kept, [lead + each for each in options]) if options else None
 
     def _rests(self) -> list[bytes]:

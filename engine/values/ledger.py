@@ -40,6 +40,9 @@ class Ledger:
         start, options, _, intervention, slip = revision
         position = self._reply.position_of(start)
         replaced = self._tokens_from(position) if intervention and intervention.kind != "loop_ended" else ()
+        if slip and slip.written == b"".join(token.piece for token in replaced[:-1]):
+            # The token that showed a word to be over is written again, and counts there.
+            replaced = replaced[:-1]
         while self._entries and self._entries[-1].start >= start:
             earlier = self._entries.pop()
             if earlier.start == start and replaced:

@@ -65,7 +65,9 @@ class Nulling(ValuePolicy):
         """For the string that starts at this offset, whose head has been written."""
         reply = self.reply
         first, last = reply.position_of(start), reply.position_of(start + HEAD_BYTES - 1)
-        steps = [step for step in reply.steps[first : last + 1] if _is_judged(step.value)]
+        # A mended slip is judged by the token that the model chose, and not by the server's text for it.
+        own = (reply.departures.get(at, step) for at, step in enumerate(reply.steps[first : last + 1], first))
+        steps = [step for step in own if _is_judged(step.value)]
         # A token that the request wrote was no choice, and is never revised.
         if not steps or reply.offsets[first] < len(reply.request.written.encode()):
             return False

@@ -88,6 +88,8 @@ class Reply:
     """One for each token that is not a draft."""
     detours: list[Detour] = field(default_factory=list)
     """The detour as it stood after each of its tokens. Mostly empty."""
+    departures: dict[int, Step] = field(default_factory=dict)
+    """By position, the first step of each detour that a replacement now stands for."""
 
     @property
     def is_at_limit(self) -> bool:

@@ -13,7 +13,8 @@ from formwork.engine.values.rewriting.slips import (
     UNFINISHED_ESCAPE,
     Escape,
     InnerQuote,
-    NearQuote,
+    JoinedLines,
+    OtherCase,
     has_open_quote,
 )
 from formwork.engine.values.rewriting.spellings import Shape, shape_of
@@ -129,9 +130,12 @@ class Places:
             self._precedes_quote(passages, written + gap) for gap in (b"", b" ")
         ):
             return [InnerQuote(*self._slip(cursor, InnerQuote, end, start), written, None), escape]
-        if slot.quotes:
-            return [NearQuote(*self._slip(cursor, NearQuote, end, start), written, passages), escape]
-        return [escape]
+        if not slot.quotes:
+            return [escape]
+        other_case = OtherCase(*self._slip(cursor, OtherCase, end, start), written, passages)
+        if written != b'"' and passages.line_ends.intersection(passages.after(written[1:])):
+            return [JoinedLines(*self._slip(cursor, JoinedLines, end, start)), other_case, escape]
+        return [other_case, escape]
 
     def _after_string(
         self, cursor: JsonCursor, passages: Passages, slot: Slot, start: int, quote: int

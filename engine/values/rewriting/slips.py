@@ -3,19 +3,23 @@
 import re
 from dataclasses import dataclass
 
+import regex
+
 from formwork.engine.values.policy import Replace, Slip
 from formwork.engine.values.rewriting.forms import OwnForm
-from formwork.engine.values.strings import string_at
+from formwork.engine.values.strings import is_closed, string_at
 from formwork.grammar.guides.passages import Passages
+from formwork.grammar.guides.recovery import STOP
 from formwork.grammar.protocols import Bitmask, Intervention
 from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.vocabulary.tokens import mask_of
 
 MAX_ESCAPE_TOKENS = 16
+MAX_WORD_TOKENS = 64
+MAX_WORD_BYTES = 96
 
-_NEXT_WORD = re.compile(rb" ?[^ \\]{1,24}")
-_LINE_BREAKS = {b"\\": b"\\n", b",": b", "}
-"""The first token with which a model joins two lines, and all that it stands for."""
+_WORD = regex.compile(r" ?[^\p{L}\s\\\"\ufffd]{0,3}\p{LC}[\p{LC}\p{M}]*")
+"""Letters that have case, after the space and the signs that their first token may hold too."""
 _HIGH, _LOW = rb"u[dD][89abAB][0-9a-fA-F]{2}", rb"u[dD][c-fC-F][0-9a-fA-F]{2}"
 _ESCAPE = re.compile(rb"\\(?:%s\\%s|u[0-9a-fA-F]{4}|.)" % (_HIGH, _LOW), re.DOTALL)
 _UNFINISHED = rb"\\(?:u[0-9a-fA-F]{0,3})?"
@@ -53,32 +57,47 @@ class InnerQuote(InString):
 
 
 @dataclass
-class NearQuote(InString):
-    """A passage's next word in another case, or a comma or `\\n` where the source breaks the line."""
+class OtherCase(InString):
+    """A passage's next word in another case.
+
+    The model finishes the word first, since `Me` may begin `Mexican` as well as stand for the source's `ME`.
+    """
 
     before: bytes
     passages: Passages
 
     def widen(self, mask: Bitmask) -> None:
-        def near_tokens() -> Bitmask:
-            within = self.tokens.index.within
-            return mask_of([token for variant, _ in self._variants() for token in within(variant)], len(mask))
+        def starters() -> Bitmask:
+            cases, within = (str.lower, str.title, str.upper), self.tokens.index.within
+            variants = {case(word).encode() for word in self._next_words() for case in cases}
+            return mask_of([token for variant in variants for token in within(variant)], len(mask))
 
-        mask |= self.passages.memo(NearQuote, near_tokens) if self.before == b'"' else near_tokens()
+        mask |= self.passages.memo(OtherCase, starters) if self.before == b'"' else starters()
+
+    def is_over(self, written: bytes, count: int) -> bool:
+        return count >= MAX_WORD_TOKENS or _finished_word(written) is not None
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
-        options = {text[: len(written)] for variant, text in self._variants() if variant.startswith(written)}
-        return self._mend(sorted(options), _LINE_BREAKS.get(written, written))
+        own = _finished_word(written) or ""
+        same = sorted(word.encode() for word in self._next_words() if word.casefold() == own.casefold())
+        return self._mend(same, own.encode())
 
-    def _variants(self) -> set[tuple[bytes, bytes]]:
-        """What the model might write next, each with what the source has there."""
-        offsets = self.passages.after(self.before[1:])
-        words = {word[0] for offset in offsets if (word := _NEXT_WORD.match(self.passages.text, offset))}
-        cases = (str.lower, str.title, str.upper)
-        found = {(case(word.decode(errors="ignore")).encode(), word) for word in words for case in cases}
-        return found | (
-            {(b",", b" "), (b"\\n", b" ")} if self.passages.line_ends.intersection(offsets) else set()
-        )
+    def _next_words(self) -> set[str]:
+        text, offsets = self.passages.text, self.passages.after(self.before[1:])
+        rests = (text[offset : offset + MAX_WORD_BYTES].decode(errors="replace") for offset in offsets)
+        return {word[0] for rest in rests if (word := _WORD.match(rest))}
+
+
+@dataclass
+class JoinedLines(InString):
+    """A comma or `\\n` in a passage, where the source breaks the line."""
+
+    def widen(self, mask: Bitmask) -> None:
+        within = self.tokens.index.within
+        mask |= mask_of([*within(b","), *within(b"\\n")], len(mask))
+
+    def rewrite(self, written: bytes, locale: str | None) -> Replace:
+        return self._mend([b" "], b", " if written == b"," else b"\\n")
 
 
 @dataclass
@@ -115,6 +134,18 @@ class Escape(InString):
 
 def has_open_quote(string: bytes) -> bool:
     return string.count(b'\\"') % 2 == 1
+
+
+def _finished_word(written: bytes) -> str | None:
+    """The word that a string's text starts with, or "" if there is none. None while it may go on."""
+    string = b'"' + UNFINISHED_ESCAPE.sub(b"", written)
+    # A token may end inside a character.
+    text = string_at(string).rstrip("\ufffd")
+    word = _WORD.match(text)
+    is_open = word.end() == len(text) if word else not any(map(str.isalpha, text))
+    if is_open and not is_closed(string) and not written.endswith((b"\n", STOP)):
+        return None
+    return word[0] if word else ""
 
 
 def _is_json(escape: bytes) -> bool:

@@ -184,6 +184,21 @@ def test_a_quote_follows_the_model_through_another_case_or_a_line_break(reply_to
 
 
 @pytest.mark.parametrize(
+    ("written", "value"),
+    [("straße", "STRASSE"), ("gr\\u00fcn", "GRÜN"), ("москва", "МОСКВА"), ("iPhone", "IPHONE")],
+)
+def test_a_word_in_another_case_is_compared_by_its_characters(reply_to, written, value):
+    reply = reply_to(QUOTE, f'"{written}"', f'"{value}"', source=f"At {value} now")
+    original = json.loads(f'"{written}"')
+    assert (reply.value, reply.interventions) == (value, (Intervention("/a", "rewritten", original),))
+
+
+def test_a_word_that_only_starts_like_the_sources_is_not_rewritten(reply_to):
+    reply = reply_to(QUOTE, '"Mexican"', '"table"', source="A table in ME")
+    assert (reply.value, reply.interventions) == ("table", ())
+
+
+@pytest.mark.parametrize(
     ("schema", "value"),
     [
         ({"enum": ["Kiel", "Köln", "Koblenz"]}, "Köln"),

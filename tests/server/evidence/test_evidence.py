@@ -138,6 +138,24 @@ def test_a_null_of_the_servers_has_the_models_probability_of_null(server):
     assert item["confidence"] == pytest.approx(0.04, abs=0.005)
 
 
+@pytest.mark.parametrize("written", ["Acme", "acme", "Acme Müller", "ACME müller", "Acme McDonald"])
+def test_a_quote_in_another_case_is_kept_and_as_likely_as_it_was(server, written):
+    replies = {f'"{written}"': 0.6, f'"{written.upper()}"': 0.001, '"Paris"': 0.399}
+    source = "Sold by ACME MÜLLER to ACME MCDONALD"
+    item = only_item(server, replies, {"type": ["string", "null"], "x-quote": True}, source)
+    assert item["value"] == written.upper()
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [{'"Mexican"': 0.98, '"ME"': 0.02}, {'"Paris"': 0.95, '"Me"': 0.04, '"ME"': 0.01}],
+    ids=["another word that starts alike", "an unlikely second choice"],
+)
+def test_another_case_does_not_save_a_quote_that_the_model_did_not_mean(server, replies):
+    item = only_item(server, replies, {"type": ["string", "null"], "x-quote": True}, "A table in ME")
+    assert (item["value"], item["intervention"]) == (None, "nulled")
+
+
 def test_the_values_of_a_runaway_array_are_marked(server):
     server.say(json.dumps({"id": 1, "words": ["again"] * 400}))
     schema = form(id={"type": "integer"}, words={"type": "array", "items": {"type": "string"}})
