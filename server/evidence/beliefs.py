@@ -4,6 +4,7 @@ A value has many spellings: `1200`, `1200.0` and `"$1,200.00"`, or `",` and `"}`
 likely alternative to a token is judged. It is the same value, another one, or doesn't tell yet.
 """
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import regex
 
 from formwork.engine.events import Belief, Token
+from formwork.engine.values.rewriting.spellings import same_words
 
 REACH = 128
 """No token is compared with more of a value than this many bytes, and no longer text counts as a number."""
@@ -86,6 +88,12 @@ def with_key_words_merged(text: bytes, tokens: list[ScoredToken], words: list[st
     rivals, blocked = tuple(map(merged, last.belief.rivals)), last.belief.blocked
     belief = replace(last.belief, rivals=rivals, blocked=merged(blocked) if blocked else None)
     return [*earlier, last._replace(belief=belief)]
+
+
+def adds_key_word(original: str, text: bytes, words: list[str]) -> bool:
+    """Whether `original` is the string `text` and a word of its key, as in `Business Class`."""
+    value = json.loads(text) if text.startswith(b'"') else None
+    return value is not None and bool(same_words(original, (f"{value} {word}" for word in words)))
 
 
 def revised_likelihood(

@@ -98,7 +98,8 @@ class OccurrenceFinder:
             Occurrence(start, end, Match.VERBATIM if is_whole else Match.PARTIAL)
             for start, end, is_whole in self._numbers.in_digits(number)
         ]
-        return found + [Occurrence(*span, Match.CONVERTED) for span in self._numbers.in_words(number)]
+        others = self._numbers.in_words(number) + self._numbers.as_fraction(number)
+        return found + [Occurrence(*span, Match.CONVERTED) for span in others]
 
     def _of_text(self, text: str) -> list[Occurrence]:
         verbatim = list(self._words.find(text))

@@ -15,6 +15,7 @@ from formwork.grammar.tools.parser import Arguments, CallStart
 from formwork.server.evidence.beliefs import (
     Likelihood,
     ScoredToken,
+    adds_key_word,
     likelihood,
     option_shares,
     revised_likelihood,
@@ -108,16 +109,23 @@ class EvidenceRecorder:
         ]
         scored = [ScoredToken(offset, token.piece, token.belief) for offset, token in tokens if token.belief]
         text, written = bytes(document.text[leaf.start : leaf.end]), bytes(self._reply[start:end])
+        words = key_words(key_of(leaf.path))
+        replaced = [(offset, token.replaced) for offset, token in tokens if token.replaced]
         if intervention := self._interventions.get((call, leaf.pointer)):
-            replaced = [(offset, token.replaced) for offset, token in tokens if token.replaced]
-            believed = revised_likelihood(intervention.kind, written, scored, replaced)
+            kind = intervention.kind
+            if kind == "mismatch" and replaced and adds_key_word(intervention.original or "", text, words):
+                kind = "rewritten"
+            believed = revised_likelihood(kind, written, scored, replaced)
         else:
-            merged = with_key_words_merged(written, scored, key_words(key_of(leaf.path)))
+            merged = with_key_words_merged(written, scored, words)
             believed, intervention = likelihood(written, merged), self._ended_loop(call, leaf.path)
         shares = option_shares(text, scored)
         if not intervention and (len(shares) == 1 if shares else not scored):
             return Observed(leaf.path, text, "fixed", Likelihood(), shares, None)
-        return Observed(leaf.path, text, _kind(text, shares), believed, shares, intervention)
+        # A value that the server wrote has no scores, but the model's first text for it had.
+        first_text = (token.belief for _, own in replaced for token in own if token.belief)
+        is_choice = bool(shares) or any(text in belief.options for belief in first_text)
+        return Observed(leaf.path, text, _kind(text, is_choice), believed, shares, intervention)
 
     def _ended_loop(self, call: int | None, path: Path) -> Intervention | None:
         """Containers have no evidence of their own, so the values in one that was ended show it."""
@@ -151,10 +159,10 @@ class EvidenceRecorder:
         }
 
 
-def _kind(text: bytes, shares: dict[bytes, float] | None) -> Kind:
+def _kind(text: bytes, is_choice: bool) -> Kind:
     if text == b"null":
         return "null"
-    if shares or text in (b"true", b"false"):
+    if is_choice or text in (b"true", b"false"):
         return "choice"
     return "text" if text.startswith(b'"') else "number"
 

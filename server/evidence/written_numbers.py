@@ -1,6 +1,7 @@
 """Finding a number in a source, with any separators, digits, sign or scale, or in words."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,9 @@ MAX_IN_WORDS = 10**9
 _MARKS = ".,'\u2019\u066b\u066c\uff0c\uff0e"
 _FIGURE = re.compile(rf"\d+(?:[{_MARKS}]\d+)*(?:e[-+]?\d\d?\b)?|(?<![\w.])\.\d+")
 _SPACED = re.compile(rf"(?<![\d{_MARKS}])\d{{1,3}}(?:[ \xa0\u202f\u2009]\d{{3}})+(?:[.,]\d+)?(?!\d)")
+_FRACTION = re.compile(
+    r"(?<![\d/.,])(?:(\d{1,4})(?: |(?!\d)))?(\d\d?[/\u2044]\d\d?|[¼-¾\u2150-\u215e])(?![\d/]|[.,]\d)"
+)
 _MINUS = r"[-\u2010-\u2014\u2212\uff0d]"
 _CURRENCY = r"(?:[a-z]{0,3}\p{Sc}|[a-z]{2,3}\.?)"
 # These two are matched backwards from the digits.
@@ -49,6 +53,10 @@ class WrittenNumbers:
             else:
                 yield (*signed, is_whole) if (signed := self._signed(start, end)) else (start, end, False)
 
+    def as_fraction(self, number: Decimal) -> list[tuple[int, int]]:
+        """As in `3/4`, `1 1/2` or `2½`."""
+        return self._fractions.get(number, [])
+
     def in_words(self, number: Decimal) -> list[tuple[int, int]]:
         """Whole numbers, in English and in the locale's language."""
         if not (0 <= number <= MAX_IN_WORDS and number == int(number)):
@@ -72,6 +80,15 @@ class WrittenNumbers:
                 digits = re.sub(r"\D", "", text if text.isascii() else normalized(text))
                 figures[digits.strip("0")].append((start, end, is_whole))
         return figures
+
+    @cached_property
+    def _fractions(self) -> dict[Decimal, list[tuple[int, int]]]:
+        fractions = defaultdict(list)
+        for found in _FRACTION.finditer(self._source):
+            above, below = map(Decimal, re.split("[/\u2044]", unicodedata.normalize("NFKC", found[2])))
+            if 0 < above < below:
+                fractions[Decimal(found[1] or 0) + above / below].append(found.span())
+        return fractions
 
     def _all_figures(self) -> Iterator[tuple[int, int, bool]]:
         yield from ((*found.span(), True) for found in _SPACED.finditer(self._source))

@@ -19,6 +19,7 @@ from formwork.engine.values.rewriting.slips import (
 )
 from formwork.engine.values.rewriting.spellings import Shape, shape_of
 from formwork.engine.values.rewriting.tokens import FreeTokens, free_tokens
+from formwork.engine.values.strings import string_at
 from formwork.grammar.guides.layout import QUOTE
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.json.cursor import JsonCursor
@@ -28,14 +29,14 @@ from formwork.grammar.schema.forms import Slot
 CONTEXT_BYTES = 24
 """A string is taken to be copying the source where this much of its end is there."""
 MAX_RESTS = 32
-"""Of the source's numbers that go on from the same digits, this many are followed."""
+"""Of the source's numbers or words that start alike, this many are followed."""
 
 _HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.IGNORECASE)
 _EARLY_HOUR = re.compile(rb'"(?:0[1-9]|1[0-2])(?::\d\d){0,2}')
 # Digits and their separators, with the word or sign that follows.
 _NUMBER = re.compile(r"[0-9]+(?:[,.'\u2019][0-9]+| [0-9]{3}(?![0-9]))*+(?:,-| ?[^\s0-9,.;:\"{}\[\]]{1,12})?")
-# A word with a sign, as in `C++` or `B-`.
-_SIGNED = re.compile(r"(?<!\w)(\w++)([-+#*\u2212](?!\w))")
+# More letters, another word, or a sign as in `C++` and `B-`.
+_GOES_ON = re.compile(r" ?\w|[-+#*\u2212]")
 _shapes: WeakKeyDictionary[Slot, Shape | None] = WeakKeyDictionary()
 
 _Fields = tuple[ValuePolicy, int, Hashable, bool, FreeTokens, str, int | None]
@@ -78,12 +79,8 @@ class Places:
         return sorted({number.encode(errors="replace") for number in _NUMBER.findall(source)})
 
     @cached_property
-    def _signed_words(self) -> dict[bytes, set[bytes]]:
-        """By each word as the start of a string."""
-        signs: dict[bytes, set[bytes]] = {}
-        for word, sign in _SIGNED.findall(self._source):
-            signs.setdefault(b'"' + word.encode(), set()).add(sign.encode())
-        return signs
+    def _lowercase(self) -> str:
+        return self._source.lower()
 
     @cached_property
     def _has_half_days(self) -> bool:
@@ -113,8 +110,7 @@ class Places:
             if shape:
                 doubt = shape.is_time and bool(_EARLY_HOUR.fullmatch(written)) and self._has_half_days
             else:
-                signs = self._signed_words.get(written, ())
-                doubt = any(not any(t.startswith(written + sign) for t in slot.listed) for sign in signs)
+                doubt = self._goes_on_otherwise(written, slot)
             return [
                 FreeString(*self._value(cursor, slot, start, _present_pointer(cursor), doubt), shape, True)
             ]
@@ -136,6 +132,25 @@ class Places:
         if written != b'"' and passages.line_ends.intersection(passages.after(written[1:])):
             return [JoinedLines(*self._slip(cursor, JoinedLines, end, start)), other_case, escape]
         return [other_case, escape]
+
+    def _goes_on_otherwise(self, written: bytes, slot: Slot) -> bool:
+        """Whether the source has the start of a listed string, and then other words than it, or more.
+
+        A forced run would make `refunded` of `refused`, and `paid` of `paid in part`.
+        """
+        if not (head := string_at(written).lower()):
+            return False
+        source, start = self._lowercase, -1
+        for _ in range(MAX_RESTS):
+            if (start := source.find(head, start + 1)) < 0:
+                return False
+            if start and source[start - 1].isalpha() and source[start - 1].isascii():
+                continue
+            values = (string_at(each).lower() for each in slot.listed if each.startswith(written))
+            ends = (start + len(value) for value in values if source.startswith(value, start))
+            if all(_GOES_ON.match(source, end) for end in ends):
+                return True
+        return True
 
     def _after_string(
         self, cursor: JsonCursor, passages: Passages, slot: Slot, start: int, quote: int

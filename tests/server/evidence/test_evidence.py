@@ -85,6 +85,13 @@ def test_a_choice_with_a_word_of_its_key_after_it_is_the_same_choice(server):
     assert items["/travel_class"]["confidence"] == pytest.approx(0.75, abs=0.01)
 
 
+def test_a_mismatch_that_only_adds_a_word_of_its_key_is_as_likely_as_it_was(server):
+    said = [("Business Class", 0.8), ("economy", 0.05), ("business", 0.15)]
+    schema = form(travel_class={"enum": ["economy", "business"]})
+    item = evidence_for(server, [({"travel_class": text}, p) for text, p in said], schema)["/travel_class"]
+    assert item["intervention"] == "mismatch" and 0.5 < item["confidence"] <= 0.95
+
+
 def test_a_longer_number_or_text_is_another_value(server):
     for replies in ({"12": 0.6, "120": 0.4}, {'"Oslo"': 0.6, '"Oslo City"': 0.4}, {"12.5": 0.6, "12": 0.4}):
         assert only_item(server, replies, {})["likelihood"] == pytest.approx(0.6, abs=0.01)
@@ -122,6 +129,13 @@ def test_a_rewritten_number_keeps_the_likelihood_of_all_its_spellings(server):
     item = only_item(server, replies, {"type": "number"}, "Value: $1,200.00")
     assert (item["value"], item["intervention"], item["span"]["text"]) == (1200, "rewritten", "1,200.00")
     assert item["likelihood"] == pytest.approx(0.7, abs=0.01)
+
+
+def test_a_rewritten_choice_has_its_likelihood_as_its_confidence(server):
+    replies = {'"In Progress"': 0.9, '"done"': 0.1}
+    item = only_item(server, replies, {"enum": ["done", "in_progress"]}, "We are working on it.")
+    assert (item["value"], item["intervention"]) == ("in_progress", "rewritten")
+    assert item["confidence"] == pytest.approx(0.9, abs=0.01)
 
 
 def test_a_choice_that_the_model_was_pushed_into_is_no_surer_than_it_was(server):
