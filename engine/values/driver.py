@@ -176,7 +176,7 @@ class Driver:
                 case Redact() as redaction:
                     self._ledger.note_redaction(redaction)
                 case Replace() as replacement:
-                    self._replace(replacement)
+                    self._replace(self._in_layout(replacement, cursor))
                     return ()
                 case Retake(position, picks, key):
                     self._revised.add(key)
@@ -278,6 +278,16 @@ class Driver:
         is_last = reply.is_at_limit or written.endswith(STOP)
         is_over = is_last or relaxation.is_over(written, len(reply.detours) + 1)
         reply.detours.append(Detour(relaxation, written, is_over))
+
+    def _in_layout(self, revision: Replace, cursor: JsonCursor) -> Replace:
+        """Without the space that a detour had before its value, if the layout has no room for one."""
+        is_before_value = revision.start == len(self._reply.text) and cursor.scan.scalar is None
+        if not (is_before_value and revision.options and revision.options[0].startswith(b" ")):
+            return revision
+        if any(map(self._guide.accept, self._retokenizer.index.within(b" "))):
+            self._guide.truncate(len(self._reply.offsets) - 1)
+            return revision
+        return revision._replace(options=[option.lstrip() for option in revision.options])
 
     def _replace(self, revision: Replace) -> None:
         """Go back to the first token that the options don't all agree with."""

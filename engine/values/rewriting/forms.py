@@ -74,17 +74,20 @@ class FreeString(FreeValue):
 
     def widen(self, mask: Bitmask) -> None:
         mask |= self.tokens.in_string if self.is_open else self.tokens.opening
+        if self.shape is Shape.DECIMAL and not self.is_open:
+            mask |= self.tokens.bare_number
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
-        text, starts = string_at(written), [""]
-        if is_closed(written):
+        (text, is_ended), starts = _own_text(written), [""]
+        if is_ended:
             if self.admits(text):
-                return self._replace(written, [json_string(text)], None, text)
+                kind: InterventionKind | None = None if is_closed(written) else "rewritten"
+                return self._replace(written, [json_string(text)], kind, text)
             if listed := same_words(text, (value for value in self.slot.values if isinstance(value, str))):
                 return self._replace(written, list(map(json_string, listed)), "rewritten", text)
         if self.shape:
             texts, is_whole = spell(text, self.shape, locale)
-            if is_whole and is_closed(written):
+            if is_whole and is_ended:
                 # A time that ends in a sign is left for the model to give its zone.
                 options = [b'"' + each.encode() for each in texts if each[-1] in "+-"]
                 if options := options + [json_string(each) for each in texts if self.admits(each)]:
@@ -114,14 +117,16 @@ class FreeNumber(FreeValue):
             mask |= mask_of([token for rest in self.rests for token in within(rest)], len(mask))
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
-        if STRING.match(written):
-            text, is_whole = string_at(written), is_closed(written)
-        else:
-            text, is_whole = _bare_number(written)
+        text, is_whole = _own_text(written)
         numbers = map(json_number, read_number(text, locale) if is_whole else ())
         numbers_here = [number.encode() for number in numbers if self.admits(json.loads(number))]
         options = [number + end for number in numbers_here for end in _ENDS_NUMBER]
         return self._replace(written, options, "rewritten" if options else "mismatch", text)
+
+
+def _own_text(written: bytes) -> tuple[str, bool]:
+    """A value's text, with quotes or without, and whether the model ended it."""
+    return (string_at(written), is_closed(written)) if STRING.match(written) else _bare_number(written)
 
 
 def _bare_number(written: bytes) -> tuple[str, bool]:

@@ -29,6 +29,7 @@ class FreeTokens:
         )
         self.in_string = matching(r'[^"\x00-\x1f]*(?:"|\Z)', ordinary)
         self.starting_number = matching(r' ?(?:["<>≤≥~≈+.\u2212\u2013]|\(|-?\p{Sc})', ordinary)
+        self.bare_number = matching(r" ?(?:-?[0-9]|-\Z)", ordinary)
         # Units are left to the source: with every word legal, a runner could skip none of the logits.
         self.after_number = matching(r" ?(?:%|[-+*/^:\u00d7\u2013]\Z)", ordinary)
         self.inner_quote = matching(rf'{_PLAIN}*"(?!\s*[,:}}\]])[^\\\x00-\x1f]*\Z', quotes)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from formwork.grammar.constraints import Tool, ToolCalls
+from formwork.grammar.constraints import JsonSchema, Tool, ToolCalls
 from formwork.grammar.protocols import Intervention
 from tests.engine.values.writing import DATE, NUMBER, STATUS, TEXT, write
 from tests.grammar.walks import meaning, record
@@ -38,6 +38,9 @@ QUOTE = TEXT | {"x-quote": True}
         (INTEGER, '"1,459"', 1459),
         (DECIMAL, '"$1,250.50"', "1250.50"),
         (DECIMAL, '"1,250.50"', "1250.50"),
+        (DECIMAL, "1250.50", "1250.50"),
+        (DECIMAL, "-1.250", "-1.250"),
+        (DECIMAL, "1,250.50", "1250.50"),
         (STATUS, '"In Progress"', "in_progress"),
         ({"enum": ["a+", "b+", "b-"]}, '"B-"', "b-"),
     ],
@@ -217,6 +220,19 @@ def test_a_needless_escape_is_only_a_spelling(reply_to, schema, value):
     tries = json.dumps(value), '"Koblenz"', json.dumps(value, ensure_ascii=False)
     reply = reply_to(schema, *tries, source="Koblenz or Köln?")
     assert (reply.value, reply.interventions) == (value, ())
+
+
+@pytest.mark.parametrize("spaces", range(12))
+def test_a_value_is_rewritten_after_all_the_whitespace_that_is_allowed(compiler, vocabulary, spaces):
+    tries = ['{"a":' + " " * count + '"$1,250.50"}' for count in range(spaces, -1, -1)]
+    reply = write(compiler, vocabulary, record(a=DECIMAL), meaning(vocabulary, *tries))
+    assert json.loads(reply.text) == {"a": "1250.50"}
+
+
+def test_a_space_before_a_rewritten_value_stays_out_of_a_compact_layout(compiler, vocabulary):
+    constraint = JsonSchema(json.dumps(record(a=NUMBER)), whitespace="compact")
+    reply = write(compiler, vocabulary, constraint, meaning(vocabulary, '{"a": $1,250.50}'))
+    assert (reply.text, reply.interventions[0].kind) == ('{"a":1250.50}', "rewritten")
 
 
 def test_an_argument_of_a_call_is_rewritten(compiler, vocabulary):
