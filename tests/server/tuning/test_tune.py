@@ -1,7 +1,6 @@
 import csv
 import json
 import random
-import shutil
 from pathlib import Path
 
 import pytest
@@ -41,6 +40,15 @@ ROWS = [
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def on_one_thread():
+    """torch's threads wait for each other by spinning, which takes minutes beside another test process."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +183,7 @@ def test_the_loop_on_a_trained_model_and_peft_writes_what_the_server_does(monkey
     assert result.exit_code == 0 and "too few to certify" in result.stdout
     assert Path("made/report.html").read_text().count("<img") == 4
 
-    folder = shutil.move("made", "moved")
+    folder = str(Path("made").rename("moved").resolve())
     Path("in.csv").write_text("text\nPie in Rome\n")
     assert command("extract", "in.csv", f"--tuned={folder}", "-o", "out.csv").exit_code == 0
     (row,) = csv.DictReader(Path("out.csv").read_text().splitlines())
