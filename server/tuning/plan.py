@@ -26,7 +26,7 @@ _RUNGS_TO_DOUBLE = 6
 """A number of steps that time limits is rounded down to a rung, so that noise seldom changes it."""
 _CHECKING_SECONDS = 25
 """For starting an engine and writing the report."""
-_CHECKING_COST = 0.6
+_CHECKING_COST = 0.3
 """Of reading a token with the engine, as a share of training on it."""
 _SLACK = 0.95
 

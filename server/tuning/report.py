@@ -11,6 +11,8 @@ from formwork.server.extraction.scoring import Counts
 
 PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 _LISTED = 5
+_MOST_GROWTH = 4
+"""The advice is for at most so many times the minutes, since the first steps teach the most."""
 
 
 class Comparison(BaseModel):
@@ -130,7 +132,7 @@ class Report(BaseModel):
         seen, held_out = self.seen.f1 or 0, total(self.fields)
         gap = f"F1 is {seen:.2f} on rows that it trained on, and {self.f1:.2f} on others"
         if self.steps < self.wanted_steps and not self.uses_head:
-            more = self.allowed_minutes * self.wanted_steps / max(self.steps, 1)
+            more = self.allowed_minutes * min(self.wanted_steps / max(self.steps, 1), _MOST_GROWTH)
             steps = f"there was time for {self.steps} of {self.wanted_steps} steps"
             yield f"More time is likely to help: {steps}. Try --minutes {math.ceil(more)}."
         if seen - self.f1 > _noise(self.seen, held_out) / 2:
