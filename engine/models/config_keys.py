@@ -30,7 +30,7 @@ NOT_THE_FORWARD_PASS = re.compile(
 NOTES = re.compile(
     r"\w+_(token_ids?|token_index|version|path)|(unsloth|tokenizer|base_model|keys_to_ignore)\w*"
     r"|(model_)?name|organization|license|description|auto_map|custom_pipelines|transformers\.js_config"
-    r"|is_llama_config|task_specific_params|finetuning_task|num_logits_to_keep|output_past|padding_side"
+    r"|is_\w+_config|task_specific_params|finetuning_task|num_logits_to_keep|output_past|padding_side"
     r"|pretraining_tp|[et]p_size|(model_max|max_seq|max_sequence|seq)_len(gth)?"
 )
 """The keys in which tools leave notes."""
