@@ -33,6 +33,7 @@ MAX_RESTS = 32
 
 _HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.IGNORECASE)
 _EARLY_HOUR = re.compile(rb'"(?:0[1-9]|1[0-2])(?::\d\d){0,2}')
+_LEADING_YEAR = re.compile(r"(?<![0-9])([0-9]{4})(?=[^-0-9] ?[0-9])")
 # Digits and their separators, with the word or sign that follows.
 _NUMBER = re.compile(r"[0-9]+(?:[,.'\u2019][0-9]+| [0-9]{3}(?![0-9]))*+(?:,-| ?[^\s0-9,.;:\"{}\[\]]{1,12})?")
 # More letters, another word, or a sign as in `C++` and `B-`.
@@ -87,6 +88,10 @@ class Places:
         return bool(_HALF_DAY.search(self._source))
 
     @cached_property
+    def _leading_years(self) -> set[bytes]:
+        return {year.encode() for year in _LEADING_YEAR.findall(self._source)}
+
+    @cached_property
     def _has_quotes(self) -> bool:
         return '"' in self._source
 
@@ -109,6 +114,8 @@ class Places:
         if shape or (is_listed and len(slot.listed) > 1):
             if shape:
                 doubt = shape.is_time and bool(_EARLY_HOUR.fullmatch(written)) and self._has_half_days
+                # A forced run would add the hyphen where the model is about to copy `2026/01/17`.
+                doubt |= written[1:] in self._leading_years
             else:
                 doubt = self._goes_on_otherwise(written, slot)
             return [

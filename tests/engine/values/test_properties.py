@@ -154,6 +154,7 @@ def test_a_rewritten_number_is_the_model_s_by_another_parser(compiler, vocabular
 @settings(max_examples=80)
 @given(text=days())
 @example(text="3 March 2026")
+@example(text="2063/01/17")
 def test_a_rewritten_date_is_the_model_s_by_another_parser(compiler, vocabulary, text):
     value, is_rewritten = rewrite(compiler, vocabulary, DATE, text)
     assert is_rewritten == bool(days_in(text))
