@@ -61,6 +61,8 @@ class Report(BaseModel):
     outcomes: list[Outcome]
     uncertified: str | None
     """Why no value is spared review, if none is."""
+    nulls_need_review: bool
+    """Nulls have a threshold of their own, and none was certified."""
     suspects: list[Suspect]
 
     @property
@@ -123,6 +125,8 @@ class Report(BaseModel):
                 f"{self.share_passing(self.precision):.0%} of the values need no review. With {1 - RISK:.0%} "
                 f"certainty, at least {self.precision:.0%} of those are right on new documents like these."
             )
+            if self.nulls_need_review:
+                yield "Every null is marked for review: the held-out rows certify no threshold for nulls."
         shares = (
             f"{self.share_passing(each):.0%} at {each}" for each in sorted({*PRECISIONS, self.precision})
         )

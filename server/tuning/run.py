@@ -145,6 +145,7 @@ class Run:
             precision=job.precision,
             outcomes=values.outcomes,
             uncertified=None if is_certified else why_uncertified(values.outcomes, job.precision),
+            nulls_need_review=bool(nulls.outcomes) and nulls.calibration.threshold is None,
             suspects=suspects(rows, records, manifest),
         )
 
