@@ -56,7 +56,7 @@ class EngineSettings(BaseSettings, EngineOptions):
 
     @field_validator("ignore_config_key", mode="before")
     @classmethod
-    def _list_keys(cls, value: Any) -> Any:
+    def _list_config_keys(cls, value: Any) -> Any:
         return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("lora", mode="before")

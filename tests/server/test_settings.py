@@ -119,3 +119,9 @@ def test_the_command_line_and_the_app_load_no_heavy_library():
     code = "import sys, formwork.server.cli.main, formwork.server.http.app\n"
     code += "print({'torch', 'transformers', 'ray'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("kind", [EngineSettings, Settings])
+def test_config_keys_in_a_variable_are_split_at_commas(kind, monkeypatch):
+    monkeypatch.setenv("FORMWORK_IGNORE_CONFIG_KEY", "a, b")
+    assert kind().ignore_config_key == ["a", "b"]
