@@ -80,14 +80,6 @@ def _new_regex(rng: random.Random) -> Case:
     return _too_short("new regex", {"regex": f"{word(rng)}[0-9]{{4}}"})
 
 
-def _new_enums(rng: random.Random) -> Case:
-    """A greedy reply compares an enum's whole values."""
-    enums = [{"enum": rng.sample(string.ascii_letters, 3)} for _ in range(4)]
-    schema = {"type": "array", "prefixItems": enums, "minItems": len(enums), "items": False}
-    body = {"prompt": "a", "structured_outputs": {"json": schema, "whitespace": "compact"}, "temperature": 0}
-    return Case("new enums", COMPLETIONS, body | {"max_tokens": 40}, conforms(schema))
-
-
 def _new_rules(rng: random.Random) -> Case:
     """xgrammar keeps a mask for each state of a rule."""
     banned = ["".join(rng.sample(string.ascii_lowercase[1:], 8)) for _ in range(8)]
@@ -138,7 +130,6 @@ FILLERS = (
     Filler(("History.key_gaps", "History.start_marks"), _tenant, 32),
     Filler(("History.counts",), _new_text, 16),
     Filler(("retokenizer._split", "retokenizer._encode_after"), _new_options, 8),
-    Filler(("search._sorted",), _new_enums, 8),
     Filler(("Compiler._cache", "patterns.shortest_match"), _new_regex, 16),
     Filler(("patterns.translate",), _new_patterns, 4),
     Filler(("scalars.backend_verdict",), _new_bounds, 4),

@@ -1,7 +1,5 @@
 """The part of a sequence that can be rewound: its generated tokens and their place in the constraint."""
 
-from collections.abc import Sequence
-
 from formwork.engine.errors import InvalidRequest
 from formwork.engine.events import Token
 from formwork.engine.request import Request, SamplingParams
@@ -103,12 +101,12 @@ class ConstraintState:
             self._append(pick.token)
         return token
 
-    def review(self) -> Sequence[Pick] | None:
-        """After `take`. Not None if a policy has taken tokens back: these come next."""
-        if self._driver is None or (picks := self._driver.review()) is None:
-            return None
+    def review(self) -> bool:
+        """After `take`. True if a policy has taken tokens back."""
+        if self._driver is None or not self._driver.review():
+            return False
         self._drop_tokens(self._driver_start + self._driver.position)
-        return picks
+        return True
 
     def truncate(self, length: int) -> None:
         if length >= len(self.tokens):

@@ -211,21 +211,13 @@ class Sequence:
             self._append(Pick(self.pending_forced.popleft(), "forced", None))
 
     def _append(self, pick: Pick) -> None:
-        state = self.state
-        if not self._accept(pick):
-            self._recover(pick.token)
-        elif (retaken := state.review()) is not None:
-            self._cut()
-            for other in retaken:
-                if state.ended or not self._accept(other):
-                    break
-
-    def _accept(self, pick: Pick) -> bool:
         if (token := self.state.take(pick)) is None:
-            return False
+            self._recover(pick.token)
+            return
         self.tokens.append(pick.token)
         self._unsettled.append(token)
-        return True
+        if self.state.review():
+            self._cut()
 
     def _recover(self, refused: int | None) -> None:
         self.state.recover(refused)

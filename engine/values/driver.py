@@ -16,7 +16,6 @@ from formwork.engine.values.policy import (
     Relaxation,
     Replace,
     Reply,
-    Retake,
     Step,
 )
 from formwork.engine.values.scores import Scores
@@ -164,25 +163,19 @@ class Driver:
         self._reply.steps.append(Step(pick, value, token))
         return token
 
-    def review(self) -> Sequence[Pick] | None:
-        """Let the policies see the last token. Not None if the reply went back: these tokens come next."""
+    def review(self) -> bool:
+        """Let the policies see the last token. True if the reply went back."""
         detours = self._reply.detours
         if (cursor := self._cursor()) is None or (detours and not detours[-1].is_over):
-            return None
+            return False
         for policy in [detours[-1].relaxation.policy] if detours else self._policies:
             match policy.review(cursor):
-                case None:
-                    continue
                 case Redact() as redaction:
                     self._ledger.note_redaction(redaction)
                 case Replace() as replacement:
                     self._replace(self._in_layout(replacement, cursor))
-                    return ()
-                case Retake(position, picks, key):
-                    self._revised.add(key)
-                    self._go_back(position)
-                    return picks
-        return None
+                    return True
+        return False
 
     def recover(self, refused: int | None) -> None:
         """Go back to where another choice can be made, after a refused token or a dead end (None)."""

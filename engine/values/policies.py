@@ -9,18 +9,11 @@ from formwork.engine.values.policy import ValuePolicy
 from formwork.engine.values.rewriting.backslashes import CopiedBackslashes
 from formwork.engine.values.rewriting.rewriter import Rewriting
 from formwork.engine.values.rewriting.tokens import free_tokens
-from formwork.engine.values.search import WholeValueSearch
 from formwork.grammar.constraints import JsonSchema, ToolCalls
 from formwork.grammar.readings.locales import known_words
 from formwork.grammar.vocabulary import Vocabulary
 
-POLICIES: tuple[type[ValuePolicy], ...] = (
-    Rewriting,
-    CopiedBackslashes,
-    LoopEnding,
-    WholeValueSearch,
-    Nulling,
-)
+POLICIES: tuple[type[ValuePolicy], ...] = (Rewriting, CopiedBackslashes, LoopEnding, Nulling)
 """After each token, the first that asks for a revision gets it."""
 
 _preparing = Lock()

@@ -124,14 +124,6 @@ class Slip(NamedTuple):
     """What the model had at the replacement's start. None where that was the same characters."""
 
 
-class Retake(NamedTuple):
-    """Go back to `position`, and take these tokens."""
-
-    position: int
-    picks: Sequence[Pick]
-    key: Hashable
-
-
 class Redact(NamedTuple):
     """Show the client `text` in place of the bytes from `start` to `end`. The model's context keeps them."""
 
@@ -141,7 +133,7 @@ class Redact(NamedTuple):
     intervention: Intervention
 
 
-Revision = Replace | Retake | Redact
+Revision = Replace | Redact
 
 
 class ValuePolicy:
@@ -173,8 +165,3 @@ class ValuePolicy:
     def review(self, cursor: JsonCursor) -> Revision | None:
         """The reply has taken `reply.steps[-1]`. A detour that is over must be replaced."""
         return None
-
-
-def text_after(value: Value, piece: bytes) -> bytes:
-    """The value's JSON text with one more token, which may run past its end."""
-    return value.written + piece if value.written else piece.lstrip()

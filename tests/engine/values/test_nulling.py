@@ -20,7 +20,7 @@ def test_a_quote_is_nulled_whole_when_its_closing_token_is_taken_back(compiler, 
     def write(ids):
         for token in ids:
             tokens.append(state.take(Pick(token, "sampled", overruled)))
-            assert state.review() is None
+            assert not state.review()
             sent.extend(each.piece for each in tokens[len(sent) : state.settle()])
 
     write(encode(vocabulary, '{"city": "table"'))

@@ -56,7 +56,7 @@ def write(compiler, vocabulary, schema, choose, max_tokens=900, **fields):
                 if token is None or not state.take(Pick(token, "sampled", None)):
                     state.recover(token)
                     break
-                if state.review() is not None or state.ended:
+                if state.review() or state.ended:
                     break
             assert state.tokens[: len(streamed)] == streamed, "settled tokens were taken back"
             streamed = state.tokens[: max(state.settle(), len(streamed))]

@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -23,23 +22,10 @@ async def replies(beliefs, *requests):
     return results
 
 
-def intents(chances):
-    return {json.dumps({"intent": name, "n": 1}): chance for name, chance in chances.items()}
-
-
-@pytest.mark.parametrize(
-    ("chances", "best"), [(INTENTS, "refund"), (INTENTS | {"card late": 0.35, "other": 0.32}, "card late")]
-)
-async def test_greedy_decoding_gives_the_likeliest_whole_enum_value(chances, best):
-    results = await replies(intents(chances), *(ask(constraint=INTENT, **fields) for fields in FEATURES))
-    assert [json.loads(result.text)["intent"] for result in results] == [best] * len(FEATURES)
-    assert all(token.logprobs for token in results[2].tokens)
-
-
-async def test_sampling_draws_enum_values_as_the_model_believes_them():
-    (results,) = await replies(intents(INTENTS), ask(constraint=INTENT, temperature=1, seed=0, choices=40))
-    drawn = Counter(json.loads(result.text)["intent"].split()[0] for result in results)
-    assert drawn["card"] > drawn["refund"] > 0
+async def test_a_valid_enum_value_stays_though_another_is_likelier_as_a_whole():
+    beliefs = {json.dumps({"intent": name, "n": 1}): chance for name, chance in INTENTS.items()}
+    for result in await replies(beliefs, *(ask(constraint=INTENT, **fields) for fields in FEATURES)):
+        assert json.loads(result.text)["intent"].startswith("card")
 
 
 def places(*beliefs):
@@ -110,8 +96,3 @@ async def test_repairs_can_be_switched_off_and_are_counted(default, asked, repai
     assert json.loads(result.text)["status"] == ("in_progress" if repaired else "done")
     first_words = b"".join(first.piece for token in result.tokens for first in token.replaced)
     assert first_words == (b' "In Progress"}' if repaired else b"")
-
-
-async def test_without_repairs_greedy_decoding_takes_the_likeliest_first_token():
-    (result,) = await replies(intents(INTENTS), ask(constraint=INTENT, repair=False))
-    assert json.loads(result.text)["intent"].startswith("card")
