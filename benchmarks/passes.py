@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from benchmarks.launch import MODEL
 from formwork.engine.cpu.arena import Arena
-from formwork.engine.cpu.compiler import load_compiled
+from formwork.engine.cpu.threads import load_threaded
 from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Runner, Segment
@@ -95,7 +95,7 @@ def seconds(action: Callable[[], object], budget: float) -> list[float]:
 def measure_limits(before: Limits | None = None) -> Limits:
     """A shared machine's speed drifts, and a limit is the best that it did."""
     threads = torch.get_num_threads()
-    library = load_compiled([Path(__file__).with_name("limits.c")], [], ctypes.CDLL)
+    library = load_threaded([Path(__file__).with_name("limits.c")], [], ctypes.CDLL)
     library.multiply_registers.restype = ctypes.c_double
     products = {}
     for bits in PRODUCT_BITS:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
@@ -16,15 +17,15 @@ from formwork.engine.folders import cache_folder
 T = TypeVar("T")
 
 KERNELS = Path(__file__).with_name("kernels")
+# On Arm, clang before 15 refuses -march=native, and Apple's may too.
+NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
 # Only the multiply-adds that the source names are fused, so that every tile size rounds alike.
-FLAGS = ["-O3", "-march=native", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC", f"-I{KERNELS}"]
+# -fopenmp-simd honours `omp simd`, and needs no OpenMP library.
+FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fPIC", f"-I{KERNELS}"]
 
 
 def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[[str], T]) -> T:
-    """Links the sources into a shared library, and calls `load` with its path.
-
-    Import torch first: the library then binds to torch's OpenMP, and shares its threads.
-    """
+    """Links the sources into a shared library, and calls `load` with its path."""
     command = _command()
     try:
         return load(str(_link(command, sources, flags, cache_folder())))
@@ -43,7 +44,7 @@ def describe_target() -> bytes:
 
 
 def _command() -> list[str]:
-    return [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+    return [*shlex.split(os.environ.get("CC") or "cc"), NATIVE, *FLAGS]
 
 
 def _link(command: list[str], sources: Sequence[Path], flags: Sequence[str], cache: Path) -> Path:

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 from cffi import FFI
 from torch import Tensor
 
-from formwork.engine.cpu.compiler import KERNELS, load_compiled
+from formwork.engine.cpu.compiler import KERNELS
+from formwork.engine.cpu.threads import load_threaded
 
 HEADERS = ("linear_api.h", "model.h", "batch.h", "decoder_api.h")
 UNITS = ("decoder.c", "linear.c")
@@ -20,7 +21,7 @@ ffi.cdef("\n".join((KERNELS / header).read_text() for header in HEADERS))
 def load_kernels(float32_cache: bool = False) -> Any:
     """The headers' functions and constants, as attributes. A call releases the GIL."""
     flags = ["-DFLOAT32_CACHE"] if float32_cache else []
-    return load_compiled([KERNELS / unit for unit in UNITS], flags, ffi.dlopen)
+    return load_threaded([KERNELS / unit for unit in UNITS], flags, ffi.dlopen)
 
 
 def address(tensor: Tensor) -> Any:

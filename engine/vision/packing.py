@@ -13,10 +13,11 @@ from transformers.activations import GELUTanh
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from formwork.engine.cpu.compiler import KERNELS, load_compiled
+from formwork.engine.cpu.compiler import KERNELS
 from formwork.engine.cpu.library import address
 from formwork.engine.cpu.packed.packer import Packer
 from formwork.engine.cpu.packed.readers import GRAIN
+from formwork.engine.cpu.threads import load_threaded
 
 ATTENTION = "formwork_vision"
 SOURCES = (Path(__file__).with_name("kernels.c"), KERNELS / "linear.c")
@@ -34,7 +35,7 @@ void attend_all(const void *, const void *, const void *, void *, int, int, int,
 
 @cache
 def _kernels() -> Any:
-    return load_compiled(SOURCES, [], ffi.dlopen)
+    return load_threaded(SOURCES, [], ffi.dlopen)
 
 
 class _PackedLinear(nn.Module):

@@ -62,19 +62,29 @@ static void run_sublayer(Pass *pass, const Sublayer *sublayer, int is_last_state
     if (is_last_stateful) keep_logit_rows(pass);
 }
 
+typedef struct {
+    const Model *model;
+    const Workspace *work;
+    const Batch *batch;
+    float *hidden;
+} ForwardCall;
+
+static void run_forward(Member member, void *arguments) {
+    const ForwardCall *call = arguments;
+    const Model *model = call->model;
+    const Workspace *work = call->work;
+    Pass pass = {member, model, work, call->batch, call->batch->all};
+    embed(&pass);
+    if (model->layer_inputs) mix_layer_inputs(&pass, model->layer_inputs);
+    for (int index = 0; index < model->sublayer_count && pass.live.count; index++)
+        run_sublayer(&pass, model->sublayers + index, index == model->last_stateful);
+    EACH_ROW(&pass, place)
+        normalize(&pass, line(work->residual, place, model->width), model->final_norm, model->width,
+                  line(call->hidden, place, model->width));
+}
+
 void forward(const Model *model, const Workspace *work, const Batch *batch, float *hidden) {
-    Team team = {0};
-#pragma omp parallel num_threads(work->threads)
-    {
-        Pass pass = {join(&team), model, work, batch, batch->all};
-        embed(&pass);
-        if (model->layer_inputs) mix_layer_inputs(&pass, model->layer_inputs);
-        for (int index = 0; index < model->sublayer_count && pass.live.count; index++)
-            run_sublayer(&pass, model->sublayers + index, index == model->last_stateful);
-        EACH_ROW(&pass, place)
-            normalize(&pass, line(work->residual, place, model->width), model->final_norm, model->width,
-                      line(hidden, place, model->width));
-    }
+    run_team(work->threads, run_forward, &(ForwardCall){model, work, batch, hidden});
 }
 
 static int allows_panel(const uint32_t *mask, int panel) {
@@ -96,23 +106,34 @@ static void write_logits(const Pass *pass, const Product *head, int panel, const
     }
 }
 
-void head(const Model *model, const Workspace *work, float *hidden, int count, const uint32_t *masks,
-          int mask_words, const int32_t *mask_rows, float *logits) {
-    Team team = {0};
-#pragma omp parallel num_threads(work->threads)
-    {
-        Pass pass = {join(&team), model, work};
-        Product product = {model->head, logits};
-        encode(&pass, &product, 1, hidden, count, NULL);
-        EACH_TASK(&pass, panel, model->head->matrix.panels) {
-            for (int row = 0; row < count;) {
-                int32_t rows[ROW_BLOCK], wanted = 0;
-                for (; row < count && wanted < ROW_BLOCK; row++)
-                    if (mask_rows[row] < 0 ||
-                        allows_panel(masks + (size_t)mask_rows[row] * mask_words, panel))
-                        rows[wanted++] = row;
-                if (wanted) write_logits(&pass, &product, panel, rows, wanted);
-            }
+typedef struct {
+    const Model *model;
+    const Workspace *work;
+    float *hidden, *logits;
+    const uint32_t *masks;
+    const int32_t *mask_rows;
+    int count, mask_words;
+} HeadCall;
+
+static void run_head(Member member, void *arguments) {
+    const HeadCall call = *(HeadCall *)arguments;
+    Pass pass = {member, call.model, call.work};
+    Product product = {call.model->head, call.logits};
+    encode(&pass, &product, 1, call.hidden, call.count, NULL);
+    EACH_TASK(&pass, panel, call.model->head->matrix.panels) {
+        for (int row = 0; row < call.count;) {
+            int32_t rows[ROW_BLOCK], wanted = 0;
+            for (; row < call.count && wanted < ROW_BLOCK; row++)
+                if (call.mask_rows[row] < 0 ||
+                    allows_panel(call.masks + (size_t)call.mask_rows[row] * call.mask_words, panel))
+                    rows[wanted++] = row;
+            if (wanted) write_logits(&pass, &product, panel, rows, wanted);
         }
     }
+}
+
+void head(const Model *model, const Workspace *work, float *hidden, int count, const uint32_t *masks,
+          int mask_words, const int32_t *mask_rows, float *logits) {
+    HeadCall call = {model, work, hidden, logits, masks, mask_rows, count, mask_words};
+    run_team(work->threads, run_head, &call);
 }

@@ -1,12 +1,10 @@
-// Shares a series of loops among threads. OpenMP supplies the threads, but its barriers are not used:
-// they wait for every thread, even one that has lost its core to the event loop, and they sleep in the
-// kernel once a process has more pool threads than cores.
+// Shares a series of loops among threads. There are no barriers, which would wait for every thread, even
+// one that has lost its core to the event loop.
 //
 // A loop ends when its tasks are done, whoever did them, and a late thread skips the loops it missed.
 // So a loop's task count must be known before the team starts.
 #pragma once
 
-#include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -33,9 +31,13 @@ typedef struct {
     int ranges_done, done;  // In this loop.
 } Member;
 
-INLINE Member join(Team *team) {
-    return (Member){.team = team, .thread = omp_get_thread_num(), .threads = omp_get_num_threads()};
-}
+// Calls `job` once on each of up to `threads` threads, and returns when all calls have.
+typedef void Job(Member member, void *arguments);
+void run_team(int threads, Job *job, void *arguments);
+
+// Where the threads come from. The host program sets it, to a function like OpenMP's `GOMP_parallel`.
+typedef void StartThreads(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+extern StartThreads *start_threads;
 
 static void finish_loop(Member *member, int tasks) {
     _Atomic int64_t *finished = &member->team->finished.value;
@@ -62,3 +64,17 @@ static int next_task(Member *member, int tasks) {
 }
 
 #define SHARED_FOR(member, task, tasks) for (int task; (task = next_task(member, tasks)) >= 0;)
+
+// The items from `first` up to `end`.
+typedef struct {
+    int first, end;
+} ItemRange;
+
+// The member's next `size` items, or fewer at the end. It is empty once all `items` are done.
+INLINE ItemRange next_chunk(Member *member, int items, int size) {
+    int task = next_task(member, (items + size - 1) / size);
+    return task < 0 ? (ItemRange){0, 0} : (ItemRange){task * size, MIN(items, (task + 1) * size)};
+}
+
+#define SHARED_CHUNKS(member, chunk, items, size) \
+    for (ItemRange chunk; (chunk = next_chunk(member, items, size)).end;)
