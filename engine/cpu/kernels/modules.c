@@ -1,4 +1,4 @@
-// A vision tower's linear maps and attention, from the parts of the fused CPU layers.
+// Products and attention for modules.py, from the parts of the fused CPU layers.
 
 #include "softmax.h"
 
