@@ -23,8 +23,8 @@ from benchmarks.in_process import service_for
 from formwork.engine.events import Finish
 from formwork.engine.options import DEFAULT_MODEL
 from formwork.grammar.readings.numbers import read_number
+from formwork.server.api.decisions.answers import Decision, OptionLogprobs, option_probabilities
 from formwork.server.api.decisions.body import DecisionBody
-from formwork.server.api.decisions.scoring import Decision, OptionLogprobs, option_probabilities
 from formwork.server.bench.workload import Case, load_workload
 from formwork.server.service import Service
 from formwork.server.submission import Submission

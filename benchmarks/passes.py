@@ -24,7 +24,7 @@ from formwork.engine.loading import build_runner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Runner, Segment
 from formwork.engine.weights.checkpoint import open_checkpoint
-from formwork.engine.weights.stock import streamed_model
+from formwork.engine.weights.modules import streamed_model
 
 
 class Variant(NamedTuple):

@@ -46,7 +46,7 @@ from formwork.engine.sampling.warm_up import warm_up
 from formwork.engine.vision.encoder import ImageEncoder, open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
 from formwork.engine.weights.lora import Adapter, load_adapters
-from formwork.engine.weights.stock import streamed_model
+from formwork.engine.weights.modules import streamed_model
 from formwork.grammar.vocabulary import Vocabulary
 
 Progress = Callable[[str], None]
@@ -176,7 +176,7 @@ def _choose_runner(
         refuse(config, f"{options.quantize} needs the fused layers, which --no-fused turns off")
     adapters = load_adapters(options, checkpoint)
     if options.tensor_parallel == 1:
-        return _build_on_stock_layers(checkpoint, skeleton, adapters, options, device)
+        return _build_from_modules(checkpoint, skeleton, adapters, options, device)
     shard = ShardedCheckpoint(checkpoint, Rank(0, options.tensor_parallel))
     progress(f"Starting {options.tensor_parallel} tensor-parallel ranks")
     return start_ranks(
@@ -193,7 +193,7 @@ def build_shard_runner(
     options = options.model_copy(update={"device": str(group.device)})
     adapters = [shard.shard_adapter(adapter) for adapter in adapters]
     join = partial(join_ranks, shard, group)
-    return _build_on_stock_layers(shard, shard.skeleton, adapters, options, group.device, join)
+    return _build_from_modules(shard, shard.skeleton, adapters, options, group.device, join)
 
 
 def _build_follower(options: EngineOptions, group: Group) -> Runner:
@@ -204,7 +204,7 @@ def _build_follower(options: EngineOptions, group: Group) -> Runner:
     return build_shard_runner(shard, load_adapters(options, checkpoint), options, group)
 
 
-def _build_on_stock_layers(
+def _build_from_modules(
     checkpoint: Checkpoint,
     skeleton: PreTrainedModel,
     adapters: list[Adapter],

@@ -88,7 +88,7 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class AheadRunner(Protocol):
+class OverlapRunner(Protocol):
     """Its passes queue on a device, so one can be launched before the last one's tokens are read."""
 
     def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:

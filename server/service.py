@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 from formwork.engine.events import Finish
 from formwork.engine.request import Request
 from formwork.server.api.anthropic.translator import MessagesTranslator
+from formwork.server.api.decisions.answers import Decision
 from formwork.server.api.decisions.body import DecisionBody
-from formwork.server.api.decisions.scoring import Decision
 from formwork.server.api.openai.chat import ChatTranslator
 from formwork.server.api.openai.completions import CompletionTranslator
 from formwork.server.api.openai.responses.translator import ResponseTranslator

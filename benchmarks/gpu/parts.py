@@ -17,7 +17,7 @@ from benchmarks.gpu.timing import bytes_a_second
 from benchmarks.gpu.workload import CARD, Plan, RandomCheckpoint, Subject, largest_that_fits
 from formwork.engine.loading import load_engine
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 
 REFERENCE = "bf16"
 """The part with which the others are compared."""

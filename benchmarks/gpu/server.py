@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu.figures import Figure, Report
 from benchmarks.gpu.workload import CARD, Plan, invented_tokenizer, largest_that_fits, random_prompts
 from benchmarks.launch import Launched, free_port, running
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 
 FORMWORK = [sys.executable, "-m", "formwork"]
 

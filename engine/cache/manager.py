@@ -17,7 +17,7 @@ class Allocation:
 
     hashes: BlockHashes
     branch_points: set[int]
-    """Where other prompts may leave this one, as counts of blocks. Recurrent state is checkpointed there."""
+    """Where other prompts may leave this one, as counts of blocks. Recurrent state gets a snapshot there."""
     num_computed: int = 0
     tables: list[BlockTable] = field(default_factory=list)
     """Full attention's, then one for each window. Empty while the sequence holds nothing."""
@@ -109,12 +109,12 @@ class CacheManager:
         """
         if not self._recurrent or not allocation.state:
             return None
-        checkpoints = {
+        snapshots = {
             count * self.block_size: hashes[count - 1]
             for count in allocation.branch_points
             if allocation.state.position // self.block_size < count <= len(hashes)
         }
-        return self._recurrent.plan(allocation.state, stable, end, checkpoints)
+        return self._recurrent.plan(allocation.state, stable, end, snapshots)
 
     def commit(self, allocation: Allocation, num_tokens: int) -> None:
         """Records that a pass has computed `num_tokens` more of a sequence's tokens."""

@@ -1,4 +1,4 @@
-"""The cache of recurrent layers: each running sequence's state, and checkpoints that prompts start from."""
+"""The cache of recurrent layers: each running sequence's state, and snapshots that prompts start from."""
 
 from dataclasses import dataclass, field
 
@@ -15,20 +15,20 @@ class RecurrentState:
     position: int
     """How many tokens its state stands for. The ring has the inputs of the computed tokens after them."""
     source: int | None
-    """Where that state is: in `slot`, or before the first pass in a checkpoint, or nowhere."""
-    checkpoints: list[tuple[int, bytes]] = field(default_factory=list)
+    """Where that state is: in `slot`, or before the first pass in a snapshot, or nowhere."""
+    snapshots: list[tuple[int, bytes]] = field(default_factory=list)
     """The slots that the pass in flight fills, each with its hash."""
 
     @property
     def held(self) -> list[int]:
         borrowed = [] if self.source in (None, self.slot) else [self.source]
-        return [self.slot, *borrowed, *(slot for slot, _ in self.checkpoints)]
+        return [self.slot, *borrowed, *(slot for slot, _ in self.snapshots)]
 
 
 class RecurrentCache:
     """Hands out the slots and rings that hold the recurrent layers' states.
 
-    A checkpoint is a slot that is shared under the hash of the block at whose end it was taken.
+    A snapshot is a slot that is shared under the hash of the block at whose end it was taken.
     """
 
     def __init__(self, spec: RecurrentSpec) -> None:
@@ -40,32 +40,32 @@ class RecurrentCache:
 
     @property
     def has_room(self) -> bool:
-        # Starting from an idle checkpoint takes a free slot too.
+        # Starting from an idle snapshot takes a free slot too.
         return bool(self._rings) and self.pool.num_free >= 2
 
-    def adopt(self, checkpoint: bytes | None, position: int) -> RecurrentState:
-        source = None if checkpoint is None else self.pool.acquire(checkpoint)
+    def adopt(self, snapshot: bytes | None, position: int) -> RecurrentState:
+        source = None if snapshot is None else self.pool.acquire(snapshot)
         return RecurrentState(self.pool.allocate(), self._rings.pop(), position, source)
 
-    def plan(self, state: RecurrentState, stable: int, end: int, checkpoints: dict[int, bytes]) -> StatePlan:
+    def plan(self, state: RecurrentState, stable: int, end: int, snapshots: dict[int, bytes]) -> StatePlan:
         """Plans a pass over the known tokens up to `end`. No rollback is expected behind `stable`."""
         keep = max(state.position, min(stable, end), end - self.max_replay)
         saves = [] if (state.source, state.position) == (state.slot, keep) else [(keep, state.slot)]
-        for position, block_hash in checkpoints.items():
+        for position, block_hash in snapshots.items():
             if block_hash not in self.pool and self.pool.num_free:
-                state.checkpoints.append((self.pool.allocate(), block_hash))
-                saves.append((position, state.checkpoints[-1][0]))
+                state.snapshots.append((self.pool.allocate(), block_hash))
+                saves.append((position, state.snapshots[-1][0]))
         plan = StatePlan(state.source, state.position, tuple(sorted(saves)), state.ring, keep)
         state.position = keep
         return plan
 
     def commit(self, state: RecurrentState) -> None:
         """Updates a sequence's recurrent state once the planned pass has run."""
-        for slot, block_hash in state.checkpoints:
+        for slot, block_hash in state.snapshots:
             self.pool.share(slot, block_hash)
         for slot in state.held[1:]:
             self.pool.free(slot)
-        state.source, state.checkpoints = state.slot, []
+        state.source, state.snapshots = state.slot, []
 
     def free(self, state: RecurrentState) -> None:
         for slot in state.held:

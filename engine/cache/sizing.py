@@ -11,7 +11,7 @@ from formwork.engine.options import EngineOptions
 
 RING_TOKENS = 48
 """Bounds a draft's length on a recurrent model."""
-MIN_CHECKPOINTS = 8
+MIN_SNAPSHOTS = 8
 WINDOW_ROLLBACK_TOKENS = 64
 """How far behind a window its blocks are kept, while a value check may yet take tokens back."""
 WINDOW_PREFIX_TOKENS = 8192
@@ -77,7 +77,7 @@ def size_caches(
 
 def _size_recurrent(costs: CacheCosts, max_running: int, spare_bytes: int) -> RecurrentSpec:
     for running in range(max_running, 0, -1):
-        spec = RecurrentSpec(running + max(MIN_CHECKPOINTS, running // 2), running, RING_TOKENS)
+        spec = RecurrentSpec(running + max(MIN_SNAPSHOTS, running // 2), running, RING_TOKENS)
         if _recurrent_bytes(spec, costs) <= spare_bytes:
             break
     return spec

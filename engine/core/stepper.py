@@ -15,7 +15,7 @@ from formwork.engine.core.masks import MaskFiller, masks_for_head
 from formwork.engine.core.scheduled import LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget, Scheduler
 from formwork.engine.errors import EngineError
-from formwork.engine.protocols import AheadRunner, Masks, Runner, Sample, Sampler
+from formwork.engine.protocols import Masks, OverlapRunner, Runner, Sample, Sampler
 from formwork.engine.stats import Totals
 
 MIN_STEP_TOKENS = 16
@@ -68,7 +68,7 @@ class Stepper:
         totals: Totals,
     ) -> None:
         self._runner = runner
-        self._ahead_runner = runner if isinstance(runner, AheadRunner) else None
+        self._ahead_runner = runner if isinstance(runner, OverlapRunner) else None
         self._sampler = sampler
         self._scheduler = scheduler
         self._speculator = speculator

@@ -10,7 +10,7 @@ from formwork.engine.families import check_described, describe
 from formwork.engine.models.parity import TOLERANCES, Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.stock import streamed_model
+from formwork.engine.weights.modules import streamed_model
 
 QUANTIZED_TOLERANCE = 0.2
 """Products below 16 bits round their inputs too. Unrelated logits are off by 1.4 of their spread."""

@@ -19,7 +19,7 @@ from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Runner
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 
 logger = logging.getLogger(__name__)
 

@@ -34,8 +34,8 @@ class Convolution:
     bias: Tensor | None
 
     @classmethod
-    def of(cls, stock: nn.Conv1d) -> Self:
-        return cls(stock.weight[:, 0].T.float().contiguous(), stock.bias)
+    def of(cls, module: nn.Conv1d) -> Self:
+        return cls(module.weight[:, 0].T.float().contiguous(), module.bias)
 
     @property
     def window(self) -> int:

@@ -56,16 +56,16 @@ class _PackedLinear(nn.Module):
 class _PackedExperts(nn.Module):
     """Stands in for any module that transformers' `use_experts_implementation` has marked."""
 
-    def __init__(self, stock: Any, pack: Pack) -> None:
+    def __init__(self, module: Any, pack: Pack) -> None:
         super().__init__()
 
         def packed(name: str) -> list[_PackedLinear]:
-            weight = getattr(stock, name)
-            biases = getattr(stock, f"{name}_bias") if stock.has_bias else [None] * len(weight)
+            weight = getattr(module, name)
+            biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weight)
             return [_PackedLinear(weight.matrix(expert), bias, pack) for expert, bias in enumerate(biases)]
 
-        self._ups, self._downs = packed("gate_up_proj" if stock.has_gate else "up_proj"), packed("down_proj")
-        self._activate = stock._apply_gate if stock.has_gate else stock.act_fn
+        self._ups, self._downs = packed("gate_up_proj" if module.has_gate else "up_proj"), packed("down_proj")
+        self._activate = module._apply_gate if module.has_gate else module.act_fn
 
     def forward(self, states: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         chosen, order = experts.flatten().sort(stable=True)

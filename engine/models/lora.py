@@ -49,14 +49,14 @@ def attach_adapters(model: PreTrainedModel, adapters: Sequence[Adapter]) -> None
         module.register_forward_hook(module.low_rank_update)
 
 
-def joined_update(maps: Sequence[Any]) -> LowRankUpdate | None:
+def joined_update(projections: Sequence[Any]) -> LowRankUpdate | None:
     """The LoRA update for projections whose outputs are computed side by side, without their hooks."""
-    updates = [getattr(each, "low_rank_update", None) for each in maps]
+    updates = [getattr(each, "low_rank_update", None) for each in projections]
     if not (present := [update for update in updates if update]):
         return None
     ups = [
         update.up if update else present[0].up.new_empty(each.weight.shape[0], 0)
-        for each, update in zip(maps, updates, strict=True)
+        for each, update in zip(projections, updates, strict=True)
     ]
     down, owners = torch.cat([each.down for each in present]), torch.cat([each.owners for each in present])
     return LowRankUpdate(down, torch.block_diag(*ups), owners)

@@ -16,7 +16,7 @@ from formwork.engine.errors import ModelRefused, first_line, summary
 from formwork.engine.models.device import running_on
 from formwork.engine.parallel.cuts import Rank
 from formwork.engine.parallel.group import Group
-from formwork.engine.protocols import AheadRunner, Runner, Segment
+from formwork.engine.protocols import OverlapRunner, Runner, Segment
 
 
 class Assignment(NamedTuple):
@@ -76,7 +76,7 @@ def _follow(leader: Connection) -> NoReturn:
         elif tensor is None:
             runner.forward(segments)
         else:
-            cast(AheadRunner, runner).forward_after(segments, tensor)
+            cast(OverlapRunner, runner).forward_after(segments, tensor)
 
 
 def _exit_with_leader() -> None:

@@ -19,7 +19,7 @@ from formwork.engine.parallel.cuts import Rank
 from formwork.engine.parallel.follower import Assignment, Call
 from formwork.engine.parallel.followers import Followers, RankFailed
 from formwork.engine.parallel.group import Group
-from formwork.engine.protocols import AheadRunner, Masks, Runner, RunnerInfo, Segment
+from formwork.engine.protocols import Masks, OverlapRunner, Runner, RunnerInfo, Segment
 
 Build = Callable[[Group], Runner]
 
@@ -62,7 +62,7 @@ def start_ranks(devices: Sequence[torch.device], build_own: Build, build_other: 
             if cause:
                 raise ModelRefused(cause) from error
             raise
-    kind = _ParallelAheadRunner if isinstance(own, AheadRunner) else ParallelRunner
+    kind = _ParallelOverlapRunner if isinstance(own, OverlapRunner) else ParallelRunner
     return kind(own, _common_info(infos), group, followers)
 
 
@@ -105,11 +105,11 @@ class ParallelRunner:
             raise RankFailed(reason) from error
 
 
-class _ParallelAheadRunner(ParallelRunner):
+class _ParallelOverlapRunner(ParallelRunner):
     def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
         with self._in_step():
             self._share(segments, sampled)
-            return cast(AheadRunner, self._own).forward_after(segments, sampled)
+            return cast(OverlapRunner, self._own).forward_after(segments, sampled)
 
 
 def _close(followers: Followers, own: Runner, group: Group) -> None:

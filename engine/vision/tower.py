@@ -14,7 +14,7 @@ from formwork.engine.models.memory import return_freed_memory
 from formwork.engine.options import EngineOptions
 from formwork.engine.vision.packing import pack_tower
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.stock import vision_model
+from formwork.engine.weights.modules import vision_model
 
 logger = logging.getLogger(__name__)
 

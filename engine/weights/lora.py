@@ -66,7 +66,7 @@ def _load_adapter(name: str, path: str, checkpoint: Checkpoint) -> Adapter:
         factors: dict[str, dict[str, Tensor]] = {}
         for key, read in list_tensors(_fetch(path, *WEIGHT_FILES)).items():
             if not (match := FACTOR.fullmatch(key)):
-                raise Unreadable(f"its tensor {key} is not the A or B of a linear map")
+                raise Unreadable(f"its tensor {key} is not the A or B of a projection")
             factors.setdefault(match[1], {})[match[2]] = read().float().clone()
         matrices = {}
         for module, pair in factors.items():
@@ -122,7 +122,7 @@ def _scale(config: dict[str, Any], module: str, rank: int) -> float:
 def _check_fit(weight: str, update: LoraMatrix, config: dict[str, Any], checkpoint: Checkpoint) -> None:
     shape = checkpoint.shapes.get(weight)
     if shape is None or not re.search(r"\.\d+\.", weight):
-        raise Unreadable(f"it adapts {weight}, which is no linear map in a layer of {checkpoint.name}")
+        raise Unreadable(f"it adapts {weight}, which is no projection in a layer of {checkpoint.name}")
     found = len(update.b), update.a.shape[1]
     if found != (shape[::-1] if config.get("fan_in_fan_out") else shape) or update.b.shape[1] != len(
         update.a

@@ -140,7 +140,7 @@ class ScriptedRunner:
         return torch.from_numpy(np.stack([self.script(context) for context in hidden]))
 
 
-class AheadRunner(ScriptedRunner):
+class OverlapRunner(ScriptedRunner):
     """One that takes placeholders, as a GPU's does."""
 
     placeholders = 0

@@ -131,7 +131,7 @@ async def test_a_recurrent_model_computes_a_shared_system_prompt_once(together):
     assert [result.usage.cached_tokens for result in results] == [0, 100, 100]
 
 
-async def test_a_recurrent_model_checkpoints_where_it_sees_prompts_branch():
+async def test_a_recurrent_model_takes_snapshots_where_it_sees_prompts_branch():
     async with scripted_engine(ScriptedRunner(says("Hi"), recurrent=RECURRENT)) as engine:
         results = [await generate(engine, ask("word " * 40 + f"{n} and some more")) for n in range(3)]
         forks = await generate(engine, ask("other " * 60, choices=3))

@@ -12,7 +12,7 @@ from formwork.engine.core.stepper import Overlap
 from formwork.engine.errors import Unavailable
 from formwork.engine.speculative.cost_model import CostModel, Savings
 from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, until
-from tests.engine.scripted import AheadRunner, babbles, generate, says, scripted_engine
+from tests.engine.scripted import OverlapRunner, babbles, generate, says, scripted_engine
 from tests.engine.test_drafts import WORDS, features, outcome, paced
 from tests.engine.test_scheduler import ENDLESS, out_of_memory_above
 
@@ -33,7 +33,7 @@ async def test_overlap_never_changes_a_reply(monkeypatch, overlap):
     script, random = babbles(WORDS), Random(1)
     requests = [ask("red fox 123", **features(random)) for _ in range(24)]
     hybrid = {"windows": (WindowSpec(6, 24),), "recurrent": RecurrentSpec(9, 5, 9)}
-    runner = AheadRunner(script)
+    runner = OverlapRunner(script)
     async with scripted_engine(runner, speculate=False) as engine:
         compiler = engine.compiler
         overlap(Overlap.NONE)
@@ -46,7 +46,7 @@ async def test_overlap_never_changes_a_reply(monkeypatch, overlap):
             (hybrid, mostly_halves),
         ]:
             overlap(*overlaps)
-            runner = AheadRunner(script, **{"block_count": 20, "step_tokens": 24} | shape)
+            runner = OverlapRunner(script, **{"block_count": 20, "step_tokens": 24} | shape)
             async with scripted_engine(runner) as ahead:
                 with monkeypatch.context() as patch:
                     patch.setattr(ahead, "compiler", compiler)
@@ -57,7 +57,7 @@ async def test_overlap_never_changes_a_reply(monkeypatch, overlap):
 
 
 async def test_every_pass_holds_the_whole_batch():
-    runner = AheadRunner(babbles(WORDS))
+    runner = OverlapRunner(babbles(WORDS))
     async with scripted_engine(runner) as engine:
         await asyncio.gather(*(generate(engine, ask(str(n), min_tokens=9, max_tokens=9)) for n in range(8)))
     assert list(map(len, runner.passes)) == [8] * 9
@@ -66,7 +66,7 @@ async def test_every_pass_holds_the_whole_batch():
 
 async def test_halves_draft_and_each_is_launched_before_the_others_samples_are_read(monkeypatch, overlap):
     overlap(Overlap.HALVES)
-    runner, passes_at_each_read, accept = AheadRunner(says(ANN)), [], Acceptor.accept
+    runner, passes_at_each_read, accept = OverlapRunner(says(ANN)), [], Acceptor.accept
 
     def note_passes(*arguments):
         passes_at_each_read.append(len(runner.passes))
@@ -86,7 +86,7 @@ async def test_a_long_prompt_is_in_every_pass_and_is_scored_as_usual():
     request = ask("word " * 40, score_from=20, logprobs=1, max_tokens=2)
     async with scripted_engine(babbles(WORDS)) as engine:
         expected = (await generate(engine, request)).finish.prompt_logprobs
-    runner = AheadRunner(babbles(WORDS), step_tokens=16)
+    runner = OverlapRunner(babbles(WORDS), step_tokens=16)
     async with scripted_engine(runner) as engine:
         assert (await generate(engine, request)).finish.prompt_logprobs == expected
         stream, passes = await engine.submit(ask(**ENDLESS)), len(runner.passes)
@@ -98,7 +98,7 @@ async def test_a_long_prompt_is_in_every_pass_and_is_scored_as_usual():
 @pytest.mark.parametrize("kind", [Overlap.AHEAD, Overlap.HALVES])
 async def test_leaving_being_set_aside_and_running_out_of_memory_lose_nothing(monkeypatch, overlap, kind):
     overlap(kind)
-    runner = AheadRunner(says(ANN))
+    runner = OverlapRunner(says(ANN))
     runner.before_pass = out_of_memory_above(40)
     async with scripted_engine(runner) as engine:
         for slow_after in (1, -1):
@@ -115,7 +115,7 @@ async def test_leaving_being_set_aside_and_running_out_of_memory_lose_nothing(mo
 
 
 async def test_another_thread_can_fail_the_engine():
-    async with scripted_engine(AheadRunner(babbles(WORDS), seconds_a_pass=0.01)) as engine:
+    async with scripted_engine(OverlapRunner(babbles(WORDS), seconds_a_pass=0.01)) as engine:
         running = asyncio.create_task(generate(engine, ask(**ENDLESS)))
         await until(lambda: engine.load().running)
         await asyncio.to_thread(engine.fail, "A card is gone.")

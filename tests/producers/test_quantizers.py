@@ -13,9 +13,9 @@ from formwork.engine.errors import ModelRefused
 from formwork.engine.loading import build_runner
 from formwork.engine.models.footprint import Footprint
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.modules import streamed_model
 from formwork.engine.weights.quantized import QuantizedMatrix
 from formwork.engine.weights.skeleton import build_skeleton
-from formwork.engine.weights.stock import streamed_model
 from tests.engine.models.tiny import run_alone
 from tests.engine.weights.models import TOKENS, logits, opened
 from tests.producers.models import WITH_EXPERTS, save_source

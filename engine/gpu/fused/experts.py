@@ -24,11 +24,11 @@ _CHOICES_AT_ONCE = 1024
 class Experts:
     """The `forward` of a module that transformers' `use_experts_implementation` has marked."""
 
-    def __init__(self, stock: Any) -> None:
-        self._count = stock.down_proj.shape[0]
-        self._up = _stack(stock, "gate_up_proj" if stock.has_gate else "up_proj")
-        self._down = _stack(stock, "down_proj")
-        self.activate: Callable[[Tensor], Tensor] = stock._apply_gate if stock.has_gate else stock.act_fn
+    def __init__(self, module: Any) -> None:
+        self._count = module.down_proj.shape[0]
+        self._up = _stack(module, "gate_up_proj" if module.has_gate else "up_proj")
+        self._down = _stack(module, "down_proj")
+        self.activate: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn
 
     def __call__(self, states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         (up, up_bias), (down, down_bias) = self._up, self._down
@@ -61,12 +61,12 @@ def group_choices(choices: Tensor, experts: int) -> Grouping:
     return Grouping(order, tiles, tokens)
 
 
-def _stack(stock: Any, name: str) -> tuple[PackedMatrix, Tensor | None]:
-    weight = getattr(stock, name)
+def _stack(module: Any, name: str) -> tuple[PackedMatrix, Tensor | None]:
+    weight = getattr(module, name)
     if not isinstance(weight, PackedWeight):
-        matrix = pack_plain(weight.mT if stock.is_transposed else weight)
-        setattr(stock, name, weight := PackedWeight(matrix, weight, stock.is_transposed))
-    return weight.matrix, getattr(stock, f"{name}_bias").contiguous() if stock.has_bias else None
+        matrix = pack_plain(weight.mT if module.is_transposed else weight)
+        setattr(module, name, weight := PackedWeight(matrix, weight, module.is_transposed))
+    return weight.matrix, getattr(module, f"{name}_bias").contiguous() if module.has_bias else None
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -15,25 +15,27 @@ from formwork.engine.models.lora import joined_update
 Linear = Callable[[Tensor], Tensor]
 
 
-def joined(*maps: Any) -> Linear:
+def joined(*projections: Any) -> Linear:
     """Joins projections of one input into one product, which gives their outputs side by side.
 
     Each keeps a view of its rows, so transformers' modules still work.
     """
-    return maps[0] if len(maps) == 1 else _Joined(maps)
+    return projections[0] if len(projections) == 1 else _Joined(projections)
 
 
 class _Joined:
-    def __init__(self, maps: Sequence[Any]) -> None:
-        runs = [[maps[0]]]  # A GGUF file often has more bits for the values than for the queries and keys.
-        for each in maps[1:]:
+    def __init__(self, projections: Sequence[Any]) -> None:
+        runs = [
+            [projections[0]]
+        ]  # A GGUF file often has more bits for the values than for the queries and keys.
+        for each in projections[1:]:
             if _joins(runs[-1][0], each):
                 runs[-1].append(each)
             else:
                 runs.append([each])
         self._products = [(_join_weights(run), _join_biases(run)) for run in runs]
         self._widths = [len(weight) for weight, _ in self._products]
-        self._update = joined_update(maps)
+        self._update = joined_update(projections)
 
     def __call__(self, states: Tensor) -> Tensor:
         (weight, bias), *others = self._products
@@ -57,11 +59,11 @@ def _joins(one: Any, other: Any) -> bool:
     return same_form and (one.bias is None) == (other.bias is None)
 
 
-def _join_weights(maps: Sequence[Any]) -> Tensor | PackedMatrix:
-    weights = [each.weight for each in maps]
+def _join_weights(projections: Sequence[Any]) -> Tensor | PackedMatrix:
+    weights = [each.weight for each in projections]
     whole = join([each.matrix for each in weights]) if isinstance(weights[0], PackedWeight) else None
     result, first = torch.cat(weights) if whole is None else whole, 0
-    for each in maps:
+    for each in projections:
         rows = result[first : first + each.weight.shape[0]]
         first += len(rows)
         if isinstance(rows, Tensor):
@@ -71,5 +73,5 @@ def _join_weights(maps: Sequence[Any]) -> Tensor | PackedMatrix:
     return result
 
 
-def _join_biases(maps: Sequence[Any]) -> Tensor | None:
-    return None if maps[0].bias is None else torch.cat([each.bias for each in maps])
+def _join_biases(projections: Sequence[Any]) -> Tensor | None:
+    return None if projections[0].bias is None else torch.cat([each.bias for each in projections])

@@ -17,9 +17,9 @@ from formwork.engine.gpu.packed.scaled import multiply_fp8
 from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.methods.method import decoding_on
+from formwork.engine.weights.modules import whole_model
 from formwork.engine.weights.quantized import Matrix, dense
 from formwork.engine.weights.skeleton import holds_experts
-from formwork.engine.weights.stock import whole_model
 
 logger = logging.getLogger(__name__)
 

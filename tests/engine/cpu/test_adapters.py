@@ -1,4 +1,4 @@
-"""LoRA on the kernels, against the stock model with the adapter merged into its weights."""
+"""LoRA on the kernels, against transformers' model with the adapter merged into its weights."""
 
 import json
 from copy import deepcopy
@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.engine.cpu.runners import fused_runner, relative_error, shared_model, shared_runner
 from tests.engine.models.caches import Caches
-from tests.engine.models.tiny import random_tokens, run, run_alone, stock_logits
+from tests.engine.models.tiny import random_tokens, reference_logits, run, run_alone
 
 TOKENS = random_tokens(30)
 
@@ -58,7 +58,7 @@ def test_two_adapters_and_the_base_share_a_pass(tmp_path, name, precision, toler
     ]
     together = run(runner, *segments).split(len(offsets))
     for logits, (adapter, model) in zip(together, models.items(), strict=True):
-        assert relative_error(logits, stock_logits(model, TOKENS)[offsets]) < tolerance
+        assert relative_error(logits, reference_logits(model, TOKENS)[offsets]) < tolerance
         assert torch.equal(logits, run_alone(runner, TOKENS, adapter=adapter)[offsets])
     assert torch.equal(together[1], run_alone(shared_runner(name, precision), TOKENS)[offsets])
     assert min(relative_error(together[index], together[1]) for index in (0, 2)) > 2 * tolerance

@@ -3,12 +3,12 @@ import torch
 from transformers.activations import ACT2FN
 
 from formwork.engine.errors import ModelRefused
-from tests.engine.models.tiny import random_tokens, run_alone, runner_for, stock_logits, tiny_model
+from tests.engine.models.tiny import random_tokens, reference_logits, run_alone, runner_for, tiny_model
 
 
 def assert_serves_on_generic_layers(model, reason):
     tokens = random_tokens(20)
-    expected = stock_logits(model, tokens)
+    expected = reference_logits(model, tokens)
     messages = []
     runner = runner_for(model, messages.append, dtype="float32")
     assert runner.info.description.startswith("generic")

@@ -13,9 +13,9 @@ from tests.engine.models.caches import Caches
 from tests.engine.models.tiny import (
     TEXT_MODELS,
     random_tokens,
+    reference_logits,
     run,
     run_alone,
-    stock_logits,
     tiny_config,
     tiny_model,
 )
@@ -37,7 +37,7 @@ def test_every_family_has_a_tiny_model():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_are_transformers_own(name):
-    expected = stock_logits(shared_model(name), SEQUENCES[0])
+    expected = reference_logits(shared_model(name), SEQUENCES[0])
     assert relative_error(run_in_chunks(shared_runner(name, "float32"), SEQUENCES[0]), expected) < 1e-4
     # The median, because rounding may send the odd token to another expert.
     errors = (run_in_chunks(shared_runner(name), SEQUENCES[0]) - expected).norm(dim=1) / expected.norm(dim=1)
@@ -59,7 +59,7 @@ def test_logits_are_transformers_own(name):
 def test_settings_that_the_tiny_models_lack(name, settings):
     model = tiny_model(name, max_position_embeddings=512, **settings)
     logits = run_in_chunks(fused_runner(model, "float32"), SEQUENCES[0])
-    assert relative_error(logits, stock_logits(model, SEQUENCES[0])) < 1e-4
+    assert relative_error(logits, reference_logits(model, SEQUENCES[0])) < 1e-4
 
 
 @pytest.mark.parametrize(

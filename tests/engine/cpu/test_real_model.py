@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engine.models.caches import Caches
-from tests.engine.models.tiny import run, runner_for, stock_logits
+from tests.engine.models.tiny import reference_logits, run, runner_for
 from tests.model import MODEL
 
 CHAT = [
@@ -18,10 +18,10 @@ CHAT = [
 
 
 @pytest.fixture(scope="module")
-def stock():
+def reference():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(CHAT)["input_ids"]
-    return model, tokens, stock_logits(model, tokens).log_softmax(-1)
+    return model, tokens, reference_logits(model, tokens).log_softmax(-1)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ def stock():
         ({"fused": False}, "generic", 1e-6, 1.0),
     ],
 )
-def test_next_token_distributions_are_transformers_own(stock, options, path, divergence, agreement):
-    model, tokens, expected = stock
+def test_next_token_distributions_are_transformers_own(reference, options, path, divergence, agreement):
+    model, tokens, expected = reference
     runner = runner_for(model, **options)
     assert runner.info.description.startswith(path)
     sequence = Caches(runner).sequence(tokens)

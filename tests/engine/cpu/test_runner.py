@@ -9,7 +9,7 @@ from formwork.engine.images import ImageSpan, PromptImages
 from formwork.engine.protocols import Masks
 from tests.engine.cpu.runners import CONTEXT, fused_runner, relative_error, shared_runner
 from tests.engine.models.caches import Caches
-from tests.engine.models.tiny import VOCAB_SIZE, random_tokens, run, run_alone, stock_logits, tiny_model
+from tests.engine.models.tiny import VOCAB_SIZE, random_tokens, reference_logits, run, run_alone, tiny_model
 
 TOKENS = random_tokens(130)
 
@@ -58,13 +58,13 @@ def test_attention_holds_where_all_products_have_one_sign(size):
     attention.v_proj.weight.zero_()
     attention.v_proj.bias.zero_()[::32] = size
     tokens = [5] * 250
-    assert relative_error(run_alone(fused_runner(model), tokens), stock_logits(model, tokens)) < 0.002
+    assert relative_error(run_alone(fused_runner(model), tokens), reference_logits(model, tokens)) < 0.002
 
 
 def test_a_16_bit_checkpoint():
     model = tiny_model("llama3").bfloat16()
     logits = run_alone(fused_runner(model), TOKENS)
-    assert relative_error(logits, stock_logits(model.float(), TOKENS)) < 0.005
+    assert relative_error(logits, reference_logits(model.float(), TOKENS)) < 0.005
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.lora import attach_adapters
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import GenericRunner
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import OPTIONS, fused_runner, tiny_model
 from tests.engine.models import tiny
@@ -61,10 +61,10 @@ if not INTERPRETED:
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_gives_the_stock_logits(name):
+def test_each_family_gives_the_reference_logits(name):
     model, tokens = tiny.tiny_model(name, **FAMILIES[name]), tiny.random_tokens(3)
     runner = fused_runner(whole_model(MemoryCheckpoint(model), KERNEL_DEVICE, torch.float32))
-    assert_close(tiny.run_alone(runner, tokens), tiny.stock_logits(model, tokens))
+    assert_close(tiny.run_alone(runner, tokens), tiny.reference_logits(model, tokens))
 
 
 def test_adapters_of_some_of_the_joined_maps_share_a_pass():
@@ -74,7 +74,7 @@ def test_adapters_of_some_of_the_joined_maps_share_a_pass():
         random_adapter(model, ["v_proj", "up_proj"], 1),
     ]
     models = [model, *(merged(model, adapter) for adapter in adapters)]
-    expected = torch.cat([tiny.stock_logits(each, tokens) for each in models])
+    expected = torch.cat([tiny.reference_logits(each, tokens) for each in models])
     attach_adapters(model.to(KERNEL_DEVICE), adapters)
     runner = fused_runner(model, lora=["a=a", "b=b"])
     caches = Caches(runner)
@@ -105,7 +105,7 @@ def checked_decoder(model):
     return decoder, reference
 
 
-def test_fused_layers_that_differ_from_the_model_give_way_to_the_stock_ones(monkeypatch, caplog):
+def test_fused_layers_that_differ_from_the_model_give_way_to_the_unfused_ones(monkeypatch, caplog):
     monkeypatch.setitem(ACT2FN, "silu", torch.nn.Tanh)
     model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2)
     decoder, reference = checked_decoder(model)
@@ -114,7 +114,7 @@ def test_fused_layers_that_differ_from_the_model_give_way_to_the_stock_ones(monk
     assert reference.error(GenericRunner(decoder, OPTIONS)) < 1e-4
 
 
-def test_fused_routers_are_checked_under_the_stock_routing(monkeypatch, caplog):
+def test_fused_routers_are_checked_under_the_reference_routing(monkeypatch, caplog):
     def tied_model():
         model = tiny.tiny_model("qwen3_moe", num_hidden_layers=1, num_experts=16)
         model.model.layers[0].mlp.gate.weight.zero_()

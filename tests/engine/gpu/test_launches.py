@@ -10,7 +10,7 @@ from formwork.engine.gpu.packed.loading import packed_model
 from formwork.engine.gpu.runner import TritonRunner
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.protocols import Segment
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 from tests.engine.devices import INTERPRETED, NEEDS_GPU
 from tests.engine.gpu.models import OPTIONS, fused_runner, tiny_model
 from tests.engine.models import tiny
@@ -98,7 +98,7 @@ def test_no_family_takes_more_launches(count_launches, name):
     assert 0 < count_launches(runner, segments) <= LAUNCHES_A_PASS[name]
 
 
-def test_a_stock_layer_would_fail_the_count(count_launches):
+def test_an_unfused_layer_would_fail_the_count(count_launches):
     build = lambda model: TritonRunner(PagedDecoder(model), OPTIONS)  # noqa: E731
     assert launches_a_layer(count_launches, build, "llama") > 2 * MOST_LAUNCHES
 

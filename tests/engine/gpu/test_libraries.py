@@ -133,7 +133,7 @@ def test_only_passes_with_a_long_prompt_go_to_the_library(install, monkeypatch):
     monkeypatch.setattr(attention, "LONG_PROMPT_TOKENS", 4)
     model = tiny.tiny_model("mistral", num_hidden_layers=1, head_dim=64, sliding_window=2)
     tokens = tiny.random_tokens(22)
-    expected = tiny.stock_logits(model, tokens)
+    expected = tiny.reference_logits(model, tokens)
     decoder = PagedDecoder(model.to(KERNEL_DEVICE))
     runner = TritonRunner(decoder, OPTIONS, library=LIBRARIES[0](torch.float32, KERNEL_DEVICE))
     sequence = Caches(runner).sequence(tokens)

@@ -16,8 +16,8 @@ from formwork.engine.gpu.packed.weight import PackedWeight
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.methods.method import StoredMatrix
+from formwork.engine.weights.modules import whole_model
 from formwork.engine.weights.quantized import FP4_LEVELS, ConcatenatedMatrix, Float8Matrix, GgmlMatrix
-from formwork.engine.weights.stock import whole_model
 from tests.engine.cpu.test_packed import EXACT, INPUTS, dense, ggml_matrix, integer_matrix
 from tests.engine.devices import INTERPRETED, KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import fused_runner
@@ -132,7 +132,7 @@ def ggml_blocks(weight, kind):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
-def test_a_quantized_checkpoint_runs_packed_in_the_stock_layers_and_in_the_fused_ones(name):
+def test_a_quantized_checkpoint_runs_packed_in_unfused_and_fused_layers(name):
     model = tiny.tiny_model(name, num_hidden_layers=1, intermediate_size=32, layer_types=["full_attention"])
     replaced = {}
     for key, weight in model.named_parameters():
@@ -145,7 +145,7 @@ def test_a_quantized_checkpoint_runs_packed_in_the_stock_layers_and_in_the_fused
     checkpoint, packed = load(model, replaced)
     assert all(isinstance(packed.get_parameter(key), PackedWeight) for key in replaced)
     tokens = tiny.random_tokens(2)
-    expected = tiny.stock_logits(whole_model(checkpoint, model.device, model.dtype), tokens)
+    expected = tiny.reference_logits(whole_model(checkpoint, model.device, model.dtype), tokens)
     assert error(packed(torch.tensor([tokens], device=KERNEL_DEVICE)).logits[0], expected) < 1e-4
     runner = fused_runner(packed)
     assert error(tiny.run_alone(runner, tokens), expected) < 1e-4

@@ -15,7 +15,7 @@ from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, SampleRow, Segment
 from formwork.engine.request import SamplingParams
 from formwork.engine.sampling import create_sampler
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 from tests.engine.devices import KERNEL_DEVICE, KERNEL_DTYPES, NEEDS_KERNELS
 from tests.engine.gpu.models import tiny_model
 from tests.engine.models import tiny
@@ -37,7 +37,7 @@ def runner_for(model):
     return TritonRunner(PagedDecoder(model), OPTIONS)
 
 
-def assert_follows_stock(model):
+def assert_follows_reference(model):
     with torch.no_grad():
         first, second = (model(torch.tensor([ids], device=model.device)).logits[0] for ids in (FIRST, SECOND))
     runner = runner_for(model)
@@ -63,8 +63,8 @@ def assert_follows_stock(model):
     ("model_type", "settings"),
     [("llama", {}), ("qwen3", {}), ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.5})],
 )
-def test_padded_passes_give_the_stock_logits(model_type, settings):
-    description = assert_follows_stock(tiny_model(model_type, **settings)).info.description
+def test_padded_passes_give_the_reference_logits(model_type, settings):
+    description = assert_follows_reference(tiny_model(model_type, **settings)).info.description
     assert "7 graphs" in description
 
 
@@ -72,7 +72,7 @@ def test_padded_passes_give_the_stock_logits(model_type, settings):
 def test_windows_shared_kv_convolutions_and_recurrences(name):
     model = tiny.tiny_model(name)
     tokens, other = tiny.random_tokens(30), tiny.random_tokens(3, seed=1)
-    expected, other_expected = (tiny.stock_logits(model, each) for each in (tokens, other))
+    expected, other_expected = (tiny.reference_logits(model, each) for each in (tokens, other))
     runner = runner_for(model.to(KERNEL_DEVICE))
     caches = Caches(runner)
     sequence = caches.sequence(tokens)
@@ -97,7 +97,7 @@ def test_adapters_share_a_padded_pass():
     model, tokens = tiny.tiny_model("llama"), tiny.random_tokens(3)
     adapters = [random_adapter(model, ["q_proj", "down_proj"], seed) for seed in (0, 1)]
     models = [model, *(merged(model, adapter) for adapter in adapters)]
-    expected = torch.cat([tiny.stock_logits(each, tokens) for each in models])
+    expected = torch.cat([tiny.reference_logits(each, tokens) for each in models])
     attach_adapters(model.to(KERNEL_DEVICE), adapters)
     runner = TritonRunner(PagedDecoder(model), OPTIONS.model_copy(update={"lora": ["a=a", "b=b"]}))
     caches = Caches(runner)
@@ -127,7 +127,7 @@ def test_half_precision_passes_the_start_up_check_with_a_cache_sized_from_free_m
 def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_so(caplog):
     # Dynamic RoPE reads the largest position back from the device.
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
-    assert_follows_stock(tiny_model(rope_parameters=rope))
+    assert_follows_reference(tiny_model(rope_parameters=rope))
     assert "7 of 7 sizes of pass can't be captured" in caplog.text
 
 
@@ -141,7 +141,7 @@ def test_a_size_that_cannot_be_captured_leaves_the_other_graphs(monkeypatch, cap
         return lambda: replays.append(None) or graph()
 
     monkeypatch.setattr(Recorder, "capture", fail_once)
-    assert_follows_stock(tiny_model())
+    assert_follows_reference(tiny_model())
     assert "1 of 7 sizes" in caplog.text
     assert len(replays) == 3
 

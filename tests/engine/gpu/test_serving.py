@@ -25,7 +25,7 @@ from formwork.engine.protocols import Masks, SampleRow
 from formwork.engine.request import Request, SamplingParams
 from formwork.engine.speculative.cost_model import CostModel
 from formwork.engine.weights.checkpoint import open_checkpoint
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 from formwork.grammar.constraints import Regex
 from tests import stand_in
 from tests.engine.devices import NEEDS_GPU, NEEDS_STAND_IN
@@ -83,7 +83,7 @@ async def assert_serves(path, model, tolerance=0.1, **options):
         constrained = Request([7], SamplingParams(seed=0, top_p=0.9), Regex("[a-f]"), max_tokens=2)
         free, reply = await asyncio.gather(generate(engine, free_request()), generate(engine, constrained))
     assert re.fullmatch("[a-f]", reply.text)
-    assert error(free, tiny.stock_logits(model, PROMPT + free.ids)) < tolerance
+    assert error(free, tiny.reference_logits(model, PROMPT + free.ids)) < tolerance
     return engine.info.description
 
 
@@ -175,8 +175,8 @@ async def test_an_adapter_beside_its_base_model(tmp_path):
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 4}))
     async with load(tmp_path, lora=[f"mine={folder}"]) as engine:
         base, adapted = await asyncio.gather(*(generate(engine, free_request(adapter=n)) for n in (None, 0)))
-    assert error(base, tiny.stock_logits(model, PROMPT + base.ids)) < 0.1
-    logits = (tiny.stock_logits(each, PROMPT + adapted.ids) for each in (merged(model, adapter), model))
+    assert error(base, tiny.reference_logits(model, PROMPT + base.ids)) < 0.1
+    logits = (tiny.reference_logits(each, PROMPT + adapted.ids) for each in (merged(model, adapter), model))
     assert error(adapted, next(logits)) < 0.1 < error(adapted, next(logits))
 
 

@@ -41,12 +41,12 @@ def logits_of_ranks(model, quantize=None):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_fused_shards_give_the_whole_models_logits(name):
     model = tiny.tiny_model(name, **FAMILIES[name])
-    expected = tiny.stock_logits(model, TOKENS)
+    expected = tiny.reference_logits(model, TOKENS)
     torch.testing.assert_close(logits_of_ranks(model), [expected] * 2, rtol=0, atol=5e-4)
 
 
 def test_quantized_shards_stay_near_the_whole_models_logits():
     model = tiny.tiny_model("llama", num_hidden_layers=1, hidden_size=128, intermediate_size=256)
-    expected, (first, second) = tiny.stock_logits(model, TOKENS), logits_of_ranks(model, "int8")
+    expected, (first, second) = tiny.reference_logits(model, TOKENS), logits_of_ranks(model, "int8")
     assert torch.equal(first, second)
     assert 1e-4 < (first - expected).norm() / expected.norm() < 0.05

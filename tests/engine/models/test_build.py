@@ -10,7 +10,7 @@ from formwork.engine.families import MIXER_KINDS
 from formwork.engine.models import memory
 from formwork.engine.models.architecture import max_context, set_max_context
 from formwork.engine.options import EngineOptions
-from tests.engine.models.tiny import random_tokens, run_alone, runner_for, stock_logits, tiny_model
+from tests.engine.models.tiny import random_tokens, reference_logits, run_alone, runner_for, tiny_model
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -25,7 +25,7 @@ both_paths = pytest.mark.parametrize("fused", [True, False], ids=["fused", "gene
 
 def assert_follows(runner, model, length):
     tokens = random_tokens(length)
-    torch.testing.assert_close(run_alone(runner, tokens), stock_logits(model, tokens), atol=2e-4, rtol=0)
+    torch.testing.assert_close(run_alone(runner, tokens), reference_logits(model, tokens), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -70,10 +70,12 @@ def test_by_default_the_context_ends_where_rope_would_start_to_change(rope, cont
 
 @both_paths
 def test_beyond_its_original_context_longrope_uses_the_long_factors_from_the_first_token(fused):
-    model, stock = (tiny_model("llama", max_position_embeddings=64, rope_parameters=LONG_ROPE) for _ in "ab")
+    model, reference = (
+        tiny_model("llama", max_position_embeddings=64, rope_parameters=LONG_ROPE) for _ in "ab"
+    )
     runner = runner_for(model, dtype="float32", fused=fused, max_context=60)
     assert runner.info.max_context == 60
-    assert_follows(runner, stock, 60)
+    assert_follows(runner, reference, 60)
     tokens = random_tokens(60)
     torch.testing.assert_close(
         run_alone(runner, tokens[:9]), run_alone(runner, tokens)[:9], atol=2e-4, rtol=0
@@ -85,10 +87,12 @@ def test_beyond_its_original_context_longrope_uses_the_long_factors_from_the_fir
 def test_yarn_lifts_qwens_context(name, fused):
     model = tiny_model(name, max_position_embeddings=32)
     yarn = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 32}
-    stock = tiny_model(name, max_position_embeddings=96, rope_parameters=model.config.rope_parameters | yarn)
+    reference = tiny_model(
+        name, max_position_embeddings=96, rope_parameters=model.config.rope_parameters | yarn
+    )
     runner = runner_for(model, dtype="float32", fused=fused, max_context=96)
     assert runner.info.max_context == 96
-    assert_follows(runner, stock, 96)
+    assert_follows(runner, reference, 96)
 
 
 def test_qwen3s_yarn_starts_from_the_context_that_it_was_trained_on():

@@ -10,7 +10,7 @@ from formwork.engine.models.device import choose_device, choose_dtype
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import open_checkpoint
-from formwork.engine.weights.stock import whole_model
+from formwork.engine.weights.modules import whole_model
 from tests.engine.models.tiny import tiny_model
 
 

@@ -18,7 +18,7 @@ from formwork.engine.options import EngineOptions
 from formwork.engine.request import Request, SamplingParams
 from formwork.grammar.constraints import JsonSchema, Regex
 from tests.engine.models.saved import save_tiny_model
-from tests.engine.models.tiny import stock_logits
+from tests.engine.models.tiny import reference_logits
 from tests.engine.scripted import generate
 
 KINDS = [
@@ -67,7 +67,7 @@ class RecordedRunner:
         # In this order a context follows one that it is a prefix of, if there is any.
         for tokens, logits in sorted(self.rows, key=lambda row: row[0], reverse=True):
             if context[: len(tokens)] != tokens:
-                context, expected = tokens, stock_logits(model, tokens)
+                context, expected = tokens, reference_logits(model, tokens)
             torch.testing.assert_close(logits, expected[len(tokens) - 1], atol=1e-3, rtol=0)
 
 
@@ -77,7 +77,7 @@ def load(folder, **options):
 
 @pytest.mark.parametrize("path", ["generic", "fused"])
 @pytest.mark.parametrize("name", KINDS)
-async def test_no_technique_changes_a_reply_and_every_row_has_the_stock_logits(
+async def test_no_technique_changes_a_reply_and_every_row_has_the_reference_logits(
     name, path, tmp_path, monkeypatch
 ):
     model, tokenizer = save_tiny_model(name, tmp_path)

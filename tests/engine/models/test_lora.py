@@ -3,7 +3,7 @@ import torch
 
 from tests.engine.models.adapters import merged, random_adapter
 from tests.engine.models.caches import Caches
-from tests.engine.models.tiny import random_tokens, run, runner_for, stock_logits, tiny_model
+from tests.engine.models.tiny import random_tokens, reference_logits, run, runner_for, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,8 @@ def test_adapters_and_the_base_share_a_pass_and_each_equals_its_merged_weights(
     monkeypatch.setattr("formwork.engine.loading.load_adapters", lambda *_: adapters)
     runner = runner_for(model, fused=False, dtype="float32")
     expected = [
-        stock_logits(each, tokens) for each in (merged(model, adapters[1]), model, merged(model, adapters[0]))
+        reference_logits(each, tokens)
+        for each in (merged(model, adapters[1]), model, merged(model, adapters[0]))
     ]
     assert min((each - expected[1]).abs().max() for each in expected[::2]) > 0.1
     caches = Caches(runner)

@@ -18,7 +18,7 @@ from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.skeleton import holds_experts
 from tests.engine.cpu.runners import fused_runner
 from tests.engine.models.saved import save_tiny_model
-from tests.engine.models.tiny import run_alone, stock_logits, tiny_model
+from tests.engine.models.tiny import reference_logits, run_alone, tiny_model
 
 OPTIONS = EngineOptions(device="cpu", kv_cache_tokens=64, max_running=2)
 MANY_EXPERTS = {
@@ -46,7 +46,7 @@ def test_the_cpu_kernels_pass_though_rounding_picks_other_experts(name):
         if key.endswith(("router.bias", "correction_bias")):
             weight[1::2] = weight[::2]
     runner, tokens = fused_runner(model), list(range(12))
-    expected = stock_logits(model, tokens)
+    expected = reference_logits(model, tokens)
     assert (run_alone(runner, tokens) - expected).norm() > 0.02 * expected.norm()
     assert Reference(model).error(runner) < 0.005
 

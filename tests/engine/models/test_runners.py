@@ -13,10 +13,10 @@ from tests.engine.models.tiny import (
     GENERIC_ONLY,
     VOCAB_SIZE,
     random_tokens,
+    reference_logits,
     run,
     run_alone,
     runner_for,
-    stock_logits,
     tiny_model,
 )
 
@@ -38,7 +38,7 @@ class Case(NamedTuple):
 @cache
 def model_and_logits(name):
     model = tiny_model(name)
-    return model, [stock_logits(model, tokens) for tokens in (FIRST, SECOND, OTHER)]
+    return model, [reference_logits(model, tokens) for tokens in (FIRST, SECOND, OTHER)]
 
 
 @pytest.fixture(

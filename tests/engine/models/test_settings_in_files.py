@@ -136,17 +136,17 @@ async def test_suppressed_tokens_give_transformers_reply_and_keep_their_logprobs
     model, _ = save_tiny_model("llama", tmp_path)
     prompt = [5, 6, 7]
 
-    def stock_reply(**settings):
+    def reference_reply(**settings):
         return model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False, **settings)[
             0, 3:
         ].tolist()
 
-    favourites = stock_reply()
+    favourites = reference_reply()
     (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": favourites}))
     async with load_engine(EngineOptions(model=str(tmp_path), device="cpu", kv_cache_tokens=64)) as engine:
         greedy = SamplingParams(temperature=0, logprobs=0)
         reply = await generate(engine, Request(prompt, greedy, max_tokens=6))
         scored = await generate(engine, Request(prompt + favourites, greedy, max_tokens=1, score_from=3))
-    assert reply.ids == stock_reply(suppress_tokens=favourites) != favourites
+    assert reply.ids == reference_reply(suppress_tokens=favourites) != favourites
     assert scored.ids[-1] not in favourites
     assert min(each.chosen for each in scored.finish.prompt_logprobs) > -6

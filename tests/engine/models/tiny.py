@@ -247,7 +247,7 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(IMAGE_TOKEN - 2), k=count)
 
 
-def stock_logits(model, tokens):
+def reference_logits(model, tokens):
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0]
 

@@ -59,18 +59,18 @@ def test_every_listed_family_is_compared():
 @pytest.mark.parametrize("name", MODELS)
 def test_two_ranks_give_the_whole_models_logits(name):
     model = tiny.tiny_model(name, **MODELS[name])
-    assert_all_give(logits_of_ranks(model, 2), tiny.stock_logits(model, TOKENS))
+    assert_all_give(logits_of_ranks(model, 2), tiny.reference_logits(model, TOKENS))
 
 
 def test_more_ranks_than_kv_heads():
     model = tiny.tiny_model("phi3")
-    assert_all_give(logits_of_ranks(model, 4), tiny.stock_logits(model, TOKENS))
+    assert_all_give(logits_of_ranks(model, 4), tiny.reference_logits(model, TOKENS))
 
 
 def test_an_adapter_is_cut_with_its_weights():
     model = tiny.tiny_model("phi3")
     adapter = random_adapter(model, ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], 0)
-    expected = tiny.stock_logits(merged(model, adapter), TOKENS)
+    expected = tiny.reference_logits(merged(model, adapter), TOKENS)
     assert_all_give(logits_of_ranks(model, 2, [adapter], adapter=0), expected)
 
 

@@ -17,7 +17,7 @@ from tests.engine.vision.cases import Noise, image_case, open_tiny_encoder, save
     "name",
     ["smolvlm", "qwen3_vl", "qwen3_5_vl", "gemma3_vl", "gemma4_vl", "gemma4_moe_vl", "gemma4_unified_vl"],
 )
-async def test_two_images_in_chunks_beside_text_give_the_stock_logits(name, tmp_path):
+async def test_two_images_in_chunks_beside_text_give_the_reference_logits(name, tmp_path):
     case = await image_case(name, tmp_path, [(24, 40), (48, 16, 1)])
     first, last = case.images.spans[0], case.images.spans[-1]
     # Where an image's tokens don't look ahead, a pass may end among them.
@@ -58,7 +58,7 @@ async def test_the_prompts_tokens_are_those_of_transformers_processor(name, tmp_
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3_vl", "gemma4_vl", "gemma4_unified_vl"])
-async def test_a_packed_tower_is_close_to_the_stock_one(name, tmp_path):
+async def test_a_packed_tower_is_close_to_the_unpacked_one(name, tmp_path):
     save_multimodal_model(name, tmp_path)
     embeddings = []
     for dtype in ("float32", "auto"):
@@ -66,8 +66,8 @@ async def test_a_packed_tower_is_close_to_the_stock_one(name, tmp_path):
         _, images = await encoder.encode([encoder.family.placeholder], [Noise(40, 48)])
         encoder.close()
         embeddings.append(torch.cat([span.embeddings for span in images.spans]))
-    stock, packed = embeddings
-    assert 0 < (packed - stock).norm() / stock.norm() < 0.005
+    reference, packed = embeddings
+    assert 0 < (packed - reference).norm() / reference.norm() < 0.005
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3_vl", "gemma4_vl", "gemma4_unified_vl"])

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from formwork.engine.errors import ModelRefused
 from formwork.engine.loading import load_engine
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.modules import streamed_model, whole_model
 from formwork.engine.weights.quantized import GgmlMatrix, QuantizedMatrix
-from formwork.engine.weights.stock import streamed_model, whole_model
 from tests.engine.weights.families import FAMILIES
 from tests.engine.weights.gguf_files import VOCABULARY, converted, converted_file, write_gguf
 from tests.engine.weights.hub import standing_in

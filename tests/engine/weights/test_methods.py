@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.weights.modules import streamed_model, whole_model
 from formwork.engine.weights.quantized import (
     ConcatenatedMatrix,
     Float8Matrix,
@@ -20,7 +21,6 @@ from formwork.engine.weights.quantized import (
     PermutedMatrix,
     dequantize,
 )
-from formwork.engine.weights.stock import streamed_model, whole_model
 from tests.engine.weights.models import EXPERTS, QWEN_EXPERTS, language_model, logits, opened
 
 DOWN = "model.layers.0.mlp.down_proj"

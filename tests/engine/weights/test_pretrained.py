@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.weights.stock import streamed_model, vision_model, whole_model
+from formwork.engine.weights.modules import streamed_model, vision_model, whole_model
 from tests.engine.models.tiny import tiny_model
 from tests.engine.weights.memory import MemoryCheckpoint
 from tests.engine.weights.models import (
@@ -36,7 +36,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_both_stock_models_give_the_saved_models_logits(name, tmp_path):
+def test_both_built_models_give_the_saved_models_logits(name, tmp_path):
     model = MODELS[name]()
     model.save_pretrained(tmp_path, max_shard_size="200KB")
     for checkpoint in opened(tmp_path), MemoryCheckpoint(model):
