@@ -1,7 +1,9 @@
-"""python -m benchmarks.soak [--rounds 6]. Exits 1 on a fault, an unfilled store, or growing memory."""
+"""python -m benchmarks.soak [--tuned DIR]. Exits 1 on a fault, an unfilled store, or growing memory."""
 
 from collections import Counter
+from pathlib import Path
 from statistics import fmean
+from typing import Annotated
 
 import typer
 
@@ -9,6 +11,7 @@ from benchmarks.launch import MODEL, Launched
 from benchmarks.soak.run import Soak
 from benchmarks.soak.server import Census, soak_server, take_census
 from benchmarks.soak.stores import FILLERS, NEVER_FULL
+from benchmarks.soak.tuned import ADAPTER
 
 ROUND_REQUESTS = 64
 FLAT = 0.01
@@ -56,9 +59,15 @@ def report_growth(first: Census, last: Census) -> bool:
     return max(own, workers) <= FLAT
 
 
-def main(rounds: int = typer.Option(6, min=2), seed: int = 0, model: str = MODEL) -> None:
-    with soak_server(model) as server:
-        soak = Soak(server, seed)
+def main(
+    rounds: Annotated[int, typer.Option(min=2)] = 6,
+    seed: int = 0,
+    model: str = MODEL,
+    tuned: Annotated[Path | None, typer.Option(help="A folder that `formwork tune` wrote for MODEL.")] = None,
+) -> None:
+    flags = [f"--lora={ADAPTER}={tuned.resolve()}"] if tuned else []
+    with soak_server(model, *flags) as server:
+        soak = Soak(server, seed, tuned)
         print(f"{'After':10} requests  server MB  workers MB  malloc MB  Python blocks")
         measure("start", soak, server)
         soak.overload(ROUND_REQUESTS)
@@ -74,7 +83,7 @@ def main(rounds: int = typer.Option(6, min=2), seed: int = 0, model: str = MODEL
         preemptions = server.metric("num_preemptions_total")
 
     for (kind, outcome), count in sorted(soak.report.outcomes.items()):
-        print(f"{kind:22}{outcome:18}{count:5}")
+        print(f"{kind:24}{outcome:18}{count:5}")
     print(f"{soak.report.overloaded} retried 429s, {preemptions:.0f} preemptions")
     for fault in soak.report.faults:
         print("FAULT", fault)

@@ -10,6 +10,8 @@ from typing import Any
 
 import jsonschema_rs
 
+from benchmarks.soak.server import KEYS
+
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
@@ -34,12 +36,17 @@ class Case:
     body: dict[str, Any] | bytes
     is_right: Callable[[str], object] | None = None
     """Judges each choice's text, or the whole body where nothing is generated. None demands a refusal."""
+    is_evidence_right: Callable[[Any, list[Any]], bool] | None = None
+    """Judges the evidence, given the parsed reply. By default each value must quote a message."""
+    refusals: tuple[int, ...] = (400, 413)
+    """The statuses that are right when a refusal is demanded."""
+    key: str = KEYS[0]
     may_be_cut: bool = False
     """A reply that says `length` need not pass `is_right`."""
     leave_after: float | None = None
     method: str = "POST"
-    then: "Callable[[Any], list[Case]] | None" = None
-    """The requests that follow, given this one's reply."""
+    then: "Callable[[Any, str], list[Case]] | None" = None
+    """Makes the requests that follow this one, given its reply and its API key."""
 
 
 def word(rng: random.Random) -> str:
@@ -66,20 +73,20 @@ def _document(kind: str, text: str, schema: dict[str, Any], **fields: Any) -> Ca
     return Case(kind, CHAT, body, conforms(schema), may_be_cut="on_length" not in fields)
 
 
-def _object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
+def closed_object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def _quote(rng: random.Random) -> Case:
     source, key = f"{word(rng)} left {rng.choice(TOWNS)}.", word(rng)
-    schema = _object({key: {"type": "string", "x-quote": True}}, [key])
+    schema = closed_object({key: {"type": "string", "x-quote": True}}, [key])
     case = _document("quote with evidence", source, schema, evidence=True, max_tokens=60)
     return replace(case, is_right=lambda text: conforms(schema)(text) and json.loads(text)[key] in source)
 
 
 def _key_order(rng: random.Random, text: str) -> Case:
     order, keys = rng.choice(["auto", "declared", "any"]), rng.sample(TOWNS, 3)
-    schema = _object({key: {"type": "boolean"} for key in keys}, keys[1:])
+    schema = closed_object({key: {"type": "boolean"} for key in keys}, keys[1:])
     in_order = {"declared": keys, "auto": keys[1:], "any": []}[order]
 
     def is_right(reply: str) -> bool:
@@ -105,24 +112,29 @@ def _decision(text: str, options: list[str]) -> Case:
 
 
 def _stored_response(body: dict[str, Any]) -> Case:
-    def then(reply: Any) -> list[Case]:
+    def then(reply: Any, key: str) -> list[Case]:
         kind, path = "stored response", f"{RESPONSES}/{reply['id']}"
         following = {"input": "Why?", "min_tokens": 2, "max_output_tokens": 2}
-        return [
+        other_key = KEYS[KEYS.index(key) - 1]
+        own = [
             Case(kind, RESPONSES, following | {"previous_response_id": reply["id"]}, len, may_be_cut=True),
             Case(kind, path, b"", lambda text: json.loads(text) == reply, method="GET"),
             Case(kind, path, b"", lambda text: json.loads(text)["deleted"], method="DELETE"),
         ]
+        hidden = Case("another key's response", path, b"", method="GET", key=other_key, refusals=(404,))
+        return [hidden, *(replace(case, key=key) for case in own)]
 
     return Case("responses", RESPONSES, body, conforms(TOWN), may_be_cut=True, then=then)
 
 
-def _good(rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
-    """One of each kind."""
+def generation_cases(rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
+    """One valid request for each kind of constraint and each route."""
     town, number, name = rng.choice(TOWNS), rng.randrange(10**6), word(rng)
     text = f"{name}: describe {town}."
-    novel = _object({name: {"type": "string", "pattern": f"^{name}[a-z ]+$"}}, [name])
-    plain = _object({name: {"enum": [f"{name} {each}" for each in TOWNS]}, "why": {"type": "string"}}, [name])
+    novel = closed_object({name: {"type": "string", "pattern": f"^{name}[a-z ]+$"}}, [name])
+    plain = closed_object(
+        {name: {"enum": [f"{name} {each}" for each in TOWNS]}, "why": {"type": "string"}}, [name]
+    )
     tool = {"type": "function", "function": {"name": name, "parameters": TOWN}}
     call = chat(text, tools=[tool], tool_choice="required", parallel_tool_calls=False, max_tokens=60)
     form = {"type": "json_schema", "schema": TOWN}
@@ -166,7 +178,7 @@ def crowd(cache_tokens: int) -> Case:
     return Case("crowd", CHAT, chat("Tell a story.", n=choices, min_tokens=length, max_tokens=length), len)
 
 
-def _leaving(rng: random.Random) -> Case:
+def leaving(rng: random.Random) -> Case:
     """The delays catch requests while they are compiling, queued and running."""
     pattern = f"{rng.randrange(10**6)}[a-z ]{{400}}"
     constraint = rng.choice([{}, {"structured_outputs": {"regex": pattern}}])
@@ -174,7 +186,7 @@ def _leaving(rng: random.Random) -> Case:
     return Case("leaving", CHAT, body, len, leave_after=rng.choice([0.01, 0.1, 1, 3]))
 
 
-def _malformed(rng: random.Random) -> Case:
+def malformed(rng: random.Random) -> Case:
     bodies: list[dict[str, Any] | bytes] = [
         b"",
         b'{"messages": [{"role": "user", "content": "cut',
@@ -193,13 +205,3 @@ def _malformed(rng: random.Random) -> Case:
         chat("Hi", structured_outputs={"choice": ["a"], "regex": "b"}),
     ]
     return Case("malformed", CHAT, rng.choice(bodies))
-
-
-def mixed_cases(count: int, rng: random.Random, canaries: Mapping[str, str]) -> list[Case]:
-    """`canaries` gives, for each town, how the idle server's answer began."""
-    tenth = count // 10
-    cases = [_leaving(rng) for _ in range(tenth)] + [_malformed(rng) for _ in range(tenth)]
-    while len(cases) < count:
-        cases += _good(rng, canaries)[: count - len(cases)]
-    rng.shuffle(cases)
-    return cases

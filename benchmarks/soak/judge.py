@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import httpx
@@ -29,7 +30,7 @@ def _outcome(case: Case, response: httpx.Response) -> str:
         raise Fault("429 without Retry-After")
     events = _events(response)
     if error := events[-1].get("error"):
-        bad_request = case.is_right is None and status in (400, 413)
+        bad_request = case.is_right is None and status in case.refusals
         unmet = case.kind == "checked on close" and error["code"] == "constraint_unmet"
         if not error["message"] or not (bad_request or unmet or status == 429):
             raise Fault("wrongly refused")
@@ -46,7 +47,10 @@ def _outcome(case: Case, response: httpx.Response) -> str:
     if not all(map(case.is_right, judged)):
         raise Fault(f"wrong answer {judged!r}")
     if judged and body.get("evidence"):
-        _check_evidence(json.loads(judged[0]), events[-1]["choices"][0]["evidence"], body["messages"])
+        reply, evidence = json.loads(judged[0]), events[-1]["choices"][0]["evidence"]
+        is_right = case.is_evidence_right or partial(_quotes_messages, body["messages"])
+        if not is_right(reply, evidence):
+            raise Fault(f"wrong evidence {evidence!r}")
     return "right" if judged else "cut at its limit"
 
 
@@ -56,14 +60,13 @@ def last_response(response: httpx.Response) -> Any:
     return last.get("response", last)
 
 
-def _check_evidence(quotes: dict[str, str], evidence: list[Any], messages: list[Any]) -> None:
+def _quotes_messages(messages: list[Any], quotes: dict[str, str], evidence: list[Any]) -> bool:
     passages = {
         item["pointer"][1:]: messages[span["message"]]["content"][span["start"] : span["end"]] if span else ""
         for item in evidence
         for span in [item["span"]]
     }
-    if passages != quotes or not all(0 <= item["confidence"] <= 1 for item in evidence):
-        raise Fault(f"wrong evidence {evidence!r}")
+    return passages == quotes and all(0 <= item["confidence"] <= 1 for item in evidence)
 
 
 def _events(response: httpx.Response) -> list[Any]:

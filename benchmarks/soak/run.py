@@ -8,14 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 
 import httpx
 
 from benchmarks.launch import Launched
-from benchmarks.soak.cases import CHAT, TOWNS, Case, canary, crowd, mixed_cases
+from benchmarks.soak.cases import CHAT, TOWNS, Case, canary, crowd
 from benchmarks.soak.judge import Fault, judge, last_response
-from benchmarks.soak.server import KV_CACHE_TOKENS, PLACES
+from benchmarks.soak.mix import mixed_cases
+from benchmarks.soak.server import KEYS, KV_CACHE_TOKENS, PLACES
 from benchmarks.soak.stores import Filler
+from formwork.server.clientside import authorization
+from formwork.server.manifest import require_manifest
 
 CLIENTS = 64
 TRIES = 300
@@ -34,9 +38,10 @@ class Report:
 
 
 class Soak:
-    def __init__(self, server: Launched, seed: int) -> None:
+    def __init__(self, server: Launched, seed: int, tuned: Path | None = None) -> None:
         self.report = Report()
         self._server = server
+        self._tuned_schema = require_manifest(tuned).record_schema if tuned else None
         self._canaries = {town: self._idle_answer(town) for town in TOWNS}
         self._rng = random.Random(seed)
         # Apart, so that the requests don't depend on how often clients had to retry.
@@ -45,7 +50,8 @@ class Soak:
     def overload(self, requests: int) -> None:
         """Forces a preemption, overloads the server with the mix, and waits until it is idle."""
         asyncio.run(self._send_all([crowd(KV_CACHE_TOKENS)], 1))
-        asyncio.run(self._send_all(mixed_cases(requests, self._rng, self._canaries), CLIENTS))
+        mix = mixed_cases(requests, self._rng, self._canaries, self._tuned_schema)
+        asyncio.run(self._send_all(mix, CLIENTS))
         self._wait_until_idle()
 
     def fill(self, filler: Filler) -> None:
@@ -53,8 +59,8 @@ class Soak:
 
     def _idle_answer(self, town: str) -> str:
         body = {**canary(town), "logprobs": True, "top_logprobs": 2}
-        reply = httpx.post(self._server.url + CHAT, json=body, timeout=120).raise_for_status().json()
-        tokens = reply["choices"][0]["logprobs"]["content"]
+        reply = httpx.post(self._server.url + CHAT, json=body, headers=authorization(KEYS[0]), timeout=120)
+        tokens = reply.raise_for_status().json()["choices"][0]["logprobs"]["content"]
         clear = takewhile(lambda t: t["logprob"] - t["top_logprobs"][1]["logprob"] > CLEAR_LEAD, tokens)
         return "".join(token["token"] for token in clear)
 
@@ -92,14 +98,15 @@ class Soak:
             self.report.faults.append(f"{case.kind}: {problem}")
         self.report.outcomes[case.kind, outcome] += 1
         if case.then and response and response.is_success and outcome != "fault":
-            for following in case.then(last_response(response)):
+            for following in case.then(last_response(response), case.key):
                 await self._try(http, following)
 
     async def _send(self, http: httpx.AsyncClient, case: Case) -> httpx.Response:
         content = case.body if isinstance(case.body, bytes) else json.dumps(case.body)
+        headers = authorization(case.key)
         for _ in range(TRIES):
             async with asyncio.timeout(case.leave_after):
-                response = await http.request(case.method, case.route, content=content)
+                response = await http.request(case.method, case.route, content=content, headers=headers)
             if response.status_code != 429 or "retry-after" not in response.headers:
                 break
             self.report.overloaded += 1

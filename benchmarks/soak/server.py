@@ -17,6 +17,7 @@ MAX_RUNNING = 16
 MAX_WAITING = 8
 PLACES = MAX_RUNNING + MAX_WAITING
 KV_CACHE_TOKENS = 384
+KEYS = ("first-key", "second-key", "third-key")
 FULL = 0.9
 """A store of large entries evicts short of its bound: xgrammar's levels off at about 95%."""
 
@@ -41,11 +42,12 @@ class Census:
 
 
 @contextmanager
-def soak_server(model: str) -> Iterator[Launched]:
+def soak_server(model: str, *flags: str) -> Iterator[Launched]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks.soak.census", "serve", model, f"--port={port}"]
     command += [f"--max-running={MAX_RUNNING}", f"--max-waiting={MAX_WAITING}"]
     command += [f"--kv-cache-tokens={KV_CACHE_TOKENS}", "--log-level=warning"]
+    command += [*(f"--api-key={key}" for key in KEYS), *flags]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         psutil.Popen(command, cwd=Path(__file__).parents[2], bufsize=0, **pipes) as process,

@@ -7,7 +7,8 @@ import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks.soak.cases import CHECK, COMPLETIONS, RESPONSES, TOWN, Case, conforms, word
+from benchmarks.soak.cases import CHAT, CHECK, COMPLETIONS, RESPONSES, TOWN, Case, conforms, word
+from benchmarks.soak.files import chat_with_file
 from benchmarks.soak.server import KV_CACHE_TOKENS, MAX_RUNNING
 from formwork.grammar.schema.forms import MAX_DEPTH
 
@@ -28,7 +29,6 @@ NEVER_FULL = {
         ("labels.key_words", "labels._similarity", "written_numbers._spellings"),
         "has entries of a few words, for the spans of evidence",
     ),
-    "FileReader._recent": "serves requests with files, and drops them after a while",
     "adapter._short_form": "serves tuned adapters",
     "ImageEncoder._recent": "serves models that take images",
 }
@@ -52,6 +52,12 @@ def _large_response(rng: random.Random) -> Case:
     metadata = {"note": "x" * rng.randrange(500_000)}
     body = {"input": word(rng), "truncate_prompt_tokens": 2, "max_output_tokens": 1, "min_tokens": 1}
     return Case("large response", RESPONSES, body | {"metadata": metadata}, len, may_be_cut=True)
+
+
+def _large_file(rng: random.Random) -> Case:
+    """The file's text is cached when it is read, and then refused as too long for the context."""
+    text = f"{word(rng)} " * 300_000
+    return Case("large file", CHAT, chat_with_file("log.txt", text.encode()))
 
 
 def _tenant(rng: random.Random) -> Case:
@@ -127,6 +133,7 @@ def _long_prompt(rng: random.Random) -> Case:
 # The last two go last, since other requests take from what they fill.
 FILLERS = (
     Filler(("Store._entries",), _large_response, 32),
+    Filler(("FileReader._recent",), _large_file, 4),
     Filler(("History.key_gaps", "History.start_marks"), _tenant, 32),
     Filler(("History.counts",), _new_text, 16),
     Filler(("retokenizer._split", "retokenizer._encode_after"), _new_options, 8),

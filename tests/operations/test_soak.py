@@ -16,6 +16,9 @@ def test_the_soak_really_strains_the_server(soaked):
     assert soaked.report.overloaded > 0
     assert soaked.report.outcomes["leaving", "left"] > 0
     assert soaked.report.outcomes["malformed", "refused"] > 0
+    for kind in ("damaged file", "wrong key", "another key's response"):
+        assert soaked.report.outcomes[kind, "refused"] > 0
+    assert any(kind.startswith("file") and outcome == "right" for kind, outcome in soaked.report.outcomes)
     assert soaked.server.metric("num_preemptions_total") > 0
 
 
