@@ -1,1 +1,1 @@
-"""HTTP and the command line: wire types, chat templates, streaming and metrics."""
+"""The server package: HTTP routes, wire formats, chat templates, the command line and metrics."""

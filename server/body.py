@@ -1,4 +1,4 @@
-"""From a request's bytes to a validated body, or an error that names the field."""
+"""Parses a request's bytes into a validated body, or raises an error that names the field."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -12,12 +12,12 @@ from formwork.server.jsontext import NotJson, decode, with_whole_characters
 Json = dict[str, Any]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
-"""A list that reports its first bad item only, as a long one could hold millions."""
+"""A list type that reports only its first invalid item, since a long list could hold millions."""
 _PROMPT_FIELDS = ("messages", "input", "system", "instructions", "tools", "prompt", "state", "prediction")
 
 
 class Wire(BaseModel):
-    """An object in a request. A null member is the same as an absent one."""
+    """The base class of a request's JSON objects. A null member counts as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -32,7 +32,7 @@ class Wire(BaseModel):
 
 
 class ClosedWire(Wire):
-    """An object in which an unknown member would be a constraint lost in silence."""
+    """The base class of request objects that refuse unknown members, which could be a lost constraint."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -49,7 +49,7 @@ def parse_json(text: bytes, param: str | None = None) -> Any:
 
 
 def parse_request(body: bytes) -> Any:
-    """Half of a character becomes U+FFFD in a prompt, and is refused in any other field.
+    """Parses a request's JSON. A lone surrogate becomes U+FFFD in a prompt, and is refused elsewhere.
 
     JavaScript clients leave one behind when they cut a text short, and send it with every later turn.
     """

@@ -21,7 +21,10 @@ def schema_of(model: type[BaseModel]) -> dict[str, Any]:
 
 class _Generator(GenerateJsonSchema):
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
-        """Pydantic offers any string. Only a number can have bounds, and only a pattern can count digits."""
+        """Returns a schema for a `Decimal` field that admits only what the field accepts.
+
+        Pydantic's own admits any string. Only a number can have bounds, and only a pattern can count digits.
+        """
         given: dict[str, Any] = dict(schema)
         digits, places = given.get("max_digits"), given.get("decimal_places")
         bounds = {
@@ -37,7 +40,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def _within(digits: int | None, places: int | None) -> JsonSchemaValue:
-    """The numbers with at most so many digits in all, and so many after the point."""
+    """Returns a schema for decimals of at most `digits` digits, with at most `places` after the point."""
 
     def number(whole: int | None, fraction: int | None) -> JsonSchemaValue:
         size = {} if whole is None else {"exclusiveMinimum": -(10**whole), "exclusiveMaximum": 10**whole}
@@ -55,7 +58,7 @@ def _pattern(digits: int | None, places: int | None) -> str:
 
 
 def _splits(digits: int | None, places: int | None) -> list[tuple[int | None, int | None]]:
-    """The most digits before the point and after it, for each way to share them. None is any number."""
+    """Lists the ways to share a decimal's digits as (most before the point, most after). None is no limit."""
     if digits is None:
         return [(None, places)]
     return [(digits - each, each) for each in (range(digits + 1) if places is None else [places])]

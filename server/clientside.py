@@ -1,4 +1,4 @@
-"""What the product's own clients of the API share: the library, `batch`, `extract` and `bench`."""
+"""Helpers for the product's own API clients: the library, `batch`, `extract` and `bench`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +9,12 @@ CHAT = "/v1/chat/completions"
 
 
 def strict_format(name: str, schema: Any) -> dict[str, Any]:
-    """A `response_format` for Chat."""
+    """Builds a Chat request's `response_format` for a strict JSON schema."""
     return {"type": "json_schema", "json_schema": {"name": name, "strict": True, "schema": schema}}
 
 
 def server_root(url: str) -> str:
-    """From an address as people paste it: with or without a scheme, `/v1` or Chat's path."""
+    """Returns a server's root URL from a pasted address, with or without a scheme, `/v1` or Chat's path."""
     root = url.strip().rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
     return root if "://" in root else f"http://{root}"
 
@@ -24,7 +24,7 @@ def authorization(api_key: str | None) -> dict[str, str]:
 
 
 def http_client(base_url: str, api_key: str | None, timeout_seconds: float) -> "httpx.AsyncClient":
-    """It opens a connection for each request in flight, and takes no proxy from the environment."""
+    """Makes an HTTP client that has no limit on connections and takes no proxy from the environment."""
     # Here, since every command imports this module, and few send requests.
     import httpx
 

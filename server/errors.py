@@ -44,7 +44,7 @@ class ApiError(Exception):
         self.param = param
         self.status = status
         self.code = code
-        """One of a fixed set, so it can be a metric's label."""
+        """The error's code. It is one of a fixed set, so it can be a metric's label."""
         self.details = details or {}
 
     def body(self) -> dict[str, Any]:
@@ -60,7 +60,10 @@ def unsupported(param: str, advice: str = "") -> ApiError:
 def as_api_error(
     error: Exception, field_names: Mapping[str, str] | None = None, max_length: int | None = None
 ) -> ApiError:
-    """`field_names` gives the body's own name for each field of the engine's `Request` that differs."""
+    """Converts an exception to the API error that the client gets.
+
+    `field_names` maps fields of the engine's `Request` to the body's own names, where they differ.
+    """
     if isinstance(error, ApiError):
         return error
     field_names = field_names or {}
@@ -84,7 +87,7 @@ def as_api_error(
 
 
 def placed(error: GrammarError) -> str:
-    """Most clients show only the message, so it must name the keyword and its place too."""
+    """Returns a refused constraint's message with its keyword and place, since most clients show no more."""
     message = str(error)
     missing = [
         f"{label} `{value}`"

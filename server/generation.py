@@ -44,7 +44,7 @@ class Generation:
         self._tuned = [TunedReply(task, pieces) for _ in by_choice] if task else []
         self._last_token_times: dict[int, float] = {}
         self._usages: list[Usage] = []
-        """In the order of the choices, once all have ended."""
+        """Each choice's token counts, in the choices' order. It is set once all have ended."""
 
     async def streamed(self) -> AsyncGenerator[list[Json], None]:
         """The reply's events, in batches that can be sent together. A failure is an event too."""

@@ -64,12 +64,12 @@ class _Document:
         return end - len(rest), end - len(rest) + len(rest.rstrip(_SPACE))
 
     def _commas(self, start: int, end: int) -> np.ndarray:
-        """The offsets of the commas between a container's own members."""
+        """Returns the offsets of the commas between a JSON container's own members."""
         own = self._depths[start:end] == self._depths[start]
         return start + np.flatnonzero(own & (self._marks[start:end] == ord(",")))
 
     def _members(self, start: int, end: int, opener: bytes, closer: bytes) -> Any:
-        """Several small members of a container, or one large one."""
+        """Parses one piece of a JSON container: several small members, or a single large one."""
         if end - start <= _PIECE_BYTES:
             if members := self._piece(start, end, opener, closer):
                 return members

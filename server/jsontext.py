@@ -24,7 +24,7 @@ class NotJson(ValueError):
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, still as bytes, so that one bad line spoils no other."""
+    """Yields a file's non-blank lines with their numbers, as bytes, so that a bad line spoils no other."""
     with path.open("rb") as file:
         lines = (line for chunk in file for line in chunk.splitlines())
         for number, line in enumerate(lines, start=1):
@@ -64,7 +64,7 @@ def parse_line(line: bytes) -> dict[str, Any]:
 
 
 def _quoting_its_place(message: str, data: bytes) -> str:
-    """The parser says "expected value" of NaN, a comment and a single quote alike."""
+    """Adds the offending text to a JSON parser's error, which says only "expected value" for many causes."""
     for jargon, cause in _CAUSES.items():
         message = message.replace(jargon, cause)
     place = re.search(r"line (\d+) column (\d+)$", message)

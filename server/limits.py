@@ -2,21 +2,21 @@
 
 BODY_BYTES = 48 * 2**20
 STRUCTURE_BYTES = 8 * 2**20
-"""Of a body without its strings. The rest is room for files and images."""
+"""The most bytes that a request's body may have outside its strings."""
 MESSAGES = 10_000
 TOOLS = 512
 CHOICES = 128
 PROMPTS = 1_024
-"""In one request to /v1/completions, each counted `n` times."""
+"""The most prompts in one request to /v1/completions, each counted `n` times."""
 QUESTIONS = 128
 OPTIONS = 2_048
-"""Of all the questions of one request to /v1/systemone."""
+"""The most options, over all questions, in one request to /v1/systemone."""
 STOP_TOKENS = 1_024
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1_000
 TOP_LOGPROBS = 20
 FIELDS = 200
-"""In the body, a message or any other object of the API's own. A schema's objects have no such limit."""
+"""The most members of a request's body, a message or another API object. A schema has no such limit."""
 CHECKED_TEXTS = 1_000
 CHECKED_CHARACTERS = 1_000_000
 TOKENIZED_CHARACTERS = 1_000_000
@@ -25,6 +25,6 @@ CHARACTERS_PER_TOKEN = 32
 QUEUED_JOBS = 512
 """How many large bodies may wait to be read, and how many grammar checks may be under way."""
 STALL_SECONDS = 60
-"""A client that takes nothing of its stream for this long has left."""
+"""A client that reads nothing from its stream for this many seconds counts as disconnected."""
 STORED_BYTES = 64 * 2**20
-"""What is kept of recent responses."""
+"""The capacity of the store of recent responses, in bytes."""

@@ -19,7 +19,7 @@ class Calibration(BaseModel):
     bias: float
     weights: dict[str, float]
     threshold: float | None = None
-    """The confidence from which on values need no review. None if none could be certified."""
+    """The lowest confidence at which a value needs no review. None if no threshold could be certified."""
 
     def confidence(self, signals: Mapping[str, float]) -> float:
         score = self.bias + sum(self.weights.get(name, 0) * value for name, value in signals.items())
@@ -53,7 +53,7 @@ class Manifest(BaseModel):
     values: Calibration | None = None
     nulls: Calibration | None = None
     training: dict[str, int] = {}
-    """The seed, the steps and the rows, for the record."""
+    """The training run's seed and its numbers of steps and rows. They are only for information."""
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
@@ -64,7 +64,10 @@ class _Versioned(BaseModel):
 
 
 def read_manifest(folder: str | Path) -> Manifest | None:
-    """None if the folder is not a tuned one. Raises `ModelRefused` if it is damaged or too new."""
+    """Reads a tuned folder's `formwork.json`, or returns None if there is none.
+
+    Raises `ModelRefused` if the file is damaged or from a later release.
+    """
     if not (path := Path(folder).expanduser() / MANIFEST).is_file():
         return None
     try:

@@ -12,12 +12,12 @@ from formwork.server import limits
 Result = TypeVar("Result")
 
 _SMALL_BYTES = 16_384
-"""Up to this size, work takes a few milliseconds, and is cheaper to do on the loop."""
+"""Work on an input of up to this many bytes runs on the event loop, which is cheaper than a thread."""
 
 
 class WorkerThread:
     def __init__(self, name: str) -> None:
-        """`name` says what waits for the thread, in the plural."""
+        """Creates the worker thread. `name` is a plural noun for its jobs, used in the overload message."""
         self._name = name
         self._executor = ThreadPoolExecutor(1, thread_name_prefix=name)
         self._admitted = 0

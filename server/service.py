@@ -49,7 +49,7 @@ class Service:
     """Answers the API's requests. The caller holds `async with engine` on the same event loop."""
 
     def __init__(self, engine: "EngineFront", name: str, instance: str = "", thinking: str = "auto") -> None:
-        """`thinking` is auto, on or off: the default for requests."""
+        """Creates the API service. `thinking` is auto, on or off: the default for requests."""
         self.engine = engine
         self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)
@@ -69,7 +69,7 @@ class Service:
         self._heads.close()
 
     async def answer(self, path: str, body: bytes) -> Json:
-        """The unstreamed reply of a generating route."""
+        """Runs a request to a generating route, and returns its unstreamed reply."""
         async with self.generation(path, body) as generation:
             return await generation.whole()
 
@@ -85,7 +85,7 @@ class Service:
                 yield Generation(translator, requests, submission, self.metrics, arrived)
 
     async def prompt_tokens(self, path: str, body: bytes, tenant: str = "") -> list[int]:
-        """The prompt that a generating route would run, whether or not it fits."""
+        """Returns the tokens of the prompt that a request would run, whether or not it fits the context."""
         with self._failures() as field_names:
             _, requests = await self._translate(path, body, field_names, tenant)
             return requests[0].prompt
@@ -138,7 +138,7 @@ class Service:
             return await self._read(raw, lambda raw: read_body(DetokenizeBody, raw).reply(self.engine))
 
     def model_card(self, model: str = "") -> Json:
-        """Of what serves a request for `model`."""
+        """Describes the model or adapter that would serve a request for `model`."""
         card = {
             "id": self.context.served_as(model),
             "object": "model",
@@ -181,7 +181,10 @@ class Service:
 
     @contextmanager
     def _failures(self) -> Iterator[dict[str, str]]:
-        """Count and translate what goes wrong, under the field names that the block has found so far."""
+        """Counts a block's failures and raises them as `ApiError`.
+
+        The block fills in the yielded field names.
+        """
         field_names: dict[str, str] = {}
         try:
             yield field_names

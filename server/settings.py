@@ -23,7 +23,7 @@ _VLLM_NAMES = {
 
 
 class EngineSettings(BaseSettings, EngineOptions):
-    """What any command that loads a model takes, and `LLM`."""
+    """The settings for loading a model, shared by `LLM` and every command that loads one."""
 
     # Without `enable_decoding`, a variable gives a list with commas, and not as JSON.
     model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False)
@@ -69,7 +69,7 @@ class EngineSettings(BaseSettings, EngineOptions):
     @model_validator(mode="before")
     @classmethod
     def _take_tuned_base(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Unless a model is named, it is the one that the first tuned adapter was trained on."""
+        """Defaults the model to the base model of the first tuned adapter."""
         paths = (str(entry).partition("=")[2] for entry in cls._list_adapters(given.get("lora") or []))
         try:
             manifests = [manifest for path in paths if path and (manifest := read_manifest(path))]
@@ -87,7 +87,10 @@ class EngineSettings(BaseSettings, EngineOptions):
         return type(self)(**given)
 
     def engine_options(self) -> EngineOptions:
-        """Those that were not given stay unset, since a default may follow the device."""
+        """Returns the engine's options.
+
+        Those not given stay unset, since a default may depend on the device.
+        """
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields), exclude_unset=True))
 
     @property
@@ -97,7 +100,7 @@ class EngineSettings(BaseSettings, EngineOptions):
 
 
 class Settings(EngineSettings):
-    """What a server takes."""
+    """The settings of a server, on top of those for loading its model."""
 
     host: str = Field("127.0.0.1", description="The address to listen on; 0.0.0.0 for all.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 for any free one.")
@@ -117,7 +120,7 @@ class Settings(EngineSettings):
     @field_validator("api_key", mode="before")
     @classmethod
     def _list_keys(cls, value: Any) -> Any:
-        """The variable has a key on each line. A key may hold any other separator."""
+        """Splits `FORMWORK_API_KEY` into keys at line breaks, since a key may hold any other separator."""
         keys = value.strip().split("\n") if isinstance(value, str) else value or []
         keys = [key.strip() if isinstance(key, str) else key for key in keys]
         if not all(keys):

@@ -26,7 +26,10 @@ class Submission:
     """
 
     def __init__(self, engine: "EngineFront", requests: Iterable[Request], first_alone: bool = False) -> None:
-        """With `first_alone`, the others start once the first has put their shared prefix in the cache."""
+        """Starts an API request's engine requests.
+
+        With `first_alone`, the others start once the first has put their shared prefix in the cache.
+        """
         self._engine = engine
         self._requests = iter(requests)
         self._next = next(self._requests, None)
@@ -49,7 +52,7 @@ class Submission:
             await self._fill_window()
 
     def close(self) -> None:
-        """Drop whatever still runs."""
+        """Cancels the engine requests that are still running."""
         self._next = None
         for stream in self._streams:
             stream.close()

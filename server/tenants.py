@@ -1,4 +1,4 @@
-"""A tenant is whoever presents one API key. Tenants share no cache, draft history or stored response."""
+"""Identifies tenants by API key. Tenants share no cache, draft history or stored response."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

@@ -22,12 +22,12 @@ class Piece(NamedTuple):
     token: Token
     channel: Channel
     text: str
-    """The characters that this token completes."""
+    """The text that this token adds to the reply, in whole characters."""
 
 
 @dataclass(slots=True)
 class Update:
-    """What one choice has gained. Its last update has `finish` and `finished`."""
+    """The new output of one choice of a reply. Its last update has `finish` and `finished`."""
 
     choice: int
     parts: list[Part] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Update:
 
 
 class ChoiceReader:
-    """Turns one choice's events into updates."""
+    """Turns the engine's events for one choice into the updates that routes write."""
 
     def __init__(self, request: Request, with_pieces: bool) -> None:
         constraint = request.constraint

@@ -25,7 +25,7 @@ from formwork.server.body import ClosedWire, Items, Json, Wire, parse_json
 from formwork.server.errors import ApiError, unsupported
 
 Schema = Json | StrictBool | str
-"""A schema, or its JSON text."""
+"""A JSON schema in a request, as a value or as JSON text."""
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 AnswerConstraint = JsonSchema | Regex | Choice | Ebnf | Lark | Dfa
 
@@ -39,7 +39,7 @@ _LOOKS_LIKE_A_CONSTRAINT = re.compile(
 
 class GivenConstraint(NamedTuple):
     field: str
-    """The request's field that holds it."""
+    """The name of the request field that holds the constraint."""
     constraint: AnswerConstraint
 
 
@@ -90,7 +90,7 @@ class Automaton(ClosedWire):
     start: Index
     accept: Items[Index]
     transitions: Items[tuple[Index, Index, Index]]
-    """[state, token id, next state]"""
+    """The automaton's transitions, each as [state, token id, next state]."""
 
     def constraint(self) -> Dfa:
         return Dfa(self.start, frozenset(self.accept), tuple(self.transitions))
@@ -102,15 +102,20 @@ class StructuredOutputs(ClosedWire):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
-    """EBNF or GBNF, starting at the rule `root`, or Lark, starting at `start`."""
+    """A grammar for the reply: EBNF or GBNF that starts at the rule `root`, or Lark that starts at
+    `start`.
+    """
     dfa: Automaton | None = None
     whitespace: Whitespace = "auto"
     key_order: KeyOrder = "auto"
-    """With `auto`, required keys keep their declared order, and an optional key may come at any point."""
+    """The order of an object's keys. With `auto`, required keys keep theirs and optional ones go anywhere."""
     quote: bool = False
-    """Every string without an `enum`, `const`, `format` or `pattern` is a passage of the source."""
+    """If true, each string without `enum`, `const`, `format` or `pattern` must be a passage of the source."""
     repair: bool | None = None
-    """False leaves every token to the model under the mask. By default true, unless `--no-repair`."""
+    """Whether the server may repair values. False leaves every token to the model under the mask.
+
+    It is true by default, unless the server has `--no-repair`.
+    """
     locale: str | None = Field(default=None, max_length=64)
     """A tag such as `de-DE`, which settles how the source's numbers and dates are read."""
 
@@ -127,7 +132,7 @@ class ConstrainedBody(Wire):
 
     model_config = ConfigDict(extra="allow")
     IGNORED: ClassVar[frozenset[str]] = frozenset({"guided_decoding_backend", "max_tool_calls"})
-    """Known to be harmless, though their names are suspect."""
+    """Unknown request fields that are safe to ignore, though their names resemble a constraint's."""
 
     response_format: Format | None = None
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)

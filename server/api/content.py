@@ -35,9 +35,10 @@ def file_part(name: str, data: str, context: str = "") -> Json:
 
 
 def message_members(content: str | list[Json]) -> Json:
-    """`content` as one text and, if it has any, `images` and `files`, each with its offset in that text.
+    """Converts content parts to a message's `content` text and, if it has any, `images` and `files`.
 
-    A file also has the number of `images` before it, since several may share an offset.
+    Each image and file has its offset in the text. A file also has the number of `images` before it, since
+    several may share an offset.
     """
     if isinstance(content, str):
         return {"content": content}
@@ -59,7 +60,7 @@ def message_members(content: str | list[Json]) -> Json:
 
 
 def _normalize(content: Any) -> Any:
-    """Parts become one string, unless there is an image or a file among them."""
+    """Joins a message's content parts into one string, unless an image or a file is among them."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -69,7 +70,10 @@ def _normalize(content: Any) -> Any:
 
 
 def with_unsupported_parts_noted(content: Any) -> Any:
-    """Results and the assistant's turns stay in the history, so refusing a part would end the session."""
+    """Replaces content parts that the model can't be shown with notes that say so.
+
+    Tool results and the assistant's turns stay in the history, so refusing a part would end the session.
+    """
 
     def noted(index: int, part: Any) -> Any:
         try:
@@ -122,7 +126,7 @@ def _part(part: Any, index: int) -> Json:
 
 
 def _file_part(file: Any, index: int) -> Json:
-    """A link is taken here, and refused by the reader like any other file that can't be read."""
+    """Converts a request's file part to the internal form. A link passes here, and the reader refuses it."""
     members = file if isinstance(file, dict) else {}
     data, name = members.get("file_data") or members.get("file_url"), members.get("filename")
     if not isinstance(data, str):

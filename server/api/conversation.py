@@ -1,4 +1,4 @@
-"""What Chat and Responses share: tools, and the step from a conversation to the engine's request."""
+"""The request fields that Chat and Responses share, and the step from a conversation to a `Request`."""
 
 import dataclasses
 
@@ -27,10 +27,10 @@ class ConversationBody(GenerationBody, ToolFields):
     )
     """The most tokens that a thinking model may think for."""
     continue_final_message: bool = False
-    """The last message is the assistant's, and the reply goes on from its end."""
+    """If true, the reply continues the last message, which must be the assistant's."""
     add_generation_prompt: bool = True
     show_schema: bool | None = None
-    """Show the model the whole schema, or none of it. By default, what it needs."""
+    """Whether to show the model the whole schema, or none of it. By default it is shown what it needs."""
 
     def conversation_request(
         self,
@@ -40,7 +40,7 @@ class ConversationBody(GenerationBody, ToolFields):
         thinks: bool | None = None,
         logprobs: int | None = None,
     ) -> Request:
-        """`thinks` is the server's default."""
+        """Builds the engine's request for a conversation. `thinks` is the server's default for thinking."""
         offer = self.offered()
         messages, prefill = self._split_prefill(messages)
         functions = [tool.definition() for tool in offer.tools]
@@ -94,7 +94,10 @@ class ConversationBody(GenerationBody, ToolFields):
         return earlier, last["content"]
 
     def _thinking_wish(self, default: bool | None, constraint: Constraint | None) -> ThinkingWish:
-        """The first switch that is given decides whether the model thinks. An effort implies it."""
+        """Reads from the request whether the model should think.
+
+        The first switch given wins; an effort means yes.
+        """
         options, effort = self.chat_template_kwargs, self.reasoning_effort
         switches = self.enable_thinking, options.get("enable_thinking"), options.get("thinking")
         implied = None if effort is None else effort != "none"
@@ -111,7 +114,7 @@ class ConversationBody(GenerationBody, ToolFields):
         return default
 
     def _schema_notes(self, schema: Constraint | None, messages: list[Json], beside_tools: bool) -> str:
-        """What to add to the prompt."""
+        """Returns the text about the schema that is added to the prompt."""
         if self.show_schema is False or not isinstance(schema, JsonSchema):
             return ""
         if beside_tools:
@@ -122,7 +125,9 @@ class ConversationBody(GenerationBody, ToolFields):
         return list_descriptions(missing_descriptions(schema.text, self._purpose, prompt))
 
     def _thinking_notes(self, constraint: Constraint | None) -> str:
-        """No mask guides a model while it thinks, so it must read what its answer will have to be."""
+        """Describes the constraint for the prompt of a model that thinks, since no mask guides its
+        thinking.
+        """
         match None if self.show_schema is False else constraint:
             case JsonSchema() as schema if not self.show_schema:
                 return self._whole_schema(schema)

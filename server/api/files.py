@@ -10,7 +10,7 @@ from formwork.server.errors import ApiError
 from formwork.server.media.files import InlineFile, Reading
 
 Readings = Mapping[InlineFile, Reading]
-"""Of all a request's files, in the request's order."""
+"""The result of reading each of a request's files, in the request's order."""
 
 
 def files_of(messages: list[Json]) -> list[InlineFile]:
@@ -25,7 +25,7 @@ def require_readable(readings: Readings, field: str) -> None:
 
 
 def unread(readings: Readings) -> list[Json]:
-    """What a reply says of each file that the model did not get in full."""
+    """Builds a reply's `unread_files`: an entry for each file that the model did not get in full."""
     return [
         {"file": index, "filename": file.name or None, "reason": reason}
         for index, (file, reading) in enumerate(readings.items())
@@ -72,7 +72,7 @@ class _Piece(NamedTuple):
     start: int
     content: Content
     file: int | None
-    """The index among the request's files. None for the message's own text."""
+    """The index of the request's file that this text is from. None for the message's own text."""
     is_in_message: bool
 
 
@@ -97,7 +97,7 @@ class Source:
         self.text = "\n\n".join(piece.content.text for piece in self._pieces)
 
     def placed(self, items: list[Json]) -> list[Json]:
-        """Items of evidence, with each span counted from the start of its own file or message."""
+        """Returns the evidence items with each span counted from the start of its own file or message."""
         if len(self._pieces) == 1:
             return items
         return [item | {"span": item["span"] and self._span(item["span"])} for item in items]

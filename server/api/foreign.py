@@ -36,12 +36,12 @@ class Foreign(Wire):
 
 
 def is_foreign(kind: str, known: Collection[str]) -> bool:
-    """A misspelt known type is not foreign: it is the client's mistake, and gets an error."""
+    """Whether an item's type is another provider's. A misspelt known type is not, and gets an error."""
     return bool(kind) and kind not in known and not difflib.get_close_matches(kind[:100], known, 1, 0.88)
 
 
 def _readable(value: Any) -> Any:
-    """A copy without ciphertext and base64, which would fill the context and tell the model nothing."""
+    """Copies a JSON value without its ciphertext and base64, which would only fill the model's context."""
     if isinstance(value, list):
         return [_readable(item) for item in value]
     if isinstance(value, dict):

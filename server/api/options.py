@@ -15,7 +15,7 @@ from formwork.server.tenants import end_user
 
 
 def _none_if_unlimited(limit: Any) -> Any:
-    """llama.cpp's clients send -1 for no limit."""
+    """Reads a token limit of -1, which llama.cpp's clients send, as no limit."""
     return None if limit == -1 else limit
 
 
@@ -69,7 +69,7 @@ class GenerationBody(ConstrainedBody):
     PROMPT_FIELD: ClassVar[str]
 
     model: str = ""
-    """An adapter's name picks it. Any other name is served by the base model."""
+    """The model to use. An adapter's name picks that adapter, and any other name picks the base model."""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: int = Field(1, ge=1, le=limits.CHOICES)
@@ -85,7 +85,7 @@ class GenerationBody(ConstrainedBody):
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
-    """0 and -1 are off."""
+    """Sample only among this many of the likeliest tokens. 0 and -1 switch that off."""
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     presence_penalty: Penalty = 0.0
@@ -99,9 +99,9 @@ class GenerationBody(ConstrainedBody):
     user: str | int = ""
     """The end user. One key's users share the cached system turn and tools, and nothing else."""
     safety_identifier: str | int = ""
-    """The same as `user`."""
+    """The end user's id, with the same effect as `user`."""
     metadata: Json = Field({})
-    """Its `user_id` is the same as `user`."""
+    """The caller's own data about the request. Its `user_id` has the same effect as `user`."""
     on_length: Literal["truncate", "close"] = "truncate"
     """With `close`, a constrained reply is steered to a valid ending within the token limit."""
     token_origins: bool = False
@@ -122,7 +122,7 @@ class GenerationBody(ConstrainedBody):
 
     @property
     def limit_field(self) -> str:
-        """The name of the token limit that counts."""
+        """Returns the name of the request field whose token limit applies."""
         if self.max_completion_tokens:
             return "max_completion_tokens"
         return "max_output_tokens" if self.max_output_tokens else "max_tokens"
@@ -132,7 +132,7 @@ class GenerationBody(ConstrainedBody):
         return getattr(self, self.limit_field)
 
     def field_names(self) -> dict[str, str]:
-        """This body's names for the fields of the engine's request."""
+        """Maps the fields of the engine's request to this body's names for them, for error messages."""
         return {
             "prompt": self.PROMPT_FIELD,
             "written": self.PROMPT_FIELD,

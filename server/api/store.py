@@ -16,7 +16,7 @@ class Stored(NamedTuple):
     """A stored response or item. It is kept as JSON, so that its size is exact."""
 
     items: bytes
-    """What a reference to it stands for: one item, or a response's whole conversation."""
+    """The JSON of the items that a reference to this entry stands for: one item, or a whole conversation."""
     response: bytes = b""
 
     @property
@@ -39,7 +39,7 @@ class Store:
         self._tenant = ""
 
     def of(self, tenant: str) -> Self:
-        """A view that has only this tenant's entries. All views share the capacity."""
+        """Returns a view of the store that has only this tenant's entries. All views share the capacity."""
         view = copy(self)
         view._tenant = tenant
         return view
@@ -52,7 +52,7 @@ class Store:
         return "_".join(filter(None, (prefix, self._instance, secrets.token_hex(16))))
 
     def put(self, key: str, entry: Stored) -> None:
-        """An entry that is larger than the whole store is not kept."""
+        """Stores an entry, unless it is larger than the whole store."""
         if entry.size <= self._entries.maxsize:
             with self._lock:
                 self._entries[self._tenant, key] = entry

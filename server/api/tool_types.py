@@ -12,7 +12,7 @@ from formwork.server import limits
 from formwork.server.body import ClosedWire, Items, Json, Wire
 
 CUSTOM_INPUT = "input"
-"""The model sees a custom tool as a function with this one string argument."""
+"""The name of the one string argument of a custom tool, which the model sees as a function."""
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
@@ -30,7 +30,7 @@ class OfferedTool:
     strict: bool = False
     custom: bool = False
     grammar: Regex | Lark | None = None
-    """What a custom tool's input must match."""
+    """The regex or grammar that a custom tool's input must match."""
 
     @property
     def name(self) -> str:
@@ -50,7 +50,9 @@ def custom_arguments(text: str) -> str:
 
 
 def unwrapped(value: Any) -> Any:
-    """Chat nests an object's members under the name of its type. Responses puts them beside `type`."""
+    """Flattens Chat's shape of an object, nested under its type's name, to Responses' shape, beside
+    `type`.
+    """
     if isinstance(value, dict):
         kind = value.get("type") or "function"
         if isinstance(kind, str) and isinstance(value.get(kind), dict):
@@ -78,7 +80,10 @@ class FunctionTool(Wire):
     @field_validator("parameters")
     @classmethod
     def _drop_null_keywords(cls, parameters: Json) -> Json:
-        """Go and Java clients write an empty `required` or `properties` as null."""
+        """Drops a null `required` or `properties` from a tool's schema.
+
+        Go and Java clients write them for empty.
+        """
         pending: list[Any] = [parameters]
         while pending:
             schema = pending.pop()
@@ -101,7 +106,7 @@ class FunctionTool(Wire):
 
 
 class WrappedFunction(Wire):
-    """Chat's shape, for the OpenAPI document."""
+    """A function tool in Chat's nested shape. It exists only for the OpenAPI document."""
 
     type: Literal["function"]
     function: FunctionTool

@@ -13,7 +13,7 @@ from formwork.server.errors import ApiError
 
 class Offer(NamedTuple):
     tools: list[OfferedTool]
-    """Those that the model may call."""
+    """The tools that the model may call."""
     required: bool
     parallel: bool
 
@@ -73,7 +73,7 @@ class ToolFields(Wire):
         return []
 
     def hosted_tools(self) -> list[str]:
-        """The types of the tools that are left out."""
+        """Returns the types of the request's provider-hosted tools, which the model is not shown."""
         return [tool.type for tool in (*self.tools, *self.added_tools()) if isinstance(tool, HostedTool)]
 
     def declared_tools(self) -> list[OfferedTool]:

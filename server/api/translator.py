@@ -1,4 +1,4 @@
-"""What a generating route implements: its body to the engine's requests, and updates to its reply."""
+"""The interface of a generating route, which turns a body into engine requests and updates into a reply."""
 
 import time
 from abc import ABC, abstractmethod
@@ -32,7 +32,7 @@ Body = TypeVar("Body", bound=GenerationBody)
 
 @dataclass(frozen=True)
 class Context:
-    """What all requests share. Translators run on any thread, so they read only the engine's constants."""
+    """The state that all requests' translators share. They run on any thread, so they read only constants."""
 
     model_name: str
     engine: "EngineFront"
@@ -47,7 +47,7 @@ class Context:
         return names.index(model) if model in names else None
 
     def served_as(self, model: str) -> str:
-        """The name of what serves a request for `model`."""
+        """Returns the name of the model or adapter that serves a request for `model`."""
         return self.model_name if self.adapter(model) is None else model
 
 
@@ -56,7 +56,7 @@ class Translator(ABC, Generic[Body]):
 
     BODY: ClassVar[type[GenerationBody]]
     NAMED_EVENTS: ClassVar[bool] = False
-    """Each event is sent under its `type`, and no [DONE] follows the last."""
+    """Whether the route's stream names each event by its `type`, and ends without [DONE]."""
 
     def __init__(self, body: Body, context: Context) -> None:
         self.body = body
@@ -65,21 +65,21 @@ class Translator(ABC, Generic[Body]):
         self.answer = body.answer_constraint()
         self.created = int(time.time())
         self.recalled_bytes = 0
-        """How much of the prompt comes from the store, and not from the body."""
+        """How many bytes of the prompt come from stored responses, and not from the request's body."""
         self.messages: list[Json] = []
-        """Set by `files`."""
+        """The conversation in Chat's shape. `files` sets it."""
         self.readings: Readings = {}
-        """What the files gave. The caller sets it between `files` and `requests`."""
+        """The content read from the request's files. The caller sets it between `files` and `requests`."""
         self.source = Source([], {})
         self.image_urls: list[str] = []
-        """Those of the conversation that was last rendered, in order."""
+        """The URLs of the images in the conversation that was last rendered, in order."""
         self._omitted_images = 0
         self.submitted: list[Request] = []
         """The requests as the engine got them. They are set before the reply starts."""
         self.evidence: dict[int, list[Json]] = {}
-        """Each choice's, set before its last update."""
+        """The evidence items of each choice, by its index. They are set before the choice's last update."""
         self.tuned: TunedTask | None = None
-        """What was last rendered, if it is a tuned adapter's own task."""
+        """The tuned adapter's task, if the conversation that was last rendered is one."""
 
     def source_message(self) -> int | None:
         """The index, in the body's own list, of the message that is the request's source."""
@@ -96,12 +96,12 @@ class Translator(ABC, Generic[Body]):
         return []
 
     def files(self) -> list[InlineFile]:
-        """The first step of translating. These must be read before the prompt can be written."""
+        """Returns the request's files, which must be read before its prompt can be written."""
         self.messages = self.conversation()
         return files_of(self.messages)
 
     def requests(self) -> list[Request]:
-        """One for each prompt."""
+        """Returns the engine's requests, one for each prompt."""
         defaults = self.context.engine.generation_config
         if self.body.model in self.context.tuned:
             defaults = {}
@@ -116,7 +116,7 @@ class Translator(ABC, Generic[Body]):
         ]
 
     def render(self, messages: list[Json], logprobs: int | None = None) -> Request:
-        """The request for a conversation in Chat's shape."""
+        """Builds the engine's request for a conversation in Chat's shape."""
         body = self.body
         assert isinstance(body, ConversationBody)
         self.source = Source(messages, self.readings)
@@ -136,7 +136,7 @@ class Translator(ABC, Generic[Body]):
         return replace(request, source=self.source.text)
 
     def annotations(self, update: Update) -> Json:
-        """What a reply says of a choice, or of a chunk of one, beyond its wire format's own members."""
+        """Returns the members that Formwork adds to a choice or a chunk, beyond those of its wire format."""
         members: Json = {}
         if self.body.token_origins:
             members["token_origins"] = [
@@ -157,7 +157,7 @@ class Translator(ABC, Generic[Body]):
 
     @abstractmethod
     def translate(self) -> list[Request]:
-        """The requests, as far as they depend on the wire format."""
+        """Builds the part of the engine's requests that depends on the route's wire format."""
 
     @abstractmethod
     def start(self) -> list[Json]: ...

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 class CheckBody(ConstrainedBody, ToolFields):
     texts: Items[str] = Field([], max_length=limits.CHECKED_TEXTS)
-    """With `tools`, a call is written as the model would write it."""
+    """The texts to check against the constraint. With `tools`, write a call as the model would."""
     source: str | None = Field(None, max_length=limits.CHECKED_CHARACTERS)
-    """What quotes must be passages of. Without it, a quote is judged as any other string."""
+    """The source text that quotes must come from. Without it, a quote is judged as any other string."""
 
     @field_validator("texts")
     @classmethod
@@ -45,7 +45,7 @@ class CheckBody(ConstrainedBody, ToolFields):
 class TokenizeBody(Wire):
     prompt: str | None = Field(None, max_length=limits.TOKENIZED_CHARACTERS)
     messages: Items[Message] | None = None
-    """In place of `prompt`. The body is then read as a request to Chat, tools and all."""
+    """A conversation to tokenize in place of `prompt`. The body is then read as a Chat request."""
     add_special_tokens: bool = True
     """Add what the tokenizer puts around a `prompt`, such as a start token."""
     return_token_strs: bool = False
@@ -75,6 +75,6 @@ class DetokenizeBody(Wire):
 
 
 def tokenizer_info(engine: "EngineFront") -> Json:
-    """lm-evaluation-harness reads this, and then needs no copy of the tokenizer."""
+    """Describes the tokenizer for lm-evaluation-harness, which then needs no copy of it."""
     names = ("bos_token", "eos_token", "pad_token", "chat_template")
     return {name: getattr(engine.tokenizer, name) for name in names}

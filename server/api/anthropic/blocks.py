@@ -1,4 +1,4 @@
-"""The content blocks of a request, and its turns as Chat's messages."""
+"""The content blocks of an Anthropic request, and the conversion of its turns to Chat messages."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -11,7 +11,10 @@ from formwork.server.api.foreign import Foreign, is_foreign
 from formwork.server.body import Items, Json, Wire
 
 SIGNATURE = "formwork:"
-"""Clients drop a thinking block that has none. Omitted thinking follows it, and so comes back to us."""
+"""The prefix of a thinking block's signature. Clients drop a block that has no signature.
+
+Thinking that is omitted from the reply is stored after the prefix, so the client sends it back.
+"""
 
 
 def _as_blocks(content: Any) -> Any:
@@ -92,7 +95,10 @@ class SearchResultBlock(Citable):
 
 
 class ToolReferenceBlock(Wire):
-    """A tool that the client's own search has found. Deferred tools are always shown, so its name will do."""
+    """A block that names a tool which the client's own search found.
+
+    All tools are shown to the model anyway.
+    """
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -121,7 +127,7 @@ def _origin(block: Any) -> str:
 
 
 def _result_origin(block: Any) -> str:
-    """A file that was uploaded to Anthropic is foreign too. In a user's own turn it is refused."""
+    """Classifies a block in a tool's result as ours or foreign. A file uploaded to Anthropic is foreign."""
     source = block.get("source") if isinstance(block, dict) else None
     return "foreign" if isinstance(source, dict) and source.get("type") == "file" else _origin(block)
 
@@ -193,9 +199,10 @@ class Turn(Wire):
 
 
 def as_messages(turns: Iterable[Turn]) -> list[Json]:
-    """Turns of one role in a row are one turn. Its tool results become messages before it.
+    """Converts Anthropic turns to Chat messages. Consecutive turns of one role are merged.
 
-    So do foreign blocks: in the assistant's own text, the model would learn to write such notes itself.
+    A turn's tool results become messages before it. So do foreign blocks: in the assistant's own text, the
+    model would learn to write such notes itself.
     """
     messages = []
     for role, run in groupby(turns, key=lambda turn: turn.role):

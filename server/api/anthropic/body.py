@@ -82,7 +82,7 @@ class MessagesBody(ConversationBody):
     thinking: ThinkingOptions = Field(default_factory=ThinkingOptions)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None
-    """The older place of `output_config.format`."""
+    """The output format, in the field that Anthropic used before `output_config.format`."""
     context_management: ContextManagement = Field(default_factory=ContextManagement)
     n: Literal[1] = 1
 
@@ -104,7 +104,10 @@ class MessagesBody(ConversationBody):
         return self
 
     def thinks_unasked(self, default: bool | None) -> bool:
-        """Anthropic's models think only on request."""
+        """Whether the model thinks when a Messages request doesn't say.
+
+        Anthropic's models think only if asked.
+        """
         return bool(default)
 
     def check_unknown_field(self, name: str, value: Any) -> None:
@@ -113,7 +116,7 @@ class MessagesBody(ConversationBody):
         super().check_unknown_field(name, value)
 
     def formats(self) -> dict[str, Format]:
-        """Anthropic's schemas are always strict."""
+        """Returns the request's output formats by field name. Anthropic's schemas are always strict."""
         given = {"output_config.format": self.output_config.format, "output_format": self.output_format}
         strict = {field: each.model_copy(update={"strict": True}) for field, each in given.items() if each}
         return super().formats() | strict

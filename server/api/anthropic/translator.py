@@ -33,7 +33,7 @@ class MessagesTranslator(Translator[MessagesBody]):
         self._id = f"msg_{secrets.token_hex(12)}"
         self._whole = Update(0)
         self._blocks: list[Json] = []
-        """The finished ones."""
+        """The reply's finished content blocks."""
         self._open: Json | None = None
         self._texts: list[str] = []
         self._omits_thinking = body.thinking.display == "omitted"
@@ -53,7 +53,10 @@ class MessagesTranslator(Translator[MessagesBody]):
         return [self.render(self.messages)]
 
     def source_message(self) -> int | None:
-        """User turns in a row are one message, which has the index of the first."""
+        """Returns the index of the source message.
+
+        Consecutive user turns count as one, at the first's index.
+        """
         turns = self.body.messages
         index = last_index(
             turn.role == "user" and any(isinstance(block, ShownBlock) for block in turn.content)
@@ -159,7 +162,7 @@ class MessagesTranslator(Translator[MessagesBody]):
 
 
 def _usage(usage: Usage) -> Json:
-    """Here `input_tokens` leaves out what came from the cache."""
+    """Writes token usage in Anthropic's shape, where `input_tokens` leaves out cached tokens."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

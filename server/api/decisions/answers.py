@@ -38,7 +38,7 @@ class OptionLogprobs(NamedTuple):
 
     on_state: float
     prior: float
-    """On an empty state."""
+    """The option's logprob when the state is empty, which measures the model's bias for it."""
 
 
 class Decision:
@@ -65,7 +65,10 @@ class Decision:
                 )
 
     def logprobs(self, finishes: Sequence[Finish]) -> dict[str, dict[str, OptionLogprobs]]:
-        """By question and option. `finishes` has one for each request, in order."""
+        """Returns each option's logprobs, by question and option.
+
+        `finishes` has one for each request, in order.
+        """
         sums = [sum(token.chosen for token in each.prompt_logprobs) for each in finishes]
         half = len(sums) // 2
         pairs = map(OptionLogprobs, sums[:half], sums[half:])

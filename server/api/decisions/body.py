@@ -15,7 +15,7 @@ Material = str | Json | list[Any]
 
 class Option(NamedTuple):
     label: str
-    """What the model would answer."""
+    """The text that the model would write to choose this option."""
     meaning: Material | None
 
 
@@ -31,7 +31,9 @@ class ChoiceQuestion(ClosedWire):
     )
 
     def options(self) -> list[Option]:
-        """Sorted, so that their order in the request can't change the answer."""
+        """Returns the question's options, sorted so that their order in the request can't change
+        the answer.
+        """
         return [Option(name, self.criteria[name]) for name in sorted(self.criteria)]
 
     def answer(self, probabilities: dict[str, float]) -> Json:
@@ -63,7 +65,7 @@ class ScoreQuestion(ClosedWire):
     criteria: Items[Material] = Field(min_length=1, max_length=limits.OPTIONS)
 
     def options(self) -> list[Option]:
-        """A level is answered by its words, which small models follow better than a number."""
+        """Returns the scale's levels as options. They are named by words, which small models follow best."""
         texts = [as_text(level) for level in self.criteria]
         if all(texts) and len(set(texts)) == len(texts):
             return [Option(text, None) for text in texts]
@@ -86,13 +88,13 @@ Question = ChoiceQuestion | YesNoQuestion | ScoreQuestion
 class DecisionBody(ClosedWire):
     model: str = ""
     state: Material
-    """What all the questions are about."""
+    """The text or JSON that all of the request's questions are about."""
     questions: dict[str, Annotated[Question, Discriminator("type")]] = Field(
         min_length=1, max_length=limits.QUESTIONS, fail_fast=True
     )
     cache_salt: str = Field("", max_length=1024)
     user: str = ""
-    """Users share no cached prefix."""
+    """The end user's id. Different users share no cached prefix."""
 
     @field_validator("questions")
     @classmethod
@@ -103,7 +105,7 @@ class DecisionBody(ClosedWire):
 
 
 def model_list(cards: list[Json]) -> Json:
-    """As typesafe-sdk reads it."""
+    """Writes the list of models in the shape that typesafe-sdk reads."""
     return {
         "models": [
             {

@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""The route /v1/chat/completions: its request body and its reply."""
 
 import secrets
 from typing import Any, Literal
@@ -67,7 +67,7 @@ class Message(Wire):
         raise ValueError("it is not supported, and the turn would be lost without it")
 
     def plain(self) -> Json:
-        """As a chat template takes it."""
+        """Returns the message as the plain dict that a chat template takes."""
         message = {
             "role": "system" if self.role == "developer" else self.role,
             **message_members(self.content),
@@ -140,7 +140,10 @@ class ChatTranslator(ChoicesTranslator[ChatBody]):
 
 
 def _delta(parts: list[Part]) -> Json:
-    """A call's id, type and name appear once, since clients concatenate what is repeated."""
+    """Builds a streamed chunk's `delta`.
+
+    A call's id, type and name appear once, as clients concatenate them.
+    """
     delta: Json = {}
     for key, kind in (("reasoning_content", Reasoning), ("reasoning", Reasoning), ("content", Content)):
         if text := "".join(part.text for part in parts if isinstance(part, kind)):

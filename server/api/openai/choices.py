@@ -22,7 +22,7 @@ class ChoicesTranslator(Translator[Body]):
 
     @abstractmethod
     def choice(self, update: Update, streamed: bool) -> Json:
-        """The members of a choice that are the route's own."""
+        """Returns the members of a reply's choice that are particular to the route."""
 
     def start(self) -> list[Json]:
         return []
@@ -58,7 +58,7 @@ class ChoicesTranslator(Translator[Body]):
         return choice | self.annotations(update)
 
     def _usage(self, usages: list[Usage]) -> Json:
-        """A prompt counts once, however many choices share it."""
+        """Sums token usage over a reply's choices. A prompt counts once, however many choices share it."""
         by_prompt = [usages[first : first + self.body.n] for first in range(0, len(usages), self.body.n)]
         prompt = sum(choices[0].prompt_tokens for choices in by_prompt)
         cached = sum(min(usage.cached_tokens for usage in choices) for choices in by_prompt)

@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""The route /v1/completions: its request body and its reply."""
 
 import codecs
 from collections import Counter
@@ -27,9 +27,9 @@ class CompletionBody(GenerationBody):
     PROMPT_FIELD = "prompt"
 
     prompt: Prompt | Items[str] | Items[Items[Index]] = Field(union_mode="left_to_right")
-    """Text or token ids, or a list of either."""
+    """The prompt: text or token ids, or a list of either."""
     max_tokens: Annotated[Annotated[int, Field(ge=0, lt=2**63)] | None, Unlimited] = None
-    """0 needs `echo`."""
+    """The most tokens to generate. 0 is allowed only with `echo`."""
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
     """Put the prompt before the reply, in `text` and in `logprobs`."""
@@ -97,7 +97,7 @@ class CompletionTranslator(ChoicesTranslator[CompletionBody]):
         return replace(request, score_from=1) if scored else request
 
     def _token_texts(self, tokens: list[int]) -> list[str]:
-        """The characters that each token completes."""
+        """Returns the text that each token adds, in whole characters."""
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         return [decode(self._vocabulary.pieces[token]) for token in tokens]
 

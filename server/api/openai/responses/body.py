@@ -70,7 +70,7 @@ class ReasoningOptions(Wire):
 
 
 class UpdateItem(ClosedWire):
-    """A change of settings from this point on. Only the effort can be changed so."""
+    """An input item that changes settings from this point on. Only the reasoning effort can be changed."""
 
     type: Literal["configuration_update"]
     id: str = ""
@@ -166,7 +166,7 @@ class ResponseBody(ConversationBody):
 
     @property
     def alternatives(self) -> int | None:
-        """How many rivals to report with each token's logprob. None reports nothing."""
+        """Returns how many alternative tokens to report with each logprob, or None for no logprobs."""
         wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs if wanted else None
 
@@ -175,7 +175,7 @@ class ResponseBody(ConversationBody):
 
 
 def as_messages(items: list[Item]) -> list[Json]:
-    """One assistant turn is spread over items: its reasoning, its text, and each of its calls."""
+    """Converts input items to Chat messages. An assistant's reasoning, text and calls join into one turn."""
     messages: list[Json] = []
     for item in items:
         last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None

@@ -28,7 +28,7 @@ _CALL_TEXT = {"function_call": "arguments", "custom_tool_call": "input"}
 @dataclass
 class _OpenItem:
     item: Json
-    """As it was announced: without its text."""
+    """The output item as its opening event announced it, without its text."""
     place: Json
     text: str = ""
     logprobs: list[Json] = field(default_factory=list)
@@ -48,7 +48,9 @@ class _OpenItem:
         return {"type": f"response.{_STREAMS[self.type]}.{step}", **self.place, **members, **extra}
 
     def new_input(self, arguments: str) -> str:
-        """The characters that more of its arguments add to a custom tool's input."""
+        """Takes more of a custom tool's JSON arguments, and returns the characters that they add to its
+        input.
+        """
         self.arguments += arguments
         with suppress(ValueError):
             members = from_json(self.arguments, allow_partial="trailing-strings")
@@ -61,7 +63,7 @@ class Output:
         self, new_id: Callable[[str], str], tools: Iterable[OfferedTool], vocabulary: Vocabulary
     ) -> None:
         self.items: list[Json] = []
-        """The finished ones."""
+        """The response's finished output items."""
         self._new_id = new_id
         self._tools = {tool.name: tool for tool in tools}
         self._vocabulary = vocabulary
@@ -69,14 +71,17 @@ class Output:
         self._pieces: deque[Piece] = deque()
         """Tokens of the answer whose text has not been added yet."""
         self._unmatched = 0
-        """Characters of the answer that were added before their tokens."""
+        """How many characters of the answer were added before the tokens that wrote them arrived."""
 
     def add(self, update: Update) -> list[Json]:
         self._pieces.extend(piece for piece in update.pieces if piece.channel == "content")
         return [event for part in update.parts for event in self._add(part)]
 
     def finish(self, status: str) -> list[Json]:
-        """A completed response holds an answer, even if it is empty."""
+        """Ends the output and returns its last events.
+
+        A completed response has an answer, even an empty one.
+        """
         unanswered = status == "completed" and (self._open is None or self._open.type == "reasoning")
         return (self._add(Content("")) if unanswered else []) + self._close(status)
 
@@ -100,7 +105,7 @@ class Output:
         return [*events, opened.text_event("delta", logprobs, delta=text)]
 
     def _logprobs(self, text: str) -> list[Json]:
-        """Of the tokens that wrote `text`. Those of a call that follows it are never taken."""
+        """Returns the logprobs of the tokens that wrote `text`, and never those of a tool call after it."""
         self._unmatched += len(text)
         taken = []
         while self._pieces and self._unmatched > 0:

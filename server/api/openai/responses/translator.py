@@ -96,7 +96,10 @@ class ResponseTranslator(Translator[ResponseBody]):
         return self._numbered([{"type": f"response.{self._status}", "response": response}])
 
     def fail(self, error: ApiError) -> list[Json]:
-        """The SDKs raise on an event that has an `error` member, and other clients read its flat copy."""
+        """Returns the events that end a failed stream.
+
+        The SDKs raise on an event that has an `error` member, and other clients read its flat copy.
+        """
         self._status = "failed"
         problem = error.body()["error"]
         # A response's own error has a closed set of codes.

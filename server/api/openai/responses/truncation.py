@@ -7,7 +7,7 @@ from formwork.server.body import Json
 
 
 def fitting_messages(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
-    """The most of the conversation that `fits`, or the least that can be kept."""
+    """Returns as much of the conversation as `fits`, or else the least that can be kept."""
     if fits(messages):
         return messages
     turns = _droppable_turns(messages)
@@ -20,7 +20,7 @@ def fitting_messages(messages: list[Json], fits: Callable[[list[Json]], bool]) -
 
 
 def _droppable_turns(messages: list[Json]) -> list[list[int]]:
-    """Indexes of messages that go together, oldest first.
+    """Groups the messages' indexes into turns that can be dropped, oldest first.
 
     Before the last user message, a turn is a user message and all that answered it. After it, a turn is an
     assistant's calls and their results. System messages, that user message and the last turn after it stay.
