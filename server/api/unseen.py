@@ -1,4 +1,4 @@
-"""Images in an agent's conversation that the model can't be shown.
+"""Replaces the images in an agent's conversation that the model can't be shown with notes.
 
 An agent sends its whole history with each request, so one refused image would end its session. The model is
 told what was left out instead.
@@ -10,7 +10,10 @@ from formwork.server.media.limits import IMAGES
 
 
 def without_unseen_images(messages: list[Json], has_vision: bool) -> tuple[list[Json], int]:
-    """The messages with a note in place of each such image, and how many there were."""
+    """Replaces each image that can't be shown with a note.
+
+    Returns the messages and how many were replaced.
+    """
     urls = [image["url"] for message in messages for image in message.get("images", ())]
     causes = _causes(urls) if has_vision else ["this model takes only text"] * len(urls)
     remaining = iter(causes)

@@ -1,1 +1,1 @@
-"""Running a file in OpenAI's Batch format, with no server, in a way that survives interruption."""
+"""`formwork batch`: runs a file in OpenAI's Batch format with no server, and resumes after a stop."""

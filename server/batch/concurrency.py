@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from formwork.server.errors import ApiError
 
 Answer = Callable[[str, bytes], Awaitable[dict[str, Any]]]
-"""Gives the reply to a route and a body, or raises `ApiError`."""
+"""A function that returns the reply to a route and a body, or raises `ApiError`."""
 AnyFuture = TypeVar("AnyFuture", bound=asyncio.Future[Any] | concurrent.futures.Future[Any])
 
 _RETRY_SECONDS = 0.25
 
 
 async def answer_patiently(answer: Answer, route: str, body: dict[str, Any]) -> dict[str, Any]:
-    """Waits while the engine's queue is full, which is no fault of this request."""
+    """Gets a request's reply, and waits and retries for as long as the engine's queue is full."""
     raw = json.dumps(body).encode()
     while True:
         try:

@@ -1,4 +1,4 @@
-"""One run over an input file, holding only the requests that are in flight."""
+"""One run of `formwork batch` over an input file. It holds only the requests that are in flight."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -20,9 +20,9 @@ class Tally:
     answered_earlier: int = 0
     answered: int = 0
     cut_off: int = 0
-    """Of those answered in any run, how many ended at their token limit."""
+    """How many replies, of this run and earlier ones, ended at their token limit."""
     invalid: int = 0
-    """Of those cut off, how many had a constraint."""
+    """How many of the replies that were cut off had a constraint, and so are invalid."""
     failed: int = 0
     tokens: int = 0
     first_failures: list[BadLine] = field(default_factory=list)
@@ -34,7 +34,9 @@ class Tally:
 
 class Job:
     def __init__(self, source: Path, results: Results, retry_tokens: int | None = None) -> None:
-        """Reads the input through once, so that a conflict with the output is found before any work.
+        """Prepares a batch run.
+
+        Reads the input through once, so that a conflict with the output is found before any work.
 
         With `retry_tokens`, replies that were cut off are asked for again, and no limit is lower than that.
         """
@@ -70,12 +72,14 @@ class Job:
             raise group.exceptions[0] from None
 
     def run_without_model(self) -> None:
-        """Where no line needs the model, only the bad lines' rows are left to write."""
+        """Finishes a batch run in which no line needs the model, by writing the bad lines' rows."""
         for _ in self._requests(lambda: None):
             raise BatchError(f"{self._source} changed while it was being read")
 
     def _requests(self, on_row: Callable[[], None]) -> Iterator[RequestLine]:
-        """The lines still to answer. Bad lines get their rows on the way."""
+        """Yields the input lines that are still to be answered, and writes the rows of bad lines on
+        the way.
+        """
         self._results.keep_only_answers()
         for line in read_lines(self._source):
             if self._results.earlier_answer(line):

@@ -1,4 +1,4 @@
-"""Reading the input: each line is a request, or the reason why it is not one."""
+"""Reads a batch's input file. Each line gives a request, or the reason why it is not one."""
 
 import json
 from collections.abc import Iterator
@@ -37,7 +37,10 @@ class RequestLine:
         return {name: value for name, value in self.body.items() if name not in _TOKEN_LIMITS}
 
     def with_token_limit(self, least: int) -> dict[str, Any]:
-        """The body with a limit of at least `least`. One that has no limit keeps none."""
+        """Returns the request's body with its token limit raised to `least`.
+
+        A body with no limit keeps none.
+        """
         limits = {name: self.body.get(name) for name in _TOKEN_LIMITS}
         return self.body | {name: max(limit, least) for name, limit in limits.items() if type(limit) is int}
 
@@ -46,7 +49,7 @@ class RequestLine:
 class BadLine:
     number: int
     custom_id: CustomId | None
-    """None also for a repeated id, so that each id has exactly one row in the output."""
+    """The bad line's id, or None if it has none or repeats one, so that each id has one row in the output."""
     code: str
     message: str
 

@@ -1,7 +1,7 @@
-"""The output file, which is also the only record of how far a run has come.
+"""A batch's output file, which is also the only record of how far a run has come.
 
-A row is appended whole, and at once. To resume is to keep the rows that succeeded, and to do the
-rest again: failures, and a row that a kill cut short.
+A row is appended whole, and at once. To resume is to keep the rows that succeeded, and to do the rest again:
+failures, and a row that a kill cut short.
 """
 
 import fcntl
@@ -22,11 +22,11 @@ _ROW_START = b'{"id": "batch_req_'
 
 
 class BatchError(Exception):
-    """The run can't start or go on. What the output holds is kept."""
+    """A batch run can't start or go on. The rows already in its output are kept."""
 
 
 class Answered(NamedTuple):
-    """What is remembered of an earlier run's row."""
+    """What a batch run remembers of a row that an earlier run wrote to the output."""
 
     request_digest: str | None
     digest_without_limit: str | None
@@ -55,11 +55,14 @@ class Results:
 
     @property
     def fingerprints(self) -> set[str]:
-        """Those of the engines that gave the earlier answers. Rows of older releases name none."""
+        """Returns the fingerprints of the engines that gave the output's answers.
+
+        Older releases wrote none.
+        """
         return {each.fingerprint for each in self._answered.values() if each.fingerprint}
 
     def use_model(self, fingerprint: str) -> None:
-        """New answers come from an engine with this fingerprint, as the earlier ones must have."""
+        """Sets the fingerprint of the engine for new answers, and raises if earlier answers have another."""
         if self.fingerprints - {fingerprint}:
             raise BatchError(
                 f"{self._path} holds the answers of other weights or settings, such as --quantize: "
@@ -102,7 +105,10 @@ class Results:
         )
 
     def keep_only_answers(self) -> None:
-        """Call this before the first write. The file is replaced in one step, so a kill loses nothing."""
+        """Rewrites the output with only its successful rows, in one atomic step.
+
+        Call it before the first write.
+        """
         scratch = self._path.with_name(f".{self._path.name}.resuming")
         with self._writing():
             file = _open_alone(scratch)
@@ -186,7 +192,7 @@ def _is_last(path: Path, number: int) -> bool:
 
 
 def _open_alone(path: Path) -> BinaryIO:
-    """Open for appending, with a lock that ends with the process."""
+    """Opens a file for appending, with an exclusive lock that ends with the process."""
     file = path.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

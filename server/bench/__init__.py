@@ -1,1 +1,1 @@
-"""Measuring any OpenAI-compatible server. Nothing here imports torch."""
+"""`formwork bench`: measures any OpenAI-compatible server. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Scoring replies. It happens after the clock stops, since the client may share the server's cores."""
+"""Scores a benchmark's replies, after the clock stops, since the client may share the server's cores."""
 
 import json
 import statistics
@@ -45,16 +45,16 @@ class Report:
     validity: float
     seconds: float
     docs_per_s: float
-    """Valid replies only, so that speed can't come from saying less."""
+    """Valid replies a second. Invalid ones don't count, so that speed can't come from saying less."""
     field_accuracy: float | None
     """The share of the expected records' leaves that came back, in a valid reply."""
     f1: float | None
-    """Over values that are not null, so that saying nothing scores nothing. Extra values count against it."""
+    """The F1 of the replies' non-null values against the expected ones. Extra values count against it."""
     tokens_per_s: float | None
     tokens_per_doc: float | None
     tokens_per_pass: float | None
     latency: Percentiles | None
-    """Of the requests that were answered: a quick refusal is not a quick answer."""
+    """Latency percentiles of the answered requests. Refusals are left out."""
     first_token: Percentiles | None
     failures: dict[str, int]
     """How many replies were not valid, by reason."""
@@ -124,7 +124,7 @@ def _leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[Any,
 
 
 def facts(value: Any, path: tuple[str, ...] = ()) -> Counter[tuple[Any, ...]]:
-    """A record's values that are not null. A list's items are taken whole, and in any order."""
+    """Counts a record's non-null values by their path. A list's items are taken whole, in any order."""
     if isinstance(value, dict):
         return sum((facts(member, (*path, key)) for key, member in value.items()), Counter())
     if isinstance(value, list):

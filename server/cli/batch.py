@@ -1,4 +1,4 @@
-"""`formwork batch`."""
+"""The `formwork batch` command: its flags and its summary."""
 
 import asyncio
 import time
@@ -103,7 +103,7 @@ def _with_model_it_began_with(settings: EngineSettings, source: Path, results: R
 
 
 def _run(job: Job, results: Results, settings: EngineSettings) -> float:
-    """Returns the seconds spent, without those of loading the model."""
+    """Runs a batch job, and returns the seconds that it took after the model was loaded."""
     from formwork.server.cli.loading import load
 
     if not job.needs_model:

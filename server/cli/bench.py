@@ -1,4 +1,4 @@
-"""`formwork bench`."""
+"""The `formwork bench` command: its flags and its printed report."""
 
 import asyncio
 import dataclasses

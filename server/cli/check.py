@@ -1,4 +1,4 @@
-"""`formwork check`."""
+"""The `formwork check` command, which checks a schema and documents with no model."""
 
 import json
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""`formwork cluster`."""
+"""The `formwork cluster` command, which serves a model from several replicas."""
 
 import os
 from contextlib import ExitStack
@@ -33,7 +33,7 @@ def cluster(settings: ClusterSettings) -> None:
 
 
 def with_absolute_paths(settings: ClusterSettings) -> ClusterSettings:
-    """Replicas run in another folder. A name that is no local path, such as a Hugging Face id, stays."""
+    """Makes the local paths in a cluster's settings absolute, since replicas run in another folder."""
 
     def absolute(name: str) -> str:
         return str(Path(name).absolute()) if Path(name).exists() else name

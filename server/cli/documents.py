@@ -1,4 +1,4 @@
-"""Where, and why, a document that someone saved leaves a compiled schema."""
+"""Finds where, and why, a JSON file fails to match a compiled schema, for `formwork check`."""
 
 import json
 import re
@@ -19,12 +19,15 @@ class Departure:
     line: int
     column: int
     ahead: str
-    """The start of the rest of that line."""
+    """The start of the document's text from the point of failure to the end of its line."""
     reason: str
 
 
 def find_departure(grammar: SchemaGrammar, text: str) -> Departure | None:
-    """Raises `NotJson`, or a `GrammarError` where the document is too costly to check."""
+    """Finds where a JSON text first fails to match a grammar, or returns None if it matches.
+
+    Raises `NotJson`, or a `GrammarError` if the document is too costly to check.
+    """
     document = parse(text)
     offset = _rejected_offset(grammar, text)
     if offset is None:
@@ -40,7 +43,7 @@ def find_departure(grammar: SchemaGrammar, text: str) -> Departure | None:
 
 
 def _rejected_offset(grammar: SchemaGrammar, text: str) -> int | None:
-    """Layout and escapes are the choice of whatever saved the file, so they are left out of the check."""
+    """Returns the offset at which a grammar rejects a JSON text, ignoring its layout and needless escapes."""
     matches = list(_STRING_OR_RUN.finditer(text))
     plain = [_without_needless_escapes(match[0]) for match in matches]
     verdict = grammar.check("".join(plain))

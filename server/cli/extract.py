@@ -1,4 +1,4 @@
-"""`formwork extract`."""
+"""The `formwork extract` command: its flags and its summary."""
 
 import asyncio
 import time
@@ -189,7 +189,7 @@ def _run(
     server: "Server | None",
     settings: EngineSettings,
 ) -> float:
-    """Returns the seconds spent, without those of loading the model."""
+    """Runs an extraction job, and returns the seconds that it took after the model was loaded."""
     from formwork.server.cli.loading import load
     from formwork.server.extraction.clients import local_client
     from formwork.server.extraction.extractor import READ_AHEAD, Extractor

@@ -1,4 +1,4 @@
-"""`formwork read`."""
+"""The `formwork read` command, which prints the text that a model gets from a document."""
 
 import asyncio
 import sys
@@ -49,7 +49,7 @@ def read(
 
 
 async def _print(documents: Iterable["Document"], with_names: bool, options: ReadOptions) -> bool:
-    """Returns whether nothing was missing."""
+    """Prints each document's text, and returns whether all of them could be read in full."""
     is_whole = True
     with closing(Reader(processes=1)) as reader:
         for document in documents:

@@ -1,4 +1,4 @@
-"""`formwork serve`."""
+"""The `formwork serve` command, which starts the HTTP server."""
 
 from formwork.server.cli.flags import with_settings
 from formwork.server.settings import Settings

@@ -1,4 +1,4 @@
-"""What the commands that work on files have in common at the terminal."""
+"""Terminal output that the file commands share: messages, progress and exit statuses."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ def say(line: str, *, err: bool = False) -> None:
 
 
 def printable(text: str, also: str = "") -> str:
-    """The text with its control characters escaped. It may quote a file or a server."""
+    """Escapes the control characters in a text from a file or a server, so that it is safe to print."""
     return "".join(char if char.isprintable() or char in also else ascii(char)[1:-1] for char in text)
 
 
@@ -42,7 +42,7 @@ def give_up(error: Exception | str) -> NoReturn:
 
 @contextmanager
 def progress(total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Gives the function to call for each item. On stderr: a bar in a terminal, else a line now and then."""
+    """Shows progress on stderr, as a bar or as occasional lines. Yields a function to call for each item."""
     logged = time.monotonic()
 
     def advance() -> None:

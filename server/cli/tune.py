@@ -1,4 +1,4 @@
-"""`formwork tune`."""
+"""The `formwork tune` command: its flags and its printed report."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

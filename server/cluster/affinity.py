@@ -1,4 +1,4 @@
-"""What a request has in common with earlier ones, read from its body without tokenizing it."""
+"""Finds what a request shares with earlier ones, without tokenizing it, to pick a replica for it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from formwork.server.prompts.billing import BILLING_HEADER
 from formwork.server.tenants import end_user
 
 SHARED_FIELDS = ("cache_salt", "model", "instructions", "system")
-"""What one key's users share, with the system messages that lead a conversation."""
+"""The request fields whose cached prefix all users of one key share, with the leading system messages."""
 PRIVATE_FIELDS = ("state", "messages", "input", "prompt")
 CONSTRAINT_FIELDS = (
     *("response_format", "text", "tools", "structured_outputs", "output_config", "output_format"),
@@ -35,7 +35,7 @@ class Affinity:
 
 
 def find_owner(body: dict[str, Any]) -> str | None:
-    """Stored ids carry the name of the replica that made them."""
+    """Returns the replica that holds a stored response which the request names. Its name is in the id."""
     items = body.get("input")
     references = [body.get("previous_response_id")] + [
         item.get("id")

@@ -13,9 +13,9 @@ from formwork.server.cluster.router import AffinityRouter
 from formwork.server.cluster.settings import ClusterSettings
 
 HEADROOM = 32
-"""Serve lets this many more requests reach a replica than its engine takes, so the engine gives the 429."""
+"""How many more requests Serve may send a replica than its engine takes, so that the engine gives the 429."""
 GATEWAY_OUTLASTS_SECONDS = 10
-"""Time to tell the clients of a replica that was stopped at the drain's deadline."""
+"""How much longer the gateway runs than the replicas at shutdown, to tell their clients of the stop."""
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:

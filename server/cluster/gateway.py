@@ -1,4 +1,4 @@
-"""The cluster's front door. Serve's own proxy can't route by a request's body, so this does."""
+"""The cluster's gateway, which routes each request by its body, as Serve's own proxy can't."""
 
 import asyncio
 from contextlib import suppress
@@ -53,7 +53,7 @@ class Gateway:
         return Response(join_metrics(metrics), media_type=CONTENT_TYPE_LATEST)
 
     async def _ask_all(self, method: str) -> list[Any]:
-        """The answers of the replicas that give one."""
+        """Calls a method on every replica, and returns the answers of those that give one."""
         try:
             call = self._replicas.broadcast(method)
             answers = await call.results_async(timeout_s=POLL_SECONDS, return_exceptions=True)

@@ -23,5 +23,5 @@ class _Labelled(Collector):
 
 
 def join_metrics(replicas: Mapping[str, Iterable[Metric]]) -> bytes:
-    """Prometheus' text format, with a `replica` label on every sample."""
+    """Joins the replicas' metrics in Prometheus' text format, with a `replica` label on every sample."""
     return generate_latest(_Labelled(replicas))

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from formwork.server.cluster.affinity import Affinity
 
 REMEMBERED_KEYS = 16_384
-"""For each replica: about two million characters of prompt."""
+"""How many cache keys the router remembers for each replica: about two million characters of prompt."""
 SLACK = 4
 IMBALANCE = 1.5
 

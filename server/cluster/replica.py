@@ -43,10 +43,10 @@ class Replica:
         return self._name, list(self._app.state.service.metrics.registry.collect())
 
     async def check_health(self) -> None:
-        """Serve calls this, and replaces a replica that raises."""
+        """Raises if the replica's engine can't serve, so that Ray Serve replaces the replica."""
         if obstacle := self._engine.obstacle:
             raise RuntimeError(obstacle)
 
     async def __del__(self) -> None:
-        """Serve awaits this once the replica's requests have ended."""
+        """Shuts the replica's engine down. Ray Serve awaits this once the replica's requests have ended."""
         await self._resources.aclose()

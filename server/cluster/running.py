@@ -58,9 +58,10 @@ def _check_room(settings: ClusterSettings) -> None:
 
 
 def _start_proxy(settings: ClusterSettings) -> None:
-    """Serve kills an HTTP proxy that takes 15 seconds to start, and gives each next one longer.
+    """Starts Serve's HTTP proxy, and waits for its retries.
 
-    `serve.start` waits only for the first, and raises when that is killed.
+    Serve kills a proxy that takes 15 seconds to start, and gives each next one longer. `serve.start` waits
+    only for the first, and raises when that is killed.
     """
     try:
         serve.start(
@@ -91,7 +92,7 @@ def _serve(settings: ClusterSettings) -> None:
 
 
 def _last_line(problem: Exception | str) -> str:
-    """Ray's messages end with a traceback, whose last line names the cause."""
+    """Returns the last line of one of Ray's error messages, which names the cause."""
     return str(problem).strip().rpartition("\n")[2]
 
 

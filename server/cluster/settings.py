@@ -1,4 +1,4 @@
-"""What a cluster takes beyond a single server."""
+"""The settings that a cluster has on top of a single server's."""
 
 from typing import Self
 
@@ -35,7 +35,10 @@ class ClusterSettings(Settings):
         return self
 
     def engine_options(self) -> EngineOptions:
-        """The router and the autoscaler count on `max_running`, so it does not follow a replica's card."""
+        """Returns a replica's engine options.
+
+        `max_running` is fixed, since the router and autoscaler rely on it.
+        """
         return super().engine_options().model_copy(update={"max_running": self.max_running})
 
     @property

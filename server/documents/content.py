@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Box = tuple[float, float, float, float]
-"""Left, top, right and bottom, as shares of the page."""
+"""A rectangle on a page: left, top, right and bottom, as shares of the page's size."""
 
 
 class DocumentError(Exception):
-    """One document failed. The message is a sentence about "it", such as "It has no text."."""
+    """One document could not be read. The message is a sentence such as "It has no text."."""
 
 
 class Place(NamedTuple):
     page: int
-    """Counted from 1. In a mail, it is the page of the attachment that holds the text."""
+    """The page's number, from 1. In a mail, it is the page of the attachment that holds the text."""
     box: Box
 
 
@@ -29,7 +29,7 @@ class PlacedWord(NamedTuple):
 @dataclass
 class Content:
     text: str = ""
-    """Every line ends with "\\n" alone."""
+    r"""The document's text, with all line endings as "\n"."""
     images: list[str] = field(default_factory=list)
     """Data URLs of the pictures that are left to a model that takes images."""
     missing: list[str] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Content:
 
     @property
     def size(self) -> int:
-        """Roughly the bytes that it holds."""
+        """Returns roughly how many bytes of memory the document's content takes."""
         return 2 * len(self.text) + sum(map(len, self.images)) + 36 * len(self._pages)
 
     @classmethod
@@ -70,7 +70,7 @@ class Content:
 
     @classmethod
     def joined(cls, sections: Iterable["Content"]) -> "Content":
-        """The sections in order, with an empty line between their texts."""
+        """Joins the sections of a document in order, with an empty line between their texts."""
         whole, texts, offset = cls(), [], 0
         for section in sections:
             whole.images += section.images

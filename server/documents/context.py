@@ -10,7 +10,7 @@ from formwork.server.documents.pictures import Pictures
 
 class Context:
     def __init__(self, options: ReadOptions, read: Callable[[str, bytes, "Context"], Content]) -> None:
-        """`read` reads a file of any format."""
+        """Creates the state for reading one file. `read` reads an attachment of any format."""
         self.options = options
         self.pictures = Pictures(options)
         self._read = read
@@ -23,7 +23,7 @@ class Context:
             raise DocumentError(f"It has more than the limit of {self.options.pages:,} pages.")
 
     def attachment(self, name: str, data: bytes) -> Content:
-        """An attached file under a line with its name. One that can't be read is named as missing."""
+        """Reads an attached file, under a line with its name. One that can't be read is named as missing."""
         try:
             with self.nested():
                 content = self._read(name, data, self)

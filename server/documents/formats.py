@@ -89,7 +89,7 @@ def _by_content(data: bytes) -> Kind | None:
 
 
 def _of_unknown_kind(suffix: str, data: bytes) -> Content:
-    """Source code and the like, which is known by being UTF-8."""
+    """Reads a file of unknown kind, such as source code, as UTF-8 text, or raises `DocumentError`."""
     if suffix != ".rtf" and b"\0" not in data:
         try:
             return Content(decode(data.decode().encode()))
@@ -100,7 +100,7 @@ def _of_unknown_kind(suffix: str, data: bytes) -> Content:
 
 
 def _folded(sentences: list[str]) -> list[str]:
-    """Sentences that differ only in a page's or a picture's number become one, with a list of ranges."""
+    """Merges sentences that differ only in a page's or a picture's number into one, with a list of ranges."""
     numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for sentence in sentences:
         match = _NUMBERED.fullmatch(sentence)

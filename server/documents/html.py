@@ -27,7 +27,7 @@ _STYLE = re.compile(
 _REPEATED_CHARACTERS = 200
 """A cell that spans rows is repeated in each, unless it is longer than this."""
 _MOST_COLUMNS = 1000
-"""That one cell spans, as in the HTML standard."""
+"""The most columns that one table cell may span, as in the HTML standard."""
 
 
 def read_html_file(data: bytes, context: Context) -> Content:
@@ -50,7 +50,7 @@ def read_html(markup: str, context: Context) -> Content:
 
 
 class _Flow:
-    """Text in which runs of spaces and of breaks between blocks collapse."""
+    """A builder of text that collapses runs of spaces, and of breaks between blocks, as a browser does."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
@@ -71,13 +71,18 @@ class _Flow:
             self._newlines, self._space = 0, not verbatim and text[-1].isspace()
 
     def write_marker(self, marker: str) -> None:
-        """A list item's text stays on the line of its bullet or number, even if it is a paragraph."""
+        """Starts a list item's line with its bullet or number.
+
+        Its text stays on that line, even as a paragraph.
+        """
         self._newlines = max(self._newlines, 1)
         self.write(f"{marker} ")
         self._follows_marker = True
 
     def end_script(self) -> None:
-        """A raised or lowered digit must not join a number that follows it."""
+        """Marks the end of a superscript or subscript, so that its digits don't join a number that
+        follows.
+        """
         self._follows_script = True
 
     def end_line(self, newlines: int = 1) -> None:
@@ -101,10 +106,10 @@ class _Flow:
 class _Table:
     rows: list[dict[int, str]] = field(default_factory=list)
     spans: dict[int, tuple[int, str]] = field(default_factory=dict)
-    """For a column, the last row that a cell from above reaches, and its text."""
+    """For each column of a table, the last row that a cell from above spans to, and that cell's text."""
     column: int = 0
     holds_grid: bool = False
-    """It has a table of several columns inside, so it only lays out the page."""
+    """Whether the table holds another of several columns, and so only lays out the page."""
 
     def add_row(self) -> None:
         self.spans = {column: span for column, span in self.spans.items() if span[0] >= len(self.rows)}
@@ -133,7 +138,7 @@ class _Table:
 
 @dataclass
 class _Open:
-    """An element whose children are being read."""
+    """An HTML element whose children are being read."""
 
     tag: str
     attributes: dict[str, str | None]
@@ -141,14 +146,14 @@ class _Open:
     suffix: str = ""
     verbatim: bool = False
     is_script: bool = False
-    """A superscript or a subscript."""
+    """Whether the element is a superscript or a subscript."""
 
 
 class _Walk:
     def __init__(self, context: Context) -> None:
         self.content = Content()
         self.flows = [_Flow()]
-        """The page's, and one for each cell that is open."""
+        """The stack of texts being built: the page's, and one for each open table cell."""
         self._context = context
         self._tables: list[_Table] = []
         self._lists: list[int | None] = []
@@ -157,7 +162,7 @@ class _Walk:
         self._pictures = 0
 
     def enter(self, node: LexborNode) -> _Open | None:
-        """None if the node has nothing more to read."""
+        """Starts reading an HTML node. Returns its open element, or None if it has no children to read."""
         flow, tag = self.flows[-1], node.tag or ""
         if tag == "-text":
             flow.write((node.text_content or "").replace("\u00ad", ""), bool(self._verbatim))
@@ -248,7 +253,7 @@ class _Walk:
         return True
 
     def _picture(self, source: str) -> str:
-        """The text of a picture that the page itself holds. None is fetched."""
+        """Reads the text of a picture that is embedded in an HTML page. A linked one is never fetched."""
         header, _, encoded = source.partition(",")
         if not (header.startswith("data:") and header.endswith(";base64")) or "svg" in header:
             return ""

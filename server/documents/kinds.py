@@ -16,4 +16,4 @@ KINDS: dict[str, Kind] = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "workbook"),
     **dict.fromkeys([".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"], "image"),
 }
-"""By extension."""
+"""The kind of file that each extension stands for."""

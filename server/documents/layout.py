@@ -18,14 +18,14 @@ from formwork.server.documents.text import SEPARATOR
 _SAME_ROW = 0.5
 _CELL_GAP = 1.1
 _PIECE_GAP = 0.55
-"""A smaller gap parts cells where the words were drawn apart."""
+"""The narrowest gap that separates two cells whose words were drawn as separate pieces."""
 _WIDE_SPACE = 0.4
 _GUTTER = 0.8
 _PARAGRAPH = 1.9
-"""From one baseline to the next."""
+"""The distance between baselines, relative to the font size, past which a new paragraph starts."""
 _TABLE_BREAK = 3.2
 _PROSE_WIDTH = 12
-"""The lines of running text are at least this long."""
+"""The least width of a line of running text, which tells it from a table's cell."""
 _HYPHENS = ("-", "\u2010", "\u00ad")
 
 
@@ -39,13 +39,13 @@ class Word:
     baseline: float
     size: float
     box: Box
-    """On the page as it is shown."""
+    """The word's box on the page as it is shown."""
     order: int | None = None
-    """Its place in the order of drawing. OCR knows none."""
+    """The word's place in the order of drawing. None for a word from OCR."""
     apart: bool = False
-    """It starts a piece of text of its own, and does not follow a space."""
+    """Whether the word starts a separately drawn piece of text, and does not follow a space."""
     direction: int = 0
-    """In degrees. Each direction is laid out alone."""
+    """The direction of the word's line, in degrees. Each direction is laid out separately."""
 
 
 class _Cell:
@@ -120,7 +120,7 @@ def _is_right_to_left(text: str) -> bool:
 
 
 def _blocks(words: list[Word]) -> Iterator[list[Row]]:
-    """The rows in reading order, in blocks that have no independent columns."""
+    """Yields a page's rows in reading order, grouped into blocks that have no independent columns."""
     rows = _rows(words)
     tried: dict[int, list[tuple[float, float]]] = defaultdict(list)
     done = index = 0
@@ -149,7 +149,7 @@ def _blocks(words: list[Word]) -> Iterator[list[Row]]:
 
 
 def _gaps(rows: list[Row], index: int) -> Iterator[tuple[float, float]]:
-    """The gaps of a row together with the next, since columns need not share their baselines."""
+    """Yields the horizontal gaps that a row and the next share. Columns need not have the same baselines."""
     cells = sorted((cell for row in rows[index : index + 2] for cell in row), key=lambda cell: cell.left)
     right = cells[0].right
     for cell in cells[1:]:
@@ -161,7 +161,10 @@ def _gaps(rows: list[Row], index: int) -> Iterator[tuple[float, float]]:
 def _follow(
     rows: list[Row], index: int, gutter: tuple[float, float], first: int
 ) -> tuple[int, int, tuple[float, float]]:
-    """The range of rows through which a gap runs on, and what is left of its width."""
+    """Follows a gap up and down the page.
+
+    Returns the range of rows that it runs through, and its width there.
+    """
     start = end = index
     while end < len(rows) and (narrowed := _narrowed(gutter, rows[end])):
         gutter, end = narrowed, end + 1
@@ -234,7 +237,7 @@ def _is_shifted(left: list[_Cell], right: list[_Cell]) -> bool:
 
 
 def _tables(rows: list[Row]) -> Iterator[list[Row]]:
-    """Runs of rows that share their columns. A line of text that crosses columns stands alone."""
+    """Groups a page's rows into runs that share their columns. A line that crosses columns stands alone."""
     table: list[Row] = []
     widest: Row = []
     for row in rows:
@@ -284,7 +287,7 @@ def _crossings(row: Row, other: Row) -> int:
 
 
 def _number_columns(table: list[Row]) -> None:
-    """The fullest rows set the columns. Each other cell joins the one that it overlaps most."""
+    """Assigns a table's cells to columns. The fullest rows set them, and other cells join by overlap."""
     columns: list[list[float]] = []
     members: list[dict[int, _Cell]] = []
     for number, row in sorted(enumerate(table), key=lambda item: -len(item[1])):
@@ -352,9 +355,9 @@ class _Writer:
                 self._write(word.text)
 
     def _mend(self, rest: str) -> bool:
-        """Whether the last word goes on in `rest`.
+        """Whether the last word continues in `rest`, after a hyphen at the end of its line.
 
-        Its hyphen may be its own, as in "well-known". So that stays, unless it is a soft hyphen or the
+        The hyphen may be the word's own, as in "well-known". So it stays, unless it is a soft hyphen or the
         page spells the word without it.
         """
         head = self.pieces[-1]

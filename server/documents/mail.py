@@ -39,7 +39,9 @@ def _message(message: Message, context: Context) -> Content:
 
 
 def _header(message: Message, name: str) -> str:
-    """As it was written: the parsers of addresses and dates drop what they don't understand."""
+    """Returns a mail's header as it was written, since parsers of addresses and dates drop what they can't
+    read.
+    """
     values = [value for key, value in message.raw_items() if key.lower() == name.lower()]
     unfolded = (" ".join(decode(value.encode(errors="surrogateescape")).split()) for value in values)
     return ", ".join(str(email.policy.default.header_factory("Subject", value)) for value in unfolded)
@@ -73,7 +75,9 @@ def _part(part: Message, context: Context) -> Content:
 
 
 def _payload(part: Message) -> bytes:
-    """Servers may pad a quoted-printable line with spaces (RFC 2045, 6.7), which Python takes for text."""
+    """Returns a mail part's decoded bytes, without the spaces that may pad quoted-printable lines
+    (RFC 2045).
+    """
     is_quoted = str(part["Content-Transfer-Encoding"]).strip().lower() == "quoted-printable"
     if is_quoted:
         del part["Content-Transfer-Encoding"]
@@ -103,7 +107,9 @@ def _container(part: Message, context: Context) -> Content:
 
 
 def _alternatives(parts: list[Message], contents: list[Content]) -> Iterator[Content]:
-    """The last version that has text, which a mail program shows, and all that is no version of the text."""
+    """Picks from a multipart/alternative mail the last version that has text, and parts that are no
+    version.
+    """
     is_version = [part.is_multipart() or part.get_content_subtype() in ("plain", "html") for part in parts]
     shown = max((at for at, each in enumerate(contents) if is_version[at] and each.text), default=None)
     for index, (part, content) in enumerate(zip(parts, contents, strict=True)):

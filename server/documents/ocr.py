@@ -16,17 +16,20 @@ from formwork.server.documents.layout import Word
 
 ADVICE = "Install OCR with `pip install '.[ocr]'` in Formwork's folder, or use a model that takes images."
 SIDE = 2000
-"""The longer side of a picture as it is read, at most."""
+"""The most pixels on the longer side of a picture that OCR reads."""
 _DETECTION_SIDE = 1280
-"""Lines are found at this size, which costs the square of it, and are then read at the full size."""
+"""The size in pixels at which OCR finds lines of text. They are then read at the full size."""
 _SURE = 0.85
-"""Upright print scores above this. Text that is upside down, or in a script unknown to the model, less."""
+"""The lowest OCR score of a reliable reading. Text that is upside down or in an unknown script gets less."""
 
 
 @dataclass(frozen=True)
 class Recognized:
     words: list[Word]
-    """In the picture's pixels, turned upright. Their boxes are shares of the picture as it was given."""
+    """The words that OCR found, in the upright picture's pixels.
+
+    Their boxes refer to the picture as given.
+    """
     is_legible: bool
 
 
@@ -35,7 +38,7 @@ class _Line:
     text: str
     score: float
     corners: np.ndarray
-    """Clockwise from the top left, in pixels."""
+    """The corners of a line of text, clockwise from the top left, in pixels."""
 
 
 def is_installed() -> bool:
@@ -62,7 +65,7 @@ def _engine() -> Any:
 
 
 def recognize(picture: Image.Image) -> Recognized:
-    """The words of an RGB picture that lies any of the four ways up."""
+    """Finds the words in an RGB picture by OCR, whichever of the four ways up it lies."""
     picture = picture.copy()
     picture.thumbnail((SIDE, SIDE))
     pixels = np.asarray(picture)[:, :, ::-1]
@@ -80,7 +83,7 @@ def recognize(picture: Image.Image) -> Recognized:
 
 
 def _detect(pixels: np.ndarray) -> np.ndarray:
-    """The corners of each line of text."""
+    """Finds the lines of text in a picture, and returns the corners of each."""
     small = Image.fromarray(pixels)
     small.thumbnail((_DETECTION_SIDE, _DETECTION_SIDE), Image.Resampling.BILINEAR)
     found = _engine()(np.asarray(small), use_det=True, use_cls=False, use_rec=False)
@@ -103,13 +106,13 @@ def _read(pixels: np.ndarray, corners: np.ndarray) -> list[_Line]:
 
 
 def _score(lines: list[_Line]) -> float:
-    """The lines' mean score by their length. A line in which nothing was read has 0."""
+    """Returns the mean OCR score of some lines, weighted by their length. An unread line scores 0."""
     lengths = [math.dist(*line.corners[:2]) for line in lines]
     return float(np.average([line.score for line in lines], weights=lengths)) if any(lengths) else 1.0
 
 
 def _words(lines: list[_Line], turns: int, size: tuple[int, ...]) -> list[Word]:
-    """A word gets its share of its line, by the number of its characters."""
+    """Splits OCR's lines into words, each with a share of its line's box by its number of characters."""
     # A scan lies a little askew. Its longer lines say by how much.
     edges = sorted((line.corners[1] - line.corners[0] for line in lines), key=lambda edge: -edge[0])
     skew = median([math.atan2(y, x) for x, y in edges[: len(edges) // 3 + 1]] or [0.0])

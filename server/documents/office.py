@@ -40,7 +40,7 @@ def _parts(package: zipfile.ZipFile, pattern: str) -> list[str]:
 
 
 def _paragraphs(package: zipfile.ZipFile, pattern: str) -> Content:
-    """The text of parts that the libraries pass over. Each is read once, however often it is stored."""
+    """Reads the parts of an Office file that the libraries skip. A text that is stored twice is read once."""
     texts = (_xml_text(etree.fromstring(package.read(name), _XML)) for name in _parts(package, pattern))
     return Content("\n\n".join(filter(None, dict.fromkeys(texts))))
 
@@ -56,7 +56,7 @@ def _xml_text(root: Any) -> str:
 
 
 def _embedded(package: zipfile.ZipFile, folder: str, context: Context) -> Iterator[Content]:
-    """Files inside the document. A chart's workbook is left out, since the chart has the same values."""
+    """Reads the files embedded in an Office document, except charts' workbooks, which repeat the charts."""
     charts = b"".join(package.read(name) for name in _parts(package, rf"{folder}/charts/_rels/.*"))
     for part in _parts(package, rf"{folder}/embeddings/.+"):
         if (name := PurePosixPath(part).name).encode() not in charts:
@@ -70,7 +70,7 @@ def _media(package: zipfile.ZipFile, names: Iterable[str], context: Context) -> 
 
 
 def _with_numbers_written(package: zipfile.ZipFile) -> io.BytesIO | None:
-    """A copy that has its lists' numbers as text, and no rules for them. None if there are no lists."""
+    """Copies a Word file with its lists' numbers written out as text. Returns None if it has no lists."""
     if not (rules := _parts(package, r"word/numbering\d*\.xml")):
         return None
     styles = [etree.fromstring(package.read(name), _XML) for name in _parts(package, r"word/styles\d*\.xml")]

@@ -12,9 +12,9 @@ NESTING = 10
 @dataclass(frozen=True)
 class ReadOptions:
     password: str | None = None
-    """Opens an encrypted PDF. A file that needs none ignores it."""
+    """The password for an encrypted PDF. A file that needs none ignores it."""
     vision: bool = False
-    """The model takes images, so scans and photos stay images. Otherwise they are read by OCR."""
+    """Whether the model takes images. If so, scans and photos stay images, and otherwise OCR reads them."""
     characters: int = FILE_BYTES
     """The most text of one file, which a compressed one could otherwise exceed many times over."""
     pages: int = 5_000
@@ -22,7 +22,7 @@ class ReadOptions:
     scans: int = 500
     """The most pages and pictures of one file that are read by OCR or kept as images."""
     seconds: int = 1_800
-    """The processor time for one file."""
+    """The most processor time for reading one file, in seconds."""
 
 
 IN_REQUESTS = ReadOptions(characters=8_000_000, pages=500, scans=20, seconds=90)

@@ -19,13 +19,13 @@ from formwork.server.documents.pdf_words import Frame, annotation_words, page_te
 _PAGE: Box = (0.0, 0.0, 1.0, 1.0)
 _PIXELS_PER_POINT = 2.5
 _LOGO_SHARE = 0.05
-"""Of the page's area."""
+"""A picture that covers less than this share of its page counts as a logo."""
 _LINE_POINTS = 7
 """A picture that is lower or narrower than this is a rule or a bullet."""
 _OUTLINES_PER_WORD = 30
 """A page with more shapes than this for each word has its text drawn as outlines."""
 _ELECTRONIC_INVOICE = re.compile(rb"CrossIndustry(?:Invoice|Document)|xsd:(?:Invoice|CreditNote)-2")
-"""The namespaces of Factur-X, ZUGFeRD and UBL."""
+"""Matches the XML namespaces of electronic invoices: Factur-X, ZUGFeRD and UBL."""
 
 
 def read_pdf(data: bytes, context: Context) -> Content:
@@ -41,7 +41,7 @@ def read_pdf(data: bytes, context: Context) -> Content:
 
 
 def _open(data: bytes, password: str | None) -> pypdfium2.PdfDocument:
-    """A file that is only protected against copying opens with no password, and not with another's."""
+    """Opens a PDF, first with no password, since one that is only protected against copying needs none."""
     for attempt in dict.fromkeys([None, password]):
         try:
             return pypdfium2.PdfDocument(data, password=attempt)
@@ -114,7 +114,7 @@ class _Drawn:
 
     @property
     def has_hidden_text(self) -> bool:
-        """Whether it is a scan that has been through OCR already."""
+        """Whether the page has invisible text, as a scan has after OCR."""
         return self.hidden > self.shown
 
     def add(self, item: pypdfium2.PdfObject, frame: Frame, matrices: list[pypdfium2.PdfMatrix]) -> None:
@@ -153,7 +153,7 @@ def _bands(pictures: list[Box], frame: Frame) -> list[tuple[Box, float]]:
 
 
 def _render(page: pypdfium2.PdfPage, known: list[Word]) -> Image.Image:
-    """The page with the known words painted out, so that OCR does not find them again."""
+    """Renders a PDF page with its known words painted out, so that OCR does not find them again."""
     scale = min(_PIXELS_PER_POINT, ocr.SIDE / max(page.get_size()))
     with closing(page.render(scale=scale)) as bitmap:
         image = bitmap.to_pil().convert("RGB")

@@ -16,9 +16,9 @@ from formwork.server.documents.content import Box
 from formwork.server.documents.layout import Word
 
 _WORD_GAP = 0.3
-"""In ems. PDFium puts in most spaces itself, but not between all the cells of a table."""
+"""The narrowest gap between two words, in ems. PDFium adds most spaces, but not between all table cells."""
 _GAP_AT_ACCENT = 0.15
-"""PDFium puts spaces around an accent that is drawn apart, so there the gap alone decides."""
+"""The narrowest gap between words beside a separately drawn accent, where PDFium's spaces are unreliable."""
 _ACCENTS = dict(
     zip(
         "`\u00b4\u02c6\u02dc\u00af\u02d8\u02d9\u00a8\u02da\u02dd\u02c7\u00b8\u02db",
@@ -26,7 +26,7 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-"""Each accent that is a character of its own, and its combining form."""
+"""Maps each standalone accent character to its combining form."""
 _GRID_POINTS = 16
 _LINE_END_HYPHEN = (0x2, 0xFFFE)
 _FIELD_SIZE = 10.0
@@ -63,9 +63,9 @@ class PageText:
     words: list[Word]
     characters: int
     unmapped: int
-    """Glyphs for which the font names no character. Their code stands in, and may be right."""
+    """How many of a page's glyphs have no character in their font. Their code stands in, and may be right."""
     lost: int
-    """Those of them that are written as U+FFFD, since their code is no printable character."""
+    """How many glyphs without a character were written as U+FFFD, since their code is not printable."""
 
 
 class _Letters:
@@ -192,7 +192,10 @@ def _join_accents(handle: Any, letters: list[str]) -> set[int]:
 
 
 def _starts_over(word: _Letters, letter: str, x: float, y: float) -> bool:
-    """Accents and joined scripts overlap their letters on purpose, but two digits never do."""
+    """Whether a letter starts a new word by overlapping the last.
+
+    Accents may overlap, but digits never do.
+    """
     overlap = word.end - (x * word.cos + y * word.sin)
     return letter.isdigit() and word.letters[-1].isdigit() and abs(overlap) > 0.15 * word.size
 
@@ -225,7 +228,7 @@ def annotation_words(page: pypdfium2.PdfPage, frame: Frame, form: Any) -> tuple[
 
 
 def _field_value(form: Any, annotation: Any) -> str | None:
-    """None where only the field's appearance says what it shows, as for a signature."""
+    """Returns a PDF form field's value, or None if only its appearance shows it, as for a signature."""
     match raw.FPDFAnnot_GetFormFieldType(form, annotation) if form else None:
         case raw.FPDF_FORMFIELD_CHECKBOX | raw.FPDF_FORMFIELD_RADIOBUTTON:
             return "[x]" if raw.FPDFAnnot_IsChecked(form, annotation) else "[ ]"
@@ -247,7 +250,7 @@ def _string(getter: Callable[..., int], *arguments: Any) -> str:
 
 
 def _placed(text: str, box: Box, frame: Frame) -> Iterator[Word]:
-    """The text as one word in its field's box, on the field's first line."""
+    """Makes one word of a form field's text, placed on the first line of the field's box."""
     if text := " ".join(text.split()):
         left, top, right, bottom = box
         height = min((bottom - top) * frame.height, 2.5 * _FIELD_SIZE)

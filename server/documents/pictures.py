@@ -14,7 +14,7 @@ from formwork.server.documents.layout import Word, lay_out
 from formwork.server.documents.options import ReadOptions
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-"""By Pillow's names. No other decoder sees a user's bytes."""
+"""The image formats that are accepted, by Pillow's names. No other decoder sees a user's bytes."""
 IMAGE_SIDE = 2048
 """The longer side of an image as the model gets it, at most."""
 _LOGO_PIXELS = 250_000
@@ -25,7 +25,7 @@ _PAPER = (255, 255, 255, 255)
 
 
 def flattened(stored: Image.Image) -> Image.Image:
-    """The image upright, in RGB, and on white where it is transparent."""
+    """Returns an image upright, in RGB, and on white where it is transparent."""
     image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I;16"):  # `convert` would clip it, which leaves a scan all white.
         image = image.convert("I").point(lambda value: value / 257)
@@ -41,7 +41,9 @@ class Pictures:
         self._options = options
         self._left = float(options.scans)
         self._read: dict[int, ocr.Recognized] = {}
-        """By a hash of the pixels, since a letterhead is on every page."""
+        """OCR's results by a hash of the picture's pixels, so that a letterhead on every page is
+        read once.
+        """
 
     def stays_image(self, is_logo: bool) -> bool:
         return self._options.vision and not is_logo
@@ -77,7 +79,10 @@ class Pictures:
         return found.words
 
     def read_file(self, data: bytes) -> Content:
-        """An image file. A TIFF's frames are the pages of a scan, and other formats' an animation."""
+        """Reads an image file.
+
+        Each frame of a TIFF is a page, and other formats give only their first frame.
+        """
         pages = []
         with _opened(data) as image:
             frames = ImageSequence.Iterator(image) if image.format == "TIFF" else [image]
@@ -91,7 +96,7 @@ class Pictures:
         return Content.joined(pages)
 
     def read_embedded(self, data: bytes, name: str) -> Content:
-        """A picture that stands in a text. It is no page, so its words have no place."""
+        """Reads a picture inside a text document. Its words get no page or box."""
         content = Content()
         try:
             with _opened(data) as image:

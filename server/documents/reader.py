@@ -12,14 +12,14 @@ from formwork.server.documents.options import FILE_BYTES, MEMORY_BYTES, ReadOpti
 
 _FORMATS = "formwork.server.documents.formats"
 _BUSY_FACTOR = 4
-"""A job is killed after this many times its processor time by the clock, however little of a core it got."""
+"""A reading job is killed once its wall-clock time passes this many times its limit of processor time."""
 
 SUFFIXES = tuple(KINDS)
 """The extensions of the files that can be read."""
 
 
 class Reader:
-    """A few worker processes, each of which starts when it is first needed."""
+    """Reads files in a few worker processes, each of which starts when it is first needed."""
 
     def __init__(self, processes: int = 2) -> None:
         self._workers = [Worker("reads documents") for _ in range(processes)]
@@ -27,7 +27,9 @@ class Reader:
         self._places = asyncio.Semaphore(processes)
 
     async def read(self, name: str, data: bytes, options: ReadOptions) -> Content:
-        """The file's content. `name` gives its extension. Cancelling the call kills the work.
+        """Reads a file in a worker process, and returns its content.
+
+        `name` gives its extension. Cancelling the call kills the work.
 
         Raises `DocumentError` if nothing of the file can be read.
         """

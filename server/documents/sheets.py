@@ -10,7 +10,7 @@ from functools import cache
 from typing import IO, Any
 
 Sheet = tuple[str, Iterator[list[str]]]
-"""Its name, and its rows from the first on."""
+"""A worksheet: its name, and an iterator over its rows."""
 
 
 class NumberCell(str):
@@ -22,14 +22,14 @@ class UnsavedFormula(str):
 
 
 def visible_sheets(file: IO[bytes]) -> Iterator[Sheet]:
-    """Of XLSX, XLS, XLSB or ODS, whatever the file is named. Each library raises its own exceptions."""
+    """Yields the visible sheets of an XLSX, XLS, XLSB or ODS file. Each library raises its own exceptions."""
     is_xlsx = zipfile.is_zipfile(file) and "xl/workbook.xml" in zipfile.ZipFile(file).namelist()
     file.seek(0)
     return _streamed(file) if is_xlsx else _loaded(file)
 
 
 def _streamed(file: IO[bytes]) -> Iterator[Sheet]:
-    """openpyxl holds one row at a time, and knows each cell's number format."""
+    """Yields an XLSX file's visible sheets with openpyxl, which streams rows and knows number formats."""
     import openpyxl
 
     with ExitStack() as stack:
@@ -45,7 +45,10 @@ def _streamed(file: IO[bytes]) -> Iterator[Sheet]:
 
 
 def _rows(book: Callable[[bool], Any], title: str) -> Iterator[list[str]]:
-    """Among the results, a formula without one looks like an empty cell. Only then are the formulas read."""
+    """Yields a worksheet's rows as text.
+
+    Formulas are loaded only to tell an empty cell from an unsaved result.
+    """
 
     def cells(results: bool) -> Iterator[tuple[int, Any]]:
         sheet = book(results)[title]
@@ -76,7 +79,9 @@ def _loaded(file: IO[bytes]) -> Iterator[Sheet]:
 
 
 def _shown(cell: Any) -> str:
-    """A percentage and a code with leading zeros would read as other values without their format."""
+    """Returns a cell's text, keeping a percent format or leading zeros, which would otherwise change its
+    value.
+    """
     if type(cell.value) in (int, float):
         if re.fullmatch(r"[#0,.]+ ?%", cell.number_format):
             return f"{(Decimal(_cell_text(cell.value)) * 100).normalize():f}%"

@@ -10,13 +10,13 @@ from bs4.dammit import UnicodeDammit
 from formwork.server.documents.content import DocumentError
 
 SEPARATOR = " | "
-"""It stands between the cells of a row, whatever the file's format."""
+"""The text between the cells of a table's row, whatever the file's format."""
 _PADDING = re.compile(r"(?<!\0)\0++(?=[\r\n]|\Z)")
-"""Exports of fixed-width fields fill their lines up with NULs."""
+"""Matches the NULs with which exports of fixed-width fields pad their lines."""
 
 
 def decode(data: bytes, label: str | None = None) -> str:
-    """Text by its byte-order mark, or else as UTF-8, by its charset `label`, or as Windows-1252.
+    """Decodes text by its byte-order mark, or else as UTF-8, by its charset `label`, or as Windows-1252.
 
     The order is fixed, since detectors misread short texts: they take "£5" for Polish or Chinese.
     """
@@ -44,7 +44,7 @@ def _codec(label: str | None) -> str | None:
 
 
 def table_text(rows: Iterable[Mapping[int, str]]) -> str:
-    """A line for each row, given as its cells by column. Rows and columns with no text are left out."""
+    """Writes a table as text, with a line for each row. Rows and columns with no text are left out."""
     filled = [
         {column: " ".join(cell.split()) for column, cell in row.items() if cell.strip()} for row in rows
     ]

@@ -20,13 +20,13 @@ class _Level(NamedTuple):
     start: int
     format: str
     pattern: str
-    """`%1` stands for the number at the first level, and so on."""
+    """The template of a list level's label, in which `%1` stands for the first level's number, and so on."""
     style: str | None
     all_decimal: bool
 
 
 class Numbering:
-    """Counts through the paragraphs of one document, given the roots of its numbering and its styles."""
+    """Numbers the list items and headings of one Word document, from its numbering and styles XML."""
 
     def __init__(self, numbering: Any, styles: Any) -> None:
         self._definitions = _by_attribute(numbering, "abstractNum", "abstractNumId")
@@ -34,7 +34,10 @@ class Numbering:
         self._styles = _by_attribute(styles, "style", "styleId")
         self._levels: dict[str, tuple[str, dict[int, _Level]]] = {}
         self._counts: dict[str, dict[int, int]] = defaultdict(dict)
-        """For each definition, the last number at each level. Lists that share one count on together."""
+        """For each list definition, the last number at each level.
+
+        Lists that share a definition share the count.
+        """
 
     def write_into(self, root: Any) -> None:
         """Start each numbered paragraph with its number as text."""
@@ -80,7 +83,9 @@ class Numbering:
             style = _value(self._styles[style], "basedOn")
 
     def _open(self, list_id: str) -> tuple[str, dict[int, _Level]]:
-        """A list's definition and levels. Where it has a start of its own, the count begins again there."""
+        """Returns a Word list's definition and levels, and restarts its count if it has a start of
+        its own.
+        """
         name = _value(self._lists[list_id], "abstractNumId") or ""
         if link := _value(self._definitions.get(name), "numStyleLink"):
             name = next(
@@ -117,7 +122,7 @@ def _level(element: Any) -> _Level:
 
 
 def _spelled(number: int, format: str) -> str:
-    """Other scripts' numerals become digits."""
+    """Writes a list item's number in Word's format: digits, letters or Roman. Other scripts become digits."""
     if format == "none":
         return ""
     if not (format.endswith(("Letter", "Roman")) and 0 < number < _MOST_SPELLED):

@@ -1,4 +1,4 @@
-"""What the model thought of a whole value, from what it thought of each token.
+"""Computes the model's probability of a whole value from its probabilities for each token.
 
 A value has many spellings: `1200`, `1200.0` and `"$1,200.00"`, or `",` and `"}` at a string's end. So each
 likely alternative to a token is judged. It is the same value, another one, or doesn't tell yet.
@@ -38,12 +38,12 @@ class ScoredToken(NamedTuple):
 
 
 class Likelihood(NamedTuple):
-    """What the model thought of a value, before the mask and the temperature."""
+    """The model's probabilities for a value, before the mask and the temperature."""
 
     probability: float = 1.0
-    """That it would write this value, in any spelling."""
+    """The probability that the model would write this value, in any spelling."""
     null: float = 0.0
-    """That it would write null here."""
+    """The probability that the model would write null in this value's place."""
 
     def times(self, factor: float) -> "Likelihood":
         return self._replace(probability=self.probability * factor)
@@ -53,7 +53,7 @@ class Likelihood(NamedTuple):
 
 
 UNSUPPORTED = Likelihood(0.0)
-"""For a value of the server's that the model was never asked about."""
+"""The likelihood of a value that the server wrote and the model never scored: zero."""
 
 
 class _Verdict(Enum):
@@ -63,9 +63,9 @@ class _Verdict(Enum):
 
 
 def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> Likelihood:
-    """`text` is the value as the model wrote it, and `tokens` are those of its tokens that were scored.
+    """Computes the model's likelihood of a value from those of its tokens that were scored.
 
-    `meaning` is the JSON text that it was rewritten to, if it was.
+    `text` is the value as the model wrote it. `meaning` is the JSON text that it was rewritten to, if any.
     """
     number = (meaning or text).decode() if _is_number(meaning or text) else None
     probability = math.prod(_token_probability(text, number, token) for token in tokens)
@@ -73,7 +73,10 @@ def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> 
 
 
 def with_key_words_merged(text: bytes, tokens: list[ScoredToken], words: list[str]) -> list[ScoredToken]:
-    """Under the key `travel_class`, going on from `business` to `business class` is no other choice."""
+    """Adjusts a value's last token so that going on with a word of its key counts as the same choice.
+
+    Under the key `travel_class`, `business class` is no other value than `business`.
+    """
     if not (
         text.endswith(b'"') and tokens and tokens[-1].belief.options and tokens[-1].offset == len(text) - 1
     ):
@@ -99,9 +102,10 @@ def adds_key_word(original: str, text: bytes, words: list[str]) -> bool:
 def revised_likelihood(
     kind: str, text: bytes, tokens: list[ScoredToken], replaced: Sequence[tuple[int, Sequence[Token]]]
 ) -> Likelihood:
-    """For a value with an intervention of this `kind`. Forced text has no probability, and must not get 1.
+    """Computes the likelihood of a value that the server changed by an intervention of this `kind`.
 
-    `replaced` has what the model had written, at each offset where the server revised it.
+    Forced text has no probability, and must not get 1. `replaced` has what the model had written, at each
+    offset where the server revised it.
     """
     first = replaced[0][1] if replaced and replaced[0][0] <= 0 else ()
     if kind == "nulled":
@@ -119,7 +123,9 @@ def revised_likelihood(
 
 
 def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) -> Likelihood:
-    """That of what the model `first` wrote, times the share of the reading that `text` is."""
+    """Returns a rewritten value's likelihood: that of the model's `first` text, times this
+    reading's share.
+    """
     written, scored = _value_in(first)
     if not scored:
         return UNSUPPORTED
@@ -129,7 +135,7 @@ def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) 
 
 
 def _of_null(first: Sequence[Token]) -> Likelihood:
-    """That of the null which the model passed over, where it `first` began another value."""
+    """Returns a nulled value's likelihood: the chance of null where the model `first` began another value."""
     _, scored = _value_in(first)
     if not scored or (token := scored[0]).offset > 0:
         return UNSUPPORTED
@@ -162,7 +168,9 @@ def _is_number(text: bytes) -> bool:
 
 
 def _token_probability(text: bytes, number: str | None, token: ScoredToken) -> float:
-    """That the model stays on the value here, as a share of all that tells which value it is writing."""
+    """Returns the probability that the model keeps to the value at this token, among tokens that
+    decide it.
+    """
     belief = token.belief
     masses = {_Verdict.SAME: math.exp(belief.logprob), _Verdict.OPEN: 0.0, _Verdict.OTHER: 0.0}
     for piece, logprob in belief.rivals:
@@ -177,7 +185,9 @@ def _token_probability(text: bytes, number: str | None, token: ScoredToken) -> f
 
 
 def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) -> _Verdict:
-    """Which value the model would be writing, had it taken `rival` in place of the token."""
+    """Says whether a `rival` token, in place of the chosen one, leads to the same value, another,
+    or either.
+    """
     if (piece := _in_value(token, rival)) is None:
         return _Verdict.OTHER
     offset = max(token.offset, 0)
@@ -198,7 +208,7 @@ def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) 
 
 
 def _string_verdict(rest: bytes, own: bytes, rival: bytes, offset: int) -> _Verdict:
-    """`rest` is the string from `offset` on, where the reply took `own`."""
+    """Says whether a rival token leads to the same string. `own` was chosen at `offset`, before `rest`."""
     if not offset:
         if not rival.startswith(b'"'):
             # Digits with no quotes are the model's way to write a number, whichever it is.
@@ -216,7 +226,10 @@ def _string_verdict(rest: bytes, own: bytes, rival: bytes, offset: int) -> _Verd
 
 
 def _number_verdict(number: str, text: bytes, is_shorter: bool) -> _Verdict:
-    """`text` ends with a rival, which `is_shorter` where the token that was taken begins with it."""
+    """Says whether a rival token leads to the same number.
+
+    `text` ends with the rival, and `is_shorter` says that the chosen token begins with it.
+    """
     found = _NUMBER_SO_FAR.match(_GROUP_MARK.sub("", text.decode(errors="replace")))
     assert found
     digits, after = found.groups()
@@ -243,7 +256,7 @@ def _in_value(token: ScoredToken, rival: bytes) -> bytes | None:
 
 
 def _folded(text: bytes) -> bytes:
-    """Without the differences of case and whitespace."""
+    """Folds a text's case and whitespace, so that two spellings of a value compare equal."""
     characters = text.decode(errors="surrogateescape").casefold()
     return _SPACE.sub(" ", characters).encode(errors="surrogateescape")
 
@@ -277,7 +290,7 @@ def option_shares(text: bytes, tokens: list[ScoredToken]) -> dict[bytes, float] 
 
 
 def _begun(options: tuple[bytes, ...], text: bytes) -> list[bytes]:
-    """The options that `text` begins, or is all of and then what follows a value."""
+    """Returns the options that start with `text`, or that `text` holds in full before a delimiter."""
     return [
         option
         for option in options

@@ -1,4 +1,4 @@
-"""From a value's signals to the chance that it is right, by logistic regression."""
+"""Computes the chance that a value is right from its signals, by logistic regression."""
 
 import math
 from collections.abc import Mapping
@@ -16,11 +16,17 @@ WEIGHTS = {
     "contested": -2.09,
     "item_misses": -1.76,
 }
-"""Printed by `python -m benchmarks.confidence fit`. docs/evidence.md says what they were fitted on."""
+"""The weights of the confidence regression, from `python -m benchmarks.confidence fit`.
+
+docs/evidence.md says what they were fitted on.
+"""
 
 
 def confidence(signals: Signals, weights: Mapping[str, float] = WEIGHTS) -> float:
-    """Where the source can't bear on a value, this is the model's own probability."""
+    """Returns the chance that a value is right.
+
+    If the source can't bear on it, that is the model's probability.
+    """
     if signals.presence is None:
         return signals.probability
     chance = 1 / (1 + math.exp(-sum(weights[name] * size for name, size in terms(signals).items())))
@@ -29,7 +35,7 @@ def confidence(signals: Signals, weights: Mapping[str, float] = WEIGHTS) -> floa
 
 
 def terms(signals: Signals) -> dict[str, float]:
-    """The regression's inputs, each of about unit size."""
+    """Returns the inputs of the confidence regression for a value, each scaled to about 1."""
     return {
         "bias": 1,
         "odds": _log_odds(signals.probability),
@@ -44,5 +50,5 @@ def terms(signals: Signals) -> dict[str, float]:
 
 
 def _log_odds(probability: float) -> float:
-    """Bounded, since a model's certainty beyond a thousand to one says no more."""
+    """Returns a probability's scaled log odds, bounded at a thousand to one, past which it tells no more."""
     return math.log((probability + 1e-3) / (1 - probability + 1e-3)) / 3

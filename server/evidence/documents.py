@@ -1,4 +1,4 @@
-"""A JSON text of a reply, with the way back to the tokens that it was written in."""
+"""A JSON text in a reply, with a map from its bytes back to the reply's tokens."""
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Document:
     text: bytearray = field(default_factory=bytearray)
     _piece_starts: list[int] = field(default_factory=list)
     _origins: list[tuple[int, int, bool]] = field(default_factory=list)
-    """The start and end in the reply, and whether the piece stands there byte for byte."""
+    """For each piece of the JSON text: its start and end in the reply, and whether it is there verbatim."""
 
     def add(self, piece: bytes, start: int, end: int) -> None:
         self._piece_starts.append(len(self.text))

@@ -11,7 +11,7 @@ class Fields(NamedTuple):
 
     descriptions: dict[str, str]
     formatted: set[str]
-    """Those with a `format` or a `pattern`, which may need another form than the source's."""
+    """The keys of fields with a `format` or a `pattern`, whose values may differ in form from the source."""
 
 
 def read_fields(schema_text: str) -> Fields:

@@ -15,9 +15,9 @@ BEFORE, AFTER = 48, 24
 MAX_DESCRIPTION = 200
 MIN_SIMILARITY = 0.5
 DESCRIBED = 0.6
-"""What a word of a field's description counts for, where its key counts for 1."""
+"""The weight of a word from a field's description when labels are matched. A word of its key has 1."""
 PAST_FIGURE = 0.3
-"""What a word counts for where another figure stands between it and the passage."""
+"""The weight of a label's word if another number stands between it and the passage."""
 
 _KEY_WORD = regex.compile(r"\p{Lu}+(?!\p{Ll})|\p{Lu}?[\p{Ll}\p{Lo}\p{M}]+")
 _WORD = regex.compile(r"[\p{L}\p{M}]+(?:-[\p{L}\p{M}]+)*")
@@ -27,10 +27,13 @@ _WORDS_AFTER = regex.compile(r"[\p{L}\p{M} ]*")
 
 
 class Labels:
-    """The labels in one source, for the fields of one schema."""
+    """Scores how well the words around a passage of one source name each field of one schema."""
 
     def __init__(self, lowercase_source: str, descriptions: Mapping[str, str]) -> None:
-        """`descriptions` are by their fields' keys."""
+        """Prepares label matching for a source.
+
+        `descriptions` maps the fields' keys to their descriptions.
+        """
         self._source = lowercase_source
         words = {key: set(_words(lowercase(text[:MAX_DESCRIPTION]))) for key, text in descriptions.items()}
         uses = Counter(word for key, own in words.items() for word in own | set(key_words(key)))
@@ -81,13 +84,13 @@ def _words(text: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def key_words(key: str) -> list[str]:
-    """In lower case, whether the key is `like_this` or `likeThis`."""
+    """Splits a key such as `like_this` or `likeThis` into words in lower case."""
     return [lowercase(word) for word in _KEY_WORD.findall(key[:BEFORE])]
 
 
 @lru_cache(maxsize=16384)
 def _similarity(name: str, word: str) -> float:
-    """The share of trigrams in common, which lets a plural, a compound or a misprint agree."""
+    """Scores two words by their share of common trigrams, so that a plural, compound or misprint matches."""
     ours, theirs = ({f" {text} "[at : at + 3] for at in range(len(text))} for text in (name, word))
     shared = 2 * len(ours & theirs) / (len(ours) + len(theirs))
     # Without spaces in the script, a whole phrase is one word.

@@ -14,7 +14,7 @@ _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{},]|[-+.\w]++|"', re.DOTALL)
 
 
 class Leaf(NamedTuple):
-    """A string, number, boolean or null."""
+    """A string, number, boolean or null in a JSON text, with its path and offsets."""
 
     path: Path
     start: int
@@ -32,19 +32,24 @@ def item_of(path: Path) -> Path:
 
 
 def field_of(path: Path) -> tuple[str, ...]:
-    """The keys alone, which the items of an array have in common."""
+    """Returns a path's keys without its array indexes, which is the same for all items of an array."""
     return tuple(step for step in path if isinstance(step, str))
 
 
 def key_of(path: Path) -> str:
-    """The last key, or nothing for a value outside any object."""
+    """Returns a path's last key, or "" for a value outside any object."""
     return "".join(field_of(path)[-1:])
 
 
 def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
-    """`text` is the start of a valid document. Unless it is `complete`, a leaf at its end is left out."""
+    """Yields the scalar values of a valid JSON prefix.
+
+    Unless it is `complete`, one at its end is left out.
+    """
     path: list[int | str | None] = []
-    """An index in an array. A key in an object, or None where a key is due."""
+    """The path to the current value: an index for each array, and a key or None (not read yet) for each
+    object.
+    """
     for match in _LEXEME.finditer(text):
         lexeme = match[0]
         if lexeme == b'"':

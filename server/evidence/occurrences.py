@@ -13,20 +13,20 @@ from formwork.server.evidence.written_dates import WrittenDates
 from formwork.server.evidence.written_numbers import WrittenNumbers
 
 MIN_CHARACTERS = 4
-"""A shorter text is found inside a word, or under other punctuation, mostly by chance."""
+"""The shortest text that is searched for inside words or under other punctuation. Less matches by chance."""
 MIN_DIGITS = 7
-"""Fewer digits are a number, whose punctuation matters. More are as often a telephone or account number."""
+"""The fewest digits that are matched whatever their punctuation, as a telephone or account number is."""
 
 
 class Match(Enum):
     """How a passage of the source compares with a value."""
 
     VERBATIM = "verbatim"
-    """The same text but for whitespace, or the same number."""
+    """The passage is the value's own text, apart from whitespace, or the same number."""
     CONVERTED = "converted"
-    """The same in another form: case, punctuation, a date's order, or words for digits."""
+    """The passage is the value in another form: case, punctuation, a date's order, or words for digits."""
     PARTIAL = "partial"
-    """Part of a longer word or number, or a number without its sign."""
+    """The value is only part of a longer word or number in the source, or lacks its sign."""
 
 
 class Occurrence(NamedTuple):
@@ -65,7 +65,7 @@ def lowercase(text: str) -> str:
 
 
 class OccurrenceFinder:
-    """Searches one source. Offsets count code points, and each index is built when it is first needed."""
+    """Finds values in one source. Offsets count code points, and each index is built when first needed."""
 
     def __init__(self, source: str, locale: str | None) -> None:
         self.source = source
@@ -133,7 +133,10 @@ class OccurrenceFinder:
         ]
 
     def _cuts_word(self, offset: int) -> bool:
-        """Only scripts with case count. The others join particles to words, or have no spaces at all."""
+        """Whether an offset falls inside a word.
+
+        Only scripts with case count, as others don't space their words.
+        """
         pair = self.source[max(offset - 1, 0) : offset + 1]
         return len(pair) == 2 and all(each.isupper() or each.islower() for each in pair)
 

@@ -35,7 +35,7 @@ DIGITS = 6
 
 
 class Finding(NamedTuple):
-    """All that is known of one value."""
+    """One value of a reply with all its evidence: its origin in the source, and its signals."""
 
     call: int | None
     observed: Observed
@@ -45,7 +45,10 @@ class Finding(NamedTuple):
 
 class EvidenceRecorder:
     def __init__(self, request: Request, source_message: int | None) -> None:
-        """`source_message` is the index of the message that `request.source` is the text of."""
+        """Starts recording a choice.
+
+        `source_message` is the index of the message whose text is the source.
+        """
         self._request = request
         self._source_message = source_message
         self._reply = bytearray(request.written.encode())
@@ -56,7 +59,7 @@ class EvidenceRecorder:
         self._interventions: dict[tuple[int | None, str], Intervention] = {}
 
     def add(self, event: Event, parts: Iterable[object]) -> None:
-        """An event, and the parts that were parsed from it."""
+        """Records one of the engine's events, and the answer or call parts that were parsed from it."""
         if not isinstance(event, Delta):
             self._complete = event.reason == "stop"
             self._interventions = {(each.call, each.pointer): each for each in event.interventions}
@@ -74,11 +77,11 @@ class EvidenceRecorder:
                 self._calls[part.index].add(part.text.encode(), part.start, part.end)
 
     def items(self) -> list[dict[str, Any]]:
-        """The `evidence` of the reply."""
+        """Returns the reply's `evidence`: an item for each value."""
         return [self._item(finding) for finding in self.findings()]
 
     def findings(self) -> Iterator[Finding]:
-        """One for each finished leaf of the answer, or of the calls' arguments."""
+        """Yields a `Finding` for each finished scalar of the answer, or of the calls' arguments."""
         finder = OccurrenceFinder(self._request.source, self._request.locale)
         for call, document in self._documents().items():
             found = leaves(bytes(document.text), self._complete)
@@ -128,7 +131,7 @@ class EvidenceRecorder:
         return Observed(leaf.path, text, _kind(text, is_choice), believed, shares, intervention)
 
     def _ended_loop(self, call: int | None, path: Path) -> Intervention | None:
-        """Containers have no evidence of their own, so the values in one that was ended show it."""
+        """Returns the intervention that ended a loop in a container around this value, if there was one."""
         depths = range(len(path)) if self._interventions else ()
         around = (self._interventions.get((call, pointer_of(path[:depth]))) for depth in depths)
         return next((each for each in around if each and each.kind == "loop_ended"), None)
@@ -178,6 +181,9 @@ def _wanted(observed: Observed) -> Wanted:
 
 
 def _names(options: list[bytes]) -> list[str]:
-    """A string stands for itself, unless two options would then be alike, as `1` and `"1"` would."""
+    """Names an enum's options for `probabilities`.
+
+    Strings lose their quotes, unless `1` and `"1"` would clash.
+    """
     plain = [json.loads(option) if option.startswith(b'"') else option.decode() for option in options]
     return plain if len(set(plain)) == len(plain) else [option.decode() for option in options]

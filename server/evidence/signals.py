@@ -10,16 +10,19 @@ from formwork.server.evidence.occurrences import Match
 from formwork.server.evidence.spans import Origin
 
 Kind = Literal["text", "number", "choice", "null", "fixed"]
-"""A choice is an enum's value or a boolean. A value is fixed where the model had no say in it."""
+"""The kind of a value, as confidence treats it.
+
+A choice is an enum's value or a boolean. A value is fixed where the model had no say in it.
+"""
 Presence = Literal["present", "altered", "partial", "absent"]
-"""A string is altered where the source has it in another form, and its schema asks for no form."""
+"""Whether the source has a value. A string is `altered` if it is there in a form that no schema asks for."""
 
 MAX_RIVALS = 16
-"""A passage is compared with this many of those that start after it."""
+"""How many later passages each passage is checked against for overlap."""
 
 
 class Observed(NamedTuple):
-    """A value as the reply has it."""
+    """A value of a reply, with what was observed while the model wrote it."""
 
     path: Path
     text: bytes
@@ -30,26 +33,31 @@ class Observed(NamedTuple):
 
 
 class Signals(NamedTuple):
-    """Plain data, from which `confidence` is computed. `probability` and `null` are a `Likelihood`."""
+    """The facts about a value from which its confidence is computed."""
 
     kind: Kind
     probability: float
     null: float
     intervention: str | None
     presence: Presence | None
-    """None where the source needn't have the value: a choice, or beside an image."""
+    """Whether the source has the value. None if it needn't: for a choice, or beside an image."""
     label: float
-    """How well the words beside its passage name its field, from 0 to 1."""
+    """How well the words beside the value's passage name its field, from 0 to 1."""
     claim: float
-    """Its share of the probability of all the values that have any of its passage. 1 where it is alone."""
+    """The value's share of the probability of all values whose passages overlap its own. 1 if there
+    are none.
+    """
     item_misses: float
-    """The share of the other texts and numbers of its array item that the source doesn't have as they are."""
+    """The share of the other strings and numbers in the value's array item that the source lacks verbatim."""
 
 
 def signals_of(
     values: list[Observed], origins: list[Origin | None], formatted: set[str], has_images: bool
 ) -> list[Signals]:
-    """`values` are all those of one document, and `formatted` the keys whose schema asks for a form."""
+    """Computes the signals of all values of one document.
+
+    `formatted` has the keys with a format or pattern.
+    """
     copied = [
         origin if value.kind in ("text", "number") else None
         for value, origin in zip(values, origins, strict=True)

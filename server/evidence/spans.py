@@ -21,7 +21,7 @@ from formwork.server.evidence.leaves import Path, field_of, item_of
 from formwork.server.evidence.occurrences import Match, Occurrence, OccurrenceFinder
 
 MAX_CANDIDATES = 48
-"""Of more occurrences, those nearest to the value's neighbours are compared."""
+"""The most occurrences of a value that are compared. Those nearest to its neighbours are kept."""
 
 # What an occurrence loses. The key's words directly beside it gain 1, and so does the rest of its item.
 PARTIAL = 0.8
@@ -31,7 +31,7 @@ INSIDE_OTHER = 0.9
 SAME_AS_OTHER = 0.3
 SAME_AS_OTHER_ITEM = 1.5
 IN_ROW = 0.15
-"""For a value in no array, where the next figure is only a space away. That is a table's row."""
+"""The score adjustment for an occurrence in a table's row of numbers, for a value outside any array."""
 AFTER_LAST_ITEM = 0.3
 """What an occurrence gains where it follows the array's previous item."""
 MAX_GAP, LINE_GAP = 400, 40
@@ -44,11 +44,11 @@ _CODE_AFTER = re.compile(r"[-/][^\W_]|%")
 
 
 class Wanted(NamedTuple):
-    """A value whose origin is sought."""
+    """A value of a reply whose passage in the source is to be found."""
 
     path: Path
     value: str | Decimal | None
-    """None for a null or a boolean, which have no passage."""
+    """The string or number to look for. None for a null or a boolean, which have no passage."""
     original: str | None = None
     """What the model wrote, where the server rewrote it."""
 
@@ -60,11 +60,11 @@ class Origin(NamedTuple):
     end: int
     match: Match
     label: float
-    """How well the words beside it agree with the value's key, from 0 to 1."""
+    """How well the words beside the passage agree with the value's key, from 0 to 1."""
 
 
 def find_origins(finder: OccurrenceFinder, labels: Labels, values: list[Wanted]) -> list[Origin | None]:
-    """`values` are those of one document, in its order."""
+    """Finds the source passage of each value of one document. `values` are in the document's order."""
     return _Placement(finder, labels, values).origins()
 
 
@@ -76,7 +76,7 @@ class _Placement:
         self._candidates = [self._occurrences(each) for each in values]
         self._chosen: dict[int, Occurrence] = {}
         self._cover = np.zeros(len(finder.source), np.int32)
-        """How many chosen passages hold each character."""
+        """For each character of the source, how many chosen passages cover it."""
         self._takers: dict[tuple[int, int], Counter[Path]] = defaultdict(Counter)
         """The fields that have chosen each passage."""
         self._items: dict[Path, list[int]] = defaultdict(list)
@@ -132,7 +132,7 @@ class _Placement:
         self._take(index, max(candidates[first : first + MAX_CANDIDATES], key=score), 1)
 
     def _order_equals(self, members: list[int]) -> None:
-        """Equal values of one item take their passages in order, unless their labels say otherwise."""
+        """Gives equal values of one array item their passages in order, unless their labels say otherwise."""
         equals = defaultdict(list)
         for index in members:
             equals[self._values[index].value].append(index)
@@ -146,7 +146,7 @@ class _Placement:
         return self._labels.agreement(self._values[index].path, occurrence.start, occurrence.end)
 
     def _take(self, index: int, occurrence: Occurrence, count: int) -> None:
-        """Chooses an occurrence with a `count` of 1, and gives it up with -1."""
+        """Records that a value takes an occurrence (`count` 1) or gives it up (`count` -1)."""
         start, end, _ = self._chosen[index] = occurrence
         self._cover[start:end] += count
         self._takers[start, end] += Counter({field_of(self._values[index].path): count})
@@ -183,7 +183,9 @@ class _Placement:
         return int(self._cover[start:end].min()) > self._takers[start, end].total()
 
     def _closeness(self, occurrence: Occurrence, others: Iterable[Occurrence]) -> float:
-        """From 1 beside another value of the item, to 0 far from all. A line break counts as a long way."""
+        """Scores how near an occurrence is to the other values of its array item, from 0 (far) to 1
+        (adjacent).
+        """
         best = 0.0
         for other in others:
             first, last = min(occurrence.end, other.end), max(occurrence.start, other.start)

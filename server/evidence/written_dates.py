@@ -76,7 +76,7 @@ class WrittenDates:
 
     @cached_property
     def _dates(self) -> dict[tuple[int, int | None], list[tuple[Span, int | None]]]:
-        """By month and day, each with its year."""
+        """Indexes the source's dates by month and day. Each entry has its passage and its year."""
         dates = defaultdict(list)
         in_figures = ((found.span(), read_date(found[0])) for found in _FIGURES.finditer(self._source))
         for span, moments in (*in_figures, *self._worded()):
@@ -85,7 +85,7 @@ class WrittenDates:
         return dates
 
     def _worded(self) -> Iterator[tuple[Span, list[Moment]]]:
-        """The longest date around each month's name."""
+        """Yields the source's dates that name their month in words, taking the longest around each name."""
         source, months = self._source, known_words(self._locale).months
         for word in _WORD.finditer(source):
             if word[0].casefold() not in months:
@@ -100,6 +100,9 @@ class WrittenDates:
                 yield longest
 
     def _read(self, text: str) -> list[Moment]:
-        """A range of days, such as `3-5 March`, gives both its ends."""
+        """Returns the dates that a text can mean.
+
+        A range of days, such as `3-5 March`, gives both its ends.
+        """
         texts = {_DAYS.sub(r"\1", text), _DAYS.sub(r"\2", text), text}
         return [moment for each in texts for moment in read_date(each, self._locale)]

@@ -34,14 +34,16 @@ _NEXT_WORD = regex.compile(r"\s?([\p{L}\p{M}]{1,20})")
 
 
 class WrittenNumbers:
-    """The numbers of one source, which is given in lower case."""
+    """Finds numbers in one source, which is given in lower case."""
 
     def __init__(self, source: str, locale: str | None) -> None:
         self._source = source
         self._locale = locale
 
     def in_digits(self, number: Decimal) -> Iterator[tuple[int, int, bool]]:
-        """The start and end of each occurrence, and whether it is a whole figure with the number's sign."""
+        """Yields the start and end of each place where a number is in digits, and whether it is whole and
+        signed.
+        """
         size = number.copy_abs()
         digits = "".join(map(str, number.as_tuple().digits)).strip("0")
         for start, figure_end, is_whole in self._figures.get(digits, ()):
@@ -54,11 +56,11 @@ class WrittenNumbers:
                 yield (*signed, is_whole) if (signed := self._signed(start, end)) else (start, end, False)
 
     def as_fraction(self, number: Decimal) -> list[tuple[int, int]]:
-        """As in `3/4`, `1 1/2` or `2½`."""
+        """Finds where the source writes a number as a fraction, such as `3/4`, `1 1/2` or `2½`."""
         return self._fractions.get(number, [])
 
     def in_words(self, number: Decimal) -> list[tuple[int, int]]:
-        """Whole numbers, in English and in the locale's language."""
+        """Finds where the source spells out a whole number, in English or in the locale's language."""
         if not (0 <= number <= MAX_IN_WORDS and number == int(number)):
             return []
         language = parse_locale(self._locale).language if self._locale else "en"
@@ -72,7 +74,7 @@ class WrittenNumbers:
 
     @cached_property
     def _figures(self) -> dict[str, list[tuple[int, int, bool]]]:
-        """By their significant digits, which no separator or scale changes."""
+        """Indexes the source's numbers by their significant digits, which no separator or scale changes."""
         figures = defaultdict(list)
         for start, end, is_whole in self._all_figures():
             if end - start <= MAX_CHARACTERS:
@@ -129,7 +131,7 @@ def _readings(figure: str) -> list[Decimal]:
 
 @lru_cache(maxsize=1024)
 def _spellings(number: int, language: str) -> list[list[str]]:
-    """Each as its words, and the longest first."""
+    """Returns the ways to spell a number in words, each as a list of words, the longest first."""
     texts: set[str] = set()
     for name in {"en", language} & set(_LANGUAGES):
         with suppress(RbnfError):

@@ -1,1 +1,1 @@
-"""From documents to checked records: what `formwork extract` and `LLM.extract` share."""
+"""Turns documents into checked records, for `formwork extract` and `LLM.extract`."""

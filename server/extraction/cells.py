@@ -19,11 +19,11 @@ from formwork.server.extraction.tables import UNSAVED
 from formwork.server.jsontext import NotJson, parse
 
 _CONVENTIONS = ("en-US", "en-GB", "de-DE", "fr-FR")
-"""Between them, these have each decimal mark, and each order of day and month."""
+"""Locales that between them cover each decimal mark, and each order of day and month."""
 _TRUE = "true wahr vrai verdadero verdadeiro vero waar sant sand sann tosi prawda pravda igaz истина"
 _FALSE = "false falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis ложь"
 _BOOLEANS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
-"""A spreadsheet saves a boolean in CSV as a word of its user's language."""
+"""The words for true and false that spreadsheets write to CSV, in their users' languages."""
 _SHORT_YEARS = range(1969, 2030)
 """The years that spreadsheets and POSIX alike mean by two digits. They differ on 30 to 68."""
 _LAST_MARK = re.compile(r"[^0-9.,]*+([0-9.,'\s]*)([.,])([0-9]+)[^0-9.,]*")
@@ -89,7 +89,10 @@ def may_respell(text: str, written: str) -> bool:
 def read_column(
     column: Column, cells: Sequence[str], locale: str | None, mark: str | None = None
 ) -> list[Any]:
-    """Each cell's value, None for an empty one, or a `BadCell`. `mark` is the table's `decimal_mark`."""
+    """Parses a column's cells: each gives a value, None if empty, or a `BadCell`.
+
+    `mark` is the decimal mark.
+    """
     texts = {cell for cell in cells if cell and not (column.is_number and isinstance(cell, NumberCell))}
     if column.is_date:
         values = _in_one_locale(texts, _dates, locale, column.name, "a date, such as 2026-03-14")
@@ -119,7 +122,7 @@ def read_column(
 def _in_one_locale(
     texts: set[str], read: Readings, locale: str | None, name: str, kind: str
 ) -> dict[str, Any]:
-    """A column is saved in one locale, so 14/03/2026 settles what 01/02/2026 beside it means."""
+    """Parses a column's texts in one locale, so that 14/03/2026 settles what 01/02/2026 beside it means."""
     options = {text: (locale and read(text, locale)) or read(text, None) for text in texts}
     if any(len(each) > 1 for each in options.values()) and not locale:
         tried = [{text: read(text, each) for text in texts if options[text]} for each in _CONVENTIONS]
@@ -167,7 +170,7 @@ def _numbers(text: str, locale: str | None) -> list[int | float]:
 
 
 def _integers(text: str, locale: str | None) -> list[int | float]:
-    """In a column of integers, 1,200 is not 1.2. Any other fraction is left for the schema's check."""
+    """Returns the readings of a cell in an integer column, preferring whole ones: 1,200 is not 1.2."""
     numbers = _numbers(text, locale)
     return [each for each in numbers if isinstance(each, int)] or numbers
 

@@ -20,31 +20,36 @@ _STARTS = (0.1, 0.3, 0.6)
 
 
 class Outcome(NamedTuple):
-    """A value whose label is known."""
+    """An extracted value that was scored against its label."""
 
     document: int
     confidence: float
     right: bool
     place: tuple[str | int, ...] = ()
-    """Its keys in the record."""
+    """The keys that lead to the value in its record."""
 
 
 @dataclass(frozen=True)
 class Threshold:
     confidence: float
     passing: int
-    """How many of the labelled values have that confidence or more."""
+    """How many of the labelled values have the threshold's confidence or more."""
     precision: float
-    """The share of those that are right."""
+    """The share of right values among those that pass the threshold."""
 
 
 @dataclass(frozen=True)
 class _Candidate:
     threshold: Threshold
     effective: float
-    """How many independent values the passing ones are worth."""
+    """The effective sample size of the values that pass a threshold, given that a document's errors
+    cluster.
+    """
     documents: float
-    """The same if each document were all right or all wrong. It doesn't depend on the labels."""
+    """The effective sample size if each document were all right or all wrong.
+
+    It doesn't depend on the labels.
+    """
 
 
 def certify(outcomes: Sequence[Outcome], precision: float) -> Threshold | None:
@@ -86,7 +91,7 @@ def documents_needed(outcomes: Sequence[Outcome], precision: float) -> int | Non
 
 
 def _candidates(outcomes: Sequence[Outcome]) -> Iterator[_Candidate]:
-    """One for each distinct confidence, the highest first."""
+    """Yields a candidate threshold for each distinct confidence, the highest first."""
     sizes: Counter[int] = Counter()
     errors: Counter[int] = Counter()
     passing = wrong = size_squares = error_squares = products = 0
@@ -110,7 +115,10 @@ def _candidates(outcomes: Sequence[Outcome]) -> Iterator[_Candidate]:
 
 
 def _starts(candidates: list[_Candidate], values: int, precision: float) -> set[int]:
-    """Risk is spent only where there are enough documents to pass. With few, all of it goes to the last."""
+    """Picks the candidate thresholds at which sequences of tests start.
+
+    Risk is spent only where there are enough documents to pass. With few, all of it goes to the last.
+    """
     starts = set()
     for share in _STARTS:
         index = next(

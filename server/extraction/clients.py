@@ -1,4 +1,4 @@
-"""The two ways to a model: an engine in this process, and a server."""
+"""The two clients that extraction can use: for an engine in this process, and for a server."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from formwork.engine.front import EngineFront
 
 _RETRY_SECONDS = (0.5, 2, 5, 10, 20)
-"""The waits for a server that has answered before and now does not, as while it restarts."""
+"""The seconds to wait before each retry when a server stops answering, as while it restarts."""
 _TIMEOUT_SECONDS = 3600
 
 
@@ -26,9 +26,9 @@ _TIMEOUT_SECONDS = 3600
 class Client:
     answer: Answer
     context: int
-    """The most tokens of a prompt and its reply."""
+    """The model's context length: the most tokens of a prompt and its reply."""
     vision: bool = False
-    """The model takes images."""
+    """Whether the model takes images."""
     max_running: int | None = None
     """How many requests the engine runs at once, if it is in this process."""
 
@@ -45,7 +45,7 @@ async def local_client(engine: "EngineFront", settings: EngineSettings) -> Async
 
 
 class Server:
-    """A Formwork server. Building one asks it which model it has."""
+    """A client of a running Formwork server. Building one asks the server which model it has."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url, self._api_key = server_root(url), api_key
@@ -82,7 +82,7 @@ class Server:
 
 
 def _reply_of(response: httpx.Response) -> dict[str, Any]:
-    """Raises the `ApiError` that the server raised."""
+    """Returns an HTTP response's JSON, or raises the `ApiError` that the server reported."""
     status = response.status_code
     try:
         if response.is_success:

@@ -31,13 +31,15 @@ class InputColumns:
 
     text: Sequence[str] = ("text",)
     id: str | None = None
-    """By default, the column `id` if there is one."""
+    """The column that holds each row's id. By default, the column `id` if there is one."""
     kept: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Document:
-    """A text, a file that has not been read yet, or the reason why there is neither."""
+    """One input to extract from: a text, a file that has not been read yet, or the reason why it is
+    neither.
+    """
 
     id: RecordId
     text: str | None = None
@@ -45,10 +47,10 @@ class Document:
     error: str | None = None
     kept: dict[str, Any] = field(default_factory=dict)
     numbered: bool = False
-    """Its id is only its row's number, which changes when a row is added above it."""
+    """Whether the document's id is only its row number, which changes when a row is added above it."""
 
     async def read(self, reader: Reader, options: ReadOptions) -> Content:
-        """Raises `DocumentError`."""
+        """Reads the document's text and images, or raises `DocumentError`."""
         if self.error:
             raise DocumentError(self.error)
         try:
@@ -64,7 +66,7 @@ class Document:
         return content
 
     def digest(self) -> bytes | None:
-        """A hash of the content. None if there is no content to hash."""
+        """Returns a hash of the document's content, or None if it has none."""
         if self.path is None:
             return None if self.text is None else hashlib.sha256(self.text.encode()).digest()
         try:
@@ -77,7 +79,10 @@ class Document:
 def find_documents(
     names: Sequence[str], columns: InputColumns, skip: Collection[Path] = (), whole_input: bool = True
 ) -> Iterator[Document]:
-    """Each file, and each row of each table. What folders and globs find leaves out the files in `skip`.
+    """Yields a document for each file and each table row that the user's inputs name.
+
+    Folders and globs leave out the files in `skip`. What folders and globs find leaves out the files in
+    `skip`.
 
     A row without an id is named by its number, and by its file too unless that is the whole input.
     """
@@ -149,7 +154,7 @@ def _documents_in(path: Path, columns: InputColumns, alone: bool) -> Iterator[Do
 
 
 def _is_one_document(path: Path, columns: InputColumns) -> bool:
-    """A workbook without the default text column is a document, such as an invoice that was made in Excel."""
+    """Whether a workbook is one document and not a table of them: it lacks the default text column."""
     if path.suffix.lower() not in WORKBOOKS or list(columns.text) != ["text"] or columns.id or columns.kept:
         return False
     try:
@@ -160,7 +165,7 @@ def _is_one_document(path: Path, columns: InputColumns) -> bool:
 
 
 def row_document(row: Row, default_id: RecordId, columns: InputColumns) -> Document:
-    """Several text columns become lines of "name: cell"."""
+    """Makes a document of a table's row. Several text columns become lines of "name: cell"."""
     given = row_id(row, columns.id)
     cells = {name: row.cells.get(column_key(name)) for name in columns.text}
     stated = {name: cell for name, cell in cells.items() if cell is not None and str(cell).strip()}
@@ -193,5 +198,5 @@ def _rows(path: Path, columns: InputColumns) -> Iterator[Row]:
 
 
 def _id_of(path: Path) -> str:
-    """A file's name need not be UTF-8, but the output must be."""
+    """Returns a file's path as a document id, escaping the bytes that are not UTF-8."""
     return os.fsencode(path).decode(errors="backslashreplace")

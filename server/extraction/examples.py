@@ -15,9 +15,9 @@ from formwork.server.extraction.schema import RecordSchema
 
 DEFAULT_SHOTS = 8
 DEFAULT_CHARACTERS = 2500
-"""Examples that differ for each document are computed each time, so by default they are kept short."""
+"""The default budget, in characters, for examples picked for each document, which no cache can share."""
 SHARED_CHARACTERS = 8000
-"""A set that is no longer than this is shown whole. It is then a shared prefix, and is computed once."""
+"""A set of examples of up to this many characters is shown whole, as a prefix that is computed once."""
 _GRAM = 4
 _COMPARED_CHARACTERS = 4000
 
@@ -34,7 +34,10 @@ class Example:
 
 class Examples:
     def __init__(self, rows: Iterable[Labelled], schema: RecordSchema, shots: int | None = None) -> None:
-        """`shots` is how many to show. By default, as many as are cheap."""
+        """Indexes labelled rows as examples.
+
+        `shots` is how many to show: by default, as many as are cheap.
+        """
         self.all = [_example(row, schema) for row in rows]
         if not self.all:
             raise ExtractionError("the examples have no rows")
@@ -56,7 +59,7 @@ class Examples:
         return shown[::-1]
 
     def nearest(self, text: str, count: int) -> list[Example]:
-        """By BM25, the nearest first. Ties keep the file's order."""
+        """Returns the examples most like a text by BM25, the nearest first. Ties keep the file's order."""
         scores = self._index.get_scores(_terms(text))
         return [self.all[index] for index in np.argsort(-scores, kind="stable")[:count]]
 
@@ -70,7 +73,7 @@ class Examples:
 
 
 def _terms(text: str) -> list[str]:
-    """Runs of characters, which match across inflections and typos, and in scripts that have no spaces."""
+    """Splits a text into character n-grams for BM25, which match across inflections, typos and scripts."""
     words = " ".join(re.findall(r"\w+", text[:_COMPARED_CHARACTERS].casefold()))
     padded = f" {words} "
     return [padded[start : start + _GRAM] for start in range(max(len(padded) - _GRAM + 1, 1))]

@@ -1,4 +1,4 @@
-"""From one document to its record: the requests, and what their replies and refusals come to."""
+"""Extracts one document's record: makes the requests, and turns their replies and refusals into a result."""
 
 import asyncio
 import hashlib
@@ -26,11 +26,11 @@ from formwork.server.manifest import require_manifest
 
 DEFAULT_INSTRUCTIONS = "Extract the information from the document. Answer in JSON."
 MAX_TOKENS = 2048
-"""The default limit of one reply."""
+"""The default token limit of one extraction reply."""
 READ_AHEAD = 8
-"""Records come in order, so this many times the running documents may wait behind a slow one."""
+"""How many documents may wait behind a slow one, as a multiple of those running. Records come in order."""
 _CHARACTERS_PER_TOKEN = 8
-"""More than any text has on average. A part with more for each token of the context is cut unasked."""
+"""A part with more characters than this for each token of the context is split without being tried."""
 _OWN_FIELDS = {"messages", "response_format", "evidence", "n", "stream", "tools", "on_length"}
 _THINKING_FIELDS = {"enable_thinking", "reasoning_effort", "thinking_budget", "thinking_token_budget"}
 _SHOWN_CHARACTERS = 80
@@ -45,7 +45,7 @@ class Task:
     examples: Examples | None = None
     quote: bool = False
     fields: Json = field(default_factory=dict)
-    """More fields of a chat request."""
+    """Extra fields that go into each chat request of the extraction."""
     password: str | None = None
     locale: str | None = None
 
@@ -55,7 +55,7 @@ class Task:
         check_locale(self.locale)
 
     def digest(self) -> bytes:
-        """A hash of all that decides a record, but for the token limit, which a finished reply kept."""
+        """Hashes everything in the task that affects a record, except the token limit."""
         fields = {name: value for name, value in self.fields.items() if name != "max_tokens"}
         examples = self.examples and (self.examples.shots, [vars(each) for each in self.examples.all])
         described = [self.schema.definition, self.instructions, examples, self.quote, fields]
@@ -66,7 +66,7 @@ class Task:
 def task_schema(
     schema: SchemaSource | None, tuned: Path | None, instructions: str | None, has_examples: bool
 ) -> RecordSchema:
-    """The given schema, or else the tuned folder's."""
+    """Returns an extraction's schema: the given one, or else the tuned folder's."""
     if tuned is None:
         if schema is None:
             raise ExtractionError("a schema is needed, or a tuned folder")
@@ -93,7 +93,10 @@ class Extractor:
         self._reader.close()
 
     async def record(self, document: Document) -> Record:
-        """Raises `ExtractionError` for a fault that every document would meet."""
+        """Extracts a document's record.
+
+        Raises `ExtractionError` for a fault that every document would meet.
+        """
         async with self._open_documents:
             try:
                 return await self._record(document)
@@ -126,7 +129,10 @@ class Extractor:
         )
 
     async def _read(self, part: Part) -> Reading:
-        """The part's reading, from its halves if it proves too long."""
+        """Asks the model for one part of a document.
+
+        A part that is too long is halved, and the results merged.
+        """
         if len(part.text) > self._client.context * _CHARACTERS_PER_TOKEN and part.halves():
             return await self._read_halves(part)
         try:
@@ -166,7 +172,7 @@ class Extractor:
         return merge(earlier, later, self._task.schema.validator, overlap)
 
     def _body(self, part: Part) -> Json:
-        """What all documents share comes first, so that the prefix cache holds it."""
+        """Builds the chat request for a part. What all documents share comes first, for the prefix cache."""
         task = self._task
         messages: list[Json] = [{"role": "system", "content": task.instructions or DEFAULT_INSTRUCTIONS}]
         # At 3 or 4 characters a token, examples take up to a third of the context.
@@ -221,7 +227,7 @@ def _is_too_long(refusal: ApiError) -> bool:
 
 
 def _failure(refusal: ApiError) -> Exception:
-    """A refusal of anything but the document would be the same for all of them."""
+    """Converts an API refusal to an error of one document, or of the whole run if all would get it."""
     about_document = (refusal.param or "").startswith("messages") or refusal.status in (413, 422, 500)
     return DocumentError(str(refusal)) if about_document else ExtractionError(str(refusal))
 

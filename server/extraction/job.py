@@ -31,7 +31,7 @@ class Tally:
 
 class Job:
     def __init__(self, documents: Callable[[], Iterator[Document]], saved: SavedRun) -> None:
-        """Goes through the documents once, so that a fault in a table is found before any work."""
+        """Prepares an extraction run. It goes through the documents once, to find faults before any work."""
         self._documents = documents
         self._saved = saved
         self.tally = Tally()
@@ -45,7 +45,10 @@ class Job:
     async def run(
         self, extractor: Extractor | None, ahead: int, on_record: Callable[[Document, Record], None]
     ) -> None:
-        """`extractor` may be None if `tally.to_ask` is 0. At most `ahead` documents are held at once."""
+        """Runs the extraction, with at most `ahead` documents held.
+
+        `extractor` may be None if none needs it.
+        """
         tasks = (asyncio.create_task(self._record(each, extractor)) for each in self._documents())
         with closing(in_order(tasks, ahead)) as ordered:
             for task in ordered:

@@ -22,17 +22,21 @@ _FAULTS_LISTED = 20
 @dataclass(frozen=True)
 class Labelled:
     place: str
-    """Such as "line 3 of examples.jsonl", for messages."""
+    """Where the labelled row is, for messages, such as "line 3 of examples.jsonl"."""
     id: RecordId | None
     text: str | None
     expected: Any
     passages: Sequence[str] = ()
-    """What a corrected output quotes of the document."""
+    """The passages of the document that this row quotes, if it is from a corrected output."""
     contexts: Sequence[str] = ()
-    """The lines that its values stand in."""
+    """The document's lines that hold this row's values, if it is from a corrected output."""
 
     def check_quotes(self, name: RecordId, text: str) -> None:
-        """Ids recur from one batch to the next. A few quotes may be stale, if the text was corrected."""
+        """Raises if most of a label's quotes are not in the text, which means that it is for another
+        document.
+
+        Ids recur from one batch to the next. A few quotes may be stale, if the text was corrected.
+        """
         quoted, text = {*self.passages, *self.contexts}, " ".join(text.split())
         absent = sorted(each for each in quoted if " ".join(each.split()) not in text)
         if 2 * len(absent) > len(quoted):
@@ -99,7 +103,7 @@ class LabelIndex:
 def read_labelled(
     path: Path, schema: RecordSchema, columns: InputColumns, locale: str | None = None
 ) -> list[Labelled]:
-    """A row has its record in `expected`, or in a column for each field, as an output has them.
+    """Reads a file of examples or labels. A row has its record in `expected`, or a column for each field.
 
     Raises one `ExtractionError` that lists the rows that can't be read or that break the schema.
     """
@@ -143,19 +147,21 @@ def _text(row: Row, columns: InputColumns, is_json: bool) -> str | None:
 
 
 def _passages(row: Row) -> list[str]:
-    """Only words are taken, since a spreadsheet respells what looks like a number or a date."""
+    """Returns an output row's source passages that are only words. A spreadsheet may respell the others."""
     lines = _quoted(row, "source", "text")
     return [line for line in lines if line.replace(" ", "").isalpha() and not is_boolean(line)]
 
 
 def _contexts(row: Row) -> list[str]:
-    """A line that is only the value may have been respelled, like the value."""
+    """Returns an output row's context lines, except those that are only the value and may be respelled."""
     values = set(_quoted(row, "source", "text"))
     return [line for line in _quoted(row, "context", "context") if line not in values]
 
 
 def _quoted(row: Row, detail: str, key: str) -> list[str]:
-    """The lines of a table's columns of that detail, or of that key of a JSONL row's spans."""
+    """Returns the lines that an output row quotes: from its `detail` columns, or from `key` in
+    JSONL spans.
+    """
     quoted = [
         unguarded(cell)
         for name, cell in row.cells.items()
@@ -227,7 +233,10 @@ def _confidences(row: Row) -> list[str]:
 
 
 def _lists(path: Path, column: Column, records: list[Row], locale: str | None) -> dict[str, Any] | None:
-    """Each id's items from the list's own sheet or file, or a `BadCell`. None if there is no such table."""
+    """Reads a list field's own sheet or file.
+
+    Gives each id's items or a `BadCell`, or None if there is none.
+    """
     if (rows := _item_rows(path, column)) is None:
         if any(column_key(f"{column.name}.check") in row.cells for row in records):
             is_workbook = path.suffix.lower() in WORKBOOKS
@@ -315,7 +324,7 @@ def _sheet_rows(path: Path, names: list[str], table: str) -> list[Row] | None:
 
 
 def _edited_list(column: Column, cell: Any, rows: Any, check: str | None) -> Any:
-    """An output has a list twice, as JSON in a cell and as rows. The label is the one that was edited."""
+    """Picks a list's label from its two copies in an output, the JSON cell and the rows: the edited one."""
     if bad := next(_bad([rows, cell]), None):
         return bad
     in_cell, in_rows = list_check(cell), list_check(rows)

@@ -18,7 +18,10 @@ from formwork.server.extraction.records import ExtractionError
 def with_texts(
     rows: list[Labelled], inputs: Iterable[Document], folder: Path, password: str | None = None
 ) -> list[Labelled]:
-    """An id names one of `inputs`, or else a file: from here, or from `folder`, where the labels are."""
+    """Fills in the text of each labelled row that has only an id.
+
+    An id names one of `inputs`, or else a file: from here, or from `folder`, where the labels are.
+    """
     textless = [row for row in rows if not row.text and row.id is not None]
     if not textless:
         return rows

@@ -25,7 +25,7 @@ Tree = Any
 
 @dataclass(frozen=True)
 class Reading:
-    """What the model made of one or more parts. Its spans refer to the whole document."""
+    """The record that the model extracted from one or more parts. Its spans refer to the whole document."""
 
     value: Any
     evidence: list[FieldEvidence]
@@ -40,7 +40,9 @@ class _Leaf:
 
 
 def has_unplaced_items(earlier: Reading, later: Reading) -> bool:
-    """Whether both have an equal item with no passage: only a reading of the overlap says if it is one."""
+    """Whether two parts' records share a list item with no passage, which may be a repeat or the
+    same item.
+    """
     return not set(_unplaced(_tree_of(earlier))).isdisjoint(_unplaced(_tree_of(later)))
 
 
@@ -84,7 +86,7 @@ def _merge(earlier: Tree, later: Tree, overlap: Tree, keys: Keys, unmixed: set[K
 
 
 def _join(earlier: list[Tree], later: list[Tree], overlap: list[Tree]) -> list[Tree]:
-    """Two items are one only if they are from the same place, so a document's own repeats stay."""
+    """Joins two parts' lists. Items merge only if they are from the same place, so real repeats stay."""
     before, after = _own_passages(earlier), _own_passages(later)
     overlap_start = min((passage.start for passages in after for passage in passages), default=0)
     near = [index for index, passages in enumerate(before) if any(p.end > overlap_start for p in passages)]
@@ -107,7 +109,7 @@ def _join(earlier: list[Tree], later: list[Tree], overlap: list[Tree]) -> list[T
 
 
 def _own_passages(items: list[Tree]) -> list[list[Passage]]:
-    """The passages of each item that no other has, as all have a currency's. The longest is first."""
+    """Returns each list item's passages that no other item shares, the longest first."""
     found = [_passages(item) for item in items]
     uses = Counter(place for passages in found for place in {(p.start, p.end) for p in passages})
     own = ([p for p in passages if uses[p.start, p.end] == 1] for passages in found)
@@ -115,7 +117,7 @@ def _own_passages(items: list[Tree]) -> list[list[Passage]]:
 
 
 def _same_place(earlier: list[Passage], later: list[Passage]) -> bool:
-    """Only an item's longest passage counts: a short one may have been found in the wrong place."""
+    """Whether two list items come from the same place, judged by their longest passages."""
     return any(
         anchor.start < other.end and other.start < anchor.end
         for first, second in ((earlier, later), (later, earlier))
@@ -201,7 +203,7 @@ def _leaves(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, _Leaf]]:
 
 
 def _confidence(tree: Tree) -> float:
-    """The mean over the values that are stated."""
+    """Returns the mean confidence of the values that a JSON tree states."""
     stated = [
         leaf.evidence.confidence for _, leaf in _leaves(tree) if leaf.evidence and leaf.value is not None
     ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 _SMALLEST_CHARACTERS = 300
 _OVERLAP_CHARACTERS = 400
-"""Neighbours share between one and three times this, or less if they are short."""
+"""Adjacent parts of a long document overlap by one to three times this many characters, if long enough."""
 
 
 @dataclass(frozen=True)

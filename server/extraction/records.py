@@ -1,4 +1,4 @@
-"""What an extraction gives for each document, and how it fails."""
+"""The types of an extraction's result: a record for each document, its evidence, and the run's error."""
 
 import json
 import unicodedata
@@ -17,11 +17,11 @@ Keys = tuple[str | int, ...]
 
 
 class ExtractionError(Exception):
-    """The whole run can't start or go on."""
+    """An extraction run as a whole can't start or go on."""
 
 
 def _if_given() -> Any:
-    """A field that a record's JSON has only where it applies."""
+    """Declares an optional field that is left out of a record's JSON when it is None."""
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
@@ -32,10 +32,10 @@ class Passage(BaseModel):
     end: int
     text: str
     context: str | None = _if_given()
-    """The line that it stands in."""
+    """The line of the document that holds the passage."""
     page: int | None = _if_given()
     box: list[float] | None = _if_given()
-    """Left, top, right and bottom, as shares of the page."""
+    """The passage's rectangle: left, top, right and bottom, as shares of the page."""
 
 
 class FieldEvidence(BaseModel):
@@ -49,11 +49,14 @@ class FieldEvidence(BaseModel):
     intervention: str | None = _if_given()
     """How the server touched the value, if it did."""
     reason: str | None = _if_given()
-    """The intervention in a sentence."""
+    """A sentence that says how the server changed the value."""
     review: bool | None = _if_given()
     """With a tuned model: false if the value passes its certified threshold."""
     signals: dict[str, float] | None = _if_given()
-    """What `formwork tune` calibrates. Only an adapter that is not calibrated yet gives them."""
+    """The raw signals that `formwork tune` calibrates confidence on.
+
+    Only an uncalibrated adapter gives them.
+    """
 
 
 class Record(BaseModel, Generic[Value]):
@@ -62,7 +65,7 @@ class Record(BaseModel, Generic[Value]):
     evidence: list[FieldEvidence] = []
     error: str | None = None
     kept: dict[str, Any] = Field(default={}, exclude_if=lambda cells: not cells)
-    """The cells of the input's row that were asked for."""
+    """The cells of the input row that `--keep` copies to the output."""
 
 
 def evidence_under(evidence: Iterable[FieldEvidence], keys: Keys) -> Iterator[FieldEvidence]:

@@ -1,4 +1,4 @@
-"""What a saved record is valid for: the task, the model's weights, and the settings that change a reply."""
+"""Computes the key under which records are saved: from the task, the weights and the model's settings."""
 
 import json
 

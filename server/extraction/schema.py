@@ -32,7 +32,7 @@ class Column:
 
     keys: tuple[str, ...]
     textual: bool
-    """Its cells hold strings as they are. Other cells hold JSON."""
+    """Whether the column's cells hold plain strings. Other cells hold JSON."""
     is_date: bool = False
     is_number: bool = False
     is_integer: bool = False
@@ -49,7 +49,9 @@ class Column:
 
 class RecordSchema:
     def __init__(self, source: SchemaSource) -> None:
-        """`source` may also be the path of a JSON file, or `module:Class`."""
+        """Loads a record's schema from a JSON Schema, a Pydantic class, a JSON file's path or
+        `module:Class`.
+        """
         loaded = _load(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
         self.model = loaded if isinstance(loaded, type) and issubclass(loaded, BaseModel) else None
         try:
@@ -70,7 +72,7 @@ class RecordSchema:
         self.columns = list(self._columns(definition, (), ()))
 
     def instance(self, value: Any) -> Any:
-        """`value` as an instance of the class, if the schema is one."""
+        """Converts a record to an instance of the schema's Pydantic class, if the schema is a class."""
         return self.model.model_validate_json(json.dumps(value)) if self.model else value
 
     def objection(self, value: Any) -> str | None:
@@ -93,7 +95,9 @@ class RecordSchema:
         return jsonschema_rs.validator_for(self.definition, validate_formats=True, offline=True)
 
     def as_written(self, value: Any, drop_nulls: bool, node: Any = None) -> Any:
-        """`value` with its keys in declared order, and with `drop_nulls` without its optional nulls."""
+        """Returns a record with its keys in declared order, and with `drop_nulls` without its
+        optional nulls.
+        """
         node = self._resolve(self.definition if node is None else node)
         if isinstance(value, list):
             return [self.as_written(item, drop_nulls, node.get("items", {})) for item in value]
@@ -182,7 +186,7 @@ def _load(name: str) -> Any:
 
 
 def _import_class(name: str) -> Any:
-    """The module may be in the current folder, which a command's path lacks, or be given as a file."""
+    """Imports a class named `module:Class`. The module may be in the current folder, or be a file's path."""
     module, _, attribute = name.rpartition(":")
     file = Path(module.removesuffix(".py"))
     sys.path.append(folder := str(file.parent.absolute()))

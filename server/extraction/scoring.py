@@ -19,11 +19,11 @@ from formwork.server.extraction.records import Keys, Record, RecordId, comparabl
 class Counts:
     right: int = 0
     wrong: int = 0
-    """The label has another value."""
+    """How many extracted values differ from their label's."""
     invented: int = 0
-    """The label has no value, or fewer items."""
+    """How many extracted values the label lacks, extra list items included."""
     missed: int = 0
-    """The record has no value, or fewer items."""
+    """How many labelled values the record lacks, missing list items included."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(
@@ -56,7 +56,7 @@ class Miss:
     id: RecordId
     field: str
     given: str | None
-    """As JSON, like `expected`. None if there is no value."""
+    """The extracted value as JSON, or None if there is none."""
     expected: str | None
     confidence: float
 
@@ -68,10 +68,10 @@ class Scorer:
         self.labelled_keys = {key for record in records for key in record}
         self.outcomes: list[Outcome] = []
         self.right_documents = 0
-        """How many have every value right, and lack none."""
+        """How many documents have every value right, and lack none."""
         self.documents = 0
         self.texts: set[str | None] = set()
-        """Those of the documents that were scored, where they are rows of a table."""
+        """The texts of the scored documents that are rows of a table."""
         self.fields: dict[str, Counts] = defaultdict(Counts)
         self.misses: list[Miss] = []
 
@@ -125,7 +125,9 @@ class Scorer:
 
 
 def _values(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:
-    """Each value's field, its own place, and its JSON in a form in which equal values are equal text."""
+    """Yields each value of a record with its field and its keys, as JSON in which equal values are equal
+    text.
+    """
     if isinstance(value, dict):
         for key, member in value.items():
             yield from _values(member, (*keys, key))

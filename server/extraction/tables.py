@@ -35,9 +35,12 @@ class NoSuchTable(ExtractionError):
 @dataclass(frozen=True)
 class Row:
     place: str
-    """Such as "line 3", for messages."""
+    """Where the row is in its file, for messages, such as "line 3"."""
     cells: dict[str, Any] = field(default_factory=dict)
-    """By the `column_key` of each column's name. Only JSONL has cells that are not strings."""
+    """The row's cells, by the `column_key` of each column's name.
+
+    Only JSONL has cells that are not strings.
+    """
     fault: str | None = None
     """Why the row can't be read. It goes on from "Line 3 is"."""
     sheet: str | None = None
@@ -45,12 +48,12 @@ class Row:
 
 
 def column_key(name: str) -> str:
-    """The same for "Due Date", "dueDate" and "due_date"."""
+    """Normalizes a column's name, so that "Due Date", "dueDate" and "due_date" are the same."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", name.strip()).casefold()
 
 
 def read_table(path: Path, columns: Sequence[str], sheet: str | None = None) -> Iterator[Row]:
-    """The rows that are not empty. The table must have one of `columns`, by which its header is found.
+    """Yields a table's non-empty rows. The table must have one of `columns`, by which its header is found.
 
     Of a workbook, every visible sheet that has such a column is read, or only the one named `sheet`.
     """

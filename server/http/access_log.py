@@ -18,7 +18,7 @@ _ID_HEADERS = (
     ("/v1/messages", b"request-id"),
     ("/v1/systemone", b"x-typesafe-request-id"),
 )
-"""Where each route's SDK looks for the id."""
+"""The response header that holds the request id, for each route's SDK."""
 _POLLED_ROUTES = ("/health", "/metrics")
 _CLIENT_LEFT = 499
 """nginx's status for a request that got no reply."""

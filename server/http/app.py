@@ -31,7 +31,10 @@ _NOT_SERVED = {
 
 
 def create_app(engine: "EngineFront", settings: Settings, instance: str = "") -> FastAPI:
-    """The caller holds `async with engine` on the loop that serves it. `instance` goes into stored ids."""
+    """Builds the ASGI application. The caller holds `async with engine` on the loop that serves it.
+
+    `instance` goes into the ids of stored responses.
+    """
     disable_created_metrics()
     app = FastAPI(title="Formwork", version=VERSION, openapi_url=None)
     app.state.service = service = Service(engine, settings.name, instance, settings.thinking)

@@ -39,7 +39,7 @@ def error_reply(request: Request, error: ApiError) -> Response:
 
 
 def error_event(request: Request, error: ApiError) -> bytes:
-    """Ends a stream whose translator is gone. Anthropic's SDKs skip an event that has no name."""
+    """Returns the event that ends a stream with an error. It is named, or Anthropic's SDKs would skip it."""
     body = error_body(error) if speaks_anthropic(request) else {"type": "error", **error.body()}
     return _frame(body, named=not request.scope["path"].endswith("/completions"))
 
@@ -57,7 +57,7 @@ class EventStream(EventSourceResponse):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """It does not watch for the client to leave: its `Exchange` does."""
+        """Sends a reply as server-sent events. Its `Exchange` watches for the client to leave."""
         named = self._generation.translator.NAMED_EVENTS
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         async with aclosing(self._generation.streamed()) as batches:
@@ -77,10 +77,10 @@ def _frame(event: Json, named: bool) -> bytes:
 
 
 class Exchange(Response):
-    """A response that is not known yet. Its handler is cancelled as soon as the client leaves or stalls."""
+    """An ASGI response that runs a request's handler, and cancels it when the client leaves or stalls."""
 
     def __init__(self, handler: Handler, log_body: bool, encoding: str = "") -> None:
-        """`encoding` is the Content-Encoding to undo before the handler gets the body."""
+        """Wraps a request's handler. `encoding` is the Content-Encoding to undo before it gets the body."""
         super().__init__()
         self._encoding = encoding
         self._handler = handler

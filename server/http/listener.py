@@ -22,7 +22,7 @@ _KEY_VARIABLE = f"{ENV_PREFIX}API_KEY"
 _FLUSH_SECONDS = 2
 """After the engine has drained, how long slow readers get to take their last bytes."""
 _KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep an idle connection, so none is closed as it is reused."""
+"""How long an idle connection stays open: longer than clients and load balancers keep theirs."""
 _EXAMPLE = {
     "messages": [{"role": "user", "content": "Name the capital of France as JSON."}],
     "response_format": {
@@ -38,7 +38,7 @@ _EXAMPLE = {
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the address, or exit with the reason. Connections wait until the model is loaded."""
+    """Binds the server's address, or exits with the reason. Connections wait until the model is loaded."""
     try:
         return _bind(host, port)
     except OSError as error:

@@ -23,7 +23,7 @@ from formwork.server.settings import Settings
 from formwork.server.tenants import presented_keys, tenant_of
 
 Route = Callable[[str, bytes, Respond], Awaitable[None]]
-"""Answers a tenant's request body."""
+"""The type of a route's handler, which takes a tenant, a request's body and a way to respond."""
 
 
 def open_routes(service: Service) -> APIRouter:
@@ -31,7 +31,7 @@ def open_routes(service: Service) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        """200 only while the engine can serve."""
+        """The health check. It answers 200 only while the engine can serve."""
         if obstacle := service.engine.obstacle:
             raise ApiError(obstacle, status=503, code="unavailable")
         return JsonReply({"status": "ok"})
@@ -83,7 +83,7 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:
-        """The base model and its adapters, in the shape of the SDK that asks."""
+        """Lists the base model and its adapters, in the shape of the SDK that asks."""
         cards = service.model_cards()
         if "x-typesafe-sdk" in request.headers:
             return JsonReply(decisions.model_list(cards))
@@ -93,7 +93,7 @@ def guarded_routes(service: Service, settings: Settings) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
-        """Any name but an adapter's is served by the base model."""
+        """Describes one model. Any name but an adapter's is served by the base model."""
         card = service.model_card(name)
         return JsonReply(anthropic.model_info(card) if speaks_anthropic(request) else card)
 
@@ -127,7 +127,10 @@ async def _answer(
 
 
 def _tenant(request: Request, keys: list[bytes]) -> str:
-    """The request's tenant. It must present one of `keys`, if there are any."""
+    """Returns a request's tenant.
+
+    Raises a 401 if the server has keys and the request presents none of them.
+    """
     presented = presented_keys(request.headers)
     if not keys:
         return tenant_of(presented)

@@ -1,4 +1,4 @@
-"""The awaited API."""
+"""`AsyncLLM`, the Python API for asyncio."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -13,7 +13,10 @@ from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, input_c
 
 
 class AsyncLLM(BaseLLM):
-    """`LLM` with its methods awaited. The model loads on `async with` or the first call, off the loop."""
+    """A model in this process, with `LLM`'s methods as coroutines.
+
+    It loads on `async with` or the first call.
+    """
 
     async def __aenter__(self) -> Self:
         await self._load()
@@ -29,7 +32,7 @@ class AsyncLLM(BaseLLM):
     async def chat(
         self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
     ) -> ChatCompletion[Parsed]:
-        """As `LLM.chat`. Cancelling it ends the request."""
+        """Returns the reply to a conversation, as `LLM.chat` does. Cancelling it ends the request."""
         await self._load()
         return await asyncio.wrap_future(self._start_chat(messages, response_format, fields))
 
@@ -64,7 +67,7 @@ class AsyncLLM(BaseLLM):
         progress: bool = True,
         **fields: Any,
     ) -> list[Any]:
-        """As `LLM.chat_batch`."""
+        """Returns the replies to many conversations in order, as `LLM.chat_batch` does."""
         await self._load()
         replies: list[Any] = []
         with closing(self._start_batch(conversations, response_format, fields, progress)) as futures:
@@ -80,7 +83,7 @@ class AsyncLLM(BaseLLM):
     async def stream(
         self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
     ) -> AsyncGenerator[ChatCompletionChunk, None]:
-        """As `LLM.stream`, for `async for`."""
+        """Yields the chunks of a reply for `async for`, as `LLM.stream` does."""
         await self._load()
         loop = asyncio.get_running_loop()
         chunks: asyncio.Queue[ChatCompletionChunk | None] = asyncio.Queue()
@@ -116,7 +119,7 @@ class AsyncLLM(BaseLLM):
         progress: bool = True,
         **fields: Any,
     ) -> AsyncGenerator[Record[Parsed], None]:
-        """As `LLM.extract`, for `async for`."""
+        """Yields a record for each document for `async for`, as `LLM.extract` does."""
         columns = input_columns(column, id_column, keep)
         given = schema, tuned, instructions, examples, shots, quote, columns, locale, password, fields
         session, task = await asyncio.to_thread(self._prepare_extraction, *given)

@@ -45,7 +45,7 @@ class BaseLLM:
         self._defaults: Json = {"model": TUNED} if self._tuned else {}
         self._session = Session(settings.with_tuned(self._tuned) if self._tuned else settings)
         self._sessions = {self._tuned: self._session}
-        """By the tuned folder that each serves."""
+        """The engine sessions, by the tuned folder that each serves."""
         # Not `close`, since the garbage collector may run on a thread that it would wait for.
         weakref.finalize(self, _each, Session.stop, self._sessions)
 
@@ -65,7 +65,9 @@ class BaseLLM:
         password: str | None,
         fields: Json,
     ) -> tuple[Session, Task]:
-        """It reads files, and may load a model: a tuned folder has its own base."""
+        """Reads an extraction's schema and examples, and loads the tuned folder's base model if it
+        needs one.
+        """
         folder = self._tuned if tuned is None else Path(tuned).resolve()
         record_schema = task_schema(schema, folder, instructions, examples is not None)
         rows = None if examples is None else examples_of(examples, record_schema, columns, locale, password)
@@ -109,7 +111,7 @@ class BaseLLM:
     def _start_stream(
         self, messages: Messages, response_format: Any, fields: Json, put: Callable[[Any], object]
     ) -> Future[None]:
-        """`put` gets each chunk, on the engine's thread, and then None."""
+        """Starts a streamed chat request. `put` gets each chunk, on the engine's thread, and then None."""
         body = json.dumps(
             _body(messages, response_format, self._defaults | fields) | {"stream": True}
         ).encode()

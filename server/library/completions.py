@@ -15,7 +15,7 @@ class _Open(BaseModel):
 
 class Function(_Open):
     name: str | None = None
-    """In a stream, only a call's first chunk has it."""
+    """The name of the called function. In a stream, only a call's first chunk has it."""
     arguments: str = ""
 
 

@@ -1,4 +1,4 @@
-"""From the Python values that `extract` takes to documents and examples."""
+"""Converts the Python values that `LLM.extract` takes to documents and examples."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,7 +27,10 @@ def input_columns(
 
 
 def documents_of(inputs: Inputs, columns: InputColumns) -> Iterator[Document]:
-    """`inputs` alone is a path or a glob. Inside an iterable, a string is always a text."""
+    """Yields the documents of `inputs`.
+
+    A lone string is a path or a glob, but in an iterable it is a text.
+    """
     if isinstance(inputs, str | os.PathLike):
         yield from find_documents([os.fspath(inputs)], columns)
         return

@@ -1,4 +1,4 @@
-"""The blocking API."""
+"""`LLM`, the blocking Python API."""
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -36,7 +36,9 @@ class LLM(BaseLLM):
     def chat(
         self, messages: Messages, *, response_format: type[Parsed] | Json | None = None, **fields: Any
     ) -> ChatCompletion[Parsed]:
-        """The reply of /v1/chat/completions to these fields. Raises `ApiError` where that gives an error.
+        """Returns the reply of /v1/chat/completions to these fields.
+
+        Raises `ApiError` where that gives an error.
 
         If `response_format` is a Pydantic class, `message.parsed` is an instance, or `ParseError` is raised.
         """
@@ -77,7 +79,7 @@ class LLM(BaseLLM):
         progress: bool = True,
         **fields: Any,
     ) -> list[Any]:
-        """`chat` for each conversation, batched by the engine, in order.
+        """Returns the replies to many conversations in order, which the engine runs as a batch.
 
         The first failure is raised and ends the rest. With `return_exceptions`, it takes its reply's place.
         """

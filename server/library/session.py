@@ -31,7 +31,7 @@ class Session:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.context = 0
-        """The most tokens of a prompt and its reply, once started."""
+        """The model's context length in tokens, once the session has started."""
         self.vision = False
         self.max_running = settings.max_running
         self._lock = threading.RLock()
@@ -79,7 +79,7 @@ class Session:
             self._closed = True
 
     def close(self) -> None:
-        """Stops, and waits until everything is freed."""
+        """Stops the session's engine, and waits until its memory is freed."""
         self._stop_and_wait()
         if self._thread is None:
             return

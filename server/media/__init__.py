@@ -1,4 +1,4 @@
-"""Images in requests: decoded here, and encoded by the engine's vision tower."""
+"""Images and files in requests: their decoding and their limits."""
 
 import asyncio
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def require_vision(vision: "Vision | None", field: str) -> "Vision":
 async def attach_images(
     vision: "Vision | None", request: Request, urls: Sequence[str], field: str
 ) -> Request:
-    """The request with its images encoded. Its prompt has the template's placeholder for each, in order."""
+    """Returns a request with its images encoded. Its prompt must have a placeholder for each, in order."""
     if not urls:
         return request
     vision = require_vision(vision, field)

@@ -28,9 +28,9 @@ _LINK = re.compile(r"\w{1,10}://")
 @dataclass(frozen=True, eq=False)
 class InlineFile:
     name: str
-    """It may be empty."""
+    """The file's name as the request gives it. It may be empty."""
     data: str
-    """Base64, bare or in a data URL."""
+    """The file's content in base64, bare or in a data URL."""
     context: str = ""
     """What the request says about the file."""
 
@@ -43,7 +43,7 @@ class FileReader:
     """Reads files for all requests. It keeps recent results, since a conversation resends its files."""
 
     def __init__(self, vision: bool) -> None:
-        """`vision` says whether the model takes images."""
+        """Creates the reader of requests' files. `vision` says whether the model takes images."""
         self._options = replace(IN_REQUESTS, vision=vision)
         self._reader = Reader(limits.READERS)
         self._recent: TLRUCache[tuple[Hashable, str, bytes], Reading] = TLRUCache(
@@ -54,7 +54,10 @@ class FileReader:
     async def read(
         self, files: Sequence[InlineFile], owner: Hashable, field: str
     ) -> dict[InlineFile, Reading]:
-        """A result is reused only for the same `owner`, so its speed tells nobody what others sent."""
+        """Reads a request's files.
+
+        A result is reused only for the same `owner`, so timing reveals nothing.
+        """
         if len(files) > limits.FILES:
             raise ApiError(f"The request has {len(files)} files, and the limit is {limits.FILES}.", field)
         if self._requests >= limits.REQUESTS_WITH_FILES:
@@ -111,7 +114,7 @@ def _decode(file: InlineFile) -> tuple[str, bytes, bytes]:
 
 
 def _expiry(_: object, reading: Reading, now: float) -> float:
-    """A failure is forgotten, since a busy machine may have made the file run out of time."""
+    """Returns when a cached reading expires. Only failures do, since a busy machine may have caused them."""
     return now + _FAILURE_SECONDS if isinstance(reading, str) else math.inf
 
 

@@ -23,7 +23,7 @@ class BadImage(ApiError):
 
 
 def from_base64(text: str) -> bytes:
-    """Encoders differ in their line breaks, alphabet, escaping and padding. Raises `ValueError`."""
+    """Decodes base64 whatever its line breaks, alphabet, escaping and padding. Raises `ValueError`."""
     digits = unquote(text).encode("ascii").translate(_URL_SAFE, b" \t\r\n=")
     return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
 
@@ -35,7 +35,7 @@ class InlineImage:
     """
 
     def __init__(self, url: str, number: int, field: str) -> None:
-        """`number` counts the request's images from 1, and `field` is where the request holds them."""
+        """Decodes and checks a data URL. `number` (from 1) and `field` name the image in errors."""
         self._number, self._field = number, field
         self._data = self._decode(url)
         self.digest = hashlib.sha256(self._data).digest()

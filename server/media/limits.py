@@ -3,17 +3,17 @@
 from formwork.server.documents.pictures import FORMATS as FORMATS
 
 IMAGES = 64
-"""In one request."""
+"""The most images in one request."""
 IMAGE_BYTES = 24 * 2**20
 IMAGE_PIXELS = 80_000_000
 
 FILES = 256
-"""In one request."""
+"""The most files in one request."""
 READ_BYTES = 64 * 2**20
-"""The text, word boxes and pictures that one request's files may give together."""
+"""The most bytes of text, word boxes and pictures that one request's files may give together."""
 READERS = 2
-"""Worker processes, which all requests share."""
+"""How many worker processes read files, shared by all requests."""
 REQUESTS_WITH_FILES = 64
-"""How many may wait for those processes."""
+"""The most requests that may wait for the processes that read files."""
 CACHED_BYTES = 128 * 2**20
-"""What is kept of recently read files."""
+"""The capacity of the cache of recently read files, in bytes."""

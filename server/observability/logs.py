@@ -14,7 +14,7 @@ request_fields: ContextVar[dict[str, Any] | None] = ContextVar("request_fields",
 
 
 def report(message: str) -> None:
-    """A line of progress for whoever started the process, whatever the log's level and format."""
+    """Prints a line of progress to stderr, whatever the log's level and format."""
     print(message, file=sys.stderr, flush=True)
 
 

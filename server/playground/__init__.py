@@ -41,7 +41,9 @@ async def page() -> FileResponse:
 
 @router.api_route("/playground/constants.js", methods=["GET", "HEAD"])
 async def constants() -> Response:
-    """What the page checks before it sends a request, so that it keeps no copy of the server's tables."""
+    """Serves the server's limits and tables as a JavaScript module, so the playground needs no copy
+    of them.
+    """
     module = "".join(f"export const {name} = {json.dumps(value)};\n" for name, value in _CONSTANTS.items())
     return Response(module, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)
 

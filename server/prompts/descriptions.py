@@ -12,7 +12,7 @@ _SEARCH_BUDGET = 2**27
 
 class Description(NamedTuple):
     label: str
-    """The path of its value."""
+    """The path of the value that the description is about."""
     text: str
 
 

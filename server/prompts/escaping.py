@@ -9,7 +9,9 @@ from formwork.server.errors import ApiError
 
 class Escaper:
     def __init__(self, tokenizer: Any, markup: str) -> None:
-        """Added tokens that occur in `markup` are treated as the special ones are."""
+        """Prepares to escape a tokenizer's special tokens, and those of its added tokens that occur in
+        `markup`.
+        """
         # Imported here, so that the server's modules load without transformers.
         from transformers.utils import chat_template_utils
 
@@ -23,7 +25,7 @@ class Escaper:
         )
 
     def escape(self, value: Any) -> Any:
-        """A copy, with the spellings of those tokens in its strings marked as text."""
+        """Copies a JSON value with the special tokens that its strings spell marked as plain text."""
         # Keys can't be marked, since templates look them up.
         if spelled := self._special.search("\n".join(set(_keys(value)))):
             raise ApiError(f"An object key may not spell the special token `{spelled[0]}`.")

@@ -15,7 +15,7 @@ from formwork.server.jsontext import with_whole_characters
 Reshape = Callable[[list[Json]], list[Json]]
 
 _BLANK = " "
-"""The text of a turn that only a template needs. Some refuse an empty one."""
+"""The text of a filler turn that is added only to satisfy a chat template. Some refuse an empty one."""
 
 
 def as_json(value: object) -> str:
@@ -45,7 +45,7 @@ def text_with_calls(message: Json, tool_format: ToolFormat) -> str:
 
 
 def with_one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """Each call but a turn's first moves to a turn of its own, just before its result."""
+    """Splits turns with several tool calls: each call after the first moves to just before its result."""
     answered = {message.get("tool_call_id") for message in messages}
     shaped: list[Json] = []
     waiting: dict[str, Json] = {}
@@ -66,7 +66,7 @@ def with_one_call_a_turn(messages: list[Json]) -> list[Json]:
 
 
 def with_text_before_calls(messages: list[Json]) -> list[Json]:
-    """Text beside a call gets a turn of its own."""
+    """Splits an assistant's turn that has both text and tool calls into a turn for each."""
     shaped = []
     for message in messages:
         if _calls(message) and message["content"].strip():
@@ -81,7 +81,7 @@ def with_reasoning_fields(messages: list[Json]) -> list[Json]:
 
 
 def with_runs_joined(messages: list[Json]) -> list[Json]:
-    """Turns in a row by the user, or by the assistant, become one."""
+    """Merges consecutive turns of the user, or of the assistant, into one."""
 
     def joined(role: str, run: list[Json]) -> Iterator[Json]:
         if role not in ("user", "assistant") or len(run) == 1:
@@ -104,7 +104,10 @@ def with_user_first(messages: list[Json]) -> list[Json]:
 
 
 def with_turns_alternating(messages: list[Json]) -> list[Json]:
-    """Blank turns make the user's and the assistant's texts alternate. Calls and results don't count."""
+    """Inserts blank turns so that the user's and the assistant's texts alternate.
+
+    Calls and results don't count.
+    """
     shaped = []
     due = "user"
     for message in messages:
@@ -121,7 +124,9 @@ def with_turns_alternating(messages: list[Json]) -> list[Json]:
 
 
 def with_system_note(messages: list[Json], note: str) -> list[Json]:
-    """The note goes between the system prompt and the turns, so requests with one schema share a prefix."""
+    """Adds a note after the system prompt and before the turns, so requests with one schema share a
+    prefix.
+    """
     if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": note}, *messages]
     first, *rest = messages
@@ -129,7 +134,7 @@ def with_system_note(messages: list[Json], note: str) -> list[Json]:
 
 
 def with_one_system_turn(messages: list[Json]) -> list[Json]:
-    """The system messages before the assistant's first turn are joined, and lead the conversation.
+    """Joins the system messages before the assistant's first turn into one that leads the conversation.
 
     A later one becomes a user's turn where it stands. At the start it would change the cached prefix.
     """

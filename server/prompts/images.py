@@ -7,13 +7,15 @@ from operator import add
 from formwork.server.body import Json
 
 _MARK = f"\ufffc{secrets.token_hex(8)}"
-"""Random, so that no request's text holds it."""
+"""The placeholder for an image in a message's text. It is random, so that no request's text holds it."""
 
 
 def with_images_marked(messages: list[Json]) -> list[Json]:
-    """Few templates take an image in a tool's result, so those move to a user turn after the results.
+    """Puts a placeholder in the text for each image, and moves tool results' images to a user turn after
+    them.
 
-    A numbered label in both places says which result each came from.
+    Few templates take an image in a tool's result. A numbered label in both places says which result each
+    came from.
     """
     marked: list[Json] = []
     numbers = count(1)
@@ -35,7 +37,9 @@ def with_images_marked(messages: list[Json]) -> list[Json]:
 
 
 def with_content_parts(messages: list[Json], always: bool) -> list[Json]:
-    """Text with marks, or `always` all text, becomes the list of parts that templates take."""
+    """Converts text with image placeholders, or `always` all text, to the list of parts that
+    templates take.
+    """
     return [
         message | {"content": _parts(message["content"])}
         if always or _MARK in message["content"]

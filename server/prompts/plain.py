@@ -1,7 +1,7 @@
-"""Teaches the plain format to a model whose chat template knows nothing of tools.
+"""Teaches Formwork's own plain tool-call format to a model whose chat template has no tools.
 
-Small models ignore a description of the format but imitate a turn that shows it, most of all when
-the same cue comes before both. So a short example leads the conversation.
+Small models ignore a description of the format but imitate a turn that shows it, most of all when the same
+cue comes before both. So a short example leads the conversation.
 """
 
 import json
@@ -78,7 +78,10 @@ def _example(constraint: ToolCalls) -> list[Turn]:
 
 
 def _with_cues(turns: list[Turn], names: list[str], constraint: ToolCalls) -> Iterator[Turn]:
-    """A cue depends on earlier turns alone, so each prompt extends the last and shares its cache."""
+    """Adds a cue about the tools to user and result turns.
+
+    It depends only on earlier turns, for the cache.
+    """
     unused = names
     for turn in turns:
         unused = names if turn.role == "user" else [name for name in unused if name not in turn.called]
@@ -101,7 +104,10 @@ def _cue(role: str, unused: list[str], constraint: ToolCalls) -> str:
 
 
 def _outline(answer: JsonSchema) -> str:
-    """How an answer starts. The schema may be broken, which is for the compiler to report."""
+    """Describes for the prompt how a JSON answer starts.
+
+    A broken schema is left for the compiler to report.
+    """
     match json.loads(answer.text):
         case {"properties": dict(properties)} if properties:
             return f"JSON that starts {{{as_json(next(iter(properties)))}"
@@ -127,7 +133,7 @@ def _result(name: str, text: str) -> str:
 
 
 def _joined(turns: Iterable[Turn]) -> list[Turn]:
-    """Many templates insist that roles alternate."""
+    """Merges consecutive turns of one role, since many templates insist that roles alternate."""
     runs = (list(run) for _, run in groupby(turns, key=lambda turn: turn.role))
     return [
         Turn(run[0].role, "\n\n".join(t.text for t in run), tuple(name for t in run for name in t.called))

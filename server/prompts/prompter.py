@@ -26,14 +26,14 @@ from formwork.server.prompts.thinking import ThinkingWish
 
 _ROOM_FOR_A_CALL = 512
 _DEFAULT_SYSTEM = f"\ufffc{secrets.token_hex(8)}"
-"""Stands for the template's own system prompt until after escaping, since its special tokens are meant."""
+"""A placeholder for the template's own system prompt, so that its special tokens are not escaped."""
 _ANOTHER_USER = {"role": "user", "content": "\ufffc"}
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Json]
-    """In Chat's shape, each with a string as its content, and with any `images` at offsets in it."""
+    """The messages in Chat's shape, each with a string as its content and any `images` at offsets in it."""
     functions: list[Json] = field(default_factory=list)
     calls: ToolCalls | None = None
     schema_notes: str = ""
@@ -43,7 +43,7 @@ class Conversation:
     """The start of the reply, which the model is to continue."""
     add_generation_prompt: bool = True
     thinking_notes: str = ""
-    """In place of `schema_notes` for a model that will think, if they leave it room."""
+    """The notes on the schema for a model that will think. They replace `schema_notes` if there is room."""
 
 
 class Prompt(NamedTuple):
@@ -52,7 +52,7 @@ class Prompt(NamedTuple):
     written: str
     """The part of the prefill that is the answer's start."""
     conversation: Conversation
-    """What was rendered, after anything was left out to make it fit."""
+    """The conversation as it was rendered, after anything was left out to make it fit."""
     thinks: bool
 
 
@@ -70,7 +70,7 @@ class Prompter:
         self._escaper = Escaper(tokenizer, self._template.source + "".join(self.tool_format.markers))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt, in which special tokens are the caller's to write."""
+        """Tokenizes a raw prompt, in which the caller may write special tokens."""
         self._check_size(len(text))
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
@@ -114,7 +114,10 @@ class Prompter:
         return prompt
 
     def _fitting_tools(self, conversation: Conversation) -> Prompt:
-        """Tools that leave no room for a reply are shown without parameters. The mask still has them."""
+        """Renders a prompt, without the tools' parameters if they leave no room for a reply.
+
+        The mask keeps them.
+        """
         if conversation.functions:
             with suppress(PromptTooLong):
                 prompt = self._prompt(conversation)

@@ -14,7 +14,9 @@ NO_RESULT = "[This call has no result.]"
 
 
 def with_results_matched(messages: list[Json]) -> list[Json]:
-    """Results follow their calls directly and in the calls' order. Each has its call's id and name.
+    """Reorders tool results to follow their calls directly, in the calls' order.
+
+    Each has its call's id and name.
 
     Calls get ids of nine characters, which some templates insist on. A result that answers no call of the
     turn before it becomes a user's turn that says what it is, and so does a message with the role `note`.
@@ -41,7 +43,7 @@ def with_results_matched(messages: list[Json]) -> list[Json]:
 
 
 def _rounds(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
-    """The assistant's turns in a row, each time with the messages up to its next turn."""
+    """Splits a conversation into rounds: consecutive assistant turns, and the messages up to the next one."""
     turns: list[Json] = []
     replies: list[Json] = []
     for message in messages:
@@ -53,7 +55,7 @@ def _rounds(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
 
 
 def _pair(call_ids: list[str], replies: list[Json]) -> tuple[dict[int, Json], list[Json]]:
-    """The results by their call's place, and the other replies.
+    """Pairs tool results with calls. Returns the results by their call's index, and the other messages.
 
     Where clients repeat an id or give none, a result answers the earliest such call that has no result.
     """

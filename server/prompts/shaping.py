@@ -18,7 +18,7 @@ from formwork.server.prompts.plain import plain_messages
 from formwork.server.prompts.results import with_results_matched
 
 Escape = Callable[[Any], Any]
-"""Marks special tokens' spellings in a value's strings, so that they are encoded as text."""
+"""A function that marks special tokens' spellings in a value's strings, so they are encoded as text."""
 ToolListing = Literal["argument", "system_field", "note"]
 """Where the tools go: to the template's `tools`, to that field of the system message, or into its text."""
 
@@ -27,7 +27,7 @@ ToolListing = Literal["argument", "system_field", "note"]
 class Shaping:
     takes_only_parts: bool = False
     needs_tool_list: bool = False
-    """The template fails unless `tools` is a list, if an empty one."""
+    """Whether the chat template fails unless `tools` is a list, even an empty one."""
     tool_format: ToolFormat = PLAIN
     listing: ToolListing = "argument"
     write_calls: Reshape = list
@@ -36,7 +36,10 @@ class Shaping:
     def apply(
         self, messages: list[Json], functions: list[Json], calls: ToolCalls | None, escape: Escape
     ) -> tuple[list[Json], list[Json] | None]:
-        """The request's own text is escaped, and the markup that is added here is not."""
+        """Reshapes messages and tools for the chat template.
+
+        The request's text is escaped, and added markup is not.
+        """
         messages = with_results_matched(messages)
         if self.tool_format.native:
             return self.arrange(
@@ -47,7 +50,7 @@ class Shaping:
         return self.arrange(escape(messages), [])
 
     def arrange(self, messages: list[Json], functions: list[Json]) -> tuple[list[Json], list[Json] | None]:
-        """The last steps, for messages whose calls are in the template's shape."""
+        """Does the last steps of reshaping, on messages whose calls are in the template's shape already."""
         if functions and self.listing == "note":
             messages, functions = with_system_note(messages, self._tool_note(functions)), []
         for repair in self.repairs:

@@ -1,7 +1,7 @@
-"""What a chat template makes of each kind of message.
+"""Finds out how a chat template treats each kind of message.
 
-Templates drop what they don't expect without a word, and their source is too varied to read. So each
-is tried on small conversations, and messages are reshaped to what it was seen to keep.
+Templates drop what they don't expect without a word, and their source is too varied to read. So each is tried
+on small conversations, and messages are reshaped to what it was seen to keep.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from formwork.server.prompts.shaping import Shaping, ToolListing
 from formwork.server.prompts.thinking import thinking_style
 
 TEMPLATE_FAILURES = (TemplateError, TypeError, ValueError, AttributeError, LookupError, RecursionError)
-"""A template is a program, and fails in any of these ways on input that it does not expect."""
+"""The exceptions that a chat template may raise on input that it does not expect."""
 
 _REPAIRS: tuple[tuple[Reshape, list[list[Json]]], ...] = (
     (history.without_system_role, [probes.FIRST_SYSTEM, probes.SYSTEM_WITH_TOOL_LOOP]),
@@ -32,7 +32,7 @@ _REPAIRS: tuple[tuple[Reshape, list[list[Json]]], ...] = (
     (history.with_text_before_calls, [probes.TEXT_BESIDE_CALL]),
     (history.with_turns_alternating, [probes.TEXT_BESIDE_CALL, probes.USER_AFTER_RESULT]),
 )
-"""Each is applied, in this order, if a probe beside it isn't whole after the repairs before it."""
+"""The ways to reshape messages for a template, in order, each with the probes that show it to be needed."""
 
 
 class Template:
@@ -82,7 +82,7 @@ class Template:
         return shaping
 
     def _native(self, basic: Shaping) -> Iterator[Shaping]:
-        """The ways of giving the template tools and calls with which it shows a known format."""
+        """Yields each way of passing tools and calls with which the template writes a known tool format."""
         loop = history.with_arguments_as_objects(with_results_matched(probes.TOOL_LOOP))
         writers: tuple[Reshape, ...] = (list, history.with_arguments_as_text)
         for listing, write_calls in product(get_args(ToolListing), writers):
@@ -105,7 +105,7 @@ class Template:
         return self._try(*shaping.apply(conversation, functions, None, lambda value: value), **options)
 
     def _try(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
-        """The prompt, or "" if the template refuses the conversation, or there is none."""
+        """Renders a probe conversation, or returns "" if the template refuses it or there is no template."""
         try:
             return self.render(messages, tools, **options)
         except TEMPLATE_FAILURES:

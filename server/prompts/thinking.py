@@ -10,15 +10,18 @@ from formwork.server.body import Json
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORT_BUDGETS: dict[Effort, int] = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
-"""In tokens, for a template that takes no effort. Higher efforts have no budget."""
+"""The thinking budget in tokens for each effort, where a template takes none.
+
+Higher efforts have no limit.
+"""
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 _USUAL_EFFORTS = ("low", "medium", "high")
-"""A template that copies its effort into the prompt need not name these."""
+"""The reasoning efforts assumed for a template that copies its effort into the prompt and lists none."""
 
 
 @dataclass(frozen=True)
 class ThinkingWish:
-    """What a request asks for. None leaves it to the template and the model."""
+    """What a request asks of the model's thinking. A None leaves it to the template and the model."""
 
     enabled: bool | None = None
     effort: Effort | None = None
@@ -29,11 +32,14 @@ class Markers(NamedTuple):
     start: str
     end: str
     token: str
-    """The token with which a model begins `start`."""
+    """The first token of the marker that opens a thinking block."""
     gap: str = ""
-    """Markup that must follow `end`. Such a block is in every reply, if only an empty one."""
+    """Markup that must follow a thinking block's end.
+
+    A model with it always writes a block, even if empty.
+    """
     after_gap: str = ""
-    """More of it, which the tool format writes where there are tools."""
+    """Further markup after a thinking block, which the tool format writes where there are tools."""
 
 
 _MARKERS = (
@@ -55,20 +61,20 @@ _MARKERS = (
 class ThinkingStyle:
     markers: Markers
     source: str
-    """The template's."""
+    """The chat template's source text."""
     opening: str
-    """The start marker, with the whitespace that the template puts around it."""
+    """The marker that opens a thinking block, with the whitespace that the template puts around it."""
     gap: str
     by_default: bool
-    """The model thinks unless told not to, and the template leaves the start marker to it."""
+    """Whether the model thinks unless told not to, and writes the opening marker itself."""
     has_switch: bool
-    """Without one, the model may be unable to think, so no block is opened for it."""
+    """Whether the template has a switch for thinking. Without one, no block is opened for the model."""
     has_token: bool
     efforts: tuple[Effort, ...]
-    """Those that the template takes."""
+    """The reasoning efforts that the chat template takes."""
 
     def options(self, wish: ThinkingWish) -> Json:
-        """The wish in the names that the template reads."""
+        """Converts a request's wish about thinking to the options that the chat template reads."""
         options: Json = {}
         if wish.enabled is not None:
             options = {"enable_thinking": wish.enabled, "thinking": wish.enabled}
@@ -81,7 +87,10 @@ class ThinkingStyle:
         return options
 
     def begin(self, prompt: str, wish: ThinkingWish, with_tools: bool) -> tuple[str, Thinking | None]:
-        """The prompt, made to end inside the block or after it where that is settled, and the block."""
+        """Makes a prompt end inside or after the thinking block, if that is settled.
+
+        Also returns the block.
+        """
         markers, tail = self.markers, prompt.rstrip()
         gap = self.gap + ("" if with_tools else markers.after_gap)
         thinking = Thinking(markers.end, self._budget(wish), gap)
@@ -108,7 +117,10 @@ class ThinkingStyle:
 
 
 def thinking_style(source: str, tokens: Container[str], render: Callable[..., str]) -> ThinkingStyle | None:
-    """`render` gives the text of a short conversation under the template options that it is passed."""
+    """Finds out how a model marks its thinking, or returns None if it doesn't think.
+
+    `render` gives the text of a short conversation under the template options that it is passed.
+    """
     for markers in _MARKERS:
         start, end = markers.start.rstrip(), markers.end
         if start not in source and (markers.gap or end not in source):
@@ -143,7 +155,7 @@ def _efforts(source: str, render: Callable[..., str]) -> tuple[Effort, ...]:
 
 
 def _nearest(effort: Effort, known: tuple[Effort, ...]) -> Effort:
-    """Of two that are as near, the higher. A wish to think never becomes `none`."""
+    """Returns the known effort nearest to the wanted one. A tie goes to the higher, and `none` comes last."""
     place = _EFFORTS.index
     return min(
         known, key=lambda each: (each == "none" != effort, abs(place(each) - place(effort)), -place(each))

@@ -1,4 +1,4 @@
-"""What an output's file format provides, and the two formats that are text: CSV and JSONL."""
+"""The interface of an output's file format, and the two text formats: CSV and JSONL."""
 
 import csv
 import json
@@ -18,7 +18,7 @@ from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 RowsOf = Callable[[Table], Iterable[Row]]
 
 _FORMULA = re.compile(r"'*(?!-[\d.,]+\Z)(?:\s*[=+\-@]|[\t\r])")
-"""The start of what a spreadsheet would run, also behind apostrophes. A negative number is harmless."""
+"""Matches a cell that a spreadsheet would run as a formula, even behind apostrophes. -5 is harmless."""
 
 
 class OutputFile(ABC):
@@ -30,7 +30,7 @@ class OutputFile(ABC):
     @staticmethod
     @abstractmethod
     def create(path: Path, tables: Sequence[Table], rows_of: RowsOf) -> None:
-        """Writes a new file, a row at a time."""
+        """Writes a new output file, a row at a time."""
 
     @abstractmethod
     def same(self, cell: Any, written: Any) -> bool:
@@ -38,7 +38,7 @@ class OutputFile(ABC):
 
     @abstractmethod
     def sheet(self, table: Table, header: Sequence[str]) -> Sheet | None:
-        """The table as the file has it, found by the `header` that it was written with."""
+        """Reads one table as the file has it now, found by the `header` that it was written with."""
 
     @abstractmethod
     def apply(self, table: Table, changes: Changes) -> None: ...
@@ -47,7 +47,7 @@ class OutputFile(ABC):
     def save(self, path: Path) -> None: ...
 
     def add_sheet(self, table: Table) -> Sheet | None:
-        """An empty sheet for the table, in a format that has sheets."""
+        """Adds an empty sheet for a table, or returns None in a format that has no sheets."""
         return None
 
     def fragile_parts(self) -> list[str]:
@@ -65,7 +65,7 @@ def find_header(rows: Iterable[Sequence[Any]], table: Table, header: Sequence[st
 
 
 def distinct(header: Iterable[Any]) -> list[str]:
-    """A name for each column. One that is empty or repeats an earlier one is named by its place."""
+    """Gives each column of a header a unique name. An empty or repeated one is named by its position."""
     names: list[str] = []
     for cell in header:
         names.append(cell if isinstance(cell, str) and cell and cell not in names else f"\0{len(names)}")
@@ -73,7 +73,7 @@ def distinct(header: Iterable[Any]) -> list[str]:
 
 
 def guarded(cell: str) -> str:
-    """CSV has no types, so text that looks like a formula gets an apostrophe before it."""
+    """Puts an apostrophe before a CSV cell that a spreadsheet would take for a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
@@ -99,7 +99,7 @@ class CsvFile(OutputFile):
             writer.writerows([_csv_text(row[name]) for name in header] for row in rows_of(table))
 
     def same(self, cell: Any, written: Any) -> bool:
-        """A spreadsheet that saves the file respells numbers, dates, booleans and line ends."""
+        """Whether a CSV cell still holds the written value, allowing for how a spreadsheet respells it."""
         text = cell or ""
         is_as_written = text.splitlines() == unguarded(_csv_text(written, self._mark)).splitlines()
         return is_as_written or spells(text, written, self._mark)

@@ -20,7 +20,7 @@ from formwork.server.extraction.records import (
 from formwork.server.extraction.schema import Column, RecordSchema
 
 Row = dict[str, Any]
-"""Cells by their column's name."""
+"""A row of an output table: its cells by column name."""
 
 ID = "id"
 ERROR = "error"
@@ -32,14 +32,14 @@ class Table:
     """One sheet or file of an output: the records, or the items of one of their lists."""
 
     name: str
-    """The list's column, or "" for the records."""
+    """The name of the list field that this table holds, or "" for the table of records."""
     columns: Sequence[Column]
     details: Sequence[str]
     keys: Keys | None = None
-    """Where a record has the list."""
+    """The keys that lead to this table's list in a record. None for the table of records."""
     kept: Sequence[str] = ()
     groups: dict[str, list[str]] = field(default_factory=dict, init=False)
-    """Each column with those that describe it. A rerun replaces them together or not at all."""
+    """Maps each value's column to the columns that describe it. A rerun replaces all of them or none."""
 
     def __post_init__(self) -> None:
         groups = [[ID], [line_column(self.name)]] if self.name else [[ID]]
@@ -101,14 +101,14 @@ class JsonRecords(Table):
 
 
 def tables_of(schema: RecordSchema, kept: Sequence[str], reviewed: bool) -> list[Table]:
-    """The records' table, and then one for each list of objects."""
+    """Lays out an output's tables: one for the records, and one for each list of objects."""
     details = (*DETAILS, "review") if reviewed else DETAILS
     lists = [Table(each.name, each.items, details, each.keys) for each in schema.columns if each.items]
     return [Table("", schema.columns, details, kept=kept), *lists]
 
 
 def sheet_title(table: str) -> str:
-    """A title has at most 31 characters, none of a few signs, and differs from the others in any case."""
+    """Returns a valid, unique worksheet title for a table: at most 31 characters, with no forbidden sign."""
     if not table:
         return "Records"
     title = re.sub(r"[][\\/?*:'\x00-\x1f]", "_", table)
@@ -138,7 +138,7 @@ def list_check(items: Any) -> str:
 
 
 def _details(evidence: list[FieldEvidence]) -> Row:
-    """The evidence for one cell. A list has its least sure value's confidence, and a line for each value."""
+    """Builds a cell's evidence columns. A list gets its lowest confidence, and a line for each value."""
     spans = [item.span for item in evidence if item.span]
     pages = list(dict.fromkeys(span.page for span in spans if span.page))
     reviews = [item.review for item in evidence if item.review is not None]

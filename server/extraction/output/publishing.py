@@ -29,16 +29,16 @@ class Edits:
     returned: dict[str, None] = field(default_factory=dict)
     gone: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
-    """Like `gone`, but of an output with no edits, which is written anew without them."""
+    """The ids whose documents are no longer inputs, and whose rows were dropped from an unedited output."""
     left_out: list[str] = field(default_factory=list)
     below_own_rows: bool = False
     shared_ids: list[str] = field(default_factory=list)
     copies: list[Path] = field(default_factory=list)
-    """Of workbooks that held more than openpyxl writes back."""
+    """The backup copies made of workbooks that held more than openpyxl can write back."""
 
 
 class Output:
-    """The file that the user named and, for CSV, one beside it for each list of objects."""
+    """An extraction's output: the file that the user named and, for CSV, one beside it for each list."""
 
     def __init__(self, path: Path, schema: RecordSchema, kept: Sequence[str], reviewed: bool) -> None:
         suffix = path.suffix.lower()
@@ -56,7 +56,7 @@ class Output:
             self._format, self.files = Workbook, {path: list(tables)}
 
     def check(self, saved: SavedRun, documents: int) -> None:
-        """Raises now what would stop `publish` after all the work."""
+        """Checks before any work that the output can be written, and raises what would stop `publish`."""
         if self.path.suffix.lower() == ".xlsx":
             from formwork.server.extraction.output.workbook import check_rows
 
@@ -81,7 +81,7 @@ class Output:
         return edits
 
     def _publish(self, path: Path, tables: list[Table], saved: SavedRun, edits: Edits) -> bool:
-        """Returns False if someone saved the file meanwhile."""
+        """Writes one file of the output. Returns False if someone else saved the file meanwhile."""
         name, scratch, found = tables[0].name, _scratch(path), _digest(path)
         is_ours = found in (None, saved.digest_of(name))
         saved.recover(name, scratch)
@@ -159,7 +159,10 @@ def _blocks(table: Table, saved: SavedRun) -> Iterator[Block]:
 
 
 def _before_version_2(table: Table, sheet: Sheet, saved: SavedRun) -> Written:
-    """Version 1 kept the records and not the rows. It may have been killed before it wrote some of them."""
+    """Rebuilds the rows that were last written from a version 1 `.resume` file, which kept only records.
+
+    That run may have been killed before it wrote some of them.
+    """
     header = [name for name in table.header if name in sheet.header]
     ids = {id_text(row.get("id")) for row in sheet.rows}
     blocks = {
@@ -176,7 +179,7 @@ def _scratch(path: Path) -> Path:
 
 
 def _digest(path: Path) -> str | None:
-    """None for a file that is missing or empty."""
+    """Returns a file's SHA-256, or None if it is missing or empty."""
     if not (path.exists() and path.stat().st_size):
         return None
     with path.open("rb") as file:
@@ -184,7 +187,7 @@ def _digest(path: Path) -> str | None:
 
 
 def _check_closed(path: Path) -> None:
-    """A spreadsheet that has the file open would save its old rows over the new ones."""
+    """Raises if a spreadsheet program has the output open, since it would save old rows over the new."""
     for lock in (f"~${path.name}", f".~lock.{path.name}#"):
         if path.exists() and path.with_name(lock).exists():
             raise ExtractionError(

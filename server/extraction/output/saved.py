@@ -40,22 +40,24 @@ COMMIT;
 
 @dataclass(frozen=True)
 class RunKey:
-    """Hashes of all that decides a record, but for its document."""
+    """Hashes of everything but the document that affects a record: they say when a saved one can be
+    reused.
+    """
 
     current: bytes
     version_1: bytes | None = None
-    """None if the run has a setting that version 1 lacked."""
+    """The run's hash as version 1 of the `.resume` file had it. None if a setting is newer than that."""
 
 
 @dataclass
 class Writing:
-    """The rows of a file that is being written."""
+    """Records in the `.resume` file the rows of an output file that is being written."""
 
     saved: "SavedRun"
     file: str
     headers: dict[str, list[str]] = field(default_factory=dict)
     digest: str | None = None
-    """Of the file, if it holds nothing of the user's."""
+    """The written file's hash, if it holds none of the user's edits."""
 
     def add(self, sheet: str, block: Block) -> None:
         row = self.file, sheet, block.id, block.digest, json.dumps(block.rows)
@@ -63,7 +65,10 @@ class Writing:
 
 
 class SavedRun:
-    """A file of the output is named here by its first table, so that the user can rename both."""
+    """The SQLite `.resume` file of an extraction.
+
+    A file of the output is named here by its first table, so that the user can rename both.
+    """
 
     def __init__(self, output: Path, key: RunKey) -> None:
         self.path = output.with_name(f".{output.name}.resume")
@@ -112,7 +117,10 @@ class SavedRun:
             raise ExtractionError(f"can't write {self.path}: {error}") from None
 
     def get(self, document_digest: bytes) -> Record | None:
-        """A record of version 1 is taken once, and then belongs to the weights of the run that took it."""
+        """Returns a document's saved record, if any.
+
+        One of version 1 is adopted by the first run that takes it.
+        """
         key = _key(self._key.current, document_digest)
         row = self.execute("SELECT record FROM records WHERE key = ?", key).fetchone()
         if row is None and self._key.version_1:
@@ -131,7 +139,11 @@ class SavedRun:
         self.execute("REPLACE INTO records VALUES (?, ?)", key, record.model_dump_json())
 
     def version_1_records(self) -> Iterator[tuple[str | None, Record]]:
-        """Each with its document's digest if a run has taken it. Those come last, and then the newest."""
+        """Yields the records of a version 1 `.resume` file, each with its document's digest if a run adopted
+        it.
+
+        The adopted ones come last, and among them the newest.
+        """
         return self._records("SELECT digest, record FROM records_1 ORDER BY digest IS NOT NULL, rowid")
 
     def stage(self, document_digest: bytes | None, record: Record) -> None:
@@ -148,7 +160,7 @@ class SavedRun:
         return [name for (name,) in self.execute(query)]
 
     def dropped_ids(self) -> list[str]:
-        """The records that the output has, and that the pending write has under neither id nor content."""
+        """Returns the ids that the output has and the pending write lacks, under both id and content."""
         query = """
             SELECT id FROM blocks WHERE sheet = '' AND NOT pending
             AND id NOT IN (SELECT id FROM blocks WHERE sheet = '' AND pending)
@@ -171,7 +183,7 @@ class SavedRun:
 
     @contextmanager
     def writing(self, file: str) -> Iterator[Writing]:
-        """The rows stay pending until `recover` finds that their scratch file has replaced the output."""
+        """Records the rows of a write as pending, until `recover` finds that it has replaced the output."""
         with self._transaction():
             yield (writing := Writing(self, file))
             self.execute(
@@ -179,7 +191,10 @@ class SavedRun:
             )
 
     def recover(self, file: str, scratch: Path) -> None:
-        """Ends a write, also one that a kill cut short: it took place if its scratch file is gone."""
+        """Commits or discards a pending write, also after a kill.
+
+        It took place if its scratch file is gone.
+        """
         if self.execute("SELECT 1 FROM files WHERE file = ? AND pending", file).fetchone():
             with self._transaction():
                 self._forget(file, pending=scratch.exists())

@@ -13,7 +13,7 @@ from formwork.server.extraction.cells import may_respell
 from formwork.server.extraction.output.layout import ERROR, ID, Row, Table
 
 Same = Callable[[Any, Any], bool]
-"""Whether a cell that was read from a file holds a value that was written to it."""
+"""A function that says whether a cell read from a file still holds the value that was written to it."""
 
 
 @dataclass
@@ -22,13 +22,13 @@ class Block:
 
     id: str
     digest: str | None
-    """Of the document's content, by which its rows follow it to another id."""
+    """The hash of the document's content, which lets its rows follow it to another id."""
     rows: list[Row]
 
 
 @dataclass
 class Sheet:
-    """A table as a file has it now."""
+    """An output table as its file has it now, with the user's edits."""
 
     header: list[str]
     rows: list[Row]
@@ -36,7 +36,7 @@ class Sheet:
 
 @dataclass
 class Written:
-    """A table as Formwork last wrote it."""
+    """An output table as Formwork last wrote it, before the user's edits."""
 
     header: list[str]
     blocks: list[Block]
@@ -44,7 +44,7 @@ class Written:
 
 @dataclass
 class Changes:
-    """What to do to a `Sheet`. Rows are named by their index in it."""
+    """The edits to apply to a `Sheet`. Rows are named by their index in it."""
 
     columns: list[str] = field(default_factory=list)
     cells: dict[int, Row] = field(default_factory=lambda: defaultdict(dict))
@@ -112,7 +112,10 @@ class Update:
         """The fields that new rows lack, since the user has deleted or renamed their columns."""
 
     def _add(self, new: Block, places: list[int]) -> None:
-        """A row that is there already is the user's, but for its empty cells and an earlier run's error."""
+        """Merges a new record into a sheet.
+
+        In a row that is there already, only blanks and an old error change.
+        """
         if len(places) == len(new.rows) == 1 and not self._table.name:
             self._merge(Block(new.id, None, [{ERROR: self._sheet.rows[places[0]].get(ERROR)}]), new, places)
         else:
@@ -154,13 +157,13 @@ class Update:
         return self._annotated([place]) or any(not self._holds(place, name, new) for name in edited)
 
     def _holds(self, place: int, name: str, written: Row) -> bool:
-        """A passage is no value, so it is not edited if only its number or date is spelled otherwise."""
+        """Whether a cell is unedited. A passage is, even if a spreadsheet respelled its number or date."""
         cell, value = self._sheet.rows[place].get(name), written.get(name)
         is_passage = name in self._details and isinstance(cell, str) and isinstance(value, str)
         return self._same(cell, value) or (is_passage and may_respell(str(cell), str(value)))
 
     def _merge_row(self, place: int, old: Row, new: Row) -> Row:
-        """Returns what the row's cells were last written with."""
+        """Updates the unedited cells of one row, and returns what its cells were last written with."""
         written, conflict = dict(new), False
         for first, group in self._table.groups.items():
             names = [name for name in group if name in self._present and name != ID]
@@ -179,7 +182,9 @@ class Update:
         return written
 
     def _unedited(self, rows: list[Row], places: list[int]) -> dict[int, int]:
-        """The place of each of `rows` that the sheet still has, in whatever order it was sorted."""
+        """Finds the sheet's index of each written row that is still unedited, however the sheet was
+        sorted.
+        """
         paired, free = {}, list(places)
         for number, row in enumerate(rows):
             names = [name for name in row if name in self._present and name != ID]
@@ -215,7 +220,7 @@ def id_text(cell: Any) -> str:
 
 
 def _one_for_each_id(blocks: Iterable[Block]) -> list[Block]:
-    """A sheet can't tell apart the documents that share an id, so they make one block."""
+    """Merges the blocks of documents that share an id, since a sheet can't tell them apart."""
     joined: dict[str, Block] = {}
     for block in blocks:
         joined.setdefault(block.id, Block(block.id, block.digest, [])).rows.extend(block.rows)

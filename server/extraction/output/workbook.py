@@ -26,7 +26,7 @@ MAX_ROWS = 1_048_575
 _CELL_CHARACTERS = 32_767
 _EXACT_INTEGERS = 10**15
 _FIRST_DATE = datetime.date(1900, 3, 1)
-"""Excel has no earlier date, or counts it differently from other spreadsheets."""
+"""The earliest date that is written as a date cell. Excel counts earlier ones differently or not at all."""
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _ROWS_FOR_WIDTHS = 200
 _WIDTHS = 8, 50
@@ -87,7 +87,7 @@ class Workbook(OutputFile):
         return (None if cell == "" else cell) == stored
 
     def sheet(self, table: Table, header: Sequence[str]) -> Sheet | None:
-        """The sheet of the table's name or, if that was renamed, the one with most of its columns."""
+        """Finds a table's worksheet by name or, if it was renamed, as the one with most of its columns."""
         found = []
         for sheet in self._book.worksheets:
             rows = [tuple(map(_plain_value, row)) for row in sheet.iter_rows()]
@@ -145,7 +145,7 @@ def check_rows(count: int) -> None:
 
 
 def _plain_value(cell: Cell) -> Any:
-    """LibreOffice saves a boolean as a formula, whose result openpyxl would drop. It becomes a value."""
+    """Returns a cell's value, turning LibreOffice's `=TRUE()` and `=FALSE()` into booleans."""
     if cell.data_type == "f" and cell.value in ("=TRUE()", "=FALSE()"):
         cell.value = cell.value == "=TRUE()"
     return cell.value
