@@ -1,1 +1,1 @@
-"""Constraints: schema analysis, the compiler and its cache, matchers and forced runs."""
+"""The grammar package: schema analysis, the constraint compiler and its cache, matchers and forced runs."""

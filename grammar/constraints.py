@@ -1,4 +1,4 @@
-"""What a reply may be asked to conform to. Plain, hashable data: each one is its own cache key."""
+"""The kinds of constraint on a reply, as plain, hashable data. Each is its own cache key."""
 
 import re
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Literal
 
 Whitespace = Literal["auto", "compact", "indent"]
 KeyOrder = Literal["auto", "declared", "any"]
-"""`auto` keeps required keys in their declared order, and lets an optional key come at any point."""
+"""The order in which an object's keys may come. `auto` fixes only the order of the required ones."""
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-"""What a tool with an empty schema takes."""
+"""The arguments' schema of a tool that declares none: an empty object."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Dfa:
     start: int
     accept: frozenset[int]
     transitions: tuple[tuple[int, int, int], ...]
-    """(state, token id, next state)"""
+    """The automaton's transitions, each as (state, token id, next state)."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ class Tool:
     parameters: str
     """The arguments' schema as JSON text. Its objects are closed as under `JsonSchema.strict`."""
     strict: bool = False
-    """Also close an object whose `properties` is empty."""
+    """Whether to forbid extra keys even in an object whose `properties` is empty."""
     grammar: Regex | Lark | None = None
     """A custom tool's grammar, which holds for the value of its one parameter, `input`."""
 
 
 @dataclass(frozen=True)
 class ToolCalls:
-    """Calls to `tools` or, unless one is `required`, an answer."""
+    """A constraint that allows calls to `tools` or, unless a call is `required`, an answer."""
 
     tools: tuple[Tool, ...]
     format: str
@@ -91,7 +91,7 @@ class ToolCalls:
     """What an answer must conform to. Without it, an answer is free text."""
     key_order: KeyOrder = "auto"
     quote: bool = False
-    """As in `JsonSchema`, for the arguments of every tool."""
+    """Whether the tools' string arguments must be passages of the source, as with `JsonSchema.quote`."""
 
 
 Constraint = JsonSchema | Regex | Choice | Ebnf | Lark | Dfa | ToolCalls

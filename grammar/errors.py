@@ -18,8 +18,8 @@ class ConstraintUnmet(GrammarError):
 
 
 class TokenRejected(GrammarError):
-    """The grammar rejected a token that its own mask had allowed. A fault of ours."""
+    """A grammar rejected a token that its own mask had allowed. This is a bug in Formwork."""
 
 
 class InvalidDocument(GrammarError):
-    """A finished document failed the last validation. A fault of ours."""
+    """A finished document failed its final validation. This is a bug in Formwork."""

@@ -15,7 +15,7 @@ def pointer_of(steps: Iterable[object]) -> str:
 
 
 def value_at(root: Any, pointer: str) -> Any:
-    """Raises `LookupError` if there is nothing there."""
+    """Returns the value at a JSON pointer, or raises `LookupError` if there is none."""
     value = root
     for step in pointer.split("/")[1:]:
         if isinstance(value, list) and step.isdecimal() and len(step) < 10:
@@ -28,7 +28,9 @@ def value_at(root: Any, pointer: str) -> Any:
 
 
 def local_target(root: Any, reference: Any) -> Any:
-    """What a `$ref` such as `#/$defs/a` names. None for any other kind, and for one that leads nowhere."""
+    """Returns the subschema that a local `$ref` such as `#/$defs/a` names, or None for any other
+    reference.
+    """
     if isinstance(reference, str) and reference.startswith("#/"):
         with suppress(LookupError):
             return value_at(root, unquote(reference[1:]))

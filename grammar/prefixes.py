@@ -1,4 +1,4 @@
-"""What several texts start with."""
+"""Finds the common prefix of several texts."""
 
 from collections.abc import Sequence
 from os.path import commonprefix

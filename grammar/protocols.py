@@ -1,4 +1,4 @@
-"""How the engine sees a constraint, and how a guide sees a backend."""
+"""The interfaces between the engine and a constraint (`Grammar`, `Guide`), and to a backend (`Matcher`)."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -7,14 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bitmask = NDArray[np.int32]
-"""Packed: token `t` is legal where bit `t % 32` of word `t // 32` is set. One row or a batch of rows."""
+"""A set of tokens as packed bits: token `t` is bit `t % 32` of word `t
+
+32`. One row, or a batch.
+"""
 
 
 class ForcedRun(NamedTuple):
     tokens: list[int]
     """Tokens to append without sampling. They end with a stop token where only the end is legal."""
     healing_text: bytes = b""
-    """Fixed text after them, left to token healing because a longer token could span its end."""
+    """Fixed text after the forced tokens.
+
+    It is left to token healing, as a longer token could span its end.
+    """
 
 
 InterventionKind = Literal["rewritten", "mismatch", "nulled", "loop_ended", "closed"]
@@ -38,26 +44,26 @@ class Value(NamedTuple):
 
     pointer: str
     written: bytes
-    """Its JSON text so far. Empty before its first byte."""
+    """The value's JSON text so far. It is empty before the first byte."""
     listed: tuple[bytes, ...]
     """The JSON texts of the choices that the schema lists: `enum`, `const`, `null`, `true` and `false`."""
     is_closed: bool
-    """Whether those are the only choices."""
+    """Whether the listed choices are the only values that the schema allows here."""
     is_quote: bool
     """Whether a string here must be a passage of the source."""
     call: int | None = None
     """The index of the tool call, where the value is one of its arguments."""
     is_independent: bool = False
-    """Whether any other of its choices could take its place, and leave the finished document valid."""
+    """Whether any other of the value's choices could replace it, and leave the finished document valid."""
 
 
 class Transcript(Protocol):
     """The text that a guide has accepted, for a caller that may take some of it back."""
 
     text: bytearray
-    """The guide changes it in place."""
+    """The bytes that the guide has accepted. The guide changes them in place."""
     held_from: int
-    """The caller sets this offset. The guide settles nothing from there on."""
+    """The offset from which the caller may still take text back. The guide settles nothing from there on."""
 
     @property
     def has_stopped(self) -> bool: ...
@@ -67,13 +73,12 @@ class Transcript(Protocol):
 
 
 class Guide(Protocol):
-    """One sequence's place in its constraint, which it admits exactly.
+    """Tracks one sequence's progress through its constraint, and says which tokens may come next.
 
     It has one owner, and is used by one thread at a time.
 
-    A position is a count of accepted tokens. Only `recover` has lasting effects: every other answer
-    depends on the accepted tokens and earlier recoveries alone, so trying a draft and truncating
-    it leaves no trace.
+    A position is a count of accepted tokens. Only `recover` has lasting effects: every other answer depends
+    on the accepted tokens and earlier recoveries alone, so trying a draft and truncating it leaves no trace.
     """
 
     @property
@@ -86,14 +91,19 @@ class Guide(Protocol):
 
     @property
     def transcript(self) -> Transcript | None:
-        """None where the guide keeps no text, as under a regular expression."""
+        """Returns the text that the guide has accepted, or None if it keeps none, as under a regular
+        expression.
+        """
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:
         """The values that were cut off or made up, to fit the token limit."""
 
     def value(self) -> Value | None:
-        """None outside JSON, in a key, and between a value and the next comma."""
+        """Returns the JSON value being written.
+
+        None outside JSON, in a key, and between a value and its comma.
+        """
 
     def draft(self) -> bytes:
         """Text that very likely comes next, such as the rest of a quoted passage. Often empty."""
@@ -120,10 +130,10 @@ class Guide(Protocol):
     def truncate(self, position: int) -> None: ...
 
     def forced_run(self) -> ForcedRun:
-        """What the constraint fixes from here, bounded in length. It does not advance."""
+        """Returns the bounded run of tokens that the constraint fixes from here, without advancing."""
 
     def release(self) -> None:
-        """Hand the matcher back. The guide must not be used again."""
+        """Returns the guide's matcher to its pool. The guide must not be used again."""
 
 
 @dataclass(frozen=True)
@@ -158,12 +168,12 @@ class Grammar(Protocol):
 
 
 class Matcher(Protocol):
-    """A backend's state. Stop tokens are legal exactly where the text is complete."""
+    """A grammar backend's state for one text. Stop tokens are legal exactly where the text is complete."""
 
     def fill_mask(self, mask: Bitmask) -> None: ...
 
     def accept(self, token: int) -> bool:
-        """Advance, or return False and stay put."""
+        """Advances the matcher by a token, or returns False and stays put if the token is illegal."""
 
     def rollback(self, count: int) -> None: ...
 

@@ -18,12 +18,12 @@ from formwork.grammar.interpreter import start_process
 
 START_SECONDS = 120
 STACK_BYTES = 4 << 20
-"""Less than a thread has in the server, so that whatever recursion passes here passes there."""
+"""The stack size of a worker's job. It is less than a server thread's, so what passes here passes there."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What one job may use."""
+    """The time and memory that one job in a worker process may use."""
 
     cpu_seconds: float
     wall_seconds: float
@@ -38,15 +38,15 @@ class JobKilled(Exception):
 
 
 def pack(function: Callable[..., Any], arguments: tuple[Any, ...], preload: str, limits: Limits) -> bytes:
-    """A job that calls a module-level function. Importing the module `preload` is outside its limits."""
+    """Serializes a call to a module-level function as a job. Importing `preload` is outside its limits."""
     return pickle.dumps((preload, limits, function, arguments))
 
 
 class Worker:
-    """One process for one job at a time. It starts with its first job, and again after it was killed."""
+    """A worker process that runs one job at a time. It starts with its first job, and again after a kill."""
 
     def __init__(self, purpose: str) -> None:
-        """`purpose` goes on from "The process that", in messages."""
+        """Creates an idle worker. `purpose` completes "The process that ..." in error messages."""
         self._purpose = purpose
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False

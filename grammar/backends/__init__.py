@@ -34,7 +34,7 @@ class Backends:
     ) -> None:
         self.vocabulary = vocabulary
         self.only = only
-        """The backend for every JSON schema, where the schema is not to decide."""
+        """The backend to use for every JSON schema, or None to let each schema decide."""
         self.workers = Workers()
         self._stats = stats or CompilerStats()
         self._built: dict[BackendName, Backend] = {}
@@ -49,7 +49,10 @@ class Backends:
         return self.retokenizer.index
 
     def compile(self, source: Source, vet: bool = True) -> MatcherPool:
-        """Blocks. With `vet`, a process that can be killed tries the source first."""
+        """Compiles a grammar's source, blocking.
+
+        With `vet`, a worker process that can be killed tries it first.
+        """
         if vet:
             self.workers.call(try_source, source, preload=source.backend)
         return self.pool(self.backend(source.backend).compile(source))
@@ -77,7 +80,7 @@ def try_source(source: Source) -> None:
 
 @cache
 def byte_backends() -> Backends:
-    """Over a vocabulary of single bytes."""
+    """Returns the grammar backends for a vocabulary of single bytes, which needs no model."""
     return Backends(byte_vocabulary())
 
 

@@ -9,7 +9,7 @@ from formwork.grammar.vocabulary import Vocabulary
 
 @cache
 def byte_vocabulary() -> Vocabulary:
-    """One token for each byte, and a stop token."""
+    """Builds a vocabulary with one token for each byte, and a stop token."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

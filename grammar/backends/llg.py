@@ -12,7 +12,7 @@ from formwork.grammar.protocols import Bitmask, Matcher
 from formwork.grammar.vocabulary import Vocabulary
 
 NO_FORCING = '%llguidance {"no_forcing": true}'
-"""Otherwise the mask over forced text holds one token, and drafts and retries lose the other spellings."""
+"""The llguidance option that keeps every spelling of forced text in the mask, for drafts and retries."""
 LIMITS = LLParserLimits(
     max_items_in_row=20_000,
     initial_lexer_fuel=10_000_000,
@@ -69,7 +69,9 @@ class LlguidanceMatcher:
         self._masked_at = 0
         """The position of the last mask."""
         self._fork: int | None = None
-        """The earliest position that the matcher has gone back to since, if that is before the mask."""
+        """The earliest position that the matcher has gone back to since its last mask, if before
+        that mask.
+        """
 
     def fill_mask(self, mask: Bitmask) -> None:
         if self._stopped:
@@ -130,9 +132,10 @@ class LlguidanceMatcher:
             self._fork = len(self._tokens)
 
     def _evict_stale_mask(self, scratch: Bitmask) -> None:
-        """llguidance caches its last mask by lexer state and Earley row number, across rollbacks and resets.
+        """Makes llguidance forget its cached mask after a rollback.
 
-        Another text can reach the same two. A mask at the fork, which both texts share, replaces the entry.
+        It caches the last mask by lexer state and Earley row number, and another text can reach the same two.
+        A mask at the fork, which both texts share, replaces the entry.
         """
         if self._fork is not None and (since := self._tokens[self._fork :]):
             self._matcher.rollback(len(since))

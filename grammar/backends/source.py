@@ -1,4 +1,4 @@
-"""A grammar as a backend takes it."""
+"""The source text of a grammar, in a form that a backend compiles."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,5 +12,5 @@ MAX_FORCED_BYTES = 1024
 class Source:
     backend: BackendName
     form: Literal["json_schema", "lark", "ebnf"]
-    """Both backends take a JSON schema. Lark is for llguidance, and EBNF for xgrammar."""
+    """The notation of the source. Both backends take a JSON schema, llguidance Lark, and xgrammar EBNF."""
     text: str

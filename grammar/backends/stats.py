@@ -1,4 +1,4 @@
-"""What the compiler counts."""
+"""The grammar compiler's counters, for metrics."""
 
 from dataclasses import dataclass
 

@@ -11,11 +11,11 @@ from formwork.grammar.worker import JobKilled, Limits, Worker, pack
 Result = TypeVar("Result")
 
 PROCESSES = {8 << 10: 2, 128 << 10: 1, sys.maxsize: 2}
-"""For jobs of up to so many bytes. A job waits only behind others of its own size."""
+"""The number of compile workers for each size of job, in bytes. A job waits only behind its own size."""
 CPU_SECONDS = 4
-"""For one job. The server repeats part of a job that passes, so a compile can take up to twice this."""
+"""The processor time of one compile job. The server repeats part of it, so a compile can take twice this."""
 WALL_SECONDS = 30
-"""For a job on a machine so busy that it gets little of a core."""
+"""The wall-clock limit of one compile job, for a machine so busy that the job gets little of a core."""
 MEMORY_BYTES = 768 << 20
 
 _ADVICE = "Make it smaller, or nest and repeat less."

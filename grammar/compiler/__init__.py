@@ -1,4 +1,4 @@
-"""Constraints in, grammars out: off the event loop, once for each, with a bounded cache."""
+"""Compiles constraints into grammars off the event loop, once each, with a bounded cache."""
 
 import asyncio
 import threading
@@ -20,9 +20,12 @@ from formwork.grammar.vocabulary import Vocabulary
 
 MAX_CACHED = 128
 MAX_CACHED_CHARACTERS = 4 << 20
-"""A grammar's memory grows with its constraint's text. One counts for at least a `MAX_CACHED`th of this."""
+"""The capacity of the grammar cache, in characters of the constraints' text.
+
+A grammar's memory grows with that text. Each counts for at least a `MAX_CACHED`th of the capacity.
+"""
 THREADS = dict(zip(PROCESSES, (32, 4, 2), strict=True))
-"""For each size of constraint, so that small ones never queue behind large ones. Most only wait."""
+"""The number of compile threads for each size of constraint, so that small ones never queue behind large."""
 
 
 class Compiler:
@@ -45,7 +48,10 @@ class Compiler:
         return Backends(self._vocabulary, self.stats, self._only)
 
     async def compile(self, constraint: Constraint) -> Grammar:
-        """Raises `ConstraintRefused`. A waiter that is cancelled leaves the compile to the others."""
+        """Compiles a constraint, or raises `ConstraintRefused`.
+
+        A cancelled caller leaves the compile to others.
+        """
         future = self._submit(constraint)
         if future.done():
             return future.result()
@@ -55,7 +61,7 @@ class Compiler:
         return await asyncio.shield(outcome)
 
     def compile_now(self, constraint: Constraint) -> Grammar:
-        """`compile` for callers without an event loop."""
+        """Compiles a constraint and blocks until it is done, for callers without an event loop."""
         return self._submit(constraint).result()
 
     def close(self) -> None:
@@ -101,7 +107,7 @@ class Compiler:
 
 
 def _size(constraint: Constraint) -> int:
-    """Roughly, in characters. Writing out a large automaton would stall the event loop."""
+    """Estimates a constraint's size in characters, without writing out a large automaton."""
     return 16 * len(constraint.transitions) if isinstance(constraint, Dfa) else len(repr(constraint))
 
 

@@ -1,4 +1,4 @@
-"""Dates and times of day, in figures or with the month's name."""
+"""Parses dates and times of day, in figures or with the month's name."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from formwork.grammar.readings.locales import Words, known_words, normalized, pa
 
 MAX_CHARACTERS = 80
 CENTURIES = (1900, 2000)
-"""A year of two digits has a reading in each."""
+"""The centuries in which a two-digit year is read. It has a reading in each."""
 _LEAP_YEAR = 2000
 
 _CLOCK = regex.compile(
@@ -58,7 +58,7 @@ class Moment(NamedTuple):
     month: int
     day: int | None
     clock: time | None = None
-    """It has a zone only if the text gives an offset, or UTC."""
+    """The time of day. It has a zone only if the text gives an offset, or UTC."""
 
 
 def read_time(text: str) -> list[time]:

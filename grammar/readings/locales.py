@@ -12,7 +12,7 @@ DEFAULT_LOCALES = (
     "en en_GB en_IN af ar bg bn ca cs da de de_AT el es et fa fi fil fr he hi hr hu id it ja ko lt lv ms "
     "nb nl pl pt ro ru sk sl sr sv sw ta th tr uk ur vi zh zh_Hant"
 )
-"""Their words are always known. A request's locale adds its own."""
+"""The locales whose words for numbers and dates are always known. A request's locale adds its own."""
 
 _DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
 _MARKS = _DASHES | {0x2019: "'", 0x066B: ".", 0x066C: "'"} | dict.fromkeys((0x200E, 0x200F, 0x061C))
@@ -35,20 +35,23 @@ def normalized(text: str) -> str:
 
 
 def word_key(word: str) -> str:
-    """The form under which `Words` keeps a word."""
+    """Normalizes a word for lookup in the tables of `Words`."""
     return normalized(word).casefold().strip(" .")
 
 
 @dataclass
 class Words:
-    """Each table is keyed by `word_key`. A word can have several meanings, in different languages."""
+    """The words that numbers and dates are written with, in tables keyed by `word_key`.
+
+    A word can have several meanings, in different languages.
+    """
 
     months: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     weekdays: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     scales: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    """Powers of ten, as in "million" or "万"."""
+    """The powers of ten that each scale word, such as "million" or "万", can stand for."""
     short_scales: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    """Abbreviations in Latin letters, such as "m" and "mi", which may also be units."""
+    """The powers of ten of abbreviations in Latin letters, such as "m" and "mi", which may also be units."""
     currencies: set[str] = field(default_factory=set)
 
     def add(self, locale: Locale) -> None:
@@ -71,7 +74,10 @@ class Words:
 
 
 def known_words(tag: str | None) -> Words:
-    """The words of the default locales and of this one. The first call takes about half a second."""
+    """Returns the number and date words of the default locales and of `tag`.
+
+    The first call takes about 0.5 s.
+    """
     language = parse_locale(tag).language if tag else "en"
     return _words_with("en" if language in DEFAULT_LOCALES.split() else language)
 

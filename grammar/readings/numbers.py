@@ -1,4 +1,4 @@
-"""Numbers with separators, a sign in any style, a currency or a scale."""
+"""Parses numbers with separators, a sign in any style, a currency or a scale."""
 
 import re
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""A walk over a schema as it is written, for those who read its annotations."""
+"""Walks a schema as it is written, for code that reads annotations such as descriptions."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Short values for slots, to help end a document. They need not be valid: a guide tries them."""
+"""Makes short example values for a schema's slots, to help end a document. A guide checks their validity."""
 
 import math
 
@@ -36,7 +36,7 @@ def string_examples(form: Form) -> list[bytes]:
 
 
 def _integer(form: Form) -> int:
-    """The nearest to zero within the bounds."""
+    """Returns the integer nearest to zero within a number form's bounds."""
     bounds = form.keywords
     low = (
         math.floor(bounds["exclusiveMinimum"]) + 1 if "exclusiveMinimum" in bounds else bounds.get("minimum")

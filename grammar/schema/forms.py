@@ -9,26 +9,29 @@ from formwork.grammar.schema.reading.validator import Nodes
 from formwork.grammar.schema.reading.values import json_string
 
 MAX_DEPTH = 100
-"""Levels of nesting in a document."""
+"""The most levels of nesting in a generated document."""
 ANYTHING = 0
-"""The slot that every value fits."""
+"""The number of the slot that admits every JSON value."""
 
 
 @dataclass(eq=False)
 class Form:
-    """A null, boolean, number or string. Containers refer to the slots of their members by number."""
+    """One shape that a value may take: here a null, boolean, number or string.
+
+    Subclasses describe containers, which refer to the slots of their members by number.
+    """
 
     type: str
     keywords: dict[str, Any] = field(default_factory=dict)
-    """What the mask enforces, in the keywords that llguidance reads."""
+    """The constraints on the value that the mask enforces, in the keywords that llguidance reads."""
     unmasked: list[Blame] = field(default_factory=list)
-    """What it doesn't. The value is validated as it closes."""
+    """The keywords that the mask can't enforce. The value is validated against them as it closes."""
     rounds: bool = False
-    """A number that the mask admits may be out of range once a client has read it as a double."""
+    """Whether a number that the mask admits may be out of range once a client has read it as a double."""
     is_quote: bool = False
-    """A string that must be a passage of the source."""
+    """Whether the value is a string that must be a passage of the source."""
     quoted_by: Nodes = ()
-    """The subschemas whose `x-quote` says so."""
+    """The subschemas whose `x-quote` makes this string a quote."""
 
     @property
     def is_validated(self) -> bool:
@@ -36,7 +39,7 @@ class Form:
 
     @property
     def has_check(self) -> bool:
-        """Of the value, or of its items or keys against each other."""
+        """Whether a value of this form, or its items or keys, must be checked beyond the mask."""
         return self.is_validated
 
     def members(self) -> list[int]:
@@ -76,7 +79,7 @@ class ArrayForm(Form):
 class KeyPattern(NamedTuple):
     mask: str
     node: int
-    """Matches the same keys, for the validator."""
+    """The number of a graph node that matches the same keys as this pattern, for the validator."""
     slot: int
 
 
@@ -85,7 +88,7 @@ class ObjectForm(Form):
     properties: dict[str, int] = field(default_factory=dict)
     required: list[str] = field(default_factory=list)
     patterns: list[KeyPattern] = field(default_factory=list)
-    """No key matches two of them."""
+    """The patterns for the object's undeclared keys. No key matches two of them."""
     rest: int | None = ANYTHING
     names: Nodes = ()
     """What an undeclared key is validated against, where the mask can't do it."""
@@ -114,12 +117,12 @@ class ObjectForm(Form):
 @dataclass(eq=False)
 class Slot:
     nodes: Nodes
-    """The subschemas that apply here."""
+    """The subschemas that apply to a value in this slot."""
     values: list[Any] = field(default_factory=list)
-    """Values that are listed one by one, all valid."""
+    """The values that the schema lists for this slot, as by `enum`. All of them are valid."""
     forms: list[Form] = field(default_factory=list)
     obstacle: "Impossible | None" = None
-    """Why some value, or any, can't stand here."""
+    """The reason why a form, or every value, is impossible in this slot."""
     has_checks: bool = False
     """Whether a value check applies here or further in."""
 
@@ -133,12 +136,12 @@ class Slot:
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """Of the forms. Listed values don't count."""
+        """Returns the JSON types of the slot's forms. Its listed values don't count."""
         return frozenset(form.type for form in self.forms)
 
     @cached_property
     def is_closed(self) -> bool:
-        """Whether `listed` has all that may stand here."""
+        """Whether the slot allows only its listed values."""
         return self.types <= {"null", "boolean"}
 
     @cached_property
@@ -155,7 +158,7 @@ class Slot:
 
     @cached_property
     def quotes(self) -> list[Form]:
-        """If there are any, a string here must be a passage of the source, or a listed value."""
+        """Returns the slot's quote forms. If there are any, a string here is a passage or a listed value."""
         return [form for form in self.forms if form.is_quote]
 
     @cached_property
@@ -167,7 +170,7 @@ class Slot:
 
 
 class Impossible(Exception):
-    """No value can take a form."""
+    """Raised when the keywords of a form contradict each other, so that no value can take it."""
 
     def __init__(self, blame: Blame, problem: str) -> None:
         super().__init__(blame, problem)

@@ -16,9 +16,9 @@ PARAMETER_BITS = 64
 
 class Step(NamedTuple):
     condition: str
-    """On the rule's parameter. Empty where there is none."""
+    """The condition on the Lark rule's parameter under which this key may come. Empty if there is none."""
     parameter: str
-    """Its value afterwards."""
+    """The value of the Lark rule's parameter after this key."""
 
 
 def all_of(*conditions: str) -> str:
@@ -33,7 +33,10 @@ def is_reordered(form: ObjectForm, key_order: KeyOrder) -> bool:
 
 class KeyTracker:
     def __init__(self, form: ObjectForm, key_order: KeyOrder, keys: list[str]) -> None:
-        """`keys` are the declared ones that can have a value."""
+        """Lays out the bits that track an object's keys.
+
+        `keys` are the declared ones that can have a value.
+        """
         self._key_order = key_order
         self._required = set(form.required)
         required = [key for key in keys if key in self._required]

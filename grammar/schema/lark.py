@@ -11,7 +11,9 @@ from formwork.grammar.schema.mask import JSON_OPTIONS
 from formwork.grammar.schema.reading.values import json_string
 
 _SPACE = r"[ \t\r\n]*"
-"""Part of the punctuation, since `%ignore` does not apply before a nested `%json`."""
+"""The pattern of whitespace around JSON punctuation, since `%ignore` does not apply before a nested
+`%json`.
+"""
 _ANY_KEY = r'/"(?:[^"\\\x00-\x1F]|\\["\\bfnrt]|\\u00[0-9a-f]{2})*"/'
 _UNESCAPED_KEY = r'/"[^"\\\x00-\x1F]*"/'
 
@@ -21,7 +23,7 @@ def literal(text: str) -> str:
 
 
 class LarkWriter:
-    """Writes JSON. A subclass can write the same values in another syntax."""
+    """Writes a schema's slots as a Lark grammar of JSON. A subclass can write another syntax."""
 
     OPEN_OBJECT, CLOSE_OBJECT = rf"/\{{{_SPACE}/", rf"/{_SPACE}\}}/"
     OPEN_ARRAY, CLOSE_ARRAY = rf"/\[{_SPACE}/", rf"/{_SPACE}\]/"
@@ -117,7 +119,10 @@ class LarkWriter:
         return f"{self.OPEN_ARRAY} {items} {self.CLOSE_ARRAY}"
 
     def _array_containing(self, form: ArrayForm, match: int) -> str:
-        """The parameter counts the matches that are needed, and the other items, which may match too."""
+        """Writes the Lark rule of an array with `contains`.
+
+        Its parameter counts the matches and the other items.
+        """
         assert form.rest is not None
         matches, others, needed = "[0:32]", "[32:64]", form.fewest_matches
         lacks_match = f"lt({matches}, {needed})"
@@ -146,7 +151,10 @@ class LarkWriter:
                 yield self.member(self.define(body, terminal=True), slot)
 
     def _sequence(self, steps: list[tuple[str, str, str]], closer: str, may_continue: str) -> str:
-        """One or more members between commas. Each step is a member, its condition and the next parameter."""
+        """Writes Lark rules for members between commas.
+
+        Each step is a member, its condition and the next parameter.
+        """
         member, after = self._new_name(), self._new_name()
         options = (_when(f"{text} {after}::{parameter}", condition) for text, condition, parameter in steps)
         self.lines.append(f"{member}::_ : {' | '.join(options)}")

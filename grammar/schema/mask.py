@@ -1,4 +1,4 @@
-"""The slots as a plain schema for a backend, and the choice of that backend."""
+"""Writes a schema's slots as a plain JSON schema for a backend, and chooses that backend."""
 
 import re
 from collections import Counter
@@ -28,7 +28,9 @@ def used_slots(slots: list[Slot], root: int) -> Counter[int]:
 
 
 def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
-    """It has no keyword that a backend could ignore, and no combinator but `anyOf`."""
+    """Writes slots as a JSON schema with no keyword that a backend could ignore, and no combinator but
+    `anyOf`.
+    """
     uses = used_slots(slots, root)
 
     def is_defined(number: int) -> bool:
@@ -68,7 +70,7 @@ def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
 
 
 def suits_xgrammar(slots: list[Slot], root: int) -> bool:
-    """An allow-list of what xgrammar enforces exactly, with quick masks and a harmless compile."""
+    """Whether a schema uses only what xgrammar enforces exactly, with quick masks and a harmless compile."""
     used = used_slots(slots, root)
     return ANYTHING not in used and len(used) <= XGRAMMAR_MAX_SLOTS and all(_is_plain(slots[n]) for n in used)
 

@@ -27,7 +27,7 @@ HARMLESS_CHARACTERS = 20_000
 HARMLESS_STEPS = 1_500
 HARMLESS_FORMATS = 16
 HARMLESS_MIN_LENGTH = 100
-"""A schema within all these, and with no risky keyword, needs no process that can be killed."""
+"""One of the limits within which a schema with no risky keyword is compiled without a worker process."""
 THOROUGH_STEPS_A_NODE = 10
 MAX_STEPS = 200_000
 _NUMERIC = {"const", *BY_TYPE["number"]}
@@ -41,10 +41,10 @@ class Plan:
     slots: list[Slot]
     root: int
     mask: dict[str, Any]
-    """A schema for either backend, with keys in their declared order.
+    """The schema that either backend builds masks from, with keys in their declared order.
 
-    Its whitespace is free under every layout, which the watcher enforces. Without whitespace, a small
-    schema could force a text so long that a backend never finishes finding it.
+    Its whitespace is free under every layout, which the watcher enforces. Without whitespace, a small schema
+    could force a text so long that a backend never finishes finding it.
     """
     rules: str | None
     """A Lark grammar that takes the place of `mask`, where keys can move or an array has `contains`."""
@@ -60,7 +60,7 @@ class Plan:
         return Source(backend or self.backend, "json_schema", json.dumps(self.mask))
 
     def lark(self) -> str:
-        """The document as the body of a rule in a larger Lark grammar."""
+        """Returns the schema's grammar as the body of a rule, for use in a larger Lark grammar."""
         return f"%lark {{\n{self.rules}\n}}" if self.rules else f"%json {json.dumps(self.mask)}"
 
     def validator(self, is_vetted: bool = True) -> Validator:
@@ -75,7 +75,7 @@ class _OverBudget(Exception):
 
 
 def plan_schema(constraint: JsonSchema, backends: Backends) -> Plan:
-    """Blocks. What the plan holds is then safe to compile in this process."""
+    """Analyses a schema, in a worker process if it could be costly. The plan is then safe to compile here."""
     if len(constraint.text) <= HARMLESS_CHARACTERS:
         try:
             return _plan(constraint, in_worker=False)
@@ -110,7 +110,7 @@ class _Budget:
 
 
 def _resolve(constraint: JsonSchema, in_worker: bool) -> tuple[Graph, list[Slot], int]:
-    """A schema that multiplies out to far more than its own size is done again, with more value checks."""
+    """Resolves a schema into slots. One that grows far past its own size is redone with more value checks."""
     graph = read_graph(constraint.text, constraint.quote, _Budget(MAX_STEPS if in_worker else HARMLESS_STEPS))
     if not in_worker and _is_risky(graph):
         raise _OverBudget

@@ -17,7 +17,10 @@ State = int | None
 
 
 class Automaton:
-    """Stop tokens lead from each accepting state to `STOPPED`."""
+    """A user's automaton over token ids, after checking.
+
+    Stop tokens lead from accepting states to `STOPPED`.
+    """
 
     def __init__(self, dfa: Dfa, vocabulary: Vocabulary) -> None:
         exits = _read_exits(dfa, vocabulary)

@@ -1,4 +1,4 @@
-"""One of a list of texts."""
+"""The `choice` constraint: the reply is one of a list of texts."""
 
 from formwork.grammar.backends import Backends, MatcherPool, Source
 from formwork.grammar.constraints import Choice
@@ -10,7 +10,7 @@ from formwork.grammar.text.text import check_text_limits
 
 MAX_OPTIONS = 50_000
 ENDINGS_COMPARED = 64
-"""The endings with the fewest bytes, among which the one with the fewest tokens is taken."""
+"""How many of a choice's shortest endings, in bytes, are compared to find the one with the fewest tokens."""
 
 
 def compile_choice(constraint: Choice, backends: Backends) -> MatcherGrammar:

@@ -27,7 +27,7 @@ class DfaGrammar(MatcherGrammar):
         return self._automaton.shortest_ending(cast(_DfaMatcher, guide.matcher).state)
 
     def check(self, text: str, source: str | None = None) -> Verdict:
-        """A text has many tokenizations, and is accepted if any of them is."""
+        """Checks a text against the automaton. It is accepted if any of its tokenizations is."""
         encoded = text.encode(errors="surrogatepass")
         exits, pieces = self._automaton.exits, self.backends.vocabulary.pieces
 
@@ -72,7 +72,7 @@ class _DfaMatcher:
         del self._states[len(self._states) - count :]
 
     def forced_bytes(self) -> bytes:
-        """An automaton fixes tokens, which must not be encoded anew."""
+        """Returns no forced text, since an automaton fixes tokens, which must not be encoded anew."""
         return b""
 
     def reset(self) -> None:

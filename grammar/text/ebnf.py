@@ -59,7 +59,7 @@ class _TwinMatcher:
         self._pieces = pieces
         self._tokens: list[int] = []
         self._bytes_taken: list[int] = []
-        """For each token that the second matcher has caught up with."""
+        """For each token that the byte-level matcher has caught up with, how many bytes it took."""
 
     def fill_mask(self, mask: Bitmask) -> None:
         self._over_tokens.fill_mask(mask)

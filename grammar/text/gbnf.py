@@ -26,7 +26,7 @@ _ANY_CHARACTER = r"[\x00-\U0010FFFF]"
 class Item:
     text: str
     needs: "str | list[list[Item]] | None" = None
-    """What must be able to end for this to end: a rule, or one of a group's sequences."""
+    """The rule, or the group of alternatives, that must be able to end for this grammar item to end."""
 
 
 def to_xgrammar(text: str) -> str:
@@ -54,7 +54,7 @@ def _can_end(item: Item, ending: set[str]) -> bool:
 
 
 def _spelled(name: str) -> str:
-    """A prefix keeps names clear of xgrammar's keywords, and lets them start with a digit."""
+    """Prefixes a rule's name, so that it avoids xgrammar's keywords and may start with a digit."""
     return name if name == "root" else f"r_{name}"
 
 

@@ -48,12 +48,14 @@ class _RegexGrammar(MatcherGrammar):
 
 
 def _translate(pattern: str) -> str:
-    """From the syntax that Python and JavaScript share to llguidance's, which is Rust's."""
+    """Translates a regex from the syntax that Python and JavaScript share to llguidance's, which is
+    Rust's.
+    """
     return regex_to_lark(_PART.sub(_to_rust, pattern) or "(?:)", "dw")
 
 
 def _explain(pattern: str, reason: str) -> str:
-    """Rust's message points into the translated pattern, so Python's parser finds the place in the user's."""
+    """Explains an invalid regex with Python's parser, since Rust's message points into the translated one."""
     masked = _PART.sub(lambda part: re.sub(r"\\[pPxu](?=\{)", "xx", part[0]), pattern)
     try:
         re.compile(masked)

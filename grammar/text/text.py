@@ -1,4 +1,4 @@
-"""What the constraints that are given as text have in common."""
+"""The code that the regex, choice, EBNF and Lark constraints share."""
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintRefused, ConstraintUnmet

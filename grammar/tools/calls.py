@@ -31,7 +31,7 @@ class ToolGrammar(MatcherGrammar):
         answer_plan = None if answer is None else plan_schema(answer, backends)
         self._markers = _special_markers(constraint, backends)
         self._call_starts: Bitmask | None = None
-        """Where a call can be told from an answer by its first token."""
+        """The mask of tokens that start a call, if a call can be told from an answer by its first token."""
         super().__init__(self._compile(constraint, plans, answer_plan, backends), backends)
         watchers: dict[str | None, DocumentWatcher] = {}
         for name, plan in plans.items():

@@ -24,7 +24,7 @@ from formwork.grammar.vocabulary.tokens import are_legal, is_legal, legal_tokens
 def with_input_grammars(
     calls: Callable[[], Matcher], constraint: ToolCalls, special: list[str], backends: Backends
 ) -> Callable[[], Matcher]:
-    """Both make matchers for the calls. The second's also enforce the grammars that tools have."""
+    """Wraps a factory of matchers for calls, so that its matchers also enforce custom tools' own grammars."""
     inputs = {}
     for tool in constraint.tools:
         if tool.grammar is None:
@@ -42,9 +42,9 @@ def with_input_grammars(
 class Frame(NamedTuple):
     position: Position
     matcher: Matcher | None = None
-    """The input's, while that is open."""
+    """The matcher of a custom tool's input, while that input is being written."""
     taken: int = 0
-    """How many tokens the last step gave to `fed`."""
+    """How many tokens the last step fed to the matcher of the custom tool's input."""
     fed: Matcher | None = None
 
 

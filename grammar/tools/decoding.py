@@ -16,17 +16,20 @@ from formwork.grammar.tools.translation import literal_tokens
 from formwork.grammar.vocabulary.tokens import legal_tokens, mask_of
 
 ESCAPES = {ord(letter): json.loads(f'"\\{letter}"').encode() for letter in '"\\/bfnrt'}
-"""`\\u` is left out: an input can be written without it, but for rare control characters."""
+r"""The JSON escapes that a custom tool's input may use. `\u` is left out, as only rare controls need it."""
 IN_INPUT = 3
-"""Quotation marks in `{"input": "`."""
+"""The number of quotation marks in `{"input": "`, after which a custom tool's input begins."""
 
 
 class Position(NamedTuple):
-    """A place in the reply, without its offset, so that it recurs."""
+    """A state of reading a reply with tool calls.
+
+    It has no offset, so equal states can share cached tables.
+    """
 
     reading: Reading = Reading()
     quotes: int = 0
-    """How many the arguments of a tool with a grammar have had, as JSON."""
+    """How many quotation marks the JSON arguments of a tool with a grammar have had so far."""
     escaped: bool = False
 
     @property
@@ -35,11 +38,14 @@ class Position(NamedTuple):
 
 
 class Effect(NamedTuple):
-    """What a token does to an input."""
+    """What a token adds to a custom tool's input."""
 
     text: bytes
     then: tuple[bytes, ...]
-    """If any, one of these must be able to follow. The empty one is the end of the input."""
+    """Texts of which one must be able to follow the token, if any are given.
+
+    An empty one is the input's end.
+    """
 
 
 class Table(NamedTuple):
@@ -48,14 +54,17 @@ class Table(NamedTuple):
     effects: dict[int, Effect]
     tokens: Bitmask
     unchanged: Bitmask
-    """Those that can stand for their own bytes."""
+    """The mask of tokens that can add their own bytes, unchanged, to a custom tool's input."""
 
 
 class InputDecoder:
     """Finds what each token adds to a custom tool's input. The matchers of one grammar share it."""
 
     def __init__(self, constraint: ToolCalls, special: list[str], backends: Backends) -> None:
-        """`special` are the format's markers that are special tokens."""
+        """Prepares to decode custom tools' inputs.
+
+        `special` are the format's markers that are special tokens.
+        """
         self._special = [marker.encode() for marker in special]
         self._syntax = FORMATS[constraint.format].arguments
         self._reader = Reader(constraint)

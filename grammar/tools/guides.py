@@ -21,7 +21,7 @@ class ToolGuide(WatchedGuide[ToolState]):
         passages: Passages | None,
         markers: list[int],
     ) -> None:
-        """`markers` are the special tokens that the grammar uses."""
+        """Creates a guide for tool calls. `markers` are the special tokens that the grammar uses."""
         super().__init__(pool, backends, watcher, passages=passages)
         self._markers = markers
 
@@ -81,7 +81,7 @@ class CallOrAnswerGuide(ToolGuide):
 
 @lru_cache(maxsize=4)
 def telling_tokens(vocabulary: Vocabulary) -> Bitmask:
-    """All but whitespace, which could lead to a call as well as to an answer."""
+    """Returns the mask of tokens that show whether a call or an answer begins: all but whitespace."""
     return mask_of(
         [token for token, piece in enumerate(vocabulary.pieces) if piece.strip()], vocabulary.mask_words
     )

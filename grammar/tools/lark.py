@@ -19,14 +19,17 @@ MAX_CALLS = 16
 
 class ToolLark:
     def __init__(self, constraint: ToolCalls, special: Mapping[str, int]) -> None:
-        """`special` holds the format's markers that are special tokens."""
+        """Prepares a grammar for tool calls. `special` holds the format's markers that are special tokens."""
         self._constraint = constraint
         self._form = FORMATS[constraint.format]
         self._special = special
         self._marker = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
 
     def text(self, plans: Mapping[str, Plan], answer: Plan | None) -> str:
-        """A JSON `answer` is part of it only where markup tells it from a call."""
+        """Returns the Lark grammar for a reply's calls.
+
+        It includes a JSON `answer` only if markup sets that apart.
+        """
         return "\n".join([*self._start(answer), *self._calls(plans)])
 
     def _start(self, answer: Plan | None) -> Iterator[str]:

@@ -25,7 +25,10 @@ class Arguments:
     text: str
     start: int = 0
     end: int = 0
-    """The bytes of the reply, `written` included, that gave it. If as many, they match one to one."""
+    """The end of the reply's bytes that gave this piece, `written` included.
+
+    Equal lengths match one to one.
+    """
 
 
 Part = Content | CallStart | Arguments
@@ -38,7 +41,10 @@ class CallParser:
     """
 
     def __init__(self, constraint: ToolCalls, written: str = "") -> None:
-        """`written` is a start of the reply that the client has. Of it, only calls are given again."""
+        """Creates a parser of calls.
+
+        `written` is a start of the reply that the client has: only its calls recur.
+        """
         self._reader = Reader(constraint)
         self._unread = written.encode()
         self._written = len(self._unread)
@@ -67,7 +73,7 @@ class CallParser:
         return parts
 
     def finish(self) -> list[Part]:
-        """What is left when the reply has ended."""
+        """Returns the parts that were still held back when the reply ended."""
         return self.feed("") + self._new_content(
             self._reader.held_content(self._reading), self._reading.offset
         )

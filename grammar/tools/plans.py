@@ -56,7 +56,9 @@ def _check_names(tools: tuple[Tool, ...]) -> None:
 
 
 def _plan_arguments(arguments: JsonSchema, backends: Backends) -> Plan:
-    """Arguments are an object, also where the schema doesn't say so. With no properties, they are empty."""
+    """Plans the schema of a tool's arguments, which are always an object, and empty if it has no
+    properties.
+    """
     plan = plan_schema(arguments, backends)
     schema = json.loads(arguments.text)
     if isinstance(schema, dict) and "object" in schema.get("type", "object"):

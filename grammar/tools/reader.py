@@ -1,4 +1,4 @@
-"""Tells the parts of a reply apart. The guide and the parser share it, so they can't disagree."""
+"""Splits a reply into content and tool calls. The guide and the parser share it, so they can't disagree."""
 
 import re
 from enum import Enum, auto
@@ -13,7 +13,9 @@ from formwork.grammar.tools.formats import FORMATS
 
 class Phase(Enum):
     START = auto()
-    """Free text, or a start that a call and an answer have in common."""
+    """The phase of a reply before any call: free text, or a start that a call and an answer have in
+    common.
+    """
     ANSWER = auto()
     MARKUP = auto()
     ARGUMENTS = auto()
@@ -25,7 +27,7 @@ class Reading(NamedTuple):
     phase: Phase = Phase.START
     offset: int = 0
     held: bytes = b""
-    """The text from `offset` on, whose meaning depends on what follows."""
+    """The text that is held back from `offset` on, since its meaning depends on what follows."""
     calls: int = 0
     tool: str | None = None
     within: Any = None
@@ -37,19 +39,22 @@ class Reading(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Content where `tool` is None. Otherwise arguments as JSON, after an empty span that starts the call."""
+    """A piece of a reply: content if `tool` is None, or else JSON arguments. An empty piece starts a call."""
 
     text: bytes
     start: int
     end: int
-    """The bytes of the reply that gave `text`."""
+    """The offset in the reply at which the bytes that gave this span end."""
     tool: str | None = None
     call: int = 0
     ends_call: bool = False
 
 
 Found = tuple[Reading, Span | None, int] | None
-"""The new reading, what was found, and how many bytes that took. None where it takes more text."""
+"""The result of a reading step: the new state, the span found, and the bytes used.
+
+None if it needs more text.
+"""
 
 
 class Reader:
@@ -89,13 +94,15 @@ class Reader:
         return reading.phase is Phase.ARGUMENTS
 
     def exits(self, reading: Reading) -> list[bytes]:
-        """Within arguments, the text that ends what is open. Also its part before any special token."""
+        """Returns the text that would end the open part of a call's arguments, whole and up to any special
+        token.
+        """
         whole = self._syntax.exit(reading.within) or self._ending
         before_marker = whole[: min((start_of(marker, whole) for marker in self._markers), default=None)]
         return [text.removeprefix(reading.held) for text in dict.fromkeys([whole, before_marker])]
 
     def held_content(self, reading: Reading) -> bytes:
-        """What was held back because a call might have followed."""
+        """Returns the text that was held back from the content because a call might have followed."""
         return reading.held if reading.phase is Phase.START and not self._before_answer else b""
 
     def _find(self, reading: Reading, text: bytes, offset: int) -> Found:
@@ -115,7 +122,10 @@ class Reader:
         return self._tell_call_from_answer(text)
 
     def _find_trigger(self, text: bytes, offset: int) -> Found:
-        """Whitespace before a call is not content, so it is held along with a partial trigger."""
+        """Reads free text up to the start of a tool call.
+
+        A partial start and the whitespace before it are held.
+        """
         start = start_of(self._trigger_start, text)
         while not any(text.startswith(t, start) or t.startswith(text[start:]) for t in self._triggers):
             start += 1 + start_of(self._trigger_start, text[start + 1 :])

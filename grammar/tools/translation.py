@@ -18,14 +18,16 @@ _MAY_BE_MARKUP = re.compile(rb"""["'\\<>\x00-\x1f]""")
 
 
 class Source(NamedTuple):
-    """A span, where its JSON starts in the translation, and the spans before it."""
+    """A link from translated JSON back to the reply: a span, its offset in the JSON, and the
+    earlier spans.
+    """
 
     span: Span
     offset: int
     earlier: "Source | None"
 
     def reply_offset(self, offset: int) -> int:
-        """Where the text starts that gave this byte of the translation."""
+        """Maps an offset in the translated JSON to the offset in the reply of the text that gave it."""
         source = self
         while source.earlier is not None and source.offset > offset:
             source = source.earlier
@@ -43,7 +45,7 @@ class Translation(NamedTuple):
 
 
 class TranslatedWatcher:
-    """As a `Watcher`, but it is given spans. The offsets that it gives back are the reply's."""
+    """Runs a schema's watcher on arguments that are translated to JSON. Its offsets are the reply's."""
 
     def __init__(self, watcher: JsonWatcher, vocabulary: Vocabulary) -> None:
         self._watcher = watcher
@@ -53,7 +55,10 @@ class TranslatedWatcher:
         return Translation(b"", Source(Span(b"", offset, offset), 0, None), self._watcher.begin(0, passages))
 
     def advance(self, state: Translation, span: Span, read: int) -> Translation | Violation:
-        """`read` is how much of the reply has been read, which can be more than gave the span."""
+        """Checks one more span of translated arguments.
+
+        `read` is how much of the reply has been read in all.
+        """
         json, last = state.json + span.text, Source(span, len(state.json), state.last)
         checks = self._watcher.advance(state.checks, bytearray(json), len(json))
         if isinstance(checks, Violation):
@@ -65,7 +70,7 @@ class TranslatedWatcher:
         return violation and _in_reply(violation, state.json, state.last, len(text))
 
     def narrow(self, state: Translation, text: bytearray, mask: Bitmask) -> None:
-        """Only inside a string, and only for the tokens that mean there what they mean in JSON."""
+        """Narrows the mask inside a string, for the tokens that mean the same in this notation as in JSON."""
         if state.last.span.end == len(text) and not self._watcher.between_values(state.checks):
             narrowed = mask.copy()
             self._watcher.narrow(state.checks, bytearray(state.json), narrowed)
@@ -88,7 +93,7 @@ class TranslatedWatcher:
         return TranslatedCursor(self._watcher.cursor(state.checks, bytearray(state.json), call), exits)
 
     def between_values(self, state: Translation) -> bool:
-        """Never, since the markup's whitespace is fixed."""
+        """Always False: no whitespace can be chosen between values, since the notation's markup fixes it."""
         return False
 
 
@@ -124,9 +129,10 @@ def literal_tokens(vocabulary: Vocabulary) -> Bitmask:
 
 
 def _in_reply(violation: Violation, json: bytes, last: Source, read: int) -> Violation:
-    """Markup is several tokens that stand for one byte, so a retry at that byte starts before all of them.
+    """Maps a violation in translated JSON back to offsets in the reply.
 
-    A retry at a string's start goes to its first character: another delimiter would change nothing.
+    Markup is several tokens that stand for one byte, so a retry at that byte starts before all of them. A
+    retry at a string's start goes to its first character: another delimiter would change nothing.
     """
     failed = violation.end - 1
     inside = (retreat + json.startswith(b'"', retreat) for retreat in violation.retreats)

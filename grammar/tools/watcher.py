@@ -28,7 +28,10 @@ class ToolWatcher:
     def __init__(
         self, constraint: ToolCalls, watchers: Mapping[str | None, DocumentWatcher], vocabulary: Vocabulary
     ) -> None:
-        """`watchers` are by tool name, with the answer's under None."""
+        """Creates the watcher of a reply's calls.
+
+        `watchers` are by tool name, with the answer's under None.
+        """
         self._reader = Reader(constraint)
         self._watchers = watchers
         self._vocabulary = vocabulary

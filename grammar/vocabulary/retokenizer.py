@@ -1,4 +1,4 @@
-"""Text as tokens: the tokenizer's own tokenization, of bytes that continue earlier tokens."""
+"""Tokenizes bytes that continue earlier tokens, as the model's tokenizer would."""
 
 import codecs
 from collections.abc import Sequence
@@ -43,7 +43,10 @@ class Retokenizer:
         return self._length(self.split(text)) == len(text)
 
     def fewest_tokens(self, text: bytes) -> tuple[int, ...]:
-        """The shorter of `encode` and `split`, for a text that `split` covers."""
+        """Returns the shorter of a text's usual and greedy tokenizations.
+
+        The vocabulary must cover the text.
+        """
         greedy, usual = self.split(text), self.encode((), text)
         return usual if len(usual) <= len(greedy) and self._length(usual) == len(text) else greedy
 
@@ -73,7 +76,7 @@ class Retokenizer:
         return (*head, *reversed(tokens)) if self.covers(rest) else head
 
     def _split(self, text: bytes) -> tuple[int, ...]:
-        """Longest tokens first, up to a byte with no token."""
+        """Tokenizes a text greedily, longest token first, up to a byte that has no token."""
         tokens = []
         start = 0
         while start < len(text):
@@ -88,5 +91,5 @@ class Retokenizer:
 
 @lru_cache(maxsize=4)
 def retokenizer_for(vocabulary: Vocabulary) -> Retokenizer:
-    """The shared one, since its tables are slow to build."""
+    """Returns a vocabulary's shared `Retokenizer`, whose tables are slow to build."""
     return Retokenizer(vocabulary)

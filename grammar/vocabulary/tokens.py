@@ -65,7 +65,7 @@ class TokenIndex:
 
     @cached_property
     def before_quote(self) -> dict[bytes, list[int]]:
-        """The same tokens, by their text before each `"`."""
+        """Indexes the tokens that hold a `"` by their text before each `"`."""
         found: dict[bytes, list[int]] = {}
         for token, piece in self.with_quote:
             for quote in re.finditer(b'"', piece):

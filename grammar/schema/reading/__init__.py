@@ -1,1 +1,1 @@
-"""A schema of any draft, read into a graph that can be validated against."""
+"""Reads a schema of any draft into a graph that values can be validated against."""

@@ -24,7 +24,7 @@ _MAP_KEYWORDS = {
 
 
 class Blame(NamedTuple):
-    """A keyword of the subschema at a JSON pointer."""
+    """The place in a schema that an error is due to: a subschema's JSON pointer, and a keyword."""
 
     schema: str
     keyword: str | None = None
@@ -47,7 +47,7 @@ class Document:
         declared = self.root.get("$schema") if isinstance(self.root, dict) else None
         self.declares_draft = declared is not None
         self.draft = next((draft for name, draft in _DRAFTS.items() if name in str(declared)), None)
-        """None reads the keywords of every draft."""
+        """The JSON Schema draft that the schema declares. With None, the keywords of every draft are read."""
         if self.draft == 3:
             raise Blame("", "$schema").refusal("names draft 3, which is not supported. Use draft 4 or later.")
         self._bases: dict[str, str] = {}
@@ -117,7 +117,7 @@ class Document:
 
 
 def _nested(pointer: str, schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Whatever may be a subschema. References also lead into keywords that no draft knows."""
+    """Yields everything in a schema that may be a subschema, even under keywords that no draft knows."""
     for keyword, value in schema.items():
         if keyword in _DATA_KEYWORDS or not isinstance(value, dict | list):
             continue

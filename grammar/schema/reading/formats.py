@@ -6,7 +6,10 @@ from typing import NamedTuple
 class Format(NamedTuple):
     pattern: str | None
     exact: bool
-    """Whether every match is valid. The validator checks the others as they close."""
+    """Whether every string that matches the format's pattern is valid.
+
+    If not, it is validated as it closes.
+    """
 
 
 _HEX = "[0-9A-Fa-f]"

@@ -28,7 +28,9 @@ class Graph:
         self._aliases: dict[tuple[int, str], str] = {}
 
     def add(self, node: Node, origin: Blame) -> int:
-        """A node that the author didn't write has the keyword that it stems from in its origin.
+        """Adds a node to the schema's graph, and returns its number.
+
+        A derived node's origin names the keyword that it stems from.
 
         Equal ones share a number, or a recursive schema would give rise to them without end.
         """
@@ -44,7 +46,9 @@ class Graph:
         return self._origins[node].keyword is not None
 
     def blame(self, node: int, keyword: str | None = None) -> Blame:
-        """The keyword as the author wrote it, under the name that its draft uses."""
+        """Returns the place of a node's keyword in the schema as written, under the name that its
+        draft uses.
+        """
         origin = self._origins[node]
         if origin.keyword or keyword is None:
             return origin
@@ -92,7 +96,7 @@ def map_children(keyword: str, value: Any, convert: Callable[[Any, str | int | N
 
 
 def read_graph(text: str, quote: bool, spend: Callable[[], None]) -> Graph:
-    """Node 0 is the root. `spend` is called for each node. `quote` is `JsonSchema.quote`."""
+    """Reads a schema's text into a graph whose root is node 0. `spend` is called for each node."""
     graph = _Reader(Document(text), quote, spend).read()
     _refuse_endless(graph)
     return graph
@@ -115,7 +119,7 @@ class _Reader:
         return self._graph
 
     def _number(self, pointer: str, schema: Any) -> int:
-        """A subschema that is only a reference shares its target's node, however long the chain."""
+        """Returns a subschema's node number. One that is only a reference shares its target's node."""
         aliases: dict[str, None] = {}
         while pointer not in self._numbers:
             self._spend()
@@ -199,7 +203,7 @@ class _Reader:
 
 
 def _modern_name(keyword: str, schema: dict[str, Any]) -> str | None:
-    """What draft 2020-12 calls a keyword in this company. None where it has no effect."""
+    """Returns a keyword's name in draft 2020-12, given its siblings, or None where it has no effect."""
     is_tuple = isinstance(schema.get("items"), list)
     if keyword == "items" and is_tuple:
         return "prefixItems"

@@ -108,7 +108,7 @@ CHILD_MAP = frozenset({"properties", "patternProperties", "dependentSchemas", "d
 IN_PLACE = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies", *REFERENCES}
 )
-"""Their subschemas apply to the value itself, and not to a part of it."""
+"""The keywords whose subschemas apply to the value itself, and not to a part of it."""
 
 BY_TYPE = {
     "number": frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}),

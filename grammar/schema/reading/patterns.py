@@ -1,4 +1,4 @@
-"""ECMAScript patterns, in a syntax on which the validator and the masks agree."""
+"""Translates a schema's ECMAScript patterns to a syntax on which the validator and the masks agree."""
 
 import re
 import string
@@ -39,15 +39,17 @@ class Translation(NamedTuple):
     search: str
     """The whole pattern, for the validator."""
     masks: tuple[str, ...]
-    """Regular, anchored patterns that every match also matches."""
+    """Anchored regular patterns for the mask. Every match of the original pattern matches all of them."""
     exact: bool
-    """Whether matching all of `masks` is enough."""
+    """Whether a string that matches all of the mask's patterns also matches the original pattern."""
 
 
 @dataclass
 class _Term:
     text: str
-    """A character, a class, an assertion, a backreference, or a group's opener."""
+    """The source text of one term of a pattern: a character, class, assertion, backreference or
+    group opener.
+    """
     branches: "list[list[_Term]] | None" = None
     quantifier: str = ""
 
@@ -72,7 +74,7 @@ def translate(pattern: str) -> Translation:
 
 
 def any_string_but(strings: list[str]) -> str:
-    """An anchored pattern for all other strings."""
+    """Builds an anchored pattern that matches every string except the given ones."""
     prefixes: dict[str, set[str]] = {}
     for text in strings:
         for length in range(len(text) + 1):
@@ -109,7 +111,7 @@ def _shortest(branches: list[list[_Term]]) -> str:
 
 
 def _character_in(characters: str) -> str:
-    """A member of a class, or nothing for an assertion."""
+    """Returns one character that a regex class matches, or "" for an assertion."""
     named = re.sub(r"\\u(....)", lambda code: chr(int(code[1], 16)), characters)
     with suppress(regex.error):
         candidates = regex.findall(characters, string.printable + named)
@@ -126,13 +128,16 @@ def _write(branches: list[list[_Term]]) -> str:
 
 
 class _Relaxer:
-    """Writes a search as a full match, leaving out what is not regular."""
+    """Rewrites a search pattern as a full match, leaving out the parts that are not regular."""
 
     def __init__(self) -> None:
         self.exact = True
 
     def branches(self, branches: list[list[_Term]], first: bool, last: bool) -> str:
-        """`first` and `last` say whether the branches stand at the start and the end of the pattern."""
+        """Rewrites a pattern's alternatives.
+
+        `first` and `last` say if they stand at the pattern's start and end.
+        """
         return "|".join(self._sequence(terms, first, last) for terms in branches)
 
     def _sequence(self, terms: list[_Term], first: bool, last: bool) -> str:
@@ -249,7 +254,7 @@ class _Parser:
         return _bracket(body, negated)
 
     def _member(self) -> int | str:
-        """One character's code, or the inside of a class."""
+        """Parses one member of a character class: a character's code, or the text of a nested class."""
         if pair := self._take(_SURROGATE_PAIR):
             return ord(bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"))
         if code := self._take(_CODE):
@@ -274,7 +279,9 @@ def _complement(ranges: Ranges) -> Ranges:
 
 
 def _members(ranges: Ranges) -> str:
-    """Surrogates are left out, since no string holds one."""
+    """Writes ranges of code points as the inside of a regex class, without surrogates, which no
+    string holds.
+    """
     parts = [part for low, high in ranges for part in ((low, min(high, 0xD7FF)), (max(low, 0xE000), high))]
     return "".join("-".join(_literal([chr(c)]) for c in sorted({a, b})) for a, b in parts if a <= b)
 

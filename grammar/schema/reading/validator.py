@@ -1,4 +1,4 @@
-"""jsonschema-rs over nodes of the graph, with formats asserted and a limit on its work."""
+"""Validates values against nodes of a schema's graph with jsonschema-rs, under a limit on its work."""
 
 import threading
 from collections import Counter
@@ -15,11 +15,13 @@ from formwork.grammar.schema.reading.graph import Graph, map_children
 from formwork.grammar.schema.reading.patterns import translate
 
 Nodes = tuple[int, ...]
-"""All of these apply to one value."""
+"""The numbers of the graph's nodes that all apply to one value."""
 
 MAX_VISITS = 200_000
 MAX_EAGER_PATTERNS = 32
-"""jsonschema-rs holds the GIL while it compiles, so more patterns than this wait for their first use."""
+"""The most patterns that a validator compiles up front. jsonschema-rs holds the GIL, so more wait
+until used.
+"""
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
 
 
@@ -63,7 +65,10 @@ class _LazyPattern:
 
 class Validator:
     def __init__(self, graph: Graph, roots: Iterable[int], is_vetted: bool = False) -> None:
-        """Raises `ConstraintRefused` for a broken pattern, unless a worker has vetted them."""
+        """Builds a validator.
+
+        Raises `ConstraintRefused` for a broken pattern, unless a worker has vetted them.
+        """
         self._graph = graph
         entries = {str(node): _reference(node) for node in roots}
         nodes = graph.reachable(map(int, entries))
@@ -92,7 +97,7 @@ class Validator:
         return verdict
 
     def objection(self, nodes: Nodes, value: Any) -> Blame | None:
-        """The keyword that a value breaks."""
+        """Returns the schema keyword that a value breaks, or None if the value is valid."""
         if self.admits(nodes, value):
             return None
         _fuel.visits = 0

@@ -21,7 +21,9 @@ def kind_of(value: Any) -> str:
 
 
 def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    """Returns a hashable key that is equal for values that JSON Schema calls equal: 1 and 1.0, but
+    not true.
+    """
     if isinstance(value, dict):
         return frozenset((key, identity(item)) for key, item in value.items())
     if isinstance(value, list):
@@ -30,5 +32,5 @@ def identity(value: Any) -> Hashable:
 
 
 def json_string(value: Any) -> bytes:
-    """A value as the masks write it: with no needless escape."""
+    """Writes a value as JSON in the masks' spelling, with no needless escape."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f").encode()

@@ -15,7 +15,7 @@ from formwork.grammar.schema.reading.values import ALL_KINDS, NUMBERS, Kinds
 from formwork.grammar.schema.resolving.clauses import Clauses, Either, Logic, Neither, Unmasked, atoms_of
 
 MAX_PRODUCT = 32
-"""Alternatives that may come of combining unions. A single union can have any number."""
+"""The most alternatives that combining a schema's unions may give. A single union can have any number."""
 MAX_WAYS_TO_DIFFER = 4
 MAX_EXCLUDED_CHARACTERS = 500
 
@@ -26,7 +26,10 @@ _GROUPS = {"number": NUMBERS} | {kind: frozenset({kind}) for kind in sorted(ALL_
 
 class Alternatives:
     def __init__(self, logic: Logic, thorough: bool) -> None:
-        """Unless `thorough`, no two unions are multiplied and nothing is negated."""
+        """Prepares to expand a schema's unions.
+
+        Unless `thorough`, none are multiplied and nothing is negated.
+        """
         self._thorough = thorough
         self._logic = logic
         self._graph = logic.graph
@@ -34,7 +37,10 @@ class Alternatives:
         self._chosen: dict[tuple[Clauses, Either], list[Clauses]] = {}
 
     def of(self, nodes: Nodes) -> list[Clauses]:
-        """One whose values are listed keeps its `Neither` clauses: the validator sifts those values."""
+        """Expands the subschemas of a value into alternatives, each a list of clauses.
+
+        One whose values are listed keeps its `Neither` clauses, since the validator sifts those values.
+        """
         chosen = self._choose(self._logic.clauses(nodes))
         return [settled for clauses in chosen for settled in self._exclude(clauses)]
 
@@ -96,7 +102,10 @@ class Alternatives:
     def _ways_to_differ(
         self, clauses: Clauses, rival: Clauses, group: str, kinds: Kinds, blame: Blame
     ) -> list[Clauses] | None:
-        """None if the opposite of one of the rival's keywords can't be masked."""
+        """Lists the ways to satisfy `clauses` but break a keyword of `rival`.
+
+        None if a mask can't express that.
+        """
         atoms = atoms_of(rival)
         if len(atoms) < len(rival):
             return None

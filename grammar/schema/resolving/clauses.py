@@ -1,4 +1,4 @@
-"""What applies to one value, as a flat list of clauses, and what such a list leaves possible."""
+"""Flattens the subschemas of one value into a list of clauses, and finds which values they leave possible."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ LISTING = frozenset({"type", "enum", "const", "x-quote"})
 
 @dataclass(frozen=True, eq=False)
 class Either:
-    """One of the branches holds."""
+    """A clause that holds if one of its branches does, as for `anyOf`."""
 
     blame: Blame
     branches: "list[Clauses]"
@@ -26,7 +26,7 @@ class Either:
 
 @dataclass(frozen=True, eq=False)
 class Neither:
-    """None of the nodes matches, apart from the one at index `but`."""
+    """A clause that holds if none of its nodes matches, apart from the one at index `but`."""
 
     blame: Blame
     nodes: list[int]
@@ -35,15 +35,15 @@ class Neither:
 
 @dataclass(frozen=True)
 class Unmasked:
-    """For these kinds of value, the keyword is left to a value check."""
+    """A clause that leaves a keyword to a value check, and not to the mask, for some kinds of value."""
 
     blame: Blame
     kinds: Kinds | None = None
-    """None for a union that was left out whole."""
+    """The kinds of value for which the keyword is unmasked. None for a union that was left out whole."""
 
 
 Clauses = tuple[int | Either | Neither | Unmasked, ...]
-"""All of them hold. A number stands for a node's own keywords, without its combinators."""
+"""Clauses that all hold for one value. A number stands for a node's own keywords, without combinators."""
 
 
 class Outline(NamedTuple):
@@ -111,7 +111,7 @@ class Logic:
         return Outline(frozenset(map(kind_of, values.values())), values)
 
     def possible(self, clauses: Clauses, depth: int = LOOKAHEAD_DEPTH) -> Kinds:
-        """The kinds of value for which no contradiction shows."""
+        """Returns the kinds of JSON value for which the clauses show no contradiction."""
         self.spend()
         kinds = self.outline(clauses).kinds
         if "object" in kinds and depth:
@@ -130,7 +130,7 @@ class Logic:
         return negated.isdisjoint(nodes) and bool(self.possible(clauses, depth if len(nodes) > 1 else 0))
 
     def _listed(self, node: int) -> Outline | None:
-        """The outline of a node that says no more than its outline does."""
+        """Returns a node's outline if it only restricts types and listed values, and otherwise None."""
         clauses = self._of_node(node)
         if all(isinstance(clause, int) and self.graph.nodes[clause].keys() <= LISTING for clause in clauses):
             return self.outline(clauses)
@@ -154,7 +154,10 @@ class Logic:
         return Outline(kinds, values)
 
     def _read_node(self, number: int) -> Clauses:
-        """The node's own clause stands where its `properties` do, which orders the keys of a merge."""
+        """Converts a node to clauses.
+
+        Its own clause stands where its `properties` do, which orders merged keys.
+        """
         node = self.graph.nodes[number]
         own = (number,) if node.keys() - kw.IN_PLACE - {"dependentRequired"} else ()
         ordered: list[int | Either | Neither | Unmasked] = [] if "properties" in node else [*own]
@@ -196,7 +199,10 @@ class Logic:
                 yield Either(blame, [(absent,), (present, *self._of_node(demand))])
 
     def _add_pattern(self, pattern: str) -> int:
-        """A node that matches keys. It is blamed on the first keyword that holds the pattern."""
+        """Adds a node that matches keys by a pattern.
+
+        Its errors point at the first keyword with that pattern.
+        """
         blame = next(
             self.graph.blame(number, "pattern" if node.get("pattern") == pattern else "patternProperties")
             for number, node in enumerate(self.graph.nodes)

@@ -1,4 +1,4 @@
-"""The forms of arrays and objects."""
+"""Builds the forms of arrays and objects from the keywords that apply to them."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -91,7 +91,10 @@ class Containers:
         return form
 
     def _declared(self, merge: Merge) -> list[str]:
-        """Those that the author declared keep their order, whatever a condition says of them."""
+        """Returns an object's declared keys.
+
+        The author's own come first and in order, then those of conditions.
+        """
         tables = sorted(merge.each("properties"), key=lambda each: self._graph.is_derived(each[0]))
         return [key for _, properties in tables for key in properties]
 
@@ -143,7 +146,9 @@ class Containers:
         form.unmasked += merge.blames("patternProperties")
 
     def _add_names(self, form: ObjectForm, merge: Merge, names: Nodes) -> None:
-        """A pattern for the names goes into the mask. Whatever else they must meet is a check on each key."""
+        """Applies `propertyNames` to an object's form: a pattern in the mask, and anything else as
+        a check.
+        """
         clauses = self._logic.clauses(names)
         atoms = atoms_of(clauses)
         if "string" not in self._logic.outline(clauses).kinds:
@@ -167,9 +172,10 @@ class Containers:
             form.names += names
 
     def _may_mask(self, form: ObjectForm, texts: list[str], masks: Sequence[str]) -> bool:
-        """llguidance takes several key patterns only if no key can match two.
+        """Whether llguidance can mask an object's key patterns.
 
-        It also merges a pattern's schema into each declared key that matches, and fails at recursive ones.
+        It takes several only if no key can match two. It also merges a pattern's schema into each declared
+        key that matches, and fails at recursive ones.
         """
         matching = (key for key in form.properties if any(self._logic.matches(text, key) for text in texts))
         if self._has_cycles() and any(True for _ in matching):

@@ -1,4 +1,4 @@
-"""Taking out the forms that no finite value has, so that a mask never leads into one."""
+"""Removes the forms that no finite value can take, so that a mask never leads into one."""
 
 import math
 
@@ -8,7 +8,10 @@ from formwork.grammar.schema.reading.graph import Graph
 
 
 def prune(graph: Graph, slots: list[Slot], root: int) -> None:
-    """Raises `ConstraintRefused` if nothing is left of the root."""
+    """Removes impossible forms from a schema's slots.
+
+    Raises `ConstraintRefused` if the root has none left.
+    """
     while True:
         depths = _least_depths(slots)
         if depths[root] > MAX_DEPTH:

@@ -1,4 +1,4 @@
-"""The forms of numbers and strings."""
+"""Builds the forms of numbers and strings from the keywords that apply to them."""
 
 import json
 import math
@@ -17,10 +17,13 @@ from formwork.grammar.schema.reading.values import Kinds
 from formwork.grammar.schema.resolving.merge import Merge
 
 MAX_EXACT = 2**53
-"""llguidance reads numbers as doubles, and so has no exact bound or constant beyond this."""
+"""The largest bound or constant that llguidance holds exactly, since it reads numbers as doubles."""
 MAX_STEP_DECIMALS = 6
 MAX_STEP_UNITS = 10_000
-"""Of a step's last decimal place. The mask needs a state for each remainder."""
+"""The largest `multipleOf` that is masked, in units of its last decimal place.
+
+Each remainder needs a state.
+"""
 MAX_MIN_LENGTH = 100_000
 
 
@@ -95,7 +98,7 @@ def _common_multiple(steps: list[Fraction]) -> Fraction | None:
 
 
 def _exact(number: float) -> Fraction:
-    """The decimal that was written, and not the double nearest to it."""
+    """Converts a schema's number to the exact decimal that was written, and not the double nearest to it."""
     return Fraction(repr(number))
 
 
@@ -138,6 +141,6 @@ def _string_patterns(merge: Merge) -> list[tuple[Blame, tuple[str, ...], bool]]:
 
 @lru_cache(maxsize=256)
 def backend_verdict(schema: str) -> Literal["fits", "empty", "unsupported"]:
-    """What llguidance makes of one small schema."""
+    """Says whether llguidance can compile a small schema, finds it unsatisfiable, or doesn't support it."""
     error: Any = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema), limits=LIMITS)
     return "fits" if not error else "empty" if "Unsatisfiable" in error else "unsupported"

@@ -1,4 +1,4 @@
-"""From the graph to slots: one for each set of subschemas that meet on a value."""
+"""Turns a schema's graph into slots: one for each set of subschemas that apply to a value together."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -94,7 +94,9 @@ class SlotBuilder:
         return len(atoms) == len(clauses) and all(self._graph.nodes[atom].keys() <= LISTING for atom in atoms)
 
     def _contradiction(self, nodes: Nodes) -> Impossible:
-        """Blame the first clause after which nothing is left, or else the last that takes values away."""
+        """Explains why subschemas admit no value, by the first clause that leaves none, or the last that
+        narrows.
+        """
         clauses = self._logic.clauses(nodes)
         counts = range(1, len(clauses) + 1)
         culprit = next((clauses[n - 1] for n in counts if not self._logic.outline(clauses[:n]).kinds), None)

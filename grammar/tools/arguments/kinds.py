@@ -23,7 +23,7 @@ def kind_of(value: Any) -> str:
 
 
 def parameter_kinds(parameters: str, key: str | None) -> Kinds:
-    """Of the parameter `key`, or with None of one that the schema doesn't name."""
+    """Returns the JSON types that a tool's parameter `key` can have. None stands for an undeclared one."""
     root = _parse(parameters)
     value_kinds = _combining(root, _own_kinds)
 
@@ -49,7 +49,7 @@ def _own_kinds(schema: dict[str, Any]) -> Kinds:
 
 
 def _combining(root: Any, own: Callable[[dict[str, Any]], Kinds]) -> Callable[[Any], Kinds]:
-    """Extend `own`, which reads one subschema's keywords, through references and combinators."""
+    """Extends a function that reads one subschema's types so that it follows references and combinators."""
     known: dict[int, Kinds] = {}
 
     def kinds(schema: Any, depth: int = 0) -> Kinds:

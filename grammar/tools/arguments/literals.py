@@ -35,17 +35,20 @@ class Nesting(NamedTuple):
     """The containers that are open, the outermost first."""
     awaits_key: bool = False
     quote: bytes = b""
-    """What will close the string that is open."""
+    """The delimiter that will close the open string, if a string is open."""
 
 
 @dataclass(frozen=True)
 class LiteralSyntax:
     assign: str
-    """Between an argument's name and its value."""
+    """The text between an argument's name and its value, such as `=`."""
     closer: str
     space: str
     raw_quote: str = ""
-    """The marker around a string. With one, the keys of inner objects are bare too."""
+    """The marker around an unescaped string, if the syntax has one.
+
+    The keys of inner objects are then bare too.
+    """
 
     def write(self, arguments: str) -> str:
         return self.write_members(json.loads(arguments))
@@ -132,7 +135,7 @@ class _Writer(FixedLayoutWriter):
         return " | ".join(options + ([self.any_of(others)] if others else []))
 
     def container(self, value: Any) -> str:
-        """A listed object or array."""
+        """Writes the Lark expression for one constant object or array."""
         if isinstance(value, list):
             members = [f"({self.listed([item])})" for item in value]
             return f"{self.OPEN_ARRAY} {f' {self.COMMA} '.join(members)} {self.CLOSE_ARRAY}"
@@ -195,7 +198,7 @@ class _PythonWriter(_Writer):
 
 
 class _ArgumentsWriter(_Writer):
-    """The outermost object, which the call's markup has opened."""
+    """Writes the Lark grammar of a call's outermost object, which the call's markup has already opened."""
 
     def __init__(
         self, syntax: LiteralSyntax, plan: Plan, prefix: str, markup: Markup, values: _Writer

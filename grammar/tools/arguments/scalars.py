@@ -24,7 +24,7 @@ def read_raw(text: bytes, closers: tuple[bytes, ...]) -> tuple[bytes, int, bool]
 
 
 def read_scalar(text: bytes) -> tuple[bytes, int] | None:
-    """A literal or a part of a number, as JSON and with its length. None within a literal."""
+    """Reads a literal or part of a number, and returns its JSON and its length. None inside a literal."""
     if number := _NUMBER_PART.match(text):
         return number[0], number.end()
     return next(((word, len(spelled)) for spelled, word in _WORDS.items() if text.startswith(spelled)), None)

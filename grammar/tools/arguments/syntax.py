@@ -1,4 +1,4 @@
-"""What the grammar, the reader and the prompt ask of a notation for arguments."""
+"""The interface of a notation for tool arguments, as the grammar, the reader and the prompt use it."""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -9,22 +9,22 @@ from formwork.grammar.schema.plan import Plan
 State = TypeVar("State")
 
 Markup = Callable[[str], list[str]]
-"""Fixed text as Lark: literals, and the vocabulary's special tokens where it spells them."""
+"""A function that writes fixed text as Lark: literals, and special tokens where the text spells them."""
 
 
 class Step(NamedTuple, Generic[State]):
     state: State | None
-    """None once the arguments have ended."""
+    """The state of the arguments' reader after this step, or None once the arguments have ended."""
     json: bytes
     used: int
-    """How many bytes of the model's text gave `json`."""
+    """How many bytes of the model's text this step translated to JSON."""
 
 
 class ArgumentSyntax(Protocol[State]):
     """A notation in which a model writes a call's arguments. Its states are immutable and hashable."""
 
     def write(self, arguments: str) -> str:
-        """A JSON object's text in this notation."""
+        """Converts a call's arguments from JSON text to this notation."""
 
     def lark(self, tool: Tool, plan: Plan, prefix: str, markup: Markup) -> tuple[str, list[str]]:
         """An expression for the arguments that the plan's mask admits, and the rules that it needs.
@@ -38,4 +38,7 @@ class ArgumentSyntax(Protocol[State]):
         """Translate the start of a text that the grammar allowed. None where that takes more text."""
 
     def exit(self, state: State) -> bytes:
-        """The text that ends the string that is open, or else the value. Empty where the call's own does."""
+        """Returns the text that ends the open string, or else the value.
+
+        Empty if the call's ending does that.
+        """

@@ -1,4 +1,4 @@
-"""Each argument between tags of its own. A string is written as it is, and any other value as JSON."""
+"""The notation with each tool argument between its own tags: strings as they are, other values as JSON."""
 
 import json
 import re
@@ -38,7 +38,7 @@ _STARTS = {
     "array": r"\[(?s:.*)",
     "object": r"\{(?s:.*)",
 }
-"""Where a value can be a string or one of these, such a text is never read as the string."""
+"""Patterns for how a value of each non-string type starts. Such a text is never read as a string."""
 _WORDS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _MAY_BE_SCALAR = re.compile(rb"[-+.\w]*")
 
@@ -59,7 +59,7 @@ class Member(NamedTuple):
     kinds: Kinds = ALL
     place: Place = Place()
     closer: bytes = b""
-    """Of the outermost container."""
+    """The bracket that will close the argument's outermost array or object."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,15 @@ class TaggedSyntax:
     before_value: str
     after_value: str
     separator: str
-    """After each argument."""
+    """The text that follows each argument."""
     before_literal: str = ""
-    """In place of `before_value` where the value is no string, if the format tells them apart."""
+    """The markup before a value that is not a string, if the format has one in place of `before_value`."""
 
     @property
     def end_tag(self) -> str:
-        """`after_value` without the line break before it, which a model may leave out."""
+        """Returns the tag that ends an argument, without the line break before it, which a model may leave
+        out.
+        """
         return self.after_value.lstrip()
 
     def write(self, arguments: str) -> str:
@@ -201,7 +203,7 @@ class _Writer(FixedLayoutWriter):
         return f"{self.text(syntax.before_key)} {key} {value} {self.text(syntax.separator)}"
 
     def _strings(self, slot: Slot, kinds: Kinds) -> Iterator[str]:
-        """Each with the markup that ends it."""
+        """Yields the Lark expressions for a string argument, each with the markup that ends it."""
         syntax = self._syntax
         if "string" not in kinds:
             return

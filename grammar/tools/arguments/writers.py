@@ -19,7 +19,9 @@ _NO_WHITESPACE = {"x-guidance": JSON_OPTIONS["x-guidance"] | {"whitespace_flexib
 
 
 class FixedLayoutWriter(LarkWriter):
-    """JSON with the one layout that templates write: `space` after each comma and colon."""
+    """Writes a Lark grammar of JSON in the one layout that templates use: `space` after each comma
+    and colon.
+    """
 
     OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = map(literal, "{}[]")
 

@@ -1,4 +1,4 @@
-"""DeepSeek: JSON between special tokens up to V3.1, and tags in its own markup language from V3.2."""
+"""DeepSeek's tool-call formats: JSON between special tokens up to V3.1, and its own tags from V3.2."""
 
 from formwork.grammar.tools.arguments.tagged import TaggedSyntax
 from formwork.grammar.tools.formats.format import ToolFormat

@@ -1,4 +1,4 @@
-"""What describes a way of writing tool calls."""
+"""`ToolFormat`, the description of how a model family writes tool calls."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +11,10 @@ from formwork.grammar.tools.arguments.syntax import ArgumentSyntax
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `opening`, then `before_name NAME before_arguments ARGUMENTS ending` each, then `closing`."""
+    """The markup with which a family of models writes tool calls.
+
+    Calls are `opening`, then `before_name NAME before_arguments ARGUMENTS ending` each, then `closing`.
+    """
 
     name: str
     trigger: str | None
@@ -23,14 +26,14 @@ class ToolFormat:
     before_arguments: str
     ending: str
     separator: str | None
-    """Between calls. None where a reply can hold just one."""
+    """The text between two calls. None if a reply can hold only one."""
     opening: str = ""
     closing: str = ""
     arguments: ArgumentSyntax[Any] = JSON
     other_trigger: str = ""
-    """What some of its models write in place of `trigger`, where that is part of `opening`."""
+    """Another start of a call that some of the format's models write in place of `trigger`."""
     sorts_keys: bool = False
-    """Its models write an object's keys in alphabetical order."""
+    """Whether the format's models write an object's keys in alphabetical order."""
     before_answer: str = ""
     """Markup that starts a reply without calls. With it, no text comes before a call."""
     markers: tuple[str, ...] = ()
@@ -40,12 +43,12 @@ class ToolFormat:
 
     @property
     def native(self) -> bool:
-        """Whether models are trained on it, and need no lesson in the prompt."""
+        """Whether models are trained on this tool format, and so need no lesson in the prompt."""
         return bool(self.signs)
 
     @property
     def variants(self) -> list["ToolFormat"]:
-        """The format with each of its triggers."""
+        """Returns a copy of the tool format for each of its triggers."""
         if not (self.trigger and self.other_trigger):
             return [self]
         opening = self.opening.replace(self.trigger, self.other_trigger)

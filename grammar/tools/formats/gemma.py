@@ -1,4 +1,4 @@
-"""Gemma 4: an object with bare keys, whose strings lie unescaped between two special tokens."""
+"""Gemma 4's tool-call format: an object with bare keys, and unescaped strings between special tokens."""
 
 from formwork.grammar.tools.arguments.literals import LiteralSyntax
 from formwork.grammar.tools.formats.format import ToolFormat

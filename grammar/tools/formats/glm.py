@@ -1,4 +1,4 @@
-"""GLM: the name, then a pair of tags for each argument. GLM-4.7 drops the line breaks."""
+"""GLM's tool-call format: the name, then a pair of tags for each argument. GLM-4.7 has no line breaks."""
 
 from formwork.grammar.tools.arguments.tagged import TaggedSyntax
 from formwork.grammar.tools.formats.format import ToolFormat

@@ -1,4 +1,4 @@
-"""Granite 3: a JSON list after a special token. Granite 3.1 writes a tag of plain text in its place."""
+"""Granite 3's tool-call format: a JSON list after a special token, or in Granite 3.1 after a plain tag."""
 
 from dataclasses import replace
 

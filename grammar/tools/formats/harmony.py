@@ -1,4 +1,4 @@
-"""gpt-oss: a message to a function on the commentary channel, or an answer on the final one.
+"""The tool-call format of gpt-oss: a message to a function on the commentary channel.
 
 A reply's text starts after `<|channel|>`, which is forced when the thinking ends. A stop token ends the call.
 """

@@ -1,4 +1,4 @@
-"""Hermes, Qwen2.5, Qwen3, Granite 4, SmolLM3 and EXAONE: a JSON object between tags."""
+"""The tool-call format of Hermes, Qwen2.5, Qwen3, Granite 4, SmolLM3 and EXAONE: JSON between tags."""
 
 from formwork.grammar.tools.formats.format import ToolFormat
 

@@ -1,4 +1,4 @@
-"""LFM2: a list of Python calls."""
+"""LFM2's tool-call format: a list of Python calls."""
 
 from formwork.grammar.tools.arguments.literals import LiteralSyntax
 from formwork.grammar.tools.formats.format import ToolFormat

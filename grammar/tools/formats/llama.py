@@ -1,4 +1,4 @@
-"""Llama 3: one bare JSON object."""
+"""Llama 3's tool-call format: one bare JSON object."""
 
 from formwork.grammar.tools.formats.format import ToolFormat
 

@@ -1,4 +1,4 @@
-"""Mistral: a token before each call from its 11th tokenizer on, and one before a JSON list until then."""
+"""Mistral's tool-call formats: a token before each call from tokenizer 11 on, and a JSON list before that."""
 
 from formwork.grammar.tools.formats.format import ToolFormat, json_list
 

@@ -1,4 +1,4 @@
-"""Nemotron Nano 2 and Nemotron H: a JSON list between tags."""
+"""The tool-call format of Nemotron Nano 2 and Nemotron H: a JSON list between tags."""
 
 from formwork.grammar.tools.formats.format import json_list
 

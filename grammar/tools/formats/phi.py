@@ -1,4 +1,4 @@
-"""Phi-4-mini: a JSON list between special tokens."""
+"""Phi-4-mini's tool-call format: a JSON list between special tokens."""
 
 from formwork.grammar.tools.formats.format import json_list
 

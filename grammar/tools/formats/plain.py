@@ -1,4 +1,4 @@
-"""The format that the prompt teaches to a model with none of its own."""
+"""The tool-call format that the prompt teaches to a model with none of its own."""
 
 from formwork.grammar.tools.formats.format import ToolFormat
 

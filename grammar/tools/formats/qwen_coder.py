@@ -1,4 +1,4 @@
-"""Qwen3.5, Qwen3-Coder, Nemotron 3 and Seed-OSS: a tag for the function, and one for each parameter."""
+"""The tool-call format of Qwen3.5, Qwen3-Coder, Nemotron 3 and Seed-OSS: tags for function and parameters."""
 
 from formwork.grammar.tools.arguments.tagged import TaggedSyntax
 from formwork.grammar.tools.formats.format import ToolFormat
