@@ -1,1 +1,1 @@
-"""Tokens in, tokens out: scheduler, KV cache, model runners, sampler and drafter."""
+"""The engine, which turns prompt tokens into reply tokens: scheduler, KV cache, runners, sampler, drafter."""

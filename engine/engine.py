@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """An `EngineFront` in this process."""
+    """The inference engine, running in this process. It implements `EngineFront`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Engine:
         vision: "ImageEncoder | None" = None,
         generation_config: Mapping[str, Any] | None = None,
     ) -> None:
-        """`generation_config` has the checkpoint's sampling defaults, under `SamplingParams`' names."""
+        """Builds an engine around a runner. `generation_config` has the checkpoint's sampling defaults."""
         self.vision = vision
         self.generation_config = generation_config or {}
         self.fingerprint = ""

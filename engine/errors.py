@@ -17,7 +17,7 @@ class PromptTooLong(InvalidRequest):
 
 
 class Overloaded(EngineError):
-    """The queue is full."""
+    """A request was refused because the queue is full."""
 
 
 class Unavailable(EngineError):
@@ -33,7 +33,7 @@ class NotFusable(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries put pages of detail after the line that names the cause."""
+    """Returns the first line of an error's message, since libraries put pages of detail after it."""
     return str(error).strip().partition("\n")[0]
 
 

@@ -12,7 +12,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """After the mask, bias and penalties, and before temperature and truncation."""
+    """A token's logprobs, after the mask, bias and penalties, and before temperature and truncation."""
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()
@@ -28,7 +28,7 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Belief:
-    """What the model thought of a token, with no mask."""
+    """The model's probabilities at one token before the mask, from which evidence is computed."""
 
     logprob: float
     rivals: tuple[tuple[bytes, float], ...] = ()
@@ -47,14 +47,14 @@ class Token:
     id: int
     origin: Origin
     piece: bytes
-    """Its share of the reply. A channel's pieces join to that channel's text."""
+    """The bytes that the token adds to the reply. A channel's pieces join to that channel's text."""
     logprobs: Logprobs | None = None
     belief: Belief | None = None
-    """For evidence. None where the token was forced, and no part of a value."""
+    """The model's unmasked probabilities here, for evidence. None for a forced token outside any value."""
     replaced: tuple["Token", ...] = ()
-    """For evidence, on the first token of a text that the server revised: what the model had written there.
+    """The tokens that the model had written where the server revised the text. Set on the first new token.
 
-    That is a whole value with the token that ended it, or else the tokens of one slip inside a string.
+    They are a whole value with the token that ended it, or else one slip inside a string.
     """
 
 
@@ -63,18 +63,18 @@ class Delta:
     choice: int
     channel: Channel
     text: str
-    """Whole characters only, so it can lag behind `tokens`."""
+    """The new text of the reply, in whole characters only, so it can lag behind `tokens`."""
     tokens: tuple[Token, ...]
 
 
 @dataclass(slots=True)
 class Usage:
-    """One choice's counts."""
+    """The token counts of one choice of a reply."""
 
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
-    """With reasoning, and with the stop token."""
+    """How many tokens were generated, counting the reasoning and the stop token."""
     reasoning_tokens: int = 0
     forced_tokens: int = 0
     drafted_tokens: int = 0
@@ -89,7 +89,7 @@ class Finish:
     reason: FinishReason
     usage: Usage
     prompt_logprobs: tuple[Logprobs, ...] = ()
-    """One for each prompt token from `Request.score_from` on."""
+    """The logprobs of each prompt token from `Request.score_from` on."""
     interventions: tuple[Intervention, ...] = ()
     stop_string: str | None = None
     """The request's stop string that ended the reply, if one did."""

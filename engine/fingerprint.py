@@ -24,7 +24,10 @@ def reply_settings(options: EngineOptions) -> dict[str, Any]:
 
 
 def reply_fingerprint(options: EngineOptions) -> str:
-    """It is the same wherever the files lie, and loads no model. Raises `ModelRefused`."""
+    """Hashes all that decides an engine's replies, without loading the model. Raises `ModelRefused`.
+
+    The hash is the same wherever the files lie.
+    """
     adapters = {}
     for name, path in options.adapters.items():
         with refusing(path):

@@ -1,4 +1,4 @@
-"""Where Formwork keeps what it can make again."""
+"""The cache folder, where Formwork keeps files that it can make again."""
 
 import os
 from pathlib import Path

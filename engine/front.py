@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 STALL_SECONDS = 180
-"""A step that has taken this long is taken for hung, until it ends."""
+"""After this many seconds a step counts as hung, until it ends."""
 
 
 class ImageSource(Protocol):
@@ -27,7 +27,10 @@ class ImageSource(Protocol):
     def digest(self) -> bytes: ...
 
     def pixels(self) -> "Image":
-        """Upright and in RGB. The encoder's thread calls it, so one image is decoded at a time."""
+        """Decodes the image, upright and in RGB.
+
+        The encoder's thread calls it, so one is decoded at a time.
+        """
 
 
 class Vision(Protocol):
@@ -58,7 +61,7 @@ class EngineFront(Protocol):
 
     @property
     def obstacle(self) -> str | None:
-        """Why it can't serve, if it can't."""
+        """Returns the reason why the engine can't serve, or None if it can."""
 
     @property
     def healthy(self) -> bool: ...

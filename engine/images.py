@@ -13,11 +13,11 @@ class ImageSpan:
 
     start: int
     embeddings: "Tensor"
-    """Shape (tokens, width), as the first layer reads them."""
+    """The image's embeddings, of shape (tokens, width), as the first layer reads them."""
     digest: bytes
-    """Of the image. It joins the hash of every block that the span touches."""
+    """The image's hash, which joins the hash of every cache block that the span touches."""
     deepstack: "tuple[Tensor, ...]" = ()
-    """Each like `embeddings`. Number `i` is added to the span's hidden states after layer `i`."""
+    """Further embeddings of the image. Number `i` is added to the span's hidden states after layer `i`."""
 
     @property
     def end(self) -> int:
@@ -33,6 +33,9 @@ class PromptImages:
     bidirectional: Literal["all", "sliding"] | None = None
     """The layers in which a span's tokens all see each other. If any, no pass may end inside a span."""
     rope_positions: "Tensor | None" = None
-    """For M-RoPE, shape (3, prompt tokens). A later token is one past the highest before it, on all axes."""
+    """The prompt's M-RoPE positions, of shape (3, tokens).
+
+    A later token is one past the highest before it.
+    """
     rope_axes: tuple[int, ...] = ()
     """For M-RoPE, the axis that each of RoPE's frequencies turns with."""

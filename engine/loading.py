@@ -52,7 +52,7 @@ from formwork.grammar.vocabulary import Vocabulary
 Progress = Callable[[str], None]
 
 GPU_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))
-"""On Linux, and under WSL."""
+"""The device files that show that a machine has a GPU, on Linux and under WSL."""
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,10 @@ logger = logging.getLogger(__name__)
 def load_engine(
     options: EngineOptions, progress: Progress = lambda _: None, checkpoint: Checkpoint | None = None
 ) -> Engine:
-    """`checkpoint` takes the place of the one that the options name."""
+    """Loads a model and builds its engine in this process.
+
+    `checkpoint` replaces the one that the options name.
+    """
     device = choose_device(options.device)
     if options.device == "auto" and device.type == "cpu" and _expects_gpu():
         logger.warning(
@@ -117,7 +120,7 @@ def _prepare_sampler(
 
 
 def _expects_gpu() -> bool:
-    """The machine has a card, or this is a container whose image asks for one."""
+    """Whether the machine has a card, or this is a container whose image asks for one."""
     has_sign = any(path.exists() for path in GPU_DEVICES) or "NVIDIA_DRIVER_CAPABILITIES" in os.environ
     return has_sign and torch.version.cuda is not None
 

@@ -18,7 +18,10 @@ def open_engine(options: EngineOptions, progress: Callable[[str], None] = lambda
 
 
 def _load(options: EngineOptions, progress: Callable[[str], None]) -> "EngineFront":
-    """On the CPU a pass holds no GIL and takes all the cores, so a second process would only cost memory."""
+    """Loads the engine: by default in a process of its own for a GPU, and in this one for the CPU.
+
+    On the CPU a pass holds no GIL and takes all the cores, so a second process would only cost memory.
+    """
     if options.engine_process == "on" or (options.engine_process == "auto" and _uses_gpu(options)):
         from formwork.engine.process.client import EngineClient
 

@@ -21,7 +21,7 @@ class RunnerInfo:
     max_context: int
     block_size: int
     block_count: int
-    """Of the main pool, which holds the KV of full attention."""
+    """The number of blocks in the main pool, which holds the KV of full attention."""
     step_tokens: int
     """The most tokens that one pass may hold."""
     max_logit_rows: int
@@ -37,20 +37,21 @@ class Segment(NamedTuple):
     start: int
     """The position of `tokens[0]`. Earlier positions have their KV in `blocks`."""
     blocks: list[int]
-    """Position `p` lives in `blocks[p // block_size]`, at `p % block_size`. It may hold spare blocks.
+    """The sequence's KV blocks, perhaps with spare ones.
 
-    A list that an earlier pass was given has not changed since, except to grow.
+    Position `p` lives in `blocks[p // block_size]`, at `p % block_size`. A list that an earlier pass was
+    given has not changed since, except to grow.
     """
     logit_offsets: list[int]
     """Ascending indexes into `tokens` whose next-token logits are wanted. It may be empty."""
     window_blocks: tuple[list[int], ...] = ()
     """A table like `blocks` for each of `RunnerInfo.windows`."""
     state: StatePlan | None = None
-    """Given where the runner has recurrent layers."""
+    """What the pass does with the sequence's recurrent state, if the runner has recurrent layers."""
     adapter: int | None = None
     """An adapter's place in `EngineOptions.adapters`. None is the base model."""
     images: PromptImages | None = None
-    """Those of the whole prompt, whichever part of the sequence this is."""
+    """The images of the sequence's whole prompt, whichever part of it this segment is."""
 
     @property
     def end(self) -> int:
@@ -58,7 +59,7 @@ class Segment(NamedTuple):
 
     @property
     def image_spans(self) -> list[ImageSpan]:
-        """Those that have tokens in it."""
+        """Returns the spans of images that have tokens in this segment."""
         return (
             [span for span in self.images.spans if span.overlaps(self.start, self.end)] if self.images else []
         )
@@ -66,7 +67,7 @@ class Segment(NamedTuple):
 
 class Masks(NamedTuple):
     bits: Bitmask
-    """On the host, one row for each constrained logit row."""
+    """The token masks on the host, one row for each constrained logit row."""
     rows: list[int]
     """For each logit row, its row in `bits`, or -1 where it is free."""
 
@@ -84,7 +85,10 @@ class Runner(Protocol):
         """
 
     def logits(self, hidden: Tensor, masks: Masks | None) -> Tensor:
-        """Shape (rows, vocab_size), valid until the next call. Blocked entries may hold anything."""
+        """Computes logits of shape (rows, vocab_size), valid until the next call.
+
+        Masked ones may hold anything.
+        """
 
 
 @runtime_checkable
@@ -102,26 +106,26 @@ class OverlapRunner(Protocol):
 class SampleRow:
     sampling: SamplingParams
     uniform: float
-    """In [0, 1). The token is where it falls in the CDF over the kept tokens, in order of id."""
+    """The row's random number in [0, 1). The token is where it falls in the CDF of the kept tokens, by id."""
     prompt: Sequence[int] = ()
-    """Given only where there are penalties, as is `output`."""
+    """The prompt's tokens. Like `output`, they are given only if there are penalties."""
     output: Sequence[int] = ()
     banned: Sequence[int] = ()
     fixed: int | None = None
     """A forced token, which is returned with its logprobs in place of a choice."""
     measures_mask: bool = False
-    """Give `Logprobs.legal`. The row asks for logprobs, and its blocked logits are real."""
+    """Whether to report `Logprobs.legal`. The row then asks for logprobs, and its masked logits are real."""
 
 
 NO_LEGAL_TOKEN = -1
 BAD_LOGITS = -2
-"""A legal token's logit was NaN or +inf, or all of them were -inf."""
+"""A sampler's result when a legal token's logit was NaN or +inf, or all of them were -inf."""
 
 
 @dataclass(slots=True)
 class Sample:
     token: int
-    """Or `NO_LEGAL_TOKEN`, or `BAD_LOGITS`."""
+    """The sampled token's id, or `NO_LEGAL_TOKEN`, or `BAD_LOGITS`."""
     logprobs: Logprobs | None = None
 
 
@@ -136,4 +140,7 @@ class Sampler(Protocol):
     def sample(
         self, logits: Tensor, rows: Sequence[SampleRow], masks: Masks | None
     ) -> Callable[[], list[Sample]]:
-        """Launch the choice, which may overwrite `logits`. The result waits for it, on any thread."""
+        """Starts sampling, which may overwrite `logits`.
+
+        Returns a function that waits for it, on any thread.
+        """

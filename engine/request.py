@@ -12,10 +12,10 @@ from formwork.grammar.constraints import Constraint
 @dataclass(frozen=True)
 class SamplingParams:
     temperature: float = 1.0
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
     top_p: float = 1.0
     top_k: int = 0
-    """0 is off."""
+    """How many of the likeliest tokens to sample from. 0 is all."""
     min_p: float = 0.0
     seed: int | None = None
     presence_penalty: float = 0.0
@@ -41,7 +41,7 @@ class Request:
     constraint: Constraint | None = None
     choices: int = 1
     max_tokens: int | None = None
-    """By default, all the room that the context and the cache leave."""
+    """The most tokens to generate. By default, all the room that the context and the cache leave."""
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
     close_on_length: bool = False
@@ -51,7 +51,7 @@ class Request:
     cache_salt: str = ""
     """Requests share cached prefixes and draft history only under the same salt."""
     user: str = ""
-    """Under one salt, users share no draft history, and no cached tokens beyond `shared_tokens`."""
+    """The end user. Under one salt, users share no draft history, and no cache beyond `shared_tokens`."""
     shared_tokens: int = 0
     """The length of the prompt's start that is the application's and not the user's: its system turn."""
     coalesce: bool = True
@@ -64,9 +64,9 @@ class Request:
     written: str = ""
     """The start of the answer, with which the prompt ends. The constraint holds for it and the rest."""
     leading_space: bool = False
-    """The tokenizer puts a space before a text's first word, which is no part of the answer."""
+    """Whether the tokenizer puts a space before a text's first word, which is no part of the answer."""
     stop_tokens: frozenset[int] = frozenset()
-    """They end the reply as stop strings do: under a constraint, only where it is complete."""
+    """Tokens that end the reply as stop strings do: under a constraint, only where it is complete."""
     ignore_eos: bool = False
     """Go on past the model's own stop tokens. Not under a constraint, where nothing can follow them."""
     score_from: int | None = None

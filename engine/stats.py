@@ -17,22 +17,22 @@ class Totals:
     generation_tokens: int = 0
     forced_tokens: int = 0
     draft_tokens: int = 0
-    """Guesses that were put to the model."""
+    """How many drafted tokens the model was given to verify."""
     accepted_draft_tokens: int = 0
     prefix_cache_queries: int = 0
-    """In tokens, as are the hits."""
+    """How many prompt tokens were looked up in the prefix cache."""
     prefix_cache_hits: int = 0
     grammar_retries: int = 0
     interventions: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(InterventionKind), 0)
     )
-    """In finished replies, by kind."""
+    """How many interventions finished replies had, by kind."""
 
 
 @dataclass(frozen=True)
 class Load:
     running: int
     waiting: int
-    """With the requests whose constraint is still compiling."""
+    """How many requests are queued, counting those whose constraint is still compiling."""
     kv_cache_usage: float
     """The share of blocks that live requests hold, from 0 to 1."""

@@ -9,7 +9,7 @@ from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import mask_of
 
 ANSWER_TOKENS = 256
-"""The room for a constrained answer that only a request's own wish to think can reduce."""
+"""The tokens that are kept for a constrained answer after thinking, unless the request asks to think."""
 
 
 def needs_answer(constraint: Constraint | None) -> bool:
@@ -21,20 +21,23 @@ def needs_answer(constraint: Constraint | None) -> bool:
 
 @dataclass(frozen=True)
 class Thinking:
-    """A reply begins with a thinking block, which the text `end` closes."""
+    """The thinking block that a reply begins with, which the text `end` closes."""
 
     end: str
     budget: int | None = None
     gap: str = ""
     """The whitespace or markup between `end` and the answer. It is forced, and belongs to neither."""
     start: str = ""
-    """Empty where the prompt has opened the block. Otherwise the model may, with this text's first token."""
+    """The text with which the model may open the thinking block. Empty if the prompt has opened it."""
 
     def opening_tokens(self, vocabulary: Vocabulary) -> tuple[int, ...]:
         return _encode_markup(self.start, vocabulary)
 
     def closing_tokens(self, vocabulary: Vocabulary) -> tuple[int, ...]:
-        """What ends the thinking early. Without the line break, a model takes the marker for a new turn."""
+        """Returns the tokens that end thinking early.
+
+        A line break leads, or the marker reads as a new turn.
+        """
         return _encode_markup(f"\n{self.end}{self.gap}", vocabulary)
 
     def most_tokens(self, vocabulary: Vocabulary) -> int:
@@ -117,7 +120,10 @@ class ThinkingState:
         return not self._length and bool(self._opening)
 
     def _rest_of_gap(self) -> bytes | None:
-        """What is still due between `end` and the answer, or None before `end`."""
+        """Returns the markup that is still due between the thinking's end and the answer.
+
+        None before that end.
+        """
         end, gap = self._thinking.end.encode(), self._thinking.gap.encode()
         # A token has at least one byte, so these hold all of both.
         _, found, written = b"".join(self._pieces[-len(end) - len(gap) :]).partition(end)
@@ -128,6 +134,6 @@ class ThinkingState:
 
 @lru_cache(maxsize=64)
 def _encode_markup(text: str, vocabulary: Vocabulary) -> tuple[int, ...]:
-    """Special tokens count, and the space that SentencePiece puts before a text is left out."""
+    """Tokenizes thinking markup with its special tokens, and without the space that SentencePiece adds."""
     tokens = vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
     return tuple(token for token in tokens if " " in text or vocabulary.pieces[token] != b" ")

@@ -28,9 +28,7 @@ def value_at(root: Any, pointer: str) -> Any:
 
 
 def local_target(root: Any, reference: Any) -> Any:
-    """Returns the subschema that a local `$ref` such as `#/$defs/a` names, or None for any other
-    reference.
-    """
+    """Returns the subschema that a local `$ref` such as `#/$defs/a` names, or else None."""
     if isinstance(reference, str) and reference.startswith("#/"):
         with suppress(LookupError):
             return value_at(root, unquote(reference[1:]))

@@ -91,9 +91,7 @@ class Guide(Protocol):
 
     @property
     def transcript(self) -> Transcript | None:
-        """Returns the text that the guide has accepted, or None if it keeps none, as under a regular
-        expression.
-        """
+        """Returns the accepted text, or None if the guide keeps none, as under a regex."""
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:

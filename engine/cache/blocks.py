@@ -27,7 +27,7 @@ class BlockPool:
         return len(self._idle) + len(self._empty)
 
     def allocate(self) -> int:
-        """An empty block, or else the one that has been idle longest."""
+        """Allocates a cache block: an empty one, or else the one that has been idle longest."""
         if self._empty:
             block = self._empty.pop()
         else:
@@ -44,7 +44,7 @@ class BlockPool:
         return block
 
     def share(self, block: int, block_hash: bytes) -> None:
-        """Let others find a held block. Its contents must not change again."""
+        """Publishes a held block under its hash, for the prefix cache. Its contents must not change again."""
         if (twin := self._by_hash.get(block_hash)) is not None and twin in self._idle:
             # The held copy takes over, or the hash would be lost with the idle one's eviction.
             del self._idle[twin], self._hash_of[twin], self._by_hash[block_hash]

@@ -1,4 +1,4 @@
-"""The cache manager: one set of verbs over the caches of every kind of layer."""
+"""The cache manager: one interface to the caches of every kind of layer."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -20,12 +20,15 @@ class Allocation:
     """Where other prompts may leave this one, as counts of blocks. Recurrent state gets a snapshot there."""
     num_computed: int = 0
     tables: list[BlockTable] = field(default_factory=list)
-    """Full attention's, then one for each window. Empty while the sequence holds nothing."""
+    """The sequence's block tables: full attention's, then one for each window.
+
+    Empty while it holds nothing.
+    """
     state: RecurrentState | None = None
     capacity: int = 0
-    """How many tokens all its tables have blocks for."""
+    """How many tokens the sequence has blocks for in all of its tables."""
     next_share: int = 0
-    """The length at which there is one more full block to share."""
+    """The sequence length at which it will have one more full block for the prefix cache."""
 
     def fork(self) -> "Allocation":
         """An allocation for a fork of the same tokens. `attach` gives it the parent's blocks."""
@@ -52,7 +55,7 @@ class CacheManager:
         return max(1 - cache.pool.num_free / cache.pool.block_count for cache in self._paged)
 
     def look_up(self, hashes: list[bytes]) -> int:
-        """How many tokens of these blocks every kind of layer has cached."""
+        """Returns how many leading tokens of these blocks every kind of layer has cached."""
         for count in range(self._blocks_with_kv(hashes), 0, -1):
             has_state = self._recurrent is None or hashes[count - 1] in self._recurrent.pool
             if has_state and all(window.has_prefix(hashes, count) for window in self._windows):
@@ -95,7 +98,7 @@ class CacheManager:
         return min(room, self._recurrent.max_draft) if self._recurrent else room
 
     def share(self, allocation: Allocation, hashes: list[bytes]) -> None:
-        """Let others find these blocks. That may precede the pass that fills them: see `Runner.forward`."""
+        """Publishes a sequence's blocks to the prefix cache, even before the pass that fills them."""
         for cache, table in zip(self._paged, allocation.tables, strict=True):
             cache.share(table, hashes)
         allocation.next_share = (allocation.tables[0].num_shared + 1) * self.block_size

@@ -11,7 +11,7 @@ class BlockTable:
 
     blocks: list[int] = field(default_factory=list)
     first_held: int = 0
-    """The entries before this one have left the window, and are stale."""
+    """The index of the table's first block that is still held. Earlier ones have left the window."""
     num_shared: int = 0
 
     @property
@@ -26,7 +26,7 @@ class PagedCache:
         self._window = window
 
     def has_prefix(self, hashes: list[bytes], count: int) -> bool:
-        """Whether a sequence could go on from the end of the first `count` blocks."""
+        """Whether the cache has what a sequence needs to go on from the end of its first `count` blocks."""
         first = self._first_visible(count * self._block_size)
         return all(hashes[index] in self.pool for index in reversed(range(first, count)))
 

@@ -13,7 +13,7 @@ class RecurrentState:
     slot: int
     ring: int
     position: int
-    """How many tokens its state stands for. The ring has the inputs of the computed tokens after them."""
+    """How many tokens the recurrent state has absorbed. The ring has the inputs of those computed since."""
     source: int | None
     """Where that state is: in `slot`, or before the first pass in a snapshot, or nowhere."""
     snapshots: list[tuple[int, bytes]] = field(default_factory=list)
@@ -34,7 +34,7 @@ class RecurrentCache:
     def __init__(self, spec: RecurrentSpec) -> None:
         self.pool = BlockPool(spec.slot_count)
         self.max_replay = spec.ring_tokens // 3
-        """How far a state may lag behind the known tokens. Each pass replays that far."""
+        """How many tokens a recurrent state may lag behind the known ones. Each pass replays that many."""
         self.max_draft = spec.ring_tokens - self.max_replay
         self._rings = list(reversed(range(spec.ring_count)))
 

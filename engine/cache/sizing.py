@@ -10,12 +10,12 @@ from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 
 RING_TOKENS = 48
-"""Bounds a draft's length on a recurrent model."""
+"""How many tokens' inputs a recurrent layer's ring holds, which bounds a draft's length on such a model."""
 MIN_SNAPSHOTS = 8
 WINDOW_ROLLBACK_TOKENS = 64
 """How far behind a window its blocks are kept, while a value check may yet take tokens back."""
 WINDOW_PREFIX_TOKENS = 8192
-"""What a window's pool holds beyond the needs of running sequences, for the prefix cache."""
+"""How many tokens a sliding window's pool keeps for the prefix cache, beyond what running sequences need."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class CacheCosts:
     """The bytes that each kind of cache takes, summed over the layers of that kind."""
 
     token: int
-    """One token's KV under full attention."""
+    """The bytes of one token's KV in the layers with full attention."""
     window_token: Mapping[int, int] = field(default_factory=dict)
-    """One token's share, for each length of window."""
+    """The bytes of one token in the sliding-window layers, by the window's length."""
     state: int = 0
-    """One slot of recurrent state."""
+    """The bytes of one slot of recurrent state."""
     ring_token: int = 0
 
 
@@ -36,7 +36,7 @@ class CacheSizes(NamedTuple):
 
     block_count: int
     windows: tuple[WindowSpec, ...]
-    """In the order of `CacheCosts.window_token`."""
+    """The sliding windows' pools, in the order of `CacheCosts.window_token`."""
     recurrent: RecurrentSpec | None
 
     def total_bytes(self, costs: CacheCosts, block_size: int) -> int:

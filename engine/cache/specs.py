@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class WindowSpec:
-    """Layers that look back a fixed distance: sliding attention, or a short convolution's inputs.
+    """The cache of layers that look back a fixed distance: sliding attention, or a short convolution.
 
     They have a pool of their own, with the main pool's block size. A block is freed once it lies wholly
     behind the window. Its entry in a block table is then stale, and must not be read.
@@ -22,17 +22,17 @@ class WindowSpec:
 
 @dataclass(frozen=True)
 class RecurrentSpec:
-    """Layers that fold all tokens into a state of fixed size, which can't be cut like KV.
+    """The cache of recurrent layers, which fold all tokens into a fixed-size state that can't be cut like KV.
 
     A slot holds the state of every such layer, the last inputs of its convolution included. A running
-    sequence also has a ring, with those layers' inputs for tokens that may yet be taken back. Taking
-    some back then costs a replay of the recurrence over the rest, and no matrix product.
+    sequence also has a ring, with those layers' inputs for tokens that may yet be taken back. Taking some
+    back then costs a replay of the recurrence over the rest, and no matrix product.
     """
 
     slot_count: int
     ring_count: int
     ring_tokens: int
-    """Position `p` lives at `p % ring_tokens`."""
+    """The length of a ring in tokens. Position `p` lives at `p % ring_tokens`."""
 
 
 class StatePlan(NamedTuple):
@@ -48,10 +48,16 @@ class StatePlan(NamedTuple):
     """
 
     source: int | None
-    """None is the state before any token."""
+    """The slot of the recurrent state to start from. None is the state before any token."""
     position: int
     saves: tuple[tuple[int, int], ...]
-    """(tokens folded in, slot), in order, each from `position` to the segment's end. One may be `source`."""
+    """The states to save in this pass, in order, each as (tokens folded in, slot).
+
+    One slot may be `source`.
+    """
     ring: int
     keep_from: int
-    """At most `ring_tokens` before the segment's end."""
+    """The first position whose inputs go into the ring.
+
+    It is at most `ring_tokens` before the segment's end.
+    """

@@ -1,4 +1,4 @@
-"""Bamba: Mamba2 layers and attention."""
+"""The Bamba model family: Mamba2 layers and attention."""
 
 from formwork.engine.families.spec.family import ANY_VALUE, Family
 

@@ -27,9 +27,9 @@ from formwork.engine.families.spec.projector import (
 )
 
 LAYERS_OF_27B = 62
-"""Gemma 3 27B alone scales its queries by another number than their size, and no file says so."""
+"""The number of layers that marks Gemma 3 27B, whose query scale differs though no GGUF file says so."""
 SCALED_CONTEXT, ROPE_FACTOR = 131_072, 8.0
-"""The models with this context scale RoPE by this factor. Ollama's first files leave that out."""
+"""The context length of the Gemma 3 models that scale RoPE, and their factor. Ollama's files may omit it."""
 IMAGE_START = "<start_of_image>"
 PROJECTOR_NAMES = SIGLIP_NAMES | {
     "mm_input_projection_weight": "mm.input_projection.weight",
@@ -65,7 +65,7 @@ def _restore(config: PreTrainedConfig, name: str, rows: int) -> Restore:
 
 
 class FixedTokens(ImageLayout):
-    """A fixed number of tokens between markers, set off by blank lines."""
+    """Gemma 3's image layout: a fixed number of tokens between markers, set off by blank lines."""
 
     bidirectional = "all"
     processor_settings = {"do_pan_and_scan": False}  # noqa: RUF012

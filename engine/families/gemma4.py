@@ -154,7 +154,10 @@ def _gguf_config(metadata: Metadata) -> dict[str, Any]:
 
 
 class SoftTokens(ImageLayout):
-    """As many tokens between markers as the image's shape allows. The larger models look ahead in them."""
+    """Gemma 4's image layout: as many tokens as the image's shape allows.
+
+    Larger models look ahead in them.
+    """
 
     def __init__(self, config: Any, processor: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(config, processor, tokenizer)
@@ -215,7 +218,7 @@ def _processor(metadata: Metadata) -> Any:
 
 
 def channels_last(weight: Tensor) -> Tensor:
-    """llama.cpp lists a patch's numbers by colour, and transformers by pixel."""
+    """Reorders a patch embedding's weights from llama.cpp's order, by colour, to transformers', by pixel."""
     return weight.unflatten(-1, (3, -1)).mT.flatten(-2)
 
 

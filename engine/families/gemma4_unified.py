@@ -20,10 +20,10 @@ PROJECTOR_NAMES = {
 
 
 class WholePatches(gemma4.SoftTokens):
-    """A token for each patch.
+    """Gemma 4 Unified's image layout, with a token for each patch of pixels.
 
-    transformers' own image processor needs torchvision. It joins squares of small patches, which gives
-    what Gemma 4's processor gives for patches of the joined size.
+    transformers' own image processor needs torchvision. It joins squares of small patches, which gives what
+    Gemma 4's processor gives for patches of the joined size.
     """
 
     @staticmethod

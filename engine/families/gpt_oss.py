@@ -52,7 +52,7 @@ def _gguf_config(metadata: Metadata) -> dict[str, Any]:
 
 
 def _restore(config: PreTrainedConfig, name: str, rows: int) -> Restore:
-    """In transformers, the gate's outputs alternate with those that they gate."""
+    """Restores transformers' order of gpt-oss's expert rows, where gates and values alternate."""
     if name.endswith(".gate_up_proj"):
         return Restore(rows=torch.arange(rows).view(2, -1).T.flatten())
     if name.endswith(".gate_up_proj_bias"):

@@ -61,7 +61,7 @@ def gguf_experts(metadata: Metadata) -> dict[str, Any]:
 
 
 class MergedPatches(ImageLayout):
-    """A token for each square of merged patches, at its row and column."""
+    """Qwen-VL's image layout: a token for each square of merged patches, at its row and column."""
 
     def tokens(self, inputs: BatchFeature) -> list[int]:
         return [self.image_token] * self.rope_positions(inputs).shape[1]
@@ -71,7 +71,10 @@ class MergedPatches(ImageLayout):
 
     @property
     def rope_axes(self) -> tuple[int, ...]:
-        """Time, height and width take turns, until the last two have had their sections."""
+        """Returns the M-RoPE axis of each frequency.
+
+        Time, height and width take turns within their sections.
+        """
         sections = self.config.text_config.rope_parameters["mrope_section"]
         return tuple(index % 3 if index < 3 * sections[index % 3] else 0 for index in range(sum(sections)))
 
@@ -81,7 +84,7 @@ class MergedPatches(ImageLayout):
 
 
 def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, Any]:
-    """Qwen3.5 has the same tower, without the features for later layers."""
+    """Builds Qwen3-VL's multimodal config from an `mmproj` file. Qwen3.5's has no deepstack features."""
     width, deepstack = language.config.hidden_size, metadata.get("vision.is_deepstack_layers", [])
     vision = tower_sizes(metadata) | {
         "depth": metadata["vision.block_count"],
@@ -113,7 +116,7 @@ def _processor(metadata: Metadata) -> Any:
 
 
 def _projector_names(config: PreTrainedConfig) -> dict[str, str]:
-    """GGUF numbers the further mergers by the layer that each reads."""
+    """Maps the vision modules to GGUF names, which number deepstack mergers by the layer they read."""
     return PROJECTOR_NAMES | {
         rf"deepstack_merger_list\.{index}\.(?:linear_)?(norm|fc\d)": rf"v.deepstack.{layer}.\1"
         for index, layer in enumerate(config.vision_config.deepstack_visual_indexes)

@@ -1,4 +1,4 @@
-"""Seed-OSS."""
+"""The Seed-OSS model family."""
 
 from formwork.engine.families.spec.family import Family
 

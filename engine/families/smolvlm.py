@@ -18,12 +18,12 @@ from formwork.engine.families.spec.projector import (
 
 TILE_EDGE = "<fake_token_around_image>"
 TILES_A_SIDE = 4
-"""That of the released models, for files that don't state the size to which images are scaled."""
+"""The most image tiles along a side in SmolVLM's released models, for files that don't state a size."""
 PROJECTOR_NAMES = SIGLIP_NAMES | {r"modality_projection\.proj": "mm.model.fc"}
 
 
 class Tiles(ImageLayout):
-    """Tiles row by row, each under its label, and then the whole image at the size of one tile."""
+    """SmolVLM's image layout: labelled tiles row by row, and then the whole image at the size of one tile."""
 
     processor_settings = {"return_row_col_info": True}  # noqa: RUF012
 

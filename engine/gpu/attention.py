@@ -33,7 +33,7 @@ def tile_tokens(layers: Sequence[AttentionLayer]) -> int:
 
 
 class TritonAttention:
-    """An `Attend` for whichever pass `buffers` holds when the kernels run."""
+    """Paged attention in Triton, for whichever pass `buffers` holds when the kernels run."""
 
     def __init__(self, layers: StatefulLayers, caches: Sequence[Tensor], buffers: PassBuffers) -> None:
         self._layers, self._caches, self._buffers = layers, caches, buffers
@@ -107,7 +107,7 @@ class TritonAttention:
 
 
 def _tile_rows(layer: AttentionLayer) -> int:
-    """64 is the least that Hopper's matrix unit takes, but that many of the widest heads spill registers."""
+    """Returns an attention tile's rows: 64, the least for Hopper's matrix unit, unless they spill."""
     return 64 if layer.key_dim <= 256 else 32
 
 
@@ -118,11 +118,13 @@ def _with_strides(states: Tensor) -> tuple[Tensor, int, int]:
 
 
 def _tuning(dim: int, dtype: torch.dtype, device: torch.device) -> dict[str, int]:
-    """As many keys a round as fit the registers, and the 99 KiB of shared memory of the smaller cards.
+    """Chooses the attention kernel's tuning: as many keys a round as fit the registers and shared memory.
 
-    Triton shares the stages between the block table's load and the loads that it leads to. So it takes
-    five for a round's keys and values to arrive while the round before is computed. Wide tiles prefetch
-    only where the buffers leave a core as many programs: their products take longer than their loads.
+    Smaller cards have 99 KiB of that.
+
+    Triton shares the stages between the block table's load and the loads that it leads to. So it takes five
+    for a round's keys and values to arrive while the round before is computed. Wide tiles prefetch only where
+    the buffers leave a core as many programs: their products take longer than their loads.
     """
     if dtype == torch.float32:
         return {"KEYS": 16, "STAGES": 1, "WIDE_STAGES": 1, "num_warps": 8}

@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(checkpoint: Checkpoint, options: EngineOptions, device: torch.device) -> PreTrainedModel:
-    """Quantized weights stay small, unless the kernels can't run or `--no-fused` rules them out."""
+    """Loads a model onto a GPU.
+
+    Quantized weights stay packed, unless the kernels can't run or are switched off.
+    """
     dtype = choose_dtype(checkpoint, options, device)
     if obstacle := triton_obstacle(device) if options.fused else "--no-fused is given":
         if options.quantize:
@@ -41,7 +44,7 @@ def load_model(checkpoint: Checkpoint, options: EngineOptions, device: torch.dev
 
 
 def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions, reference: Reference) -> Runner:
-    """Its caches are sized from what the device has left after the largest pass."""
+    """Builds the runner for a GPU, with caches sized from what the card has left after the largest pass."""
     try:
         with running_on(decoder.device):
             build, build_trial = _choose_runner(decoder, options)
@@ -63,7 +66,7 @@ def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions, reference: 
 def _choose_runner(
     decoder: PagedDecoder, options: EngineOptions
 ) -> tuple[Callable[..., Runner], Callable[..., Runner]]:
-    """The runner, and one like it that is quick to build."""
+    """Chooses the runner for a GPU. Returns its builder, and one for a like runner that is quick to build."""
     if not (obstacle := triton_obstacle(decoder.device)):
         from formwork.engine.gpu.attention import attention_obstacle
         from formwork.engine.gpu.libraries.choice import choose_library

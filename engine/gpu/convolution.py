@@ -17,7 +17,7 @@ _COLUMNS = 512
 def convolve(
     caches: Mapping[Convolution, Tensor], slots: Tensor, convolution: Convolution, inputs: Tensor
 ) -> Tensor:
-    """Like `Caches.convolve`."""
+    """Runs a short convolution over paged inputs in Triton, as `Caches.convolve` does in torch."""
     cache, output = caches[convolution], inputs.new_empty(inputs.shape)
     cache[slots[:, -1]] = inputs
     _convolve_windows[len(inputs), triton.cdiv(convolution.channels, _COLUMNS)](

@@ -11,7 +11,10 @@ Pass = Callable[[], Tensor]
 
 
 def token_buckets(most: int) -> list[int]:
-    """Ascending, and close enough that padding adds at most seven tokens or a quarter."""
+    """Returns the pass sizes that get a CUDA graph, ascending.
+
+    Padding adds at most seven tokens or a quarter.
+    """
     buckets = [1]
     while (last := buckets[-1]) < most:
         step = last if last < 8 else max(8, (1 << last.bit_length()) // 8)
@@ -29,7 +32,7 @@ class Recorder:
             self._stream = torch.cuda.Stream(device)
 
     def capture(self, run: Pass) -> Pass:
-        """Raises `RuntimeError` where `run` can't be captured. On the CPU, a replay simply calls it."""
+        """Captures `run` as a CUDA graph, or raises `RuntimeError`. On the CPU, a replay simply calls it."""
         if not self._on_cuda:
             return run
         graph = torch.cuda.CUDAGraph()
@@ -52,7 +55,7 @@ def _replay(graph: torch.cuda.CUDAGraph, output: Tensor) -> Tensor:
 
 
 def _run_without_waiting(run: Pass) -> None:
-    """Raise if the host waits for the device. In a capture that would leave CUDA's state broken."""
+    """Runs a pass, and raises if the host waits for the device, which would break a capture."""
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")

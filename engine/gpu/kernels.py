@@ -21,7 +21,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _UNSEEN = tl.constexpr(-1e30)
 """The best score before any key is seen. It is finite, so that a difference of two is never NaN."""
 _FEW_ROWS = tl.constexpr(16)
-"""The least that the tensor cores take. A sequence that decodes seldom has more."""
+"""The rows of a small attention tile: the least that the tensor cores take, and enough for most decoding."""
 
 
 @triton.jit
@@ -62,7 +62,10 @@ def store_kv(
 
 @triton.jit
 def _to_fp8(rows):
-    """Each row's codes and scale. Cards before sm_89 can't convert, so this rounds to even by hand."""
+    """Quantizes each row to FP8 codes and a scale.
+
+    It rounds by hand, since cards before sm_89 can't convert.
+    """
     rows = rows.to(tl.float32)
     scales = tl.maximum(tl.max(tl.abs(rows), 1, keep_dims=True), 1e-20) / 448.0
     sizes = tl.abs(rows) / scales
@@ -75,7 +78,10 @@ def _to_fp8(rows):
 
 @triton.jit
 def _from_fp8(codes, HAS_FP8: tl.constexpr):
-    """In float16. Without the card's instruction, the values come out 256 times too small."""
+    """Converts FP8 codes to float16.
+
+    Without the card's instruction, the values come out 256 times too small.
+    """
     if HAS_FP8:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:

@@ -14,14 +14,14 @@ from formwork.engine.models.layers import StatefulLayers
 _SPLIT_STEP = 128
 """Splits are a multiple of this many keys, so that each is worth its merge."""
 MOST_SPLITS = 64
-"""A token's splits are merged one after another."""
+"""The most splits of one token's context in attention, since they are merged one after another."""
 
 
 class Tile(NamedTuple):
     first_token: int
     tokens: int
     position: int
-    """Of its first token."""
+    """The position of the tile's first token in its sequence."""
     table: int
     """Where its sequence's blocks start in `tables`."""
     split: int
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 class Tiling(NamedTuple):
     tokens: int
-    """The most in a tile."""
+    """The most tokens in one attention tile."""
     full_load: int
     """The number of tiles that keeps the whole device busy."""
 
@@ -46,7 +46,7 @@ class PassBuffers:
     def __init__(
         self, layers: StatefulLayers, device: torch.device, max_tokens: int, max_blocks: int, tiling: Tiling
     ) -> None:
-        """`max_blocks` bounds the total length of a pass's block tables."""
+        """Allocates the input buffers of a pass. `max_blocks` bounds the total length of its block tables."""
         self._tile_tokens, self.full_load = tiling
         self._layers = layers
         pools, window = 1 + len(layers.windows), layers.convolution_window
@@ -114,7 +114,7 @@ class PassBuffers:
         return tiles[order], split_keys, np.insert(partials.cumsum(dtype=np.int32), 0, 0)
 
     def _upload(self, sections: list, tables: Indexes | tuple[()]) -> None:
-        """One copy, which ends where the block tables do."""
+        """Copies a pass's inputs to the device in one transfer, which ends where the block tables do."""
         first_slot, first_table = self._starts[-3 - len(self.slots)], self._starts[-2]
         host = np.zeros(first_table + len(tables), np.int32)
         host[first_slot:first_table] = -1  # The slot of padding.
@@ -125,6 +125,6 @@ class PassBuffers:
 
 
 def _enumerate(counts: Indexes) -> tuple[Indexes, Indexes]:
-    """For so many items of each owner: every item's owner, and its number within that owner's."""
+    """Expands counts by owner into two arrays: each item's owner, and its number within that owner."""
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[owners]

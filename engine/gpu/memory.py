@@ -11,18 +11,18 @@ from formwork.engine.options import EngineOptions
 _MARGIN = 0.08
 """The share of the card left for the driver's copy of the graphs, and for fragmentation."""
 _TRITON_LOGIT_BYTES = 12
-"""Three float32 copies of each logit: for penalties, for logprobs, and within their `logsumexp`."""
+"""The Triton sampler's bytes for each logit: float32 copies for penalties, logprobs and their `logsumexp`."""
 _TORCH_LOGIT_BYTES = 44
-"""The torch sampler also sorts them."""
+"""The torch sampler's bytes for each logit, which are more because it also sorts them."""
 _MOST_HELD = 0.1
 """The most of a card that `holding_room_for` takes from the caches."""
 _SEQUENCES_A_GIB = 4
 _MOST_RUNNING = 256
-"""Beyond it, the host's work for a step outlasts a pass."""
+"""The largest default `--max-running` on a GPU. Beyond it, the host's work for a step outlasts a pass."""
 
 
 def with_default_max_running(options: EngineOptions, device: torch.device) -> EngineOptions:
-    """Unless `max_running` is given, a larger card runs more sequences at once."""
+    """Sets `max_running` from the card's memory, unless it is given."""
     if device.type != "cuda" or "max_running" in options.model_fields_set:
         return options
     total = options.tensor_parallel * torch.cuda.get_device_properties(device).total_memory
@@ -37,7 +37,7 @@ def spare_device_bytes(
     largest_pass: Callable[[], object],
     largest_head: Callable[[], object],
 ) -> int:
-    """Runs a step's largest pass and output head to learn what they take. The head gives `logits` logits."""
+    """Returns the card's memory that is left for caches, after measuring the largest pass and output head."""
     # Graphs keep a pool of their own, beside the memory of a pass without one.
     working = 2 * _peak_bytes(device, largest_pass) + _peak_bytes(device, largest_head)
     sorts = options.sampler == "torch" or triton_obstacle(device)
@@ -48,7 +48,7 @@ def spare_device_bytes(
 
 @contextmanager
 def holding_room_for(work: Callable[[], object] | None, device: torch.device) -> Iterator[None]:
-    """Caches that are sized within it leave the card the memory that `work` takes."""
+    """Reserves the GPU memory that `work` takes, while caches are sized inside the block."""
     if work is None or device.type != "cuda":
         yield
         return
@@ -61,7 +61,7 @@ def holding_room_for(work: Callable[[], object] | None, device: torch.device) ->
 
 
 def _peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
-    """What `work` needs while it runs. The driver has that memory back afterwards."""
+    """Measures the peak GPU memory of `work`, and gives that memory back to the driver afterwards."""
     torch.cuda.reset_peak_memory_stats(device)
     try:
         work()

@@ -16,15 +16,18 @@ from formwork.engine.models.recurrence import RecurrentCache
 
 _CHUNK_TOKENS = 16
 _SHORT_TOKENS = 4
-"""A run of up to so many is scanned a token at a time."""
+"""The longest run that the recurrent kernels scan a token at a time, and not in chunks."""
 _SHORT_RUNS_AT_ONCE, _LONG_RUNS_AT_ONCE = 32, 4
-"""Enough to fill a card. A pass may have no run of one kind, and idle programs cost time too."""
+"""How many short and long runs the recurrent kernels scan at once: enough to fill a card, and no more."""
 _VALUES_AT_ONCE = 32
 _COLUMNS_AT_ONCE = 256
 
 
 class TritonRecurrence:
-    """A `Scan` for whichever pass was last loaded when the kernels run. At first that is all padding."""
+    """The recurrent layers' scan in Triton, for the pass that was last loaded.
+
+    At first that is all padding.
+    """
 
     def __init__(self, caches: Mapping[RecurrentLayer, RecurrentCache], spec: RecurrentSpec) -> None:
         self._caches, self._spec = caches, spec

@@ -37,7 +37,9 @@ LOGIT_ROWS = 512
 
 
 class TritonRunner:
-    """Under Triton's interpreter it also runs on the CPU, with the same buckets and buffers.
+    """The model runner for CUDA, which replays Triton kernels from graphs.
+
+    Under Triton's interpreter it also runs on the CPU.
 
     A pass runs without a graph where it holds an image's tokens, or a long prompt for the attention
     `library`, or the model has recurrent layers that are not fused.
@@ -123,7 +125,10 @@ class TritonRunner:
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
-        """See `parity.GraphRunner`."""
+        """Within the block, launches the graphs' kernels one by one, so that hooks run.
+
+        See `parity.GraphRunner`.
+        """
         graphs, self._graphs = self._graphs, {tokens: self._buffered_pass(tokens) for tokens in self._graphs}
         try:
             yield
@@ -134,7 +139,7 @@ class TritonRunner:
         return partial(_run, self._decoder, self._buffers, tokens, self._buffered_context(tokens))
 
     def _buffered_context(self, tokens: int) -> ForwardContext:
-        """Nothing in it may depend on the pass but through the buffers: a graph would freeze it."""
+        """Builds a forward context that reads only the fixed buffers, so that a graph can hold it."""
         return ForwardContext(
             attend=self._attention,
             convolve=partial(convolve, self._caches.convolution_inputs, self._buffers.window_slots[:tokens]),

@@ -21,12 +21,15 @@ class Run(NamedTuple):
     position: int
     start: int
     row: int
-    """Of the segment's first token."""
+    """The row of the segment's first token in the pass."""
     ring: int
     keep_from: int
     first_stop: int
     last_stop: int
-    """A stop is (tokens, slot). The last is the segment's end, with the slot -1, and the others are saves."""
+    """The index of the run's last stop.
+
+    A stop is (tokens, slot): a save, or with slot -1 the segment's end.
+    """
 
 
 _FIELDS = tl.constexpr(len(Run._fields))
@@ -203,7 +206,7 @@ def scan_chunks(
 
 @triton.jit
 def _convolved(rows, weight, bias, channels, real_channels, CHANNELS: tl.constexpr):
-    """Some channels of one token, from the `rows` of its window."""
+    """Convolves some channels of one token from the `rows` of its window, and applies SiLU."""
     total = tl.zeros(channels.shape, tl.float32)
     for tap in tl.static_range(len(rows)):
         inputs = tl.load(rows[tap] + channels, real_channels, 0.0).to(tl.float32)
@@ -246,7 +249,7 @@ def scan_tokens(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ):
-    """The same for short runs, a token at a time.
+    """Convolves and scans short runs of a recurrent layer, a token at a time.
 
     With no matrix products it needs few registers, so that many programs at once wait for their states.
     """

@@ -12,7 +12,7 @@ from formwork.grammar.protocols import Bitmask
 
 
 def staged(array: NDArray, device: torch.device) -> Tensor:
-    """Ready to be copied. Torch reuses pinned blocks, and holds each back until its copy is done."""
+    """Wraps an array as a tensor in pinned memory, for a copy to the GPU that the host needn't wait for."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -38,7 +38,7 @@ def download(tensor: Tensor) -> Callable[[], NDArray]:
 
 
 class MaskBuffer:
-    """Host memory to fill bitmasks in, and its way to the device. Nothing is built before first use."""
+    """Host memory in which bitmasks are filled, and their upload to the device. It is built on first use."""
 
     def __init__(self, device: torch.device, vocab_size: int) -> None:
         self._device = device
@@ -56,7 +56,10 @@ class MaskBuffer:
             return self._host[:count]
 
     def upload(self, bits: Bitmask) -> Tensor:
-        """`bits` must stay as it is until the step's result has been read."""
+        """Starts copying bitmasks to the device.
+
+        `bits` must not change until the step's result has been read.
+        """
         host = torch.from_numpy(np.ascontiguousarray(bits))
         if self._device.type != "cuda":
             return host

@@ -16,9 +16,10 @@ def refuse(config: PreTrainedConfig, reason: str) -> NoReturn:
 
 
 def max_context(config: PreTrainedConfig) -> int:
-    """The most tokens that are served. RoPE's frequencies never depend on the longest row within it.
+    """Returns the longest context that is served.
 
-    Dynamic RoPE would do that beyond `max_position_embeddings`, and LongRoPE beyond its original context.
+    Within it, RoPE's frequencies never depend on the longest row. Dynamic RoPE's would beyond
+    `max_position_embeddings`, and LongRoPE's beyond its original context.
     """
     if chosen := getattr(config, "served_context", None):
         return chosen

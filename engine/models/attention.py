@@ -17,16 +17,19 @@ from formwork.engine.protocols import Segment
 
 
 class _View(NamedTuple):
-    """What one segment sees in the layers of one window."""
+    """The cache slots that one segment attends to, in the layers of one window."""
 
     rows: slice
     slots: Tensor
     visible: Tensor
-    """Shape (rows, slots)."""
+    """Which of the slots each of the segment's tokens may see, of shape (rows, slots)."""
 
 
 class TorchAttention:
-    """An `Attend` for one pass. A cache has a row for each slot, with its keys and then its values."""
+    """One pass's paged attention in plain torch.
+
+    A cache has a row for each slot: its keys, then its values.
+    """
 
     def __init__(self, layers: StatefulLayers, caches: Sequence[Tensor], batch: Batch) -> None:
         self._caches = caches
@@ -64,7 +67,7 @@ def _parted(layer: AttentionLayer, entries: Tensor) -> list[Tensor]:
 
 
 def looks_ahead(segment: Segment) -> bool:
-    """Whether it holds tokens of an image that see later ones, in some layer."""
+    """Whether a segment holds tokens of an image that attend to later ones, in some layer."""
     return bool(segment.images and segment.images.bidirectional and segment.image_spans)
 
 

@@ -13,22 +13,25 @@ Indexes = NDArray[np.int32]
 
 
 class Batch(NamedTuple):
-    """A row is one token of the pass. Pool 0 is the main one, and the others are `RunnerInfo.windows`."""
+    """A pass's segments as flat arrays, with a row for each token.
+
+    Pool 0 is the main one, and then the windows'.
+    """
 
     segments: Sequence[Segment]
     block_size: int
     tokens: Indexes
     positions: Indexes
     rope_positions: Indexes
-    """Shape (3, rows). See `rope_positions`."""
+    """Each token's M-RoPE position, of shape (3, rows)."""
     row_segments: Indexes
     logit_rows: Indexes
     row_starts: Indexes
-    """Segment `s` has the rows from `row_starts[s]` up to `row_starts[s + 1]`."""
+    """Each segment's first row. Segment `s` has the rows from `row_starts[s]` up to `row_starts[s + 1]`."""
     tables: Indexes
     """Shape (blocks, pools): the block tables, one after another. A pool's shorter table ends in zeros."""
     table_starts: Indexes
-    """Segment `s` has the lines of `tables` from `table_starts[s]` up to `table_starts[s + 1]`."""
+    """Where each segment's lines start in `tables`, with one more entry for the end."""
 
     @property
     def adapters(self) -> Indexes:
@@ -53,7 +56,7 @@ class Batch(NamedTuple):
 
 class _Table(NamedTuple):
     lengths: tuple[int, ...]
-    """Of each pool's list, when `array` was made."""
+    """The length of each pool's list of blocks at the time when `array` was made."""
     array: Indexes
 
 
@@ -62,9 +65,9 @@ class BlockTables:
 
     def __init__(self) -> None:
         self._tables: dict[tuple[int, ...], _Table] = {}
-        """By the ids of a sequence's lists."""
+        """The last pass's block tables, by the ids of each sequence's lists of blocks."""
         self._segments: Sequence[Segment] = ()
-        """Holds the lists, so that no other can take the id of one."""
+        """The last pass's segments, kept so that no other list can take the id of one of theirs."""
 
     def update(self, segments: Sequence[Segment]) -> list[Indexes]:
         """Each segment's table, of shape (blocks, pools)."""

@@ -61,7 +61,7 @@ class Caches:
         }
 
     def context(self, batch: Batch) -> ForwardContext:
-        """A pass in plain torch."""
+        """Builds the forward context for running a batch in plain torch."""
         has_adapters = any(segment.adapter is not None for segment in batch.segments)
         return ForwardContext(
             attend=TorchAttention(self._layers, self.kv, batch),
@@ -80,7 +80,7 @@ class Caches:
         return batch.window_slots(self._layers.pool(window), window)
 
     def convolve(self, slots: Tensor, convolution: Convolution, inputs: Tensor) -> Tensor:
-        """Its shapes depend only on the number of rows, so a CUDA graph can hold it."""
+        """Stores a convolution's inputs and returns its outputs, in shapes that a graph can hold."""
         cache = self.convolution_inputs[convolution]
         cache[slots[:, -1]] = inputs
         return convolution(cache[slots].masked_fill(slots[:, :, None] < 0, 0)).to(inputs.dtype)

@@ -26,14 +26,14 @@ NOT_THE_FORWARD_PASS = re.compile(
     r"|image|video|mm|flash|fused|impl|implementation|cache|dtype|head_dim|intermediate_size"
     r"|initializer|nextn|kernels|bfloat16|bf16|fp16|perceiver|pixel)(_|$)"
 )
-"""The words of settings for training, for other inputs, for a choice of kernel, or of a tensor's size."""
+"""Matches config keys that don't affect the forward pass: for training, other inputs, kernels or sizes."""
 NOTES = re.compile(
     r"\w+_(token_ids?|token_index|version|path)|(unsloth|tokenizer|base_model|keys_to_ignore)\w*"
     r"|(model_)?name|organization|license|description|auto_map|custom_pipelines|transformers\.js_config"
     r"|is_\w+_config|task_specific_params|finetuning_task|num_logits_to_keep|output_past|padding_side"
     r"|pretraining_tp|[et]p_size|(model_max|max_seq|max_sequence|seq)_len(gth)?"
 )
-"""The keys in which tools leave notes."""
+"""Matches the config keys in which tools leave notes."""
 COMMON_IMPLIED = {
     "position_embedding_type": "rope",
     "max_window_layers": ANY_VALUE,
@@ -45,11 +45,14 @@ SPARE_ROPE_KEYS = {
     *("rope_type", "type", "rope_theta", "original_max_position_embeddings", "finetuned"),
     *("mrope_section", "mrope_interleaved"),
 }
-"""What every kind of RoPE reads, and what has no effect on text."""
+"""The RoPE keys that are never refused: those that every kind reads, and those with no effect on text."""
 
 
 def check_keys(checkpoint: Checkpoint, ignored: Collection[str] = ()) -> None:
-    """Of an unlisted family only RoPE is checked, since the leftovers in its configs are not known."""
+    """Refuses a config with a key that would be ignored.
+
+    For an unlisted family, only RoPE's keys are checked.
+    """
     config = checkpoint.outer_config.get_text_config()
     if not type(config).__module__.startswith("transformers.models."):
         return
@@ -93,7 +96,7 @@ def _unread_rope_keys(config: PreTrainedConfig) -> Iterator[tuple[str, Any]]:
 
 
 def _is_off(key: str, value: Any) -> bool:
-    """Whether the value is empty, a factor or a period of one, or a list of ordinary layers."""
+    """Whether a config value means "off": it is empty, a factor or period of one, or plain layers."""
     if key == "layer_types" and set(value) == {"full_attention"}:
         return True
     return not value or (value == 1 and key.endswith(("factor", "freq", "mod", "step")))

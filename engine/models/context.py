@@ -18,7 +18,7 @@ class ForwardContext:
     """Stores a convolution's inputs, of shape (tokens, channels), and gives its outputs."""
     recurrence: RecurrentPass | None = None
     scan: Scan | None = None
-    """What fused layers use in place of `recurrence`."""
+    """The scan that fused recurrent layers use in place of `recurrence`."""
     adapters: Tensor | None = None
     """Each token's adapter, or -1 for the base model."""
     images: ImageRows | None = None

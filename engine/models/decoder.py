@@ -33,7 +33,7 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class PagedDecoder:
-    """Takes a text-only causal LM over, and splits it into its body and its head."""
+    """A causal LM from transformers, adapted to the paged caches and split into body and head."""
 
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
@@ -42,7 +42,7 @@ class PagedDecoder:
         self.dtype: torch.dtype = model.dtype
         self.layers = StatefulLayers()
         self.fused: Callable[[Tensor, Tensor, ForwardContext], Tensor] | None = None
-        """If set, it runs in place of transformers' own body."""
+        """The fused layers. If set, they run in place of transformers' own body."""
         self.model = model
         body = model.get_decoder()
         self._body = body.forward

@@ -9,20 +9,20 @@ from transformers import PreTrainedModel
 from formwork.engine.models.architecture import refuse
 
 ROUNDED_BITS = {"int4": 5.0, "int8": 8.5, "fp8": 8.0}
-"""By `--quantize`, with the scales."""
+"""The bits that a weight takes with its scales, by the value of `--quantize`."""
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """How a runner holds weights."""
+    """How a runner stores weights, for estimating their memory."""
 
     plain_bits: int
     holds_embeddings: bool
-    """The CPU's runners leave them in their file."""
+    """Whether the runner keeps the embeddings in memory. The CPU's runners leave them in their file."""
     quantized_bits: Mapping[str, float] = field(default_factory=dict)
-    """By name, for the matrices that stay as the checkpoint has quantized them."""
+    """The bits for each weight, by name, of the matrices that stay as the checkpoint has quantized them."""
     can_round: bool = False
-    """Whether it takes `--quantize`."""
+    """Whether the runner supports `--quantize`."""
     quantize: str | None = None
 
     def weight_bytes(self, skeleton: PreTrainedModel) -> float:

@@ -12,17 +12,17 @@ from torch.nn.functional import pad
 from formwork.engine.models.layers import AttentionLayer
 
 FP8_CACHE = torch.uint8
-"""The type of such a cache's tensor."""
+"""The type of the tensor that holds a KV cache in FP8."""
 _FP8 = torch.float8_e4m3fn
 
 
 def slot_bytes(layer: AttentionLayer) -> int:
-    """A multiple of 16, the most that a card's thread loads at once."""
+    """Returns the bytes of one token's FP8 keys and values, padded to 16 for the card's loads."""
     return -(-sum(_sizes(layer)) // 16) * 16
 
 
 def encode(layer: AttentionLayer, key: Tensor, value: Tensor) -> Tensor:
-    """A slot for each token."""
+    """Quantizes keys and values to FP8, as one cache slot for each token."""
     codes, scales = [], []
     for states in key.float(), value.float():
         scales.append(states.abs().amax(2, keepdim=True).clamp(min=1e-20) / torch.finfo(_FP8).max)
@@ -32,7 +32,7 @@ def encode(layer: AttentionLayer, key: Tensor, value: Tensor) -> Tensor:
 
 
 def decode(layer: AttentionLayer, slots: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The keys and the values, each of shape (slots, KV heads, head size)."""
+    """Dequantizes FP8 cache slots to keys and values, each of shape (slots, KV heads, head size)."""
     sizes = _sizes(layer)
     parts = [part.unflatten(1, (layer.kv_heads, -1)) for part in slots[:, : sum(sizes)].split(sizes, 1)]
     return [

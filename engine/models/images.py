@@ -13,11 +13,11 @@ class ImageRows(NamedTuple):
     rows: Tensor
     embeddings: Tensor
     deepstack: list[Tensor]
-    """Number `i` is added to the rows after layer `i`."""
+    """Further image embeddings. Number `i` is added to the image's rows after layer `i`."""
     rope_positions: Tensor
-    """Shape (3, tokens), for the whole pass."""
+    """The M-RoPE positions of all the pass's tokens, of shape (3, tokens)."""
     rope_axes: tuple[int, ...]
-    """Empty where the model has no M-RoPE."""
+    """The M-RoPE axis of each of RoPE's frequencies. Empty if the model has no M-RoPE."""
 
 
 def image_rows(batch: Batch, device: torch.device, dtype: torch.dtype) -> ImageRows | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 @dataclass(frozen=True)
 class AttentionLayer:
     cache: int
-    """Which KV cache it reads."""
+    """The index of the KV cache that the attention layer reads."""
     heads: int
     kv_heads: int
     key_dim: int
@@ -22,7 +22,7 @@ class AttentionLayer:
     sinks: Tensor | None
     """For each head, a score that joins the softmax and has no value."""
     stores_kv: bool = True
-    """False where it shares an earlier layer's keys and values."""
+    """Whether the layer stores keys and values. False if it shares an earlier layer's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Convolution:
     """A causal convolution with one short filter for each channel."""
 
     weight: Tensor
-    """Shape (window, channels), the earliest position first."""
+    """The convolution's filters, of shape (window, channels), the earliest position first."""
     bias: Tensor | None
 
     @classmethod
@@ -46,7 +46,7 @@ class Convolution:
         return self.weight.shape[1]
 
     def __call__(self, windows: Tensor) -> Tensor:
-        """From (tokens, window, channels) to (tokens, channels), in fp32."""
+        """Convolves windows of shape (tokens, window, channels) to (tokens, channels), in fp32."""
         output = (windows.float() * self.weight).sum(1)
         return output if self.bias is None else output + self.bias
 
@@ -73,7 +73,7 @@ class ScanRule:
 
     layer: RecurrentLayer
     delta: bool
-    """The gated delta rule, or else Mamba2's."""
+    """Whether the recurrence is the gated delta rule. Otherwise it is Mamba2's."""
     key_heads: int
     starts: tuple[int, int, int]
     """The first channel of the queries, of the keys and of the values."""
@@ -88,7 +88,7 @@ class ScanRule:
 class StatefulLayers:
     attention: list[AttentionLayer] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
-    """Those that are not part of a recurrent layer. Their inputs are paged like KV."""
+    """The convolutions that are not part of a recurrent layer. Their inputs are paged like KV."""
     recurrent: list[RecurrentLayer] = field(default_factory=list)
 
     @property
@@ -99,7 +99,7 @@ class StatefulLayers:
 
     @property
     def convolution_window(self) -> int:
-        """A model's convolutions all have the same. It is 0 where there are none."""
+        """Returns the window length that all of a model's convolutions share, or 0 if it has none."""
         return self.convolutions[0].window if self.convolutions else 0
 
     def pool(self, window: int | None) -> int:
@@ -110,4 +110,4 @@ Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
 """Stores a layer's keys and values, and attends. Every tensor is (tokens, heads, dim)."""
 
 Scan = Callable[[ScanRule, Tensor], Tensor]
-"""From (tokens, channels and gates) to (tokens, heads times value_dim) in fp32, by the segments' plans."""
+"""A recurrent layer's scan, from (tokens, channels and gates) to (tokens, heads times value_dim) in fp32."""

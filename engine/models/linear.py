@@ -14,7 +14,7 @@ from formwork.engine.weights.skeleton import holds_experts
 from formwork.engine.weights.streaming import StreamedWeight
 
 PART_WEIGHTS = 1 << 25
-"""A larger matrix is packed in parts, since each is first converted to fp32."""
+"""The most weights that are packed at once. A larger matrix goes in parts, each first converted to fp32."""
 TYPICAL_ROWS = 16
 
 Product = Callable[[Tensor], Tensor]
@@ -22,13 +22,13 @@ Pack = Callable[[Tensor], Product]
 
 
 def _pack_half(weight: Tensor) -> Product:
-    """FBGEMM: fp16 weights, fp32 activations."""
+    """Packs a matrix for FBGEMM, with fp16 weights and fp32 activations."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
     return lambda states: torch.ops.quantized.linear_dynamic_fp16(states, packed)
 
 
 def _pack_float(weight: Tensor) -> Product:
-    """oneDNN: fp32 throughout."""
+    """Packs a matrix for oneDNN, in fp32 throughout."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
     return lambda states: torch.ops.mkldnn._linear_pointwise(states, packed, None, "none", [], "")
 
@@ -54,7 +54,7 @@ class _PackedLinear(nn.Module):
 
 
 class _PackedExperts(nn.Module):
-    """Stands in for any module that transformers' `use_experts_implementation` has marked."""
+    """Packed experts for the CPU, in place of transformers' module of experts."""
 
     def __init__(self, module: Any, pack: Pack) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class _MappedTable(StreamedWeight):
 
 @torch.no_grad()
 def pack_matrices(model: nn.Module, half: bool) -> str:
-    """Takes a `streamed_model`, which goes on computing in fp32. Returns the precision of its matrices."""
+    """Packs the matrices of a `streamed_model`, which still computes in fp32. Returns their precision."""
     half = half and "fbgemm" in torch.backends.quantized.supported_engines
     pack = _pack_half if half else _pack_float if torch.backends.mkldnn.is_available() else _copy_float
     module: Any

@@ -15,9 +15,10 @@ from formwork.engine.weights.lora import Adapter
 
 @dataclass(frozen=True, eq=False)
 class LowRankUpdate:
-    """A forward hook. All adapters' matrices are joined, and a token keeps only its own adapter's ranks.
+    """The forward hook that adds LoRA's update.
 
-    So no shape depends on which adapters a pass holds, and a CUDA graph can hold it.
+    All adapters' matrices are joined, and a token keeps only its own adapter's ranks. So no shape depends on
+    which adapters a pass holds, and a CUDA graph can hold it.
     """
 
     down: Tensor

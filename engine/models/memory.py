@@ -13,14 +13,14 @@ from formwork.engine.options import EngineOptions
 
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 HOST_SHARE = 0.25
-"""The host's memory is shared with other programs, other replicas among them."""
+"""The share of the host's free memory that caches may take, since other programs and replicas need some."""
 
 SizeCaches = Callable[[CacheCosts, EngineOptions, int, int, int], CacheSizes]
-"""Like `host_cache_sizes`."""
+"""A function that sizes a runner's caches, such as `host_cache_sizes`."""
 
 
 def free_host_bytes() -> int:
-    """Within the machine's memory, and the container's."""
+    """Returns the free memory of the host, within the container's limit if there is one."""
     free = psutil.virtual_memory().available
     for path in CGROUP_LIMITS:
         if path.exists() and (limit := path.read_text().strip()).isdigit():
@@ -29,7 +29,7 @@ def free_host_bytes() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of a few megabytes, such as matrices, until it is asked to return them."""
+    """Asks glibc to return freed memory to the system. It would keep blocks of a few megabytes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -16,9 +16,12 @@ from formwork.engine.protocols import Runner, RunnerInfo, Segment
 
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
-"""Well above the rounding noise of each type, as a share of the logits' spread."""
+"""The start-up check's tolerance for each type, as a share of the logits' spread.
+
+It is well above rounding.
+"""
 FP8_KV_TOLERANCE = 0.3
-"""Under `--kv-cache-dtype fp8`, whose rounding comes on top: 0.04 for SmolLM2-135M."""
+"""The start-up check's tolerance under `--kv-cache-dtype fp8`, whose rounding adds 0.04 for SmolLM2-135M."""
 
 
 @runtime_checkable
@@ -26,7 +29,7 @@ class GraphRunner(Protocol):
     """A runner that replays its passes from CUDA graphs, in which no hook runs."""
 
     def uncaptured(self) -> AbstractContextManager[None]:
-        """Makes it launch the same kernels, on the same sizes, one by one."""
+        """Within the block, the runner launches its graphs' kernels one by one, on the same sizes."""
 
 
 class Reference:
@@ -80,7 +83,7 @@ class Reference:
         return float(_spreads(logits - expected).norm() / _spreads(expected).norm())
 
     def _passes(self, info: RunnerInfo) -> Iterator[list[Segment]]:
-        """The tokens in chunks, each behind an unrelated sequence.
+        """Yields the check's passes: its tokens in chunks, each behind an unrelated sequence.
 
         So a model comes out wrong if it carries state outside the runner's caches, or ignores positions.
         """

@@ -26,7 +26,7 @@ _LAST = -1
 
 
 class RecurrentCache:
-    """One layer's slots and rings."""
+    """The state slots and input rings of one recurrent layer."""
 
     def __init__(
         self, layer: RecurrentLayer, spec: RecurrentSpec, dtype: torch.dtype, device: torch.device
@@ -36,7 +36,7 @@ class RecurrentCache:
         slots = spec.slot_count + 1
         self.states = empty(slots, layer.heads, layer.key_dim, layer.value_dim, dtype=torch.float32)
         self.tails = empty(slots, window - 1, channels)
-        """The convolution's last inputs."""
+        """The last inputs of the layer's convolution, for each slot."""
         self.rings = empty(spec.ring_count * spec.ring_tokens, channels + layer.gates)
         self.states[_LAST] = self.tails[_LAST] = 0
 
@@ -49,18 +49,24 @@ class _Run(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """One chunk each of some runs."""
+    """One step of a batched scan: a chunk from each of several runs."""
 
     runs: Tensor
     rows: Tensor
-    """Shape (runs, tokens), padded. There may be no tokens, where a source is only copied."""
+    """The chunks' rows, of shape (runs, tokens), padded.
+
+    There may be no tokens, where a state is only copied.
+    """
     saved: Tensor
-    """Indexes into `runs`, for each of `slots`."""
+    """For each of `slots`, the index in `runs` of the run whose state is saved there."""
     slots: Tensor
 
 
 class RecurrentPass:
-    """A layer calls `convolve`, and then `scan`. The indexes are made once, for all layers."""
+    """One pass through the recurrent layers, with indexes that all share.
+
+    Each calls `convolve`, then `scan`.
+    """
 
     def __init__(
         self, caches: Mapping[RecurrentLayer, RecurrentCache], ring_tokens: int, batch: Batch

@@ -25,7 +25,7 @@ class Pin:
     """
 
     experts: Tensor
-    """In int32. The pass overwrites them with the runner's own choice."""
+    """The pinned experts, in int32. The pass overwrites them with the runner's own choice."""
     weights: Tensor
 
 
@@ -46,7 +46,10 @@ class Routing:
     experts: Tensor
     weights: Tensor
     scores: Tensor | None
-    """Those of all experts, of which the router took the highest. None if it chose in some other way."""
+    """The router's scores of all experts, of which it took the highest.
+
+    None if it chose in some other way.
+    """
 
     def pin(self, tokens: list[int]) -> Pin:
         return Pin(self.experts[tokens].int(), self.weights[tokens].float())
@@ -79,7 +82,7 @@ def recorded(model: nn.Module) -> Iterator[list[Routing]]:
 
 @contextmanager
 def pinned_by_hooks(model: nn.Module, layers: Sequence[Routing], pins: Sequence[Pin]) -> Iterator[None]:
-    """As `PinningRunner.pinned`, for a runner that calls the model's modules of experts."""
+    """Pins the routing with hooks, for a runner that calls transformers' modules of experts."""
     remaining = iter(pins)
 
     def reroute(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

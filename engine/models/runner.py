@@ -24,7 +24,10 @@ class GenericRunner:
         precision: str | None = None,
         size_caches: SizeCaches = host_cache_sizes,
     ) -> None:
-        """`precision` names the weights' type, where that is not the type of the activations."""
+        """Builds the generic runner.
+
+        `precision` names the weights' type, if it is not that of the activations.
+        """
         step_tokens = options.step_tokens or STEP_TOKENS
         precision = precision or str(decoder.dtype).removeprefix("torch.")
         costs = cache_costs(decoder.layers, decoder.dtype, options.fp8_kv)

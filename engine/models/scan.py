@@ -15,13 +15,16 @@ from torch import Tensor
 
 
 class ScanInputs(NamedTuple):
-    """In fp32, each of shape (..., heads, dim). A token that is all zeros leaves the state as it is."""
+    """The inputs of a recurrent scan in fp32, each (..., heads, dim).
+
+    A token of zeros leaves the state alone.
+    """
 
     query: Tensor
     key: Tensor
     value: Tensor
     log_decay: Tensor
-    """Its last dimension is 1, like `beta`'s."""
+    """The log of the state's decay at each token. Its last dimension is 1, like `beta`'s."""
     beta: Tensor | None = None
 
 

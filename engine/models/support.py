@@ -19,7 +19,7 @@ OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForMult
 
 
 def check_supported(checkpoint: Checkpoint, ignored_keys: Collection[str] = ()) -> PreTrainedModel:
-    """Returns the model without its weights."""
+    """Refuses a model that can't be served, and otherwise returns it without its weights."""
     config = checkpoint.config
     _check_kind(config, checkpoint.outer_config.architectures or [])
     with refusing(checkpoint.name):

@@ -1,1 +1,1 @@
-"""From settled tokens to text and events."""
+"""Turns a sequence's settled tokens into text and events."""

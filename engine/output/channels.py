@@ -16,7 +16,10 @@ class Channels:
     def __init__(
         self, request: Request, choice: int, vocabulary: Vocabulary, may_end: Callable[[bytes], bool]
     ) -> None:
-        """`may_end` says whether a stop string may end the reply after the content that it is given."""
+        """Sets up a choice's channels.
+
+        `may_end` says whether a stop string may end the reply after some content.
+        """
         thinking = request.thinking
         self._vocabulary = vocabulary
         self._special_tokens = vocabulary.special_tokens
@@ -36,9 +39,9 @@ class Channels:
         return self._content.stop_string
 
     def add(self, token: Token, thinking: bool) -> bool:
-        """Returns whether a stop string has ended the content.
+        """Adds a token to the reasoning if `thinking`, or else the content.
 
-        `token.piece` is the vocabulary's. `thinking` says whether it comes before the answer's start.
+        Returns whether a stop string ended it.
         """
         is_special = token.id in self._special_tokens
         if is_special and token.id in self._vocabulary.stop_tokens:
@@ -50,7 +53,7 @@ class Channels:
         return self._content.stop_string is not None
 
     def take(self, last: bool = False) -> list[Delta]:
-        """What can be sent now, or with `last` all that is left."""
+        """Returns the deltas that can be sent now, or with `last` all that are left."""
         deltas = []
         for channel in self._reasoning, self._content:
             if channel.held and (delta := channel.take(last)):

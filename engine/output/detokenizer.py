@@ -20,14 +20,14 @@ class IncrementalDetokenizer:
         self, choice: int, channel: Channel, stops: Iterable[str], may_end: Callable[[bytes], bool]
     ) -> None:
         self.stop_string: str | None = None
-        """The one that has ended the text."""
+        """The stop string that ended the text, if one did."""
         self._choice = choice
         self._channel = channel
         self._stops = [stop.encode() for stop in stops]
         self._may_end = may_end
         self._bytes = bytearray()
         self.held: list[Token] = []
-        """The tokens that have not been taken."""
+        """The tokens that have not been sent yet."""
         self._released = 0
         self._unfinished_character = b""
         self._failures = 0
@@ -37,7 +37,7 @@ class IncrementalDetokenizer:
         return self.stop_string is not None
 
     def add(self, token: Token) -> bytes:
-        """If the token completes a stop string, returns what it holds after that."""
+        """Adds a token to the text. If it completes a stop string, returns its bytes after that string."""
         self.held.append(token)
         if not self._stops:
             return b""

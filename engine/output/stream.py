@@ -27,7 +27,7 @@ class Stream:
         return self._events()
 
     def divert(self, sink: Callable[[Event | Exception], None]) -> None:
-        """Be the consumer without a task: `sink` gets each item as it comes. The caller closes the stream."""
+        """Sends the stream's events to `sink` as they come, with no task. The caller closes the stream."""
         self._claim()
         self._sink = sink
         while self._items:
@@ -43,7 +43,7 @@ class Stream:
             self._wake()
 
     def close(self) -> None:
-        """Drop whatever of the request still runs."""
+        """Closes the stream, and cancels whatever of its request still runs."""
         if not self.closed:
             self.closed = True
             self._wake()

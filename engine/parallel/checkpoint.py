@@ -49,7 +49,7 @@ class ShardedCheckpoint(LazyCheckpoint):
 
     @cached_property
     def summed_modules(self) -> list[str]:
-        """Those that read a part of their inputs, so that the ranks' outputs add up to the whole one."""
+        """Returns the modules whose inputs are split across ranks, so that their outputs must be summed."""
         weights = [name for name in self.shapes if self._is_projection(name) and self._cuts_inputs(name)]
         return [name.rpartition(".")[0] for name in weights]
 
@@ -94,11 +94,14 @@ class ShardedCheckpoint(LazyCheckpoint):
 
     @cached_property
     def _joined_starts(self) -> list[dict[str, list[int]]]:
-        """Those of the whole model, and those of this rank's."""
+        """Returns where the projections start in joined weights: for the whole model, and for this rank's."""
         return [joined_starts(model) for model in (build_skeleton(self.whole.config), self._skeleton)]
 
     def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The whole shape and this rank's, as `matrix` gives them: for experts, those of one."""
+        """Returns a weight's shape in the whole model and on this rank.
+
+        For experts, it is the shape of one.
+        """
         whole, own = self.whole.shapes[name], self.shapes[name]
         if len(own) == 3 and self._is_projection(name):
             return (whole[:0:-1], own[:0:-1]) if self._is_transposed(name) else (whole[1:], own[1:])
@@ -109,6 +112,6 @@ class ShardedCheckpoint(LazyCheckpoint):
         return whole[1:] != own[1:]
 
     def _is_projection(self, name: str) -> bool:
-        """Whether it is the matrix of a projection, or those of a stack of experts."""
+        """Whether a parameter is the matrix of a projection, or those of a stack of experts."""
         module, axes = self._skeleton.get_submodule(name.rpartition(".")[0]), len(self.shapes[name])
         return (axes == 2 and isinstance(module, nn.Linear)) or (axes == 3 and holds_experts(module))

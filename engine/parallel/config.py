@@ -18,7 +18,7 @@ VOCABULARIES = ("vocab_size", "vocab_size_per_layer_input")
 
 
 def shard_config(whole: PreTrainedConfig, ranks: int) -> PreTrainedConfig:
-    """Raises `ModelRefused` where the model can't be cut into so many equal parts."""
+    """Builds the config of one rank's narrower model. Raises `ModelRefused` if the sizes don't divide."""
     if (own_sizes := family_of(whole.model_type).tensor_parallel) is None:
         refuse(whole, "--tensor-parallel does not support this architecture")
     config = deepcopy(whole)

@@ -30,7 +30,10 @@ class Rank:
     count: int
 
     def part(self, whole: int, own: int) -> slice:
-        """Its `own` rows of `whole`. Ranks may hold the same KV head, and the last vocabularies overlap."""
+        """Returns this rank's `own` rows of `whole`.
+
+        Ranks may share a KV head, and the last vocabularies overlap.
+        """
         if whole % own:
             start = min(self.number * own, whole - own)
         else:
@@ -68,7 +71,10 @@ def take_rows(matrix: Matrix, runs: Sequence[slice]) -> Matrix:
 
 
 def take_columns(matrix: Matrix, run: slice) -> Matrix:
-    """Dequantizes only where the cut falls inside ggml's blocks, or the groups are in activation order."""
+    """Takes some columns of a matrix.
+
+    It dequantizes only if the cut splits a block, or groups are reordered.
+    """
     if isinstance(matrix, Tensor):
         return matrix[:, run].contiguous()
     if isinstance(matrix, ConcatenatedMatrix):

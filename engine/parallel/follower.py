@@ -20,7 +20,10 @@ from formwork.engine.protocols import OverlapRunner, Runner, Segment
 
 
 class Assignment(NamedTuple):
-    """The first message. The answers are None before it joins the group, and then its `RunnerInfo`."""
+    """The first message to a follower rank.
+
+    It answers None before it joins the group, then its `RunnerInfo`.
+    """
 
     rendezvous: str
     """The file in which the ranks find each other."""
@@ -31,13 +34,13 @@ class Assignment(NamedTuple):
 
 class Call(NamedTuple):
     segments: list[Segment] | None
-    """Those of a pass. None asks for logits."""
+    """The segments of the pass that a follower is to run. None asks it for logits."""
     tensor: tuple[torch.Size, torch.dtype] | None
     """What rank 0 broadcasts next: the hidden states for logits, or the samples that a pass goes on from."""
 
 
 class Failure(NamedTuple):
-    """A follower's last message."""
+    """The message with which a follower rank reports the error that ends it."""
 
     reason: str
     refused: bool
@@ -80,7 +83,7 @@ def _follow(leader: Connection) -> NoReturn:
 
 
 def _exit_with_leader() -> None:
-    """The main thread may be loading, or waiting for its card, when the other end closes."""
+    """Exits a follower's process when rank 0 has gone, whatever its main thread is waiting for."""
     hangup = select.poll()
     hangup.register(0, select.POLLHUP)
     hangup.poll()

@@ -17,7 +17,7 @@ from formwork.engine.parallel.follower import Assignment, Failure
 from formwork.grammar.interpreter import start_process
 
 NOTICE_SECONDS = 2
-"""A collective may fail a moment before the process that caused it is seen to have ended."""
+"""How long to wait, after a collective fails, for the process that caused it to be seen to have ended."""
 
 
 class RankFailed(Exception):
@@ -39,7 +39,10 @@ class Followers:
             threading.Thread(target=self._watch, args=watched, name="formwork-rank", daemon=True).start()
 
     def on_failure(self, listener: Callable[[str], None]) -> None:
-        """Listeners are called from another thread, the latest first."""
+        """Registers a listener for a rank's failure.
+
+        Listeners are called from another thread, the latest first.
+        """
         with self._lock:
             self._listeners.append(listener)
         if self._failure:
@@ -51,7 +54,7 @@ class Followers:
             pipe.send_bytes(data)
 
     def answers(self) -> list[Any]:
-        """The next of each follower, in no order."""
+        """Waits for the next answer of each follower rank, and returns them in no order."""
         answers: list[Any] = []
         while len(answers) < len(self._processes):
             answers.append(self._answers.get())

@@ -13,7 +13,10 @@ from torch._C._distributed_c10d import AllgatherOptions
 from formwork.engine.parallel.cuts import Rank
 
 TIMEOUT = timedelta(minutes=30)
-"""One rank may load far longer than another. A dead one is noticed at once, by its process."""
+"""The timeout of collectives.
+
+It is long, as one rank may load slowly; a dead one is noticed by its process.
+"""
 
 
 class Group:
@@ -23,7 +26,7 @@ class Group:
     """
 
     def __init__(self, store: dist.Store, rank: Rank, device: torch.device) -> None:
-        """Waits for all ranks."""
+        """Joins the process group, and waits for all ranks to do so."""
         self.rank, self.device = rank, device
         self._aborting: threading.Thread | None = None
         self._backend = (_nccl if device.type == "cuda" else _gloo)(store, rank)
@@ -59,7 +62,10 @@ class Group:
             self._aborting = aborting
 
     def close(self) -> None:
-        """Every graph that holds one of its collectives must have been destroyed."""
+        """Shuts the process group down.
+
+        Every graph that holds one of its collectives must be destroyed first.
+        """
         if self._aborting:
             self._aborting.join()
         elif self.device.type == "cuda":

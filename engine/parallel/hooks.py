@@ -13,7 +13,7 @@ from formwork.engine.parallel.group import Group
 
 
 def join_ranks(shard: ShardedCheckpoint, group: Group, model: PreTrainedModel) -> ExitStack:
-    """Closing the result takes the hooks off. Adapters must be attached first, to be part of the sums."""
+    """Hooks a rank's model to the others', and returns the hooks to close. Attach adapters first."""
     hooks = ExitStack()
     for name in shard.summed_modules:
         hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(_sum, group)))

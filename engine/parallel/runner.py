@@ -1,4 +1,4 @@
-"""The runner of rank 0, which has every other rank do as it does."""
+"""The runner of tensor-parallel rank 0, which has the other ranks repeat each call."""
 
 import re
 import weakref
@@ -30,7 +30,7 @@ class _HoldsGraphs(Protocol):
 
 
 def rank_devices(first: torch.device, count: int) -> list[torch.device]:
-    """Consecutive cards, from `first` on."""
+    """Returns a device for each rank: consecutive cards, from `first` on."""
     if first.type == "cpu":
         return [first] * count
     start, cards = first.index or 0, torch.cuda.device_count()
@@ -43,7 +43,10 @@ def rank_devices(first: torch.device, count: int) -> list[torch.device]:
 
 
 def start_ranks(devices: Sequence[torch.device], build_own: Build, build_other: Build) -> "ParallelRunner":
-    """`build_other` is pickled. Both must run the same passes, in the same order."""
+    """Starts all tensor-parallel ranks.
+
+    `build_other` is pickled, and must run the same passes as `build_own`.
+    """
     ranks = [Rank(number, len(devices)) for number in range(len(devices))]
     with TemporaryDirectory(prefix="formwork-ranks-") as folder:
         rendezvous = str(Path(folder, "store"))
@@ -94,7 +97,7 @@ class ParallelRunner:
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """A rank that leaves a pass midway is out of step for good, so not even `MemoryError` is retried."""
+        """Fails all ranks if the block raises. One that leaves a pass midway is out of step for good."""
         try:
             yield
         except Exception as error:
@@ -120,13 +123,13 @@ def _close(followers: Followers, own: Runner, group: Group) -> None:
 
 
 def _check_alike(infos: Sequence[RunnerInfo]) -> None:
-    """A graph pads its pass, so a rank that lacked one would sum tensors of another size than the rest."""
+    """Refuses ranks that run differently. One without a CUDA graph would sum tensors of another size."""
     if len(ways := sorted({re.sub(r"cuda:\d+", "its card", info.description) for info in infos})) > 1:
         raise ModelRefused(f"Tensor-parallel ranks must run alike, but one has {ways[0]}, and one {ways[1]}.")
 
 
 def _common_info(infos: Sequence[RunnerInfo]) -> RunnerInfo:
-    """Each rank sized its caches from its own free memory. The scheduler gets what all of them have."""
+    """Returns the cache sizes that all ranks have, since each sized its own from its free memory."""
     own = infos[0]
     recurrent = own.recurrent and replace(
         own.recurrent,
@@ -144,7 +147,7 @@ def _common_info(infos: Sequence[RunnerInfo]) -> RunnerInfo:
 
 
 def _for_followers(segment: Segment) -> Segment:
-    """With only the images that lie in it, and those on the host."""
+    """Copies a segment for the follower ranks, with only the images that lie in it, moved to the host."""
     if segment.images is None:
         return segment
     spans = tuple(

@@ -1,4 +1,4 @@
-"""Starts the engine's process, and stands for its engine."""
+"""Starts the engine's process, and gives the server a client for it."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class EngineClient:
-    """An `EngineFront`. Making one blocks until the model is loaded."""
+    """An `EngineFront` for an engine in another process. Making one blocks until the model is loaded."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class EngineClient:
         self.vision = self if loaded.takes_images else None
         self.pid = self._process.pid
         self.compiler = Compiler(self.vocabulary)
-        """Checks texts here, where that takes no time from the engine's steps."""
+        """A compiler in the server's process, so that grammar checks take no time from the engine's steps."""
         self._status = messages.Status(None, Totals(), Load(0, 0, 0.0), CompilerStats())
         self._heard = time.monotonic()
         self._refusal: str | None = "The engine has not started."
@@ -142,7 +142,10 @@ class EngineClient:
             raise Unavailable(obstacle)
 
     async def _call(self, number: int, work: messages.Submit | messages.Encode | messages.Drain) -> Any:
-        """A call that fails or is cancelled is closed."""
+        """Sends a call to the engine's process and awaits its reply.
+
+        A call that fails or is cancelled is closed.
+        """
         self._replies[number] = future = asyncio.get_running_loop().create_future()
         try:
             self._channel.send(messages.Call(number, work))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from formwork.engine.engine import Engine
 
 Loader = Callable[[EngineOptions, Callable[[str], None]], "Engine"]
-"""Like `load_engine`. It is sent by its name, so it must be a function of a module."""
+"""A function that loads an engine, such as `load_engine`. It is sent by name, so it must be module-level."""
 
 
 class Start(NamedTuple):
@@ -50,7 +50,7 @@ class Loaded(NamedTuple):
 
 
 class Status(NamedTuple):
-    """Sent with every batch of events, and at intervals."""
+    """The engine's state, which its process sends with every batch of events and at intervals."""
 
     obstacle: str | None
     totals: Totals
@@ -63,7 +63,10 @@ class Submit(NamedTuple):
 
 
 class Encode(NamedTuple):
-    """Its reply is the expanded prompt. The images stay in the process for as long as the call is open."""
+    """A call to encode a prompt's images.
+
+    Its reply is the expanded prompt, and they are held until it closes.
+    """
 
     prompt: list[int]
     images: Sequence[ImageSource]
@@ -85,7 +88,7 @@ class Close(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HeldImages(PromptImages):
-    """Stands for the images of an `Encode` call."""
+    """A reference to the images that the engine's process holds for an `Encode` call."""
 
     number: int = -1
 
@@ -121,13 +124,13 @@ PackedItem = tuple[Any, ...] | Finish | Failure
 
 
 class Items(NamedTuple):
-    """What streams have gained, in order, each by the number of its `Submit` call."""
+    """A message with new stream events, in order, each by the number of its `Submit` call."""
 
     items: list[tuple[int, PackedItem]]
 
 
 def pack_item(item: Event | Exception) -> PackedItem:
-    """Tuples are pickled several times as fast as objects, and there is a delta for nearly every token."""
+    """Packs a stream event as a tuple, which is pickled several times as fast as an object."""
     if isinstance(item, Delta):
         tokens = [
             (each.id, each.origin, each.piece, each.logprobs, each.belief, each.replaced)

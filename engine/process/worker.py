@@ -28,7 +28,7 @@ STATUS_SECONDS = 0.25
 EXIT_SECONDS = 5
 """How long the process may outlive its client."""
 COLLECTOR_THRESHOLD = 50_000
-"""Above what a step of a large batch allocates and soon frees, which Python's default of 700 would scan."""
+"""The garbage collector's threshold in the engine's process, above what one large step allocates."""
 
 
 def main(descriptor: int) -> None:
@@ -82,7 +82,7 @@ def _exit_with_client(loaded: threading.Event) -> None:
 
 
 class _LogForwarder(logging.Handler):
-    """The client's process decides where logs go, and in what format."""
+    """Forwards the engine process's log records to its client, which formats and writes them."""
 
     def __init__(self, send: Callable[[object], Any]) -> None:
         super().__init__()
@@ -147,7 +147,10 @@ class _Worker:
             stream.close()
 
     def _post(self, number: int, item: Event | Exception) -> None:
-        """A step's events travel together, as soon as the step lets go of the loop."""
+        """Queues an event for the client.
+
+        A step's events travel together, as soon as the step frees the loop.
+        """
         if not self._items:
             asyncio.get_running_loop().call_soon(self._flush)
         self._items.append((number, messages.pack_item(item)))

@@ -32,7 +32,7 @@ def adjust(logits: Tensor, rows: Sequence[SampleRow]) -> Tensor:
 
 
 def _edits(index: int, row: SampleRow) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """A column for each token: (row index, token) and (bias, repetition, penalty). A ban is infinite."""
+    """Lists a row's logit edits, as columns of (row index, token) and of (bias, repetition, penalty)."""
     sampling = row.sampling
     repeats = sampling.repetition_penalty != 1
     biased, prompt, output, banned = (

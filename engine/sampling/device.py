@@ -23,7 +23,7 @@ _LARGEST_UNIFORM = 1 - 2**-24
 
 
 class Settings(NamedTuple):
-    """The columns of a batch's float32 settings. It holds token ids exactly, up to 2**24."""
+    """The columns of a batch's sampling settings, in float32, which holds token ids exactly up to 2**24."""
 
     mask_row: float
     scale: float

@@ -1,7 +1,7 @@
 """The sampler for logits on the CPU.
 
-It takes one row at a time through numpy views of the tensor: a row stays in the cache, pays only
-for its own settings, and wakes none of torch's threads.
+It takes one row at a time through numpy views of the tensor: a row stays in the cache, pays only for its own
+settings, and wakes none of torch's threads.
 """
 
 import math
@@ -80,7 +80,10 @@ class HostSampler:
         return Sample(token, Logprobs(chosen, top, min(float(peak) + log_total - log_all, 0.0), blocked))
 
     def _unmasked(self, logits: Floats) -> tuple[int, float, float] | None:
-        """The best token, its logit and the log of all weights. A blocked NaN must not fail the row."""
+        """Returns a row's best token, its logit and its log-sum-exp before the mask.
+
+        None if they are not finite.
+        """
         best = int(logits.argmax())
         if not math.isfinite(peak := float(logits[best])):
             return None

@@ -34,7 +34,10 @@ def _locate(logits, stride, settings):
 
 @triton.jit
 def _load_chunk(logits, bits, mask_row, chunk, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """Shape (words, 32). A blocked token is -inf, and a legal NaN is +inf, which a maximum can't lose."""
+    """Loads a chunk of masked logits, as (words, 32).
+
+    A masked token is -inf, and a legal NaN becomes +inf.
+    """
     words = chunk * (CHUNK // 32) + tl.arange(0, CHUNK // 32)[:, None]
     lanes = tl.arange(0, 32)[None, :]
     tokens = words * 32 + lanes

@@ -25,6 +25,6 @@ def legal_ids(mask: Bitmask, vocab_size: int) -> NDArray[np.intp]:
 
 
 def failure(row: SampleRow, mask: Bitmask | None, vocab_size: int) -> Sample:
-    """Why a row's best logit is not finite."""
+    """Returns the failed sample for a row whose best logit is not finite: no legal token, or bad logits."""
     legal = np.arange(vocab_size) if mask is None else legal_ids(mask, vocab_size)
     return Sample(NO_LEGAL_TOKEN if np.isin(legal, row.banned).all() else BAD_LOGITS)

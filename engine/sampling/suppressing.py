@@ -11,13 +11,13 @@ from formwork.engine.protocols import Masks, Sample, Sampler, SampleRow
 from formwork.grammar.protocols import Bitmask
 
 SUPPRESSED_LOGIT = -10_000.0
-"""Finite, so that a constraint which allows nothing else is still met."""
+"""The logit of a suppressed token. It is finite, so that a constraint which allows nothing else is met."""
 
 
 class SuppressingSampler:
-    """A sampler that never picks the tokens of `suppress_tokens`.
+    """Wraps a sampler so that it never picks the tokens of `suppress_tokens`.
 
-    A `Sampler`. It writes to all rows at once, where `SampleRow.banned` costs the host time for each.
+    It writes to all rows at once, where `SampleRow.banned` costs the host time for each.
     """
 
     def __init__(self, sampler: Sampler, tokens: Sequence[int], device: torch.device) -> None:
@@ -34,7 +34,10 @@ class SuppressingSampler:
     def sample(
         self, logits: Tensor, rows: Sequence[SampleRow], masks: Masks | None
     ) -> Callable[[], list[Sample]]:
-        """A row with a fixed token, such as a prompt's, keeps the model's own logprobs."""
+        """Samples with the listed tokens suppressed.
+
+        A row with a fixed token keeps the model's own logprobs.
+        """
         chosen = np.flatnonzero([row.fixed is None for row in rows])
         if len(chosen) == len(rows):
             logits.index_fill_(1, self._tokens, SUPPRESSED_LOGIT)

@@ -9,7 +9,7 @@ from formwork.engine.request import SamplingParams
 
 
 def warm_up(sampler: Sampler, runner: Runner) -> None:
-    """Run every variant once. The runner's caches must be unused."""
+    """Runs each variant of the head's and the sampler's kernels once. The runner's caches must be unused."""
     hidden = runner.forward([lone_segment(runner.info, [0])._replace(logit_offsets=[0])])
     # A packed head chooses its kernel by the number of rows, as the products of a pass do.
     for rows in token_buckets(runner.info.max_logit_rows):

@@ -69,9 +69,7 @@ class LlguidanceMatcher:
         self._masked_at = 0
         """The position of the last mask."""
         self._fork: int | None = None
-        """The earliest position that the matcher has gone back to since its last mask, if before
-        that mask.
-        """
+        """The earliest position before the last mask that the matcher has since gone back to."""
 
     def fill_mask(self, mask: Bitmask) -> None:
         if self._stopped:

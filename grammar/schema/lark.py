@@ -11,9 +11,7 @@ from formwork.grammar.schema.mask import JSON_OPTIONS
 from formwork.grammar.schema.reading.values import json_string
 
 _SPACE = r"[ \t\r\n]*"
-"""The pattern of whitespace around JSON punctuation, since `%ignore` does not apply before a nested
-`%json`.
-"""
+"""The pattern of whitespace around JSON punctuation. `%ignore` doesn't apply before a nested `%json`."""
 _ANY_KEY = r'/"(?:[^"\\\x00-\x1F]|\\["\\bfnrt]|\\u00[0-9a-f]{2})*"/'
 _UNESCAPED_KEY = r'/"[^"\\\x00-\x1F]*"/'
 

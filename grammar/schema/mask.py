@@ -28,9 +28,7 @@ def used_slots(slots: list[Slot], root: int) -> Counter[int]:
 
 
 def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
-    """Writes slots as a JSON schema with no keyword that a backend could ignore, and no combinator but
-    `anyOf`.
-    """
+    """Writes slots as a JSON schema with no keyword that a backend could ignore, and only `anyOf`."""
     uses = used_slots(slots, root)
 
     def is_defined(number: int) -> bool:

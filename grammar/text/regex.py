@@ -48,9 +48,7 @@ class _RegexGrammar(MatcherGrammar):
 
 
 def _translate(pattern: str) -> str:
-    """Translates a regex from the syntax that Python and JavaScript share to llguidance's, which is
-    Rust's.
-    """
+    """Translates a regex from Python's and JavaScript's common syntax to llguidance's (Rust's)."""
     return regex_to_lark(_PART.sub(_to_rust, pattern) or "(?:)", "dw")
 
 

@@ -56,9 +56,7 @@ def _check_names(tools: tuple[Tool, ...]) -> None:
 
 
 def _plan_arguments(arguments: JsonSchema, backends: Backends) -> Plan:
-    """Plans the schema of a tool's arguments, which are always an object, and empty if it has no
-    properties.
-    """
+    """Plans the schema of a tool's arguments: always an object, and empty if it has no properties."""
     plan = plan_schema(arguments, backends)
     schema = json.loads(arguments.text)
     if isinstance(schema, dict) and "object" in schema.get("type", "object"):

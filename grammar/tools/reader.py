@@ -13,9 +13,7 @@ from formwork.grammar.tools.formats import FORMATS
 
 class Phase(Enum):
     START = auto()
-    """The phase of a reply before any call: free text, or a start that a call and an answer have in
-    common.
-    """
+    """The phase before any call: free text, or a start that a call and an answer share."""
     ANSWER = auto()
     MARKUP = auto()
     ARGUMENTS = auto()
@@ -94,9 +92,7 @@ class Reader:
         return reading.phase is Phase.ARGUMENTS
 
     def exits(self, reading: Reading) -> list[bytes]:
-        """Returns the text that would end the open part of a call's arguments, whole and up to any special
-        token.
-        """
+        """Returns the text that ends an open argument, both whole and cut at any special token."""
         whole = self._syntax.exit(reading.within) or self._ending
         before_marker = whole[: min((start_of(marker, whole) for marker in self._markers), default=None)]
         return [text.removeprefix(reading.held) for text in dict.fromkeys([whole, before_marker])]

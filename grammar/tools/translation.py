@@ -18,9 +18,7 @@ _MAY_BE_MARKUP = re.compile(rb"""["'\\<>\x00-\x1f]""")
 
 
 class Source(NamedTuple):
-    """A link from translated JSON back to the reply: a span, its offset in the JSON, and the
-    earlier spans.
-    """
+    """A link from translated JSON to the reply: a span, its offset, and the earlier spans."""
 
     span: Span
     offset: int

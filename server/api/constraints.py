@@ -102,9 +102,7 @@ class StructuredOutputs(ClosedWire):
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = None
-    """A grammar for the reply: EBNF or GBNF that starts at the rule `root`, or Lark that starts at
-    `start`.
-    """
+    """A grammar for the reply: EBNF or GBNF from the rule `root`, or Lark from `start`."""
     dfa: Automaton | None = None
     whitespace: Whitespace = "auto"
     key_order: KeyOrder = "auto"

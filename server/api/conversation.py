@@ -125,9 +125,7 @@ class ConversationBody(GenerationBody, ToolFields):
         return list_descriptions(missing_descriptions(schema.text, self._purpose, prompt))
 
     def _thinking_notes(self, constraint: Constraint | None) -> str:
-        """Describes the constraint for the prompt of a model that thinks, since no mask guides its
-        thinking.
-        """
+        """Describes the constraint in the prompt, since no mask guides a model's thinking."""
         match None if self.show_schema is False else constraint:
             case JsonSchema() as schema if not self.show_schema:
                 return self._whole_schema(schema)

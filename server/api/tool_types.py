@@ -50,9 +50,7 @@ def custom_arguments(text: str) -> str:
 
 
 def unwrapped(value: Any) -> Any:
-    """Flattens Chat's shape of an object, nested under its type's name, to Responses' shape, beside
-    `type`.
-    """
+    """Flattens an object from Chat's shape, nested under its type's name, to Responses' shape."""
     if isinstance(value, dict):
         kind = value.get("type") or "function"
         if isinstance(kind, str) and isinstance(value.get(kind), dict):

@@ -77,9 +77,7 @@ class Job:
             raise BatchError(f"{self._source} changed while it was being read")
 
     def _requests(self, on_row: Callable[[], None]) -> Iterator[RequestLine]:
-        """Yields the input lines that are still to be answered, and writes the rows of bad lines on
-        the way.
-        """
+        """Yields the input lines that are still to be answered, and writes bad lines' rows."""
         self._results.keep_only_answers()
         for line in read_lines(self._source):
             if self._results.earlier_answer(line):

@@ -80,9 +80,7 @@ class _Flow:
         self._follows_marker = True
 
     def end_script(self) -> None:
-        """Marks the end of a superscript or subscript, so that its digits don't join a number that
-        follows.
-        """
+        """Ends a superscript or subscript, so that its digits don't join the next number."""
         self._follows_script = True
 
     def end_line(self, newlines: int = 1) -> None:

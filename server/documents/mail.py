@@ -39,9 +39,7 @@ def _message(message: Message, context: Context) -> Content:
 
 
 def _header(message: Message, name: str) -> str:
-    """Returns a mail's header as it was written, since parsers of addresses and dates drop what they can't
-    read.
-    """
+    """Returns a mail's header as written, since address and date parsers drop what they can't read."""
     values = [value for key, value in message.raw_items() if key.lower() == name.lower()]
     unfolded = (" ".join(decode(value.encode(errors="surrogateescape")).split()) for value in values)
     return ", ".join(str(email.policy.default.header_factory("Subject", value)) for value in unfolded)
@@ -75,9 +73,7 @@ def _part(part: Message, context: Context) -> Content:
 
 
 def _payload(part: Message) -> bytes:
-    """Returns a mail part's decoded bytes, without the spaces that may pad quoted-printable lines
-    (RFC 2045).
-    """
+    """Decodes a mail part, without the spaces that may pad quoted-printable lines (RFC 2045)."""
     is_quoted = str(part["Content-Transfer-Encoding"]).strip().lower() == "quoted-printable"
     if is_quoted:
         del part["Content-Transfer-Encoding"]
@@ -107,9 +103,7 @@ def _container(part: Message, context: Context) -> Content:
 
 
 def _alternatives(parts: list[Message], contents: list[Content]) -> Iterator[Content]:
-    """Picks from a multipart/alternative mail the last version that has text, and parts that are no
-    version.
-    """
+    """Picks from multipart/alternative the last version with text, and parts that are no version."""
     is_version = [part.is_multipart() or part.get_content_subtype() in ("plain", "html") for part in parts]
     shown = max((at for at, each in enumerate(contents) if is_version[at] and each.text), default=None)
     for index, (part, content) in enumerate(zip(parts, contents, strict=True)):

@@ -41,9 +41,7 @@ class Pictures:
         self._options = options
         self._left = float(options.scans)
         self._read: dict[int, ocr.Recognized] = {}
-        """OCR's results by a hash of the picture's pixels, so that a letterhead on every page is
-        read once.
-        """
+        """OCR's results by a hash of the pixels, so that a repeated letterhead is read once."""
 
     def stays_image(self, is_logo: bool) -> bool:
         return self._options.vision and not is_logo

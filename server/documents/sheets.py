@@ -79,9 +79,7 @@ def _loaded(file: IO[bytes]) -> Iterator[Sheet]:
 
 
 def _shown(cell: Any) -> str:
-    """Returns a cell's text, keeping a percent format or leading zeros, which would otherwise change its
-    value.
-    """
+    """Returns a cell's text with its percent format or leading zeros, which are part of its value."""
     if type(cell.value) in (int, float):
         if re.fullmatch(r"[#0,.]+ ?%", cell.number_format):
             return f"{(Decimal(_cell_text(cell.value)) * 100).normalize():f}%"

@@ -83,9 +83,7 @@ class Numbering:
             style = _value(self._styles[style], "basedOn")
 
     def _open(self, list_id: str) -> tuple[str, dict[int, _Level]]:
-        """Returns a Word list's definition and levels, and restarts its count if it has a start of
-        its own.
-        """
+        """Returns a Word list's definition and levels. A start of its own restarts the count."""
         name = _value(self._lists[list_id], "abstractNumId") or ""
         if link := _value(self._definitions.get(name), "numStyleLink"):
             name = next(

@@ -123,9 +123,7 @@ def revised_likelihood(
 
 
 def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) -> Likelihood:
-    """Returns a rewritten value's likelihood: that of the model's `first` text, times this
-    reading's share.
-    """
+    """Returns a rewritten value's likelihood: that of the `first` text, times this reading's share."""
     written, scored = _value_in(first)
     if not scored:
         return UNSUPPORTED
@@ -168,9 +166,7 @@ def _is_number(text: bytes) -> bool:
 
 
 def _token_probability(text: bytes, number: str | None, token: ScoredToken) -> float:
-    """Returns the probability that the model keeps to the value at this token, among tokens that
-    decide it.
-    """
+    """Returns the probability that the model keeps to the value at this token."""
     belief = token.belief
     masses = {_Verdict.SAME: math.exp(belief.logprob), _Verdict.OPEN: 0.0, _Verdict.OTHER: 0.0}
     for piece, logprob in belief.rivals:
@@ -185,9 +181,7 @@ def _token_probability(text: bytes, number: str | None, token: ScoredToken) -> f
 
 
 def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) -> _Verdict:
-    """Says whether a `rival` token, in place of the chosen one, leads to the same value, another,
-    or either.
-    """
+    """Says whether a `rival` token would lead to the same value, to another, or to either."""
     if (piece := _in_value(token, rival)) is None:
         return _Verdict.OTHER
     offset = max(token.offset, 0)

@@ -47,9 +47,7 @@ def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
     Unless it is `complete`, one at its end is left out.
     """
     path: list[int | str | None] = []
-    """The path to the current value: an index for each array, and a key or None (not read yet) for each
-    object.
-    """
+    """The path to the current value: array indexes and object keys, with None where a key is due."""
     for match in _LEXEME.finditer(text):
         lexeme = match[0]
         if lexeme == b'"':

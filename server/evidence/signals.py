@@ -44,9 +44,7 @@ class Signals(NamedTuple):
     label: float
     """How well the words beside the value's passage name its field, from 0 to 1."""
     claim: float
-    """The value's share of the probability of all values whose passages overlap its own. 1 if there
-    are none.
-    """
+    """The value's share of the probability of all values with overlapping passages. 1 if alone."""
     item_misses: float
     """The share of the other strings and numbers in the value's array item that the source lacks verbatim."""
 

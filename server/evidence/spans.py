@@ -183,9 +183,7 @@ class _Placement:
         return int(self._cover[start:end].min()) > self._takers[start, end].total()
 
     def _closeness(self, occurrence: Occurrence, others: Iterable[Occurrence]) -> float:
-        """Scores how near an occurrence is to the other values of its array item, from 0 (far) to 1
-        (adjacent).
-        """
+        """Scores an occurrence's nearness to the rest of its array item, from 0 (far) to 1."""
         best = 0.0
         for other in others:
             first, last = min(occurrence.end, other.end), max(occurrence.start, other.start)

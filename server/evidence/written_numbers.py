@@ -41,9 +41,7 @@ class WrittenNumbers:
         self._locale = locale
 
     def in_digits(self, number: Decimal) -> Iterator[tuple[int, int, bool]]:
-        """Yields the start and end of each place where a number is in digits, and whether it is whole and
-        signed.
-        """
+        """Finds a number in digits. Yields each start and end, and if it is whole with its sign."""
         size = number.copy_abs()
         digits = "".join(map(str, number.as_tuple().digits)).strip("0")
         for start, figure_end, is_whole in self._figures.get(digits, ()):

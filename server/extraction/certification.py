@@ -42,9 +42,7 @@ class Threshold:
 class _Candidate:
     threshold: Threshold
     effective: float
-    """The effective sample size of the values that pass a threshold, given that a document's errors
-    cluster.
-    """
+    """The effective sample size of the passing values, given that a document's errors cluster."""
     documents: float
     """The effective sample size if each document were all right or all wrong.
 

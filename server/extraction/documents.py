@@ -37,9 +37,7 @@ class InputColumns:
 
 @dataclass(frozen=True)
 class Document:
-    """One input to extract from: a text, a file that has not been read yet, or the reason why it is
-    neither.
-    """
+    """One input to extract from: a text, an unread file, or the reason why it is neither."""
 
     id: RecordId
     text: str | None = None
@@ -81,10 +79,8 @@ def find_documents(
 ) -> Iterator[Document]:
     """Yields a document for each file and each table row that the user's inputs name.
 
-    Folders and globs leave out the files in `skip`. What folders and globs find leaves out the files in
-    `skip`.
-
-    A row without an id is named by its number, and by its file too unless that is the whole input.
+    Folders and globs leave out the files in `skip`. A row without an id is named by its number, and by its
+    file too unless that is the whole input.
     """
     skipped = {path.resolve() for path in skip}
     for name in names:

@@ -32,8 +32,7 @@ class Labelled:
     """The document's lines that hold this row's values, if it is from a corrected output."""
 
     def check_quotes(self, name: RecordId, text: str) -> None:
-        """Raises if most of a label's quotes are not in the text, which means that it is for another
-        document.
+        """Raises if the text lacks most of a label's quotes, and so is another document.
 
         Ids recur from one batch to the next. A few quotes may be stale, if the text was corrected.
         """
@@ -159,9 +158,7 @@ def _contexts(row: Row) -> list[str]:
 
 
 def _quoted(row: Row, detail: str, key: str) -> list[str]:
-    """Returns the lines that an output row quotes: from its `detail` columns, or from `key` in
-    JSONL spans.
-    """
+    """Returns the lines that an output row quotes, in its `detail` columns or its spans' `key`."""
     quoted = [
         unguarded(cell)
         for name, cell in row.cells.items()

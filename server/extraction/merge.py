@@ -40,9 +40,7 @@ class _Leaf:
 
 
 def has_unplaced_items(earlier: Reading, later: Reading) -> bool:
-    """Whether two parts' records share a list item with no passage, which may be a repeat or the
-    same item.
-    """
+    """Whether two parts' records share a list item with no passage, which may or may not be a repeat."""
     return not set(_unplaced(_tree_of(earlier))).isdisjoint(_unplaced(_tree_of(later)))
 
 

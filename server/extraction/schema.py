@@ -49,9 +49,7 @@ class Column:
 
 class RecordSchema:
     def __init__(self, source: SchemaSource) -> None:
-        """Loads a record's schema from a JSON Schema, a Pydantic class, a JSON file's path or
-        `module:Class`.
-        """
+        """Loads a JSON Schema or a Pydantic class, given itself, as a path or as `module:Class`."""
         loaded = _load(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
         self.model = loaded if isinstance(loaded, type) and issubclass(loaded, BaseModel) else None
         try:
@@ -95,9 +93,7 @@ class RecordSchema:
         return jsonschema_rs.validator_for(self.definition, validate_formats=True, offline=True)
 
     def as_written(self, value: Any, drop_nulls: bool, node: Any = None) -> Any:
-        """Returns a record with its keys in declared order, and with `drop_nulls` without its
-        optional nulls.
-        """
+        """Puts a record's keys in declared order. `drop_nulls` removes its optional nulls."""
         node = self._resolve(self.definition if node is None else node)
         if isinstance(value, list):
             return [self.as_written(item, drop_nulls, node.get("items", {})) for item in value]

@@ -125,9 +125,7 @@ class Scorer:
 
 
 def _values(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:
-    """Yields each value of a record with its field and its keys, as JSON in which equal values are equal
-    text.
-    """
+    """Yields each value of a record with its field and its keys, as canonical JSON."""
     if isinstance(value, dict):
         for key, member in value.items():
             yield from _values(member, (*keys, key))

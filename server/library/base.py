@@ -65,9 +65,7 @@ class BaseLLM:
         password: str | None,
         fields: Json,
     ) -> tuple[Session, Task]:
-        """Reads an extraction's schema and examples, and loads the tuned folder's base model if it
-        needs one.
-        """
+        """Reads an extraction's schema and examples, and loads a tuned folder's base model."""
         folder = self._tuned if tuned is None else Path(tuned).resolve()
         record_schema = task_schema(schema, folder, instructions, examples is not None)
         rows = None if examples is None else examples_of(examples, record_schema, columns, locale, password)

@@ -41,9 +41,7 @@ async def page() -> FileResponse:
 
 @router.api_route("/playground/constants.js", methods=["GET", "HEAD"])
 async def constants() -> Response:
-    """Serves the server's limits and tables as a JavaScript module, so the playground needs no copy
-    of them.
-    """
+    """Serves the server's limits and tables as a JavaScript module, for the playground."""
     module = "".join(f"export const {name} = {json.dumps(value)};\n" for name, value in _CONSTANTS.items())
     return Response(module, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)
 

@@ -124,9 +124,7 @@ def with_turns_alternating(messages: list[Json]) -> list[Json]:
 
 
 def with_system_note(messages: list[Json], note: str) -> list[Json]:
-    """Adds a note after the system prompt and before the turns, so requests with one schema share a
-    prefix.
-    """
+    """Adds a note after the system prompt, where requests with one schema still share a prefix."""
     if not messages or messages[0]["role"] != "system":
         return [{"role": "system", "content": note}, *messages]
     first, *rest = messages

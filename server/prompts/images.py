@@ -11,11 +11,10 @@ _MARK = f"\ufffc{secrets.token_hex(8)}"
 
 
 def with_images_marked(messages: list[Json]) -> list[Json]:
-    """Puts a placeholder in the text for each image, and moves tool results' images to a user turn after
-    them.
+    """Puts a placeholder in the messages' text for each image.
 
-    Few templates take an image in a tool's result. A numbered label in both places says which result each
-    came from.
+    Few templates take an image in a tool's result, so those move to a user turn after the results. A numbered
+    label in both places says which result each came from.
     """
     marked: list[Json] = []
     numbers = count(1)
@@ -37,9 +36,7 @@ def with_images_marked(messages: list[Json]) -> list[Json]:
 
 
 def with_content_parts(messages: list[Json], always: bool) -> list[Json]:
-    """Converts text with image placeholders, or `always` all text, to the list of parts that
-    templates take.
-    """
+    """Converts text with image placeholders, or `always` all text, to a template's list of parts."""
     return [
         message | {"content": _parts(message["content"])}
         if always or _MARK in message["content"]

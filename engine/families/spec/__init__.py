@@ -1,1 +1,1 @@
-"""The terms in which a family is described. Nothing here depends on a device or names a family."""
+"""The data types in which a model family is described. None depends on a device or names a family."""

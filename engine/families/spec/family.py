@@ -14,7 +14,7 @@ ANY_VALUE = object()
 
 
 class SameAs(NamedTuple):
-    """The value of another key of the same config."""
+    """A marker for a config key whose value must equal that of another key."""
 
     key: str
 
@@ -26,7 +26,10 @@ class Family:
     model_types: tuple[str, ...]
     """The `model_type`s of its language models' configs."""
     describe: Callable[[Any], Decoder] | None = None
-    """Reads the layers off transformers' model without its head. With None, only the generic path serves."""
+    """The function that describes a model's layers for the fused paths.
+
+    With None, only the generic path serves.
+    """
     mixers: Mapping[str, MixerKind] = field(default_factory=dict)
     """The kind of each layer that keeps a state other than KV, by the name of transformers' class."""
     implied: Mapping[str, Any] = field(default_factory=dict)

@@ -50,7 +50,7 @@ class Metadata(Protocol):
     def get(self, key: str, default: Any = None) -> Any: ...
 
     def renamed(self, keys: dict[str, str], prefix: str = "") -> dict[str, Any]:
-        """The values that the file has, each under the name that maps to its key."""
+        """Returns the values of those GGUF keys that the file has, under their config names."""
 
     @property
     def layers(self) -> int:
@@ -68,12 +68,15 @@ class Metadata(Protocol):
 
 
 class Restore(NamedTuple):
-    """The steps that undo what llama.cpp's converter did to a parameter, or to one expert of it."""
+    """The steps that undo what llama.cpp's converter did to a parameter, or to one expert's part of it."""
 
     values: Callable[[Tensor], Tensor] | None = None
-    """Applied first, to the dequantized tensor."""
+    """A function that restores the tensor's values. It is applied first, to the dequantized tensor."""
     rows: Tensor | None = None
-    """For each of transformers' rows, the stored one. A quantized matrix stays quantized."""
+    """For each row in transformers' order, the index of the stored row.
+
+    A quantized matrix stays quantized.
+    """
     columns: Tensor | None = None
 
 
@@ -82,31 +85,34 @@ class GgufFormat:
     """How the files of one `general.architecture` become a transformers model."""
 
     config: Callable[[Metadata], dict[str, Any]]
-    """Gives the keywords of transformers' config, `model_type` among them. May raise `ValueError`."""
+    """A function from a GGUF file's metadata to the keywords of transformers' config.
+
+    May raise `ValueError`.
+    """
     names: Mapping[str, str] = field(default_factory=dict)
-    """Additions to `NAMES`, and changes."""
+    """The family's GGUF tensor names, where they add to or differ from `NAMES`."""
     restore: Callable[[PreTrainedConfig, str, int], Restore] = lambda config, name, rows: Restore()
-    """Takes the config, a parameter's name, and its number of rows."""
+    """A function that gives a parameter's `Restore`, from the config, its name and its number of rows."""
     spare: tuple[str, ...] = ()
     """Tensors that a file may have although the model has no parameter for them."""
     spare_keys: tuple[str, ...] = ()
-    """The starts of keys that mean nothing unless `config` reads them. Any other unread key is a refusal."""
+    """Prefixes of GGUF keys that may go unread without harm. A file with any other unread key is refused."""
 
 
 def restore_rotary_order(config: PreTrainedConfig, name: str, rows: int) -> Restore:
-    """llama.cpp rotates neighbouring rows of a head together, and transformers its two halves."""
+    """Undoes llama.cpp's reordering of query and key rows. It rotates neighbours, and transformers halves."""
     if ".q_proj." not in name and ".k_proj." not in name:
         return Restore()
     return Restore(rows=torch.arange(rows).view(-1, config.head_dim // 2, 2).mT.flatten())
 
 
 def less_one(gains: Tensor) -> Tensor:
-    """The converter adds one to the gains of norms that store them less one."""
+    """Subtracts the one that llama.cpp's converter adds to the gains of norms that store them less one."""
     return gains - 1
 
 
 def log_of_negative(rates: Tensor) -> Tensor:
-    """The converter stores `-exp(A_log)`."""
+    """Recovers `A_log` from the `-exp(A_log)` that llama.cpp's converter stores."""
     return rates.neg().log()
 
 

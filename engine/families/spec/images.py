@@ -12,16 +12,16 @@ from transformers import AutoImageProcessor, BatchFeature, PreTrainedTokenizerBa
 
 class ImageLayout(ABC):
     bidirectional: Literal["all", "sliding"] | None = None
-    """See `PromptImages.bidirectional`."""
+    """The layers in which an image's tokens all see each other, as in `PromptImages.bidirectional`."""
     processor_settings: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self, config: Any, processor: Any, tokenizer: PreTrainedTokenizerBase) -> None:
-        """`config` is the multimodal model's, and `processor` its image processor."""
+        """Creates an image layout from a multimodal config, its image processor and its tokenizer."""
         self.config, self.processor, self.tokenizer = config, processor, tokenizer
         self.image_token: int = config.image_token_id
-        """What an image's embeddings take the place of."""
+        """The token whose embedding is replaced by those of an image."""
         self.placeholder: int = self.image_token
-        """What the chat template writes, once for each image."""
+        """The token that the chat template writes once for each image."""
 
     @staticmethod
     def load_processor(name: str, revision: str | None) -> Any:
@@ -37,14 +37,14 @@ class ImageLayout(ABC):
 
     @abstractmethod
     def tokens(self, inputs: BatchFeature) -> list[int]:
-        """What replaces the placeholder, given the image processor's result."""
+        """Returns the tokens that replace an image's placeholder, given the image processor's result."""
 
     @abstractmethod
     def count_tokens(self, width: int, height: int) -> int:
         """The length of `tokens` for an image of this size, without any pixels. May raise `ValueError`."""
 
     def parts(self, inputs: BatchFeature) -> list[BatchFeature]:
-        """What the tower takes one at a time, which keeps its activations small."""
+        """Splits a processed image into parts that the tower takes one at a time, to save memory."""
         return [inputs]
 
     @property
@@ -52,5 +52,5 @@ class ImageLayout(ABC):
         return ()
 
     def rope_positions(self, inputs: BatchFeature) -> Tensor | None:
-        """For M-RoPE, shape (3, image tokens), counted from the image's start."""
+        """Returns an image's M-RoPE positions, of shape (3, image tokens), or None if the model has none."""
         return None

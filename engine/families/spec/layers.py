@@ -53,7 +53,10 @@ def mlp_or_moe(module: Any, activation: str) -> Mlp | Moe:
 
 
 def mamba2(module: Any) -> Recurrence:
-    """Mamba's x, B and C are the values, the keys and the queries."""
+    """Describes a Mamba2 module as a `Recurrence`.
+
+    Its x, B and C are the values, the keys and the queries.
+    """
     width = module.intermediate_size
     gate, inputs, time_step = split(module.in_proj, width, module.conv_dim, module.num_heads)
     return Recurrence(

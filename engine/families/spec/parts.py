@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, ActivationKind] = {
 
 
 class Norm(NamedTuple):
-    """An RMSNorm."""
+    """The description of an RMSNorm: its gains and its epsilon."""
 
     weight: Tensor
     """The gains in fp32, with any offset added."""
@@ -30,13 +30,16 @@ class Norm(NamedTuple):
 
     @classmethod
     def of(cls, module: Any, offset: float = 0) -> Self:
-        """Some families store their gains less an `offset` of one."""
+        """Reads a norm off transformers' module.
+
+        `offset` is 1 for families that store their gains less one.
+        """
         epsilon = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
         return cls(module.weight.float() + offset, float(epsilon))
 
 
 class Projection(NamedTuple):
-    """Some outputs of a module that has a `weight`, and perhaps a `bias`."""
+    """A linear projection: some or all outputs of a module that has a `weight`, and perhaps a `bias`."""
 
     module: Any
     rows: slice = ALL
@@ -44,13 +47,13 @@ class Projection(NamedTuple):
 
 class Activation(NamedTuple):
     name: str
-    """transformers' name for it, or `clamped_swiglu`, which alone has an `alpha` and a `limit`."""
+    """The activation's name in transformers, or `clamped_swiglu`, which has `alpha` and `limit`."""
     alpha: float = 1.0
     limit: float = 0.0
 
     @property
     def kind(self) -> ActivationKind:
-        """The kernels' name for it. Raises `NotFusable`."""
+        """Returns the kernels' name for the activation, or raises `NotFusable` if they lack it."""
         if self.name not in _ACTIVATIONS:
             raise NotFusable(f"they lack the model's activation, {self.name}")
         return _ACTIVATIONS[self.name]
@@ -61,7 +64,7 @@ class Rope(NamedTuple):
 
     rotary: Any
     layer_type: str | None = None
-    """Set where each type of layer has frequencies of its own."""
+    """The type of layer whose RoPE frequencies to use, where each type has its own."""
 
     @property
     def frequencies(self) -> Tensor:
@@ -81,13 +84,16 @@ class Attention(NamedTuple):
     module: Any
     query: Projection
     key: Projection | None
-    """None where the layer reads the KV of the last earlier layer with keys and the same window."""
+    """The key projection.
+
+    None if the layer reads the KV of the last earlier layer with keys and its window.
+    """
     value: Projection | None
-    """None where the keys, before their norm and rotation, serve as the values too."""
+    """The value projection. None if the keys, before their norm and rotation, serve as the values too."""
     output: Projection
     rope: Rope | None
     norms: Sequence[Norm] = ()
-    """The norms of each head of the first so many of queries, keys and values."""
+    """The norms applied to each head of the queries, keys and values, in that order. There may be fewer."""
     gated: bool = False
     """Whether each head's query is followed by a sigmoid gate for its output."""
     sinks: Tensor | None = None
@@ -95,11 +101,11 @@ class Attention(NamedTuple):
     softcap: float | None = None
     """The bound of the scores, which a tanh enforces."""
     scale_growth: tuple[float, int] | None = None
-    """A share and a period: queries grow by the share of the logarithm of the periods that precede them."""
+    """A factor and a period: queries grow with the log of their position, counted in periods."""
 
 
 class ShortConvolution(NamedTuple):
-    """output(gate * convolution(key * value))"""
+    """A gated short convolution layer: output(gate * convolution(key * value))."""
 
     module: Any
     key: Projection
@@ -115,10 +121,10 @@ class Recurrence(NamedTuple):
     module: Any
     gate: Projection
     inputs: Projection
-    """The queries, keys and values, before their convolution."""
+    """The projection that gives the queries, keys and values, before their convolution."""
     time_step: Projection
     strength: Projection | None
-    """The delta rule's beta. With None, the rule is Mamba2's."""
+    """The projection that gives the delta rule's beta. With None, the rule is Mamba2's."""
     output: Projection
     convolution: nn.Conv1d
     activation: str
@@ -139,13 +145,13 @@ class Recurrence(NamedTuple):
     """How many of the output's columns are normalized together."""
 
     def check_activation(self) -> None:
-        """Raises `NotFusable` unless it is SiLU, which both devices' kernels have built in."""
+        """Raises `NotFusable` unless the convolution's activation is SiLU, as the kernels assume."""
         if _ACTIVATIONS.get(self.activation) != "silu":
             raise NotFusable(f"the activation of the model's convolutions is {self.activation}, not silu")
 
 
 class Mlp(NamedTuple):
-    """down(activation(gate) * up)"""
+    """A gated MLP: down(activation(gate) * up)."""
 
     gate: Projection
     up: Projection | None
@@ -172,7 +178,7 @@ class Router(NamedTuple):
     sigmoid: bool = False
     """Whether scores are sigmoids, and not a softmax."""
     choice_bias: Tensor | None = None
-    """Added to the scores for the choice, and not for the weights."""
+    """A bias that is added to the router's scores to choose the experts, but not to weigh them."""
     scale: float = 1.0
     expert_scales: Tensor | None = None
     float32: bool = False
@@ -193,14 +199,17 @@ class Moe(NamedTuple):
 
     router: Router
     experts: Any
-    """A module that transformers' `use_experts_implementation` has marked."""
+    """The module that holds the experts, as marked by transformers' `use_experts_implementation`."""
     activation: Activation
     shared: Mlp | None = None
-    """An expert for every token."""
+    """The shared expert, which runs on every token, if there is one."""
     shared_gate: Projection | None = None
-    """The logit of the shared expert's weight."""
+    """The projection that gives the logit of the shared expert's weight."""
     norms: BranchNorms | None = None
-    """If set, the sublayer's input norm is the shared expert's alone."""
+    """The norms of experts that run beside a dense MLP.
+
+    If set, the sublayer's input norm is that MLP's alone.
+    """
 
 
 class Opaque(NamedTuple):
@@ -214,7 +223,10 @@ Part = Attention | ShortConvolution | Recurrence | Mlp | LayerInputGate | Moe | 
 
 
 class Sublayer(NamedTuple):
-    """residual = (residual + update_scale * output_norm(part(input_norm(residual)))) * residual_scale"""
+    """One residual step of a layer, such as its attention or its MLP.
+
+    residual = (residual + update_scale * output_norm(part(input_norm(residual)))) * residual_scale
+    """
 
     part: Part
     input_norm: Norm | None
@@ -245,7 +257,7 @@ class Decoder(NamedTuple):
     table_scale: float = 1.0
     """The factor that the embedding module itself applies to its rows."""
     embedding_scale: float = 1.0
-    """The factor that the model applies after that module."""
+    """The factor that the model applies to the output of its embedding module."""
     logit_scale: float = 1.0
     logit_cap: float | None = None
     layer_inputs: LayerInputs | None = None

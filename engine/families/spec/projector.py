@@ -21,7 +21,7 @@ SIGLIP_NAMES = {
 
 
 class LanguageModel(NamedTuple):
-    """What the language model's own file says."""
+    """What a GGUF language model's own file says, for reading the `mmproj` file beside it."""
 
     config: PreTrainedConfig
     metadata: Metadata
@@ -33,11 +33,14 @@ class ProjectorFormat:
     """How the files of one `clip.projector_type` become the vision part of a transformers model."""
 
     architectures: tuple[str, ...]
-    """Those of the language models that it may go with."""
+    """The GGUF architectures of the language models that this vision tower may go with."""
     marker: str
-    """A token that such a model has only if it can take images."""
+    """A token that such a language model has only if it can take images."""
     config: Callable[[Metadata, LanguageModel], dict[str, Any]]
-    """Gives the keywords of the multimodal config. Its `text_config` needs only what images depend on."""
+    """A function that gives the multimodal config's keywords.
+
+    Its `text_config` needs only what images use.
+    """
     processor: Callable[[Metadata], Any]
     """Builds the image processor. What no key states is as in the family's released models."""
     names: Mapping[str, str] | Callable[[PreTrainedConfig], Mapping[str, str]]
@@ -45,7 +48,7 @@ class ProjectorFormat:
     restore: Callable[[str, Tensor], Tensor] = lambda name, weight: weight
     """Undoes what the converter did to a tensor, given GGUF's name for it."""
     spare_keys: tuple[str, ...] = ()
-    """As `GgufFormat.spare_keys`."""
+    """Prefixes of the `mmproj` file's keys that may go unread without harm."""
 
 
 def tower_sizes(metadata: Metadata) -> dict[str, Any]:

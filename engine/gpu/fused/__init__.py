@@ -1,1 +1,1 @@
-"""Layers in a few launches each, on the weights of transformers' own model."""
+"""The fused GPU layers: a few Triton launches each, on the weights of transformers' own model."""

@@ -19,7 +19,7 @@ class Activation:
     kind: ActivationKind
     alpha: float = 1.0
     limit: float = 0.0
-    """Only the kind `clamped` has these two."""
+    """The bound of a `clamped` activation. Only that kind has a limit and an alpha."""
 
     def __call__(self, gates: Tensor, values: Tensor | None = None) -> Tensor:
         rows, width = gates.shape
@@ -40,7 +40,7 @@ class Activation:
         return output
 
     def gated(self, joined: Tensor, interleaved: bool = False) -> Tensor:
-        """`joined` has the gates and then their values, or else the two in turn."""
+        """Activates the gates and multiplies by their values, which follow or alternate with them."""
         return self(joined[:, ::2], joined[:, 1::2]) if interleaved else self(*joined.chunk(2, 1))
 
 

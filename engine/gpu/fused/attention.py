@@ -21,7 +21,10 @@ _HEADS_AT_ONCE = 8
 
 
 class Rope(parts.Rope):
-    """The angles come from transformers' module, so every kind of scaling and M-RoPE apply."""
+    """RoPE for the fused layers.
+
+    Its angles come from transformers' module, so any scaling and M-RoPE apply.
+    """
 
     def rotation(self, inputs: PassInputs) -> tuple[Tensor, Tensor]:
         if self.layer_type not in inputs.rotations:
@@ -38,11 +41,11 @@ class Attention:
     output: Linear
     rope: Rope | None
     norms: Sequence[Norm] = ()
-    """Of the first so many of queries, keys and values."""
+    """The norms applied to each head of the queries, keys and values, in that order. There may be fewer."""
     gated: bool = False
     """Whether each query is followed by the gate of its head's output."""
     scale_growth: tuple[float, int] | None = None
-    """Queries grow by this share of the logarithm of how many such periods precede them."""
+    """A factor and a period: queries grow with the log of their position, counted in periods."""
 
     def __post_init__(self) -> None:
         layer = self.layer

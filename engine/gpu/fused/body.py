@@ -18,7 +18,7 @@ class PassInputs:
     positions: Tensor
     embeddings: Tensor
     layer_inputs: Tensor | None
-    """Shape (tokens, layers, width)."""
+    """The per-layer embeddings of the pass's tokens, of shape (tokens, layers, width)."""
     rotations: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Cosines and sines by type of layer, kept by the first layer that needs them."""
 
@@ -28,7 +28,10 @@ Part = Callable[[Tensor, PassInputs], Tensor]
 
 
 class Sublayer(NamedTuple):
-    """residual = (residual + update_scale * output_norm(part(input_norm(residual)))) * residual_scale"""
+    """One residual step of a fused layer, such as its attention or its MLP.
+
+    residual = (residual + update_scale * output_norm(part(input_norm(residual)))) * residual_scale
+    """
 
     part: Part
     input_norm: Norm | None

@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 def fuse_checked(
     decoder: PagedDecoder, reference: Reference, build_trial: Callable[[], Runner], whole_layers: bool = True
 ) -> None:
-    """Experts are fused in any family. `whole_layers` needs a runner with the Triton attention."""
+    """Fuses a decoder's layers and checks them.
+
+    Experts fuse in any family; `whole_layers` needs Triton attention.
+    """
     fuse_experts(decoder.model)
     try:
         decoder.fused = fused_body(decoder) if whole_layers else None
@@ -38,6 +41,6 @@ def fuse_checked(
 
 
 def fused_body(decoder: PagedDecoder) -> FusedBody:
-    """Its experts must be fused already. Raises `NotFusable`."""
+    """Builds the fused layers of a decoder whose experts are fused already. Raises `NotFusable`."""
     model = decoder.model
     return lower(describe(model), model.get_input_embeddings(), iter(decoder.layers.attention))

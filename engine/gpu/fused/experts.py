@@ -22,7 +22,7 @@ _CHOICES_AT_ONCE = 1024
 
 
 class Experts:
-    """The `forward` of a module that transformers' `use_experts_implementation` has marked."""
+    """A fused replacement for the `forward` of transformers' module of experts."""
 
     def __init__(self, module: Any) -> None:
         self._count = module.down_proj.shape[0]
@@ -39,7 +39,7 @@ class Experts:
 
 
 def fuse_experts(model: PreTrainedModel) -> None:
-    """For any family. The modules stay where they are, with their hooks."""
+    """Gives each of a model's modules of experts a fused `forward`. The modules and their hooks stay."""
     for module in model.modules():
         if holds_experts(module) and not module.has_post_expert_norm:
             module.forward = Experts(module)

@@ -1,4 +1,4 @@
-"""MLPs, dense or MoE."""
+"""The fused feed-forward parts of a layer: dense MLPs and mixtures of experts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Mlp:
 class Moe:
     router: Router
     experts: Any
-    """transformers' module, after `fuse_experts`."""
+    """transformers' module of experts, after `fuse_experts`."""
     shared: Part | None = None
     shared_gate: Linear | None = None
 

@@ -23,9 +23,10 @@ from formwork.engine.models.layers import AttentionLayer, ScanRule
 
 
 def lower(decoder: parts.Decoder, embed: nn.Module, attention: Iterator[AttentionLayer]) -> FusedBody:
-    """`attention` gives the model's attention layers in the order in which they run.
+    """Builds the fused GPU layers for a described decoder, or raises `NotFusable`.
 
-    The model's mixers must have their stand-ins, and its experts be fused. Raises `NotFusable`.
+    `attention` gives its attention layers in the order in which they run. The model's mixers must have their
+    stand-ins, and its experts be fused.
     """
     layers = [[_sublayer(sublayer, attention) for sublayer in layer] for layer in decoder.layers]
     inputs = _layer_inputs(decoder.layer_inputs) if decoder.layer_inputs else None
@@ -72,7 +73,7 @@ def _product(*projections: parts.Projection | None) -> Linear:
 
 
 def _attention(part: parts.Attention, layer: AttentionLayer) -> Part:
-    """The sinks and the cap of the scores are `layer`'s."""
+    """Builds a fused attention sublayer. The sinks and the cap of the scores come from `layer`."""
     return Attention(
         layer,
         _product(part.query, part.key, part.value),

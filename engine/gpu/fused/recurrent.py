@@ -13,7 +13,7 @@ from formwork.engine.models.layers import ScanRule
 @dataclass
 class Recurrent:
     project: Linear
-    """Gives the output's gates, and then the inputs of the scan."""
+    """The projection that gives the output's gates, and then the inputs of the scan."""
     rule: ScanRule
     norm: Norm
     norm_group: int

@@ -15,7 +15,7 @@ from formwork.engine.gpu.fused.linear import Linear
 
 @dataclass
 class Router:
-    """Its fields mean what those of `parts.Router` do."""
+    """A fused router, which chooses each token's experts. Its fields are those of `parts.Router`."""
 
     scores: Linear
     top_k: int

@@ -12,7 +12,10 @@ from formwork.engine.models.batch import Batch, Indexes
 from formwork.engine.models.layers import AttentionLayer, StatefulLayers
 
 LONG_PROMPT_TOKENS = 512
-"""A library's pass has no graph. With so many tokens, the host launches it faster than the card runs it."""
+"""The fewest tokens of a pass that uses an attention library.
+
+With these, it needs no CUDA graph to be fast.
+"""
 _DIMS = (64, 128, 256)
 
 
@@ -21,21 +24,24 @@ class Pages(NamedTuple):
 
     row_starts: Indexes
     tables: Indexes
-    """Shape (segments, pages), padded."""
+    """Each segment's KV pages, of shape (segments, pages), padded."""
     lengths: Indexes
     """How many keys each segment's pages hold."""
     page_size: int
 
 
 Planned = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From queries, and from keys and values of shape (pages, page size, KV heads, dim)."""
+"""A planned attention call.
+
+It takes queries, and keys and values of shape (pages, page size, KV heads, dim).
+"""
 
 
 class Library(Protocol):
     name: str
 
     def plan(self, kind: AttentionLayer, pages: Pages) -> Planned:
-        """The result serves all layers of the kind, until the next plan for it."""
+        """Plans a library's attention for a pass. The plan serves all layers of the kind, until the next."""
 
 
 def has_long_prompt(batch: Batch) -> bool:
@@ -43,14 +49,17 @@ def has_long_prompt(batch: Batch) -> bool:
 
 
 def layer_kind(layer: AttentionLayer) -> AttentionLayer | None:
-    """What layers with one plan have in common. None for a layer that stays with our own kernels."""
+    """Returns the key of the layers that can share a library's plan.
+
+    None if only our own kernels serve it.
+    """
     return (
         replace(layer, cache=0, stores_kv=False) if layer.sinks is None and layer.key_dim in _DIMS else None
     )
 
 
 def find_pages(batch: Batch, pool: int, window: int | None) -> Pages:
-    """Blocks that lie behind the window are stale, and are left out."""
+    """Lists a batch's KV pages in one pool, without the stale blocks that lie behind the window."""
     size, starts = batch.block_size, batch.positions[batch.row_starts[:-1]]
     skipped = np.maximum(starts + 1 - window, 0) // size if window else np.zeros_like(starts)
     lengths = starts + np.diff(batch.row_starts) - skipped * size
@@ -60,12 +69,12 @@ def find_pages(batch: Batch, pool: int, window: int | None) -> Pages:
 
 
 def as_pages(cache: Tensor, layer: AttentionLayer, page_size: int) -> Sequence[Tensor]:
-    """Its keys and its values. A cache has one more row than its pages."""
+    """Views a layer's KV cache, without its spare row, as the key and value pages of a library."""
     return cache[:-1].view(-1, page_size, 2, layer.kv_heads, layer.key_dim).unbind(2)
 
 
 class LibraryAttention:
-    """An `Attend` for one pass, which `own` has been loaded with too."""
+    """One pass's attention through a library. `own`, our kernels, must be loaded with the same pass."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 LIBRARIES: tuple[type[FlashAttention | FlashInfer], ...] = (FlashAttention, FlashInfer)
 _TOLERANCE = 0.03
-"""As a share of a token's output. bfloat16's rounding is a few thousandths."""
+"""The largest error allowed in a library's attention, as a share of a token's output."""
 
 
 def choose_library(

@@ -1,4 +1,4 @@
-"""FlashAttention 3. The second version can't be used: its pages are multiples of 256 tokens."""
+"""Attention through FlashAttention 3. Version 2 can't be used: its pages are multiples of 256 tokens."""
 
 from functools import partial
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""A few rows of a matrix with a byte for each code: read from a quantized one, or rounded."""
+"""Some rows of a quantized matrix with a byte for each code, as read from a checkpoint or rounded."""
 
 import math
 from typing import NamedTuple
@@ -28,7 +28,10 @@ class Rows(NamedTuple):
 
 
 def read_exactly(matrix: Matrix, device: torch.device) -> Rows | None:
-    """None where no format holds the matrix's values."""
+    """Reads a quantized matrix into a format of the kernels without loss.
+
+    None if no format holds its values.
+    """
     if isinstance(matrix, GgmlMatrix) and matrix.type == GGMLQuantizationType.MXFP4:
         return _read_mxfp4(matrix.blocks.to(device))
     if isinstance(matrix, GgmlMatrix) and matrix.type in ggml.READERS:
@@ -52,7 +55,7 @@ def read_exactly(matrix: Matrix, device: torch.device) -> Rows | None:
 
 
 def round_rows(weights: Tensor, precision: str) -> Rows:
-    """`weights` is fp32, and `precision` a value of `--quantize`."""
+    """Quantizes rows of fp32 weights to `precision`, a value of `--quantize`."""
     if precision == "fp8":  # One scale for each row, as `torch._scaled_mm` takes on every card with FP8.
         scales = weights.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
         codes = (weights / scales.clamp(min=1e-30)).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -73,7 +76,7 @@ def _nearest(values: Tensor, scales: Tensor) -> Tensor:
 
 
 def _fit_four_bits(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Starts from each group's range, and fits its scale and minimum to its codes by least squares."""
+    """Quantizes groups of weights to 4 bits, fitting each group's scale and minimum by least squares."""
     minimums, mean = -groups.amin(-1, keepdim=True), groups.mean(-1, keepdim=True)
     scales = (groups.amax(-1, keepdim=True) + minimums) / 15
     for _ in range(_REFITS):
@@ -96,7 +99,10 @@ def _integers(
 
 
 def _read_mxfp4(rows: Tensor) -> Rows:
-    """A block is the exponent of its scale, and then bytes with a code of each of its halves."""
+    """Reads MXFP4 blocks.
+
+    Each is the exponent of its scale, and then bytes with a code of each of its halves.
+    """
     exponents, pairs = rows.unflatten(1, (-1, 1 + _MXFP4_GROUP // 2)).tensor_split([1], 2)
     codes = torch.cat([pairs & 15, pairs >> 4], 2).flatten(1)
     return Rows(Format("fp4", 4, _MXFP4_GROUP), codes, (exponents[..., 0].int() << 23).view(torch.float32))
@@ -122,7 +128,7 @@ def _factors(factors: Factors, device: torch.device) -> Tensor:
 
 
 def _as_fp4(codes: Tensor) -> Tensor | None:
-    """NVFP4 is read as FP8. This gives its nibbles back, or None if some value has none."""
+    """Recovers the 4-bit codes of NVFP4 weights that were read as FP8. None if a value has none."""
     levels = torch.tensor(FP4_LEVELS)
     table = torch.full((256,), len(levels), dtype=torch.uint8)
     table[levels.to(torch.float8_e4m3fn).view(torch.uint8).int()] = torch.arange(len(levels)).byte()

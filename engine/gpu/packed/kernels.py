@@ -23,17 +23,17 @@ from formwork.engine.gpu.packed.matrix import FP4_PLACES
 _IQ4_0, _IQ4_1, _IQ4_2, _IQ4_3 = map(
     tl.constexpr, (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8).view(np.int32).tolist()
 )
-"""The table's levels plus 128, four to a word."""
+"""The levels of ggml's IQ4_NL table plus 128, four to a word."""
 _FP4_SIGNS, _FP4_MAGNITUDES = (
     tl.constexpr(sum(place << 4 * pair for pair, place in enumerate(places)))
     for places in zip(*FP4_PLACES, strict=True)
 )
-"""Four bits for each place."""
+"""The bit positions of the FP4 codes' signs and magnitudes in a word, packed as four bits each."""
 
 
 @triton.jit
 def _words(row, piece):
-    """Shape (rows, 8): one piece of each row. See `packing.py`."""
+    """Loads the packed words of one 64-input piece of each row, as (rows, 8). See `packing.py`."""
     loaded = tl.load(row + (piece * 8 + tl.arange(0, 8)[None, :])).to(tl.uint32)
     return loaded.reshape(row.shape[0], 4, 2).permute(0, 2, 1).reshape(row.shape[0], 8)
 
@@ -50,7 +50,7 @@ def _low_and_high(row, piece, steps, BITS: tl.constexpr):
 
 @triton.jit
 def _codes(row, piece, steps, KIND: tl.constexpr, BITS: tl.constexpr):
-    """Shape (rows, 64)."""
+    """Loads and unpacks the codes of one piece of each row, as (rows, 64)."""
     if BITS == 8:
         result = tl.load(row + (piece * 64 + tl.arange(0, 64)[None, :]))
     else:
@@ -76,7 +76,10 @@ def _half(bits):
 
 @triton.jit
 def _levels(codes, KIND: tl.constexpr, BITS: tl.constexpr):
-    """Small floats are moved into the fields of a float16, so that cards without FP8 can read them."""
+    """Converts codes to their levels.
+
+    FP8 and FP4 go through a float16's fields, so any card can read them.
+    """
     if KIND == "fp8":
         levels = _half((codes & 127) << 7 | (codes & 128) << 8) * 256.0
     elif KIND == "fp4":
@@ -106,7 +109,7 @@ def _repeated(dtype, count):
 def _in_pairs(
     row, factors, groups, piece, steps, BITS: tl.constexpr, OFFSETS: tl.constexpr, PTX: tl.constexpr
 ):
-    """Shape (rows, 64). The reshapes cost nothing: each thread loads the words of the weights it needs."""
+    """Dequantizes one piece of each row with PTX, two weights at a time, as (rows, 64)."""
     ROWS: tl.constexpr = row.shape[0]
     dtype: tl.constexpr = factors.dtype.scalar.element_ty
     both = tl.load(factors.to(tl.pointer_type(tl.uint32 if OFFSETS else tl.uint16)) + groups)
@@ -156,7 +159,7 @@ def _weights(
     PTX: tl.constexpr,
     UNIT: tl.constexpr,
 ):
-    """Shape (rows, 64): one piece of each row. A row has `steps` steps of two pieces."""
+    """Loads and dequantizes one piece of each row, as (rows, 64). A row has `steps` steps of two pieces."""
     earlier_steps = rows.to(tl.int64)[:, None] * steps
     if KIND == "plain":
         weights = tl.load(codes + earlier_steps * 128 + (piece * 64 + tl.arange(0, 64)[None, :]))
@@ -294,7 +297,7 @@ def multiply_experts(
     DEPTH: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    """Some rows of one expert, for a tile of the choices that name it. See `Grouping`.
+    """Multiplies some rows of one expert by a tile of the tokens that chose it. See `Grouping`.
 
     `FAN_OUT` consecutive choices read the same row of `states`.
     """

@@ -24,20 +24,23 @@ from formwork.engine.weights.skeleton import holds_experts
 logger = logging.getLogger(__name__)
 
 _NEVER_ROUNDED = re.compile(r"\.(router|gate|shared_expert_gate|in_proj_[ab])\.")
-"""Routers and the recurrences' gates: they are small, and a little noise in them goes far."""
+"""Matches the weights that are never quantized: routers and recurrent gates, small and sensitive."""
 _PROBE_TOKENS = (4, 32, 64, 128)
-"""One for each size of tile."""
+"""The numbers of tokens with which a packed matrix is checked: one for each size of tile."""
 _PROBE_TOLERANCE = 0.02
 _ROUNDED_PROBE_TOLERANCE = 0.25
-"""Four bits move a matrix by about 0.08, and unrelated weights are off by 1.4."""
+"""The error allowed in a matrix after `--quantize`.
+
+Four bits move it by about 0.08, and wrong weights by 1.4.
+"""
 _FP8_PROBE_TOLERANCE = 0.06
-"""Rounding the activations moves a product by about 0.03."""
+"""The error allowed in a product on the FP8 tensor cores, whose rounding moves it by about 0.03."""
 
 
 def packed_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, precision: str | None
 ) -> PreTrainedModel:
-    """`precision` is what weights are rounded to that are not quantized yet."""
+    """Loads a model on the GPU with packed matrices. Unquantized weights are rounded to `precision`."""
     packer = _Packer(checkpoint, device, dtype, precision)
     model = whole_model(checkpoint, device, dtype, packer.load)
     if packer.dequantized:
@@ -59,11 +62,11 @@ class _Packer:
         self._checkpoint, self._device, self._dtype, self._precision = checkpoint, device, dtype, precision
         self._checked: set[Format] = set()
         self._fp8_works: dict[int, bool] = {}
-        """By the height of the scales' blocks."""
+        """Whether FP8 products work on this card, by the height of the scales' blocks."""
         self.dequantized: list[str] = []
 
     def load(self, name: str, module: Any, empty: Tensor) -> Tensor | None:
-        """None leaves the weight to be loaded whole."""
+        """Loads one weight in packed form, or returns None to have it loaded unpacked."""
         is_stack = empty.ndim == 3 and holds_experts(module)
         if not is_stack and not (empty.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding)):
             return None

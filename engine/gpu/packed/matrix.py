@@ -11,17 +11,20 @@ from torch.nn.functional import pad
 STEP = 128
 """Rows are padded to a multiple of this many inputs, and no group is longer."""
 FP4_PLACES = ((15, 6), (12, 3), (13, 0), (14, 9))
-"""The bits of the sign, and of the magnitude's lowest, for the four FP4 codes in each half of a word.
+"""The bit positions of the sign and the magnitude of each of the four FP4 codes in half a word.
 
 The first two need just a shift and a mask to become bfloat16 numbers.
 """
 
 
 class Format(NamedTuple):
-    """A weight is `scale * level + offset`, with a scale and perhaps an offset for each group of inputs."""
+    """A quantization format: a weight is its group's `scale * level + offset`."""
 
     kind: Literal["plain", "integer", "fp8", "fp4", "iq4"]
-    """An integer's level is its code less half of the range. `iq4` is ggml's table. `plain` has no scales."""
+    """The kind of code.
+
+    An integer's level is its code less half the range, `iq4` is ggml's table, and `plain` has no scales.
+    """
     bits: int
     group: int = STEP
 
@@ -33,12 +36,15 @@ class Fp8Scales(NamedTuple):
     """An FP8 matrix's scales in float32, in one of the two forms that `torch._scaled_mm` takes."""
 
     values: Tensor
-    """Shape (rows, 1), or (rows / 128, inputs / 128)."""
+    """The scales, of shape (rows, 1) or (rows / 128, inputs / 128)."""
     height: int
     """How many rows share a scale: 1 or 128."""
 
     def of_rows(self, start: int, stop: int) -> "Fp8Scales | None":
-        """None where the rows cut through a block, or are not the multiple of 16 that torch requires."""
+        """Returns the scales of a range of rows.
+
+        None if it cuts through a block, or is not aligned to 16 rows.
+        """
         if start % max(self.height, 16) or stop % max(self.height, 16):
             return None
         return self._replace(values=self.values[start // self.height : stop // self.height])
@@ -46,12 +52,15 @@ class Fp8Scales(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PackedMatrix:
-    """A matrix of shape (rows, inputs). A stack of experts has the rows of each in turn."""
+    """A quantized matrix on the GPU, of shape (rows, inputs).
+
+    A stack of experts has each one's rows in turn.
+    """
 
     format: Format
     inputs: int
     codes: Tensor
-    """A row of bytes for each row. 8-bit codes are in order, and `packing.py` has the order of the others."""
+    """The weights' codes, as bytes for each row. `packing.py` gives the order of codes under 8 bits."""
     factors: Tensor | None = None
     """Shape (rows, groups, 1 or 2): each group's scale, and then its offset."""
     exponent: int = 0
@@ -59,7 +68,7 @@ class PackedMatrix:
     order: Tensor | None = None
     """The input that each stored column multiplies, where that is not its own."""
     fp8_scales: Fp8Scales | None = None
-    """Present if products with many tokens may run on the card's FP8 tensor cores."""
+    """The scales for the card's FP8 tensor cores, if products with many tokens may run on them."""
 
     def __len__(self) -> int:
         return len(self.codes)

@@ -25,7 +25,10 @@ _WEIGHTS_AT_ONCE = 1 << 24
 def pack(
     matrix: Matrix, device: torch.device, dtype: torch.dtype, precision: str | None = None
 ) -> PackedMatrix | None:
-    """A quantized matrix keeps its values if a format holds them. Others are rounded, or else give None."""
+    """Packs a matrix for the GPU. A quantized one keeps its values if a format holds them.
+
+    Others are rounded to `precision`, or else give None.
+    """
     if isinstance(matrix, ConcatenatedMatrix):
         return join_all(pack(part, device, dtype, precision) for part in matrix.parts)
     if isinstance(matrix, PermutedMatrix):
@@ -44,14 +47,17 @@ def pack(
 
 
 def pack_plain(weights: Tensor) -> PackedMatrix:
-    """A view of the weights, unless they need padding or lie in another order."""
+    """Wraps unquantized weights as a `PackedMatrix`.
+
+    They are copied only if they need padding or reordering.
+    """
     inputs = weights.shape[-1]
     codes = pad(weights, (0, -inputs % STEP)) if inputs % STEP else weights
     return PackedMatrix(Format("plain", 8 * weights.itemsize), inputs, codes.contiguous().flatten(0, -2))
 
 
 def join_all(parts: Iterable[PackedMatrix | None]) -> PackedMatrix | None:
-    """None as soon as a part is missing, or of another format than the first."""
+    """Joins packed matrices row-wise, or returns None as soon as one is missing or has another format."""
     kept: list[PackedMatrix] = []
     for part in parts:
         if part is None or (kept and not kept[0].joins(part)):

@@ -42,7 +42,7 @@ class _Float(NamedTuple):
         return int(torch.tensor(value, dtype=self.dtype).view(torch.uint16))
 
     def twice(self, value: float) -> str:
-        """A register that holds the value in both halves."""
+        """Returns the PTX constant that holds a 16-bit float in both halves of a register."""
         return _twice(self.bits(value))
 
 
@@ -54,7 +54,7 @@ _BIASES = {"fp4": 1, "fp8": 7}
 
 
 def scale_exponent(form: Format, dtype: torch.dtype) -> int:
-    """Some levels come out too small by a power of two. The stored scales make up for it, at no cost."""
+    """Returns the power of two that stored scales gain, to make up for levels that come out small."""
     if dtype not in _FLOATS:
         return 0
     number = _FLOATS[dtype]
@@ -102,7 +102,7 @@ def _less(value: float, number: _Float) -> Iterator[str]:
 
 
 def _integer(bits: int, pair: int, number: _Float) -> Iterator[str]:
-    """In the mantissa of `unit`, a code counts in ones."""
+    """Yields the PTX that dequantizes a pair of integer codes, by placing them in a float's mantissa."""
     unit = 2**number.mantissa
     if bits == 8:
         yield "prmt.b32 a, codes, 0, 0x4140"
@@ -122,7 +122,7 @@ def _integer(bits: int, pair: int, number: _Float) -> Iterator[str]:
 
 
 def _fp4(bits: int, pair: int, number: _Float) -> Iterator[str]:
-    """A code's sign moves to the top bit, and its magnitude to where the exponent meets the mantissa."""
+    """Yields the PTX that dequantizes two FP4 codes, by moving their bits into 16-bit floats."""
     (sign, magnitude), target = FP4_PLACES[pair], number.mantissa - 1
     sign_shift, shift, fields = 15 - sign, target - magnitude, _twice(0x8000 | 7 << target)
     if shift == sign_shift:
@@ -140,7 +140,7 @@ def _fp4(bits: int, pair: int, number: _Float) -> Iterator[str]:
 
 
 def _fp8(bits: int, pair: int, number: _Float) -> Iterator[str]:
-    """A code moves to the top of the mantissa, and the sum carries its sign on to the top bit."""
+    """Yields the PTX that dequantizes two FP8 codes, by moving their bits into 16-bit floats."""
     target = number.mantissa - 3
     yield "prmt.b32 a, codes, 0, 0x4140"
     yield f"mad.lo.u32 x, a, {1 << target}, {_twice(0x8000 - (128 << target))}"
@@ -148,7 +148,9 @@ def _fp8(bits: int, pair: int, number: _Float) -> Iterator[str]:
 
 
 def _iq4(bits: int, pair: int, number: _Float) -> Iterator[str]:
-    """`prmt` looks up four codes in eight bytes, and gives 0 for those from 8 on if no byte exceeds 127.
+    """Yields the PTX that dequantizes a pair of IQ4 codes by table lookup.
+
+    `prmt` looks up four codes in eight bytes, and gives 0 for those from 8 on if no byte exceeds 127.
 
     So the table's negative and positive halves are looked up apart. `a` and `b` get the levels plus 128.
     """
@@ -172,4 +174,4 @@ def _iq4(bits: int, pair: int, number: _Float) -> Iterator[str]:
 
 
 _LEVELS = {"integer": _integer, "fp4": _fp4, "fp8": _fp8, "iq4": _iq4}
-"""Each leaves one pair's levels in `x`."""
+"""The PTX generator for each kind of code. Each leaves one pair's levels in the register `x`."""

@@ -14,10 +14,10 @@ from formwork.engine.gpu.packed.matrix import STEP, PackedMatrix
 from formwork.engine.gpu.packed.scaled import FP8_TOKENS, multiply_fp8
 
 DEQUANTIZED_TOKENS = 512
-"""For more tokens, one dequantized copy of the matrix costs less than dequantizing it for each tile."""
+"""The most tokens that multiply a packed matrix directly. For more, one dequantized copy is cheaper."""
 _LEAST_SPLIT_STEPS = 4
 _PROGRAMS = 512
-"""About as many as a large card runs at once, with tiles of up to 32 tokens. Larger ones take more room."""
+"""About how many programs a large card runs at once, with tiles of up to 32 tokens."""
 
 
 class Grouping(NamedTuple):
@@ -45,7 +45,7 @@ def dequantize(matrix: PackedMatrix, dtype: torch.dtype, rows: Tensor | None = N
 def multiply(
     states: Tensor, matrix: PackedMatrix, bias: Tensor | None = None, output: Tensor | None = None
 ) -> Tensor:
-    """`states @ matrix.T + bias`. `output` may be some columns of a wider tensor."""
+    """Computes `states @ matrix.T + bias` for a packed matrix. `output` may be columns of a wider tensor."""
     count, outputs = len(states), len(matrix)
     if matrix.fp8_scales and count > FP8_TOKENS:
         product = multiply_fp8(_in_order(states, matrix), matrix)
@@ -93,7 +93,10 @@ def multiply_experts(
     grouping: Grouping,
     factors: Tensor | None = None,
 ) -> Tensor:
-    """A row for each choice, times its factor. `states` has a row for each token, or for each choice."""
+    """Multiplies tokens by their chosen experts, giving a row for each choice, times its factor.
+
+    `states` has a row for each token, or for each choice.
+    """
     states, outputs = _in_order(states, stack), len(stack) // experts
     output = states.new_empty(len(grouping.order), outputs)
     arguments, constants = _arguments(stack, states.dtype)
@@ -162,5 +165,8 @@ def _in_order(states: Tensor, matrix: PackedMatrix) -> Tensor:
 
 @cache
 def _arrivals(device: torch.device) -> Tensor:
-    """All products share these counters, so no two may run at once on different streams."""
+    """Returns the counters by which a split product's programs meet.
+
+    All share them, so none may run at once.
+    """
     return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)

@@ -18,13 +18,13 @@ from formwork.engine.gpu import support
 from formwork.engine.gpu.packed.matrix import STEP, Fp8Scales, PackedMatrix
 
 FP8_TOKENS = 64
-"""Up to so many tokens, reading the weights takes longer than multiplying them in 16 bits."""
+"""The most tokens that skip the FP8 tensor cores. Up to here, reading the weights is the slower part."""
 _FP8 = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(torch.finfo(_FP8).max)
 
 
 def fp8_scales(scales: Tensor, dtype: torch.dtype) -> Fp8Scales | None:
-    """From a scale for each 128 inputs of each row. None where the card can't multiply such a matrix."""
+    """Converts a matrix's scales to a form that `torch._scaled_mm` takes. None if the card can't use them."""
     (rows, steps), device = scales.shape, scales.device
     # Not every supported torch writes float16 with scales by row.
     if dtype != torch.bfloat16 or not support.has_fp8(device):
@@ -40,7 +40,7 @@ def fp8_scales(scales: Tensor, dtype: torch.dtype) -> Fp8Scales | None:
 
 
 def multiply_fp8(states: Tensor, matrix: PackedMatrix) -> Tensor:
-    """`states @ matrix.T`, for a matrix with `fp8_scales`."""
+    """Computes `states @ matrix.T` on the FP8 tensor cores, for a matrix with `fp8_scales`."""
     assert matrix.fp8_scales
     scales, height = matrix.fp8_scales
     count, steps = len(states), matrix.codes.shape[1] // STEP

@@ -38,7 +38,7 @@ class PackedWeight(VirtualWeight):
 
 
 def describe_weights(model: nn.Module) -> str:
-    """The form of most of them, such as "4-bit" or "bfloat16"."""
+    """Names the format of most of a model's weights, such as "4-bit" or "bfloat16"."""
     counts: Counter[str] = Counter()
     for weight in model.parameters():
         form = weight.matrix.format if isinstance(weight, PackedWeight) else None

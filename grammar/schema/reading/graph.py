@@ -46,9 +46,7 @@ class Graph:
         return self._origins[node].keyword is not None
 
     def blame(self, node: int, keyword: str | None = None) -> Blame:
-        """Returns the place of a node's keyword in the schema as written, under the name that its
-        draft uses.
-        """
+        """Returns a node's keyword as the author wrote it: its place, and its name in that draft."""
         origin = self._origins[node]
         if origin.keyword or keyword is None:
             return origin

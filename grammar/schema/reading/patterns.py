@@ -47,9 +47,7 @@ class Translation(NamedTuple):
 @dataclass
 class _Term:
     text: str
-    """The source text of one term of a pattern: a character, class, assertion, backreference or
-    group opener.
-    """
+    """The text of a pattern's term: a character, class, assertion, backreference or group opener."""
     branches: "list[list[_Term]] | None" = None
     quantifier: str = ""
 
@@ -279,9 +277,7 @@ def _complement(ranges: Ranges) -> Ranges:
 
 
 def _members(ranges: Ranges) -> str:
-    """Writes ranges of code points as the inside of a regex class, without surrogates, which no
-    string holds.
-    """
+    """Writes ranges of code points as the inside of a regex class, without surrogates."""
     parts = [part for low, high in ranges for part in ((low, min(high, 0xD7FF)), (max(low, 0xE000), high))]
     return "".join("-".join(_literal([chr(c)]) for c in sorted({a, b})) for a, b in parts if a <= b)
 

@@ -19,9 +19,7 @@ Nodes = tuple[int, ...]
 
 MAX_VISITS = 200_000
 MAX_EAGER_PATTERNS = 32
-"""The most patterns that a validator compiles up front. jsonschema-rs holds the GIL, so more wait
-until used.
-"""
+"""The most patterns that a validator compiles up front, since jsonschema-rs holds the GIL meanwhile."""
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
 
 

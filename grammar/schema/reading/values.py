@@ -21,9 +21,7 @@ def kind_of(value: Any) -> str:
 
 
 def identity(value: Any) -> Hashable:
-    """Returns a hashable key that is equal for values that JSON Schema calls equal: 1 and 1.0, but
-    not true.
-    """
+    """Returns a key that is equal for values that JSON Schema calls equal: 1 and 1.0, but not true."""
     if isinstance(value, dict):
         return frozenset((key, identity(item)) for key, item in value.items())
     if isinstance(value, list):

@@ -146,9 +146,7 @@ class Containers:
         form.unmasked += merge.blames("patternProperties")
 
     def _add_names(self, form: ObjectForm, merge: Merge, names: Nodes) -> None:
-        """Applies `propertyNames` to an object's form: a pattern in the mask, and anything else as
-        a check.
-        """
+        """Applies `propertyNames` to an object: a pattern in the mask, and the rest as a check."""
         clauses = self._logic.clauses(names)
         atoms = atoms_of(clauses)
         if "string" not in self._logic.outline(clauses).kinds:

@@ -94,9 +94,7 @@ class SlotBuilder:
         return len(atoms) == len(clauses) and all(self._graph.nodes[atom].keys() <= LISTING for atom in atoms)
 
     def _contradiction(self, nodes: Nodes) -> Impossible:
-        """Explains why subschemas admit no value, by the first clause that leaves none, or the last that
-        narrows.
-        """
+        """Finds the clause to blame where subschemas admit no value."""
         clauses = self._logic.clauses(nodes)
         counts = range(1, len(clauses) + 1)
         culprit = next((clauses[n - 1] for n in counts if not self._logic.outline(clauses[:n]).kinds), None)

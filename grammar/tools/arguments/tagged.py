@@ -74,9 +74,7 @@ class TaggedSyntax:
 
     @property
     def end_tag(self) -> str:
-        """Returns the tag that ends an argument, without the line break before it, which a model may leave
-        out.
-        """
+        """Returns the tag that ends an argument, without the line break that may precede it."""
         return self.after_value.lstrip()
 
     def write(self, arguments: str) -> str:

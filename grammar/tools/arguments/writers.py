@@ -19,9 +19,7 @@ _NO_WHITESPACE = {"x-guidance": JSON_OPTIONS["x-guidance"] | {"whitespace_flexib
 
 
 class FixedLayoutWriter(LarkWriter):
-    """Writes a Lark grammar of JSON in the one layout that templates use: `space` after each comma
-    and colon.
-    """
+    """Writes a Lark grammar of JSON in a template's layout: `space` after each comma and colon."""
 
     OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = map(literal, "{}[]")
 

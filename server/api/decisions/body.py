@@ -31,9 +31,7 @@ class ChoiceQuestion(ClosedWire):
     )
 
     def options(self) -> list[Option]:
-        """Returns the question's options, sorted so that their order in the request can't change
-        the answer.
-        """
+        """Returns the options sorted, so that their order in the request can't change the answer."""
         return [Option(name, self.criteria[name]) for name in sorted(self.criteria)]
 
     def answer(self, probabilities: dict[str, float]) -> Json:

@@ -40,9 +40,7 @@ COMMIT;
 
 @dataclass(frozen=True)
 class RunKey:
-    """Hashes of everything but the document that affects a record: they say when a saved one can be
-    reused.
-    """
+    """The key of saved records: hashes of everything but the document that affects one."""
 
     current: bytes
     version_1: bytes | None = None
@@ -139,10 +137,9 @@ class SavedRun:
         self.execute("REPLACE INTO records VALUES (?, ?)", key, record.model_dump_json())
 
     def version_1_records(self) -> Iterator[tuple[str | None, Record]]:
-        """Yields the records of a version 1 `.resume` file, each with its document's digest if a run adopted
-        it.
+        """Yields a version 1 `.resume` file's records, each with its digest if a run adopted it.
 
-        The adopted ones come last, and among them the newest.
+        The adopted ones come last, and then the newest.
         """
         return self._records("SELECT digest, record FROM records_1 ORDER BY digest IS NOT NULL, rowid")
 

@@ -182,9 +182,7 @@ class Update:
         return written
 
     def _unedited(self, rows: list[Row], places: list[int]) -> dict[int, int]:
-        """Finds the sheet's index of each written row that is still unedited, however the sheet was
-        sorted.
-        """
+        """Finds the index of each written row that is still unedited, in any sort order."""
         paired, free = {}, list(places)
         for number, row in enumerate(rows):
             names = [name for name in row if name in self._present and name != ID]

@@ -48,9 +48,7 @@ class _OpenItem:
         return {"type": f"response.{_STREAMS[self.type]}.{step}", **self.place, **members, **extra}
 
     def new_input(self, arguments: str) -> str:
-        """Takes more of a custom tool's JSON arguments, and returns the characters that they add to its
-        input.
-        """
+        """Takes more of a custom tool's JSON arguments, and returns what they add to its input."""
         self.arguments += arguments
         with suppress(ValueError):
             members = from_json(self.arguments, allow_partial="trailing-strings")
