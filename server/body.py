@@ -2,18 +2,20 @@
 
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from formwork.server import limits
 from formwork.server.errors import ApiError, unsupported
-from formwork.server.jsonpieces import parse_in_pieces
-from formwork.server.jsontext import NotJson, decode, with_whole_characters
+from formwork.server.jsontext import NotJson, decode, parse, with_whole_characters
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list type that reports only its first invalid item, since a long list could hold millions."""
 _PROMPT_FIELDS = ("messages", "input", "system", "instructions", "tools", "prompt", "state", "prediction")
+_FEW_VALUES = 50_000
+"""A text with no more values than this is quick to parse, whatever its size."""
 
 
 class Wire(BaseModel):
@@ -42,10 +44,23 @@ Body = TypeVar("Body", bound=Wire)
 
 def parse_json(text: bytes, param: str | None = None) -> Any:
     try:
-        return parse_in_pieces(decode(text))
+        _check_structure(text)
+        return parse(decode(text))
     except NotJson as error:
         subject = f"`{param}`" if param else "The request body"
         raise ApiError(f"{subject} is {error}.", param, code="invalid_json") from None
+
+
+def _check_structure(text: bytes) -> None:
+    """The parser holds the GIL, so these limits bound how long one body can stall all streams."""
+    if sum(map(text.count, b"[{,")) <= _FEW_VALUES:
+        return
+    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    if len(outside_strings) > limits.STRUCTURE_BYTES:
+        raise NotJson(f"larger than {limits.STRUCTURE_BYTES} bytes, even without its strings")
+    if sum(map(outside_strings.tobytes().count, b"[{")) > limits.CONTAINERS:
+        raise NotJson(f"made of more than {limits.CONTAINERS} arrays and objects")
 
 
 def parse_request(body: bytes) -> Any:
