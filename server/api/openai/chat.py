@@ -1,9 +1,9 @@
 """The route /v1/chat/completions: its request body and its reply."""
 
 import secrets
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from formwork.engine.request import Request
 from formwork.grammar.tools.parser import Arguments, CallStart, Content
@@ -17,7 +17,7 @@ from formwork.server.api.content import (
 from formwork.server.api.conversation import ConversationBody
 from formwork.server.api.openai.choices import ChoicesTranslator
 from formwork.server.api.openai.logprobs import token_logprobs
-from formwork.server.api.tool_types import FunctionTool
+from formwork.server.api.tool_types import FunctionTool, custom_arguments
 from formwork.server.api.translator import last_index
 from formwork.server.body import Items, Json, Wire
 from formwork.server.errors import ApiError, unsupported
@@ -29,10 +29,36 @@ class CalledFunction(Wire):
     arguments: str | Json = "{}"
 
 
-class ToolCall(Wire):
+class CalledCustomTool(Wire):
+    name: str
+    input: str
+
+
+class FunctionCall(Wire):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
+
+
+class CustomCall(Wire):
+    id: str = ""
+    type: Literal["custom"]
+    custom: CalledCustomTool
+
+    @property
+    def function(self) -> CalledFunction:
+        """The call as the model sees it."""
+        return CalledFunction(name=self.custom.name, arguments=custom_arguments(self.custom.input))
+
+
+def _call_type(call: Any) -> str:
+    return "custom call" if isinstance(call, dict) and call.get("type") == "custom" else "function call"
+
+
+ToolCall = Annotated[
+    Annotated[FunctionCall, Tag("function call")] | Annotated[CustomCall, Tag("custom call")],
+    Discriminator(_call_type),
+]
 
 
 class Message(Wire):
@@ -76,7 +102,10 @@ class Message(Wire):
             if value := getattr(self, key):
                 message[key] = value
         if self.tool_calls:
-            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": call.function.model_dump()}
+                for call in self.tool_calls
+            ]
         return message
 
 

@@ -227,3 +227,14 @@ def test_claude_codes_changing_first_block_leaves_the_prefix_cached(server):
         header = f"x-anthropic-billing-header: cc_version=2.1.200.{mark[:3]}; cc_entrypoint=cli; cch={mark};"
         usage = claude(server, HELLO, system=[{"type": "text", "text": header}, rules]).usage
     assert usage.input_tokens <= 4 and "billing" not in server.prompt
+
+
+def test_a_custom_tools_call_in_a_chat_history_is_shown_as_on_responses(native):
+    custom = {"name": "patch", "input": 'Say "hi"'}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Applied"}
+    turn = {"role": "assistant", "tool_calls": [{"id": "a", "type": "custom", "custom": custom}]}
+    native.client.chat.completions.create(model="any", max_tokens=1, messages=[*HELLO, turn, result])
+    on_chat = native.prompt
+    output = {"type": "custom_tool_call_output", "call_id": "a", "output": "Applied"}
+    codex(native, [*HELLO, {"type": "custom_tool_call", "call_id": "a", **custom}, output])
+    assert on_chat == native.prompt and "patch" in on_chat
