@@ -58,6 +58,8 @@ def check_keys(checkpoint: Checkpoint, ignored: Collection[str] = ()) -> None:
         return
     unread = dict(_unread_rope_keys(config))
     shown = {key: f"RoPE's {key}" for key in unread}
+    if scaling := _outer_rope_scaling(checkpoint.outer_config, config):
+        unread["rope_scaling"], shown["rope_scaling"] = scaling, "rope_scaling, outside its text_config,"
     if (family := family_of(checkpoint.config.model_type)).model_types:
         unread |= _unread_keys(config, {**COMMON_IMPLIED, **family.implied})
     if keys := [key for key in unread if key not in ignored]:
@@ -93,6 +95,12 @@ def _unread_rope_keys(config: PreTrainedConfig) -> Iterator[tuple[str, Any]]:
         for key, value in rope.items():
             if key not in known and not _is_off(key, value):
                 yield key, value
+
+
+def _outer_rope_scaling(outer: PreTrainedConfig, text: PreTrainedConfig) -> dict[str, Any] | None:
+    """A multimodal config's own RoPE scaling, if its language model lacks it. Only that model's counts."""
+    factors = [None, 1, *(rope.get("factor") for rope in rope_sets(text))]
+    return next((rope for rope in rope_sets(outer) if rope.get("factor") not in factors), None)
 
 
 def _is_off(key: str, value: Any) -> bool:

@@ -60,6 +60,17 @@ def test_a_key_that_transformers_would_ignore_is_refused(tmp_path, name, key, va
         check_config(tmp_path, name, **{key: value})
 
 
+def test_rope_scaling_beside_the_text_config_is_refused(tmp_path):
+    config = json.loads(tiny_config("qwen3_vl").to_json_string())
+    linear = {"rope_type": "linear", "factor": 4.0}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": linear}))
+    with pytest.raises(ModelRefused, match="rope_scaling, outside its text_config"):
+        check_supported(opened(tmp_path))
+    config["text_config"]["rope_parameters"] |= linear
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_parameters": linear}))
+    check_supported(opened(tmp_path))
+
+
 def test_a_refusal_names_every_key_and_the_flags_that_let_them_pass(tmp_path):
     keys = {"depth": 2, "rope_parameters": YARN_ROPE | {"attn_factor": 0.9}}
     with pytest.raises(ModelRefused, match="pass --ignore-config-key attn_factor --ignore-config-key depth"):
