@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
 from formwork.grammar.constraints import NO_PARAMETERS, Lark, Regex
+from formwork.grammar.schema.annotations import schemas_by_path
 from formwork.server import limits
 from formwork.server.body import ClosedWire, Items, Json, Wire
 
@@ -15,8 +16,6 @@ CUSTOM_INPUT = "input"
 """The name of the one string argument of a custom tool, which the model sees as a function."""
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 @dataclass(frozen=True)
@@ -82,19 +81,10 @@ class FunctionTool(Wire):
 
         Go and Java clients write them for empty.
         """
-        pending: list[Any] = [parameters]
-        while pending:
-            schema = pending.pop()
-            if isinstance(schema, list):
-                pending += schema
-            elif isinstance(schema, dict):
-                for keyword in ("required", "properties"):
-                    if schema.get(keyword, ()) is None:
-                        del schema[keyword]
-                pending += [schema[keyword] for keyword in _SUBSCHEMAS if keyword in schema]
-                pending += [
-                    list(each.values()) for each in map(schema.get, _SCHEMA_MAPS) if isinstance(each, dict)
-                ]
+        for _, schema in schemas_by_path(parameters):
+            for keyword in ("required", "properties"):
+                if schema.get(keyword, ()) is None:
+                    del schema[keyword]
         return parameters
 
     def offered(self, namespace: str = "", about: str = "") -> Iterator[OfferedTool]:

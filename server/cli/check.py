@@ -63,7 +63,7 @@ def _read_schema(path: Path, strict: bool) -> JsonSchema:
 
 
 def _check_document(path: Path, grammar: "SchemaGrammar") -> bool:
-    from formwork.server.cli.documents import find_departure
+    from formwork.server.cli.departures import find_departure
 
     try:
         departure = find_departure(grammar, decode(path.read_bytes()))
