@@ -18,9 +18,9 @@ import typer
 from benchmarks.launch import launch
 from benchmarks.llama_cpp import launch_peer
 from formwork.engine.options import DEFAULT_MODEL
-from formwork.server.bench.report import facts
 from formwork.server.bench.workload import Case, load_workload
 from formwork.server.clientside import CHAT, http_client, strict_format
+from formwork.server.extraction.counts import Counts, count_values
 
 CLIENTS = 8
 Json = dict[str, Any]
@@ -60,10 +60,8 @@ def document_in(choice: Json) -> Any:
 
 
 def report(name: str, way: str, cases: list[Case], choices: list[Json]) -> None:
-    said, true = [facts(document_in(choice)) for choice in choices], [facts(case.expected) for case in cases]
-    hits = sum((ours & theirs).total() for ours, theirs in zip(said, true, strict=True))
-    f1 = 2 * hits / sum(each.total() for each in said + true)
-    print(f"| `{name}` | {len(cases)} | {way} | {f1:.2f} |", flush=True)
+    counts = sum(map(count_values, map(document_in, choices), (case.expected for case in cases)), Counts())
+    print(f"| `{name}` | {len(cases)} | {way} | {counts.f1 or 0:.2f} |", flush=True)
 
 
 def main(

@@ -41,7 +41,7 @@ def ask_with_tools(client: httpx.Client, row: Json) -> list[Json]:
         # An error is never right, even where no call is expected.
         return [{"name": None, "arguments": response.text}]
     calls = response.json()["choices"][0]["message"].get("tool_calls") or []
-    return [_with_object(call["function"]) for call in calls]
+    return [with_object(call["function"]) for call in calls]
 
 
 def ask_unconstrained(client: httpx.Client, row: Json) -> list[Json]:
@@ -50,7 +50,7 @@ def ask_unconstrained(client: httpx.Client, row: Json) -> list[Json]:
     prompt = client.post("/tokenize", json=body).raise_for_status().json()["tokens"]
     reply = client.post("/v1/completions", json=GREEDY | {"prompt": prompt}).raise_for_status().json()
     found = _objects(reply["choices"][0]["text"])
-    return [_with_object(each) for each in found if {"name", "arguments"} <= each.keys()]
+    return [with_object(each) for each in found if {"name", "arguments"} <= each.keys()]
 
 
 def _objects(text: str) -> Iterator[Json]:
@@ -62,7 +62,8 @@ def _objects(text: str) -> Iterator[Json]:
             yield value
 
 
-def _with_object(call: Json) -> Json:
+def with_object(call: Json) -> Json:
+    """The call with its arguments parsed, if they are JSON text."""
     arguments = call["arguments"]
     with suppress(TypeError, ValueError):
         arguments = json.loads(arguments)

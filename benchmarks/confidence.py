@@ -20,12 +20,12 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import rankdata
 
-from formwork.server.bench.report import facts
 from formwork.server.bench.workload import Case, load_workload
 from formwork.server.clientside import CHAT, strict_format
 from formwork.server.evidence.confidence import WEIGHTS, confidence, terms
 from formwork.server.evidence.leaves import Path as Keys
 from formwork.server.evidence.signals import Signals
+from formwork.server.extraction.counts import count_values
 
 MODEL = "ibm-granite/granite-4.0-350m"
 CLIENTS = 32
@@ -59,9 +59,9 @@ def judge(document: Any, expected: Any, keys: Keys) -> tuple[bool, bool]:
         if isinstance(key, str):
             expected = expected.get(key) if isinstance(expected, dict) else None
         else:
-            items, own = expected or [], facts(document)
+            items = expected or []
             item_right = document in items if item_right is None else item_right
-            expected = max(items, key=lambda item: (facts(item) & own).total(), default=None)
+            expected = max(items, key=lambda item: count_values(document, item).right, default=None)
     return document == expected, document == expected if item_right is None else item_right
 
 

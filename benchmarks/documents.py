@@ -1,7 +1,7 @@
 """Measures how documents are read. See docs/documents.md.
 
 python -m benchmarks.documents words FILE...
-python -m benchmarks.documents invoices FOLDER --url URL [--source OTHER_CHECKOUT/src]
+python -m benchmarks.documents invoices FOLDER --url URL
 python -m benchmarks.documents scans WORKLOAD FOLDER --url URL --count 30
 python -m benchmarks.documents speed FILE...
 python -m benchmarks.documents growth
@@ -12,7 +12,6 @@ import email.policy
 import io
 import json
 import multiprocessing
-import os
 import re
 import resource
 import subprocess
@@ -37,8 +36,7 @@ from formwork.server.bench.workload import load_workload
 from formwork.server.documents.content import Content, DocumentError
 from formwork.server.documents.formats import read_file
 from formwork.server.documents.options import ReadOptions
-from formwork.server.extraction.records import comparable
-from formwork.server.extraction.scoring import Counts
+from formwork.server.extraction.counts import Counts, count_values
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -130,24 +128,15 @@ def words(files: list[Path]) -> None:
     print(json.dumps(totals))
 
 
-def _extract(inputs: Iterable[Path], schema: Any, flags: list[str], source: Path | None = None) -> list[Any]:
-    """The rows of `formwork extract`, run from the checkout at `source` if one is given."""
-    environment = os.environ | ({"PYTHONPATH": str(source.resolve())} if source else {})
+def _extract(inputs: Iterable[Path], schema: Any, flags: list[str]) -> list[Any]:
+    """The rows of `formwork extract`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "schema.json").write_text(json.dumps(schema))
-        program = "from formwork.server.cli.main import main; main()"
-        command = [sys.executable, "-c", program, "extract", *(str(path.resolve()) for path in inputs)]
+        command = [sys.executable, "-m", "formwork", "extract", *(str(path.resolve()) for path in inputs)]
         command += ["--schema=schema.json", "--output=out.jsonl", *flags]
         # A document that fails makes the command fail, and is scored all the same.
-        subprocess.run(command, cwd=folder, env=environment, check=False, stdout=sys.stderr)
+        subprocess.run(command, cwd=folder, check=False, stdout=sys.stderr)
         return [json.loads(line) for line in Path(folder, "out.jsonl").read_text().splitlines()]
-
-
-def _counts(given: Iterable[Any], expected: Iterable[Any]) -> Counts:
-    said, wanted = (
-        Counter(comparable(each) for each in values if each is not None) for values in (given, expected)
-    )
-    return Counts((said & wanted).total(), 0, (said - wanted).total(), (wanted - said).total())
 
 
 def _summary(fields: dict[str, Counts]) -> dict[str, Any]:
@@ -163,23 +152,25 @@ def _summary(fields: dict[str, Counts]) -> dict[str, Any]:
 
 
 @app.command()
-def invoices(folder: Path, url: str = "http://127.0.0.1:8000", source: Path | None = None) -> None:
+def invoices(folder: Path, url: str = "http://127.0.0.1:8000") -> None:
     """Header fields and the amounts of line items, on PDFs that have invoice2data's labels beside them."""
     files = sorted(folder.glob("*.pdf"))
     schema = {"type": "object", "properties": _INVOICE, "required": [*_INVOICE]}
     flags = [f"--url={url}", "--instructions=Extract the invoice.", "--max-tokens=512"]
     fields: dict[str, Counts] = defaultdict(Counts)
-    for path, row in zip(files, _extract(files, schema, flags, source), strict=True):
+    for path, row in zip(files, _extract(files, schema, flags), strict=True):
         label, value = json.loads(path.with_suffix(".json").read_text())[0], row["value"] or {}
         for ours, theirs in [("invoice_number", "invoice_number"), ("date", "date"), ("total", "amount")]:
             if theirs in label:
-                fields["header"] += _counts([value.get(ours)], [label[theirs]])
+                fields["header"] += count_values(value.get(ours), label[theirs])
         prices = (
             next((line[key] for key in ("price_subtotal", "price", "price_unit") if key in line), None)
             for line in label.get("lines", ())
         )
         if amounts := [float(price) for price in prices if price is not None]:
-            fields["items"] += _counts((item["amount"] for item in value.get("items", ())), amounts)
+            fields["items"] += count_values(
+                [item["amount"] for item in value.get("items", ()) if item["amount"] is not None], amounts
+            )
         print(json.dumps({"file": path.name, "value": value, "error": row["error"]}))
     print(json.dumps(_summary(fields)))
 
@@ -202,8 +193,8 @@ def scans(workload: Path, folder: Path, url: str = "http://127.0.0.1:8000", coun
             for case, row in zip(cases, rows, strict=True):
                 for field, label in case.expected.items():
                     pair = (row["value"] or {}).get(field), label
-                    fields["exact"] += _counts(*([each or None] for each in pair))
-                    counts = _counts(*(["".join((each or "").upper().split()) or None] for each in pair))
+                    fields["exact"] += count_values(*pair)
+                    counts = count_values(*("".join((each or "").upper().split()) for each in pair))
                     fields[field] += counts
                     fields["all"] += counts
             errors = sum(bool(row["error"]) for row in rows)

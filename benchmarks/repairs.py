@@ -10,9 +10,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import reduce
-from itertools import islice, permutations
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -20,14 +18,16 @@ from unittest.mock import patch
 import typer
 from scipy.stats import binomtest
 
+from benchmarks.calls import is_right, with_object
 from formwork import LLM
 from formwork.engine.options import DEFAULT_MODEL
 from formwork.engine.values import policies
 from formwork.engine.values.nulling import Nulling
 from formwork.engine.values.policy import Revision, ValuePolicy
 from formwork.grammar.json.cursor import JsonCursor
-from formwork.server.bench.report import facts
+from formwork.grammar.pointers import value_at
 from formwork.server.clientside import strict_format
+from formwork.server.extraction.counts import Counts, count_values
 
 CLIENTS = 16
 MAX_TOKENS = 256
@@ -37,49 +37,27 @@ Policy = type[ValuePolicy]
 
 
 class Score(NamedTuple):
-    """One reply's share of an F1. A reply with calls has one fact: that all of them are right."""
+    """One reply's share of an F1. A reply's calls count as one value, which is right if all of them are."""
 
-    hits: int
-    facts: int
-    """Those of the reply, and those of the label."""
+    counts: Counts
     is_valid: bool
     reply: Json
 
 
 def f1(scores: Iterable[Score]) -> float:
-    scores = list(scores)
-    total = sum(score.facts for score in scores)
-    return 2 * sum(score.hits for score in scores) / total if total else 1.0
+    """1 where neither the replies nor the labels have a value."""
+    total = sum((score.counts for score in scores), Counts()).f1
+    return 1.0 if total is None else total
 
 
 def scored(row: Json, choice: Json) -> Score:
     is_valid, message = choice["finish_reason"] != "length", choice["message"]
     if "tools" in row:
-        calls = [call["function"] for call in message.get("tool_calls") or ()]
-        orders = permutations(row["expected"]) if len(calls) == len(row["expected"]) else ()
-        return Score(any(all(map(is_right_call, calls, order)) for order in orders), 2, is_valid, choice)
-    said, true = facts(json.loads(message["content"]) if is_valid else None), facts(row["expected"])
-    return Score((said & true).total(), said.total() + true.total(), is_valid, choice)
-
-
-def is_right_call(call: Json, label: Json) -> bool:
-    """A label lists each argument's acceptable values. Only letters and digits count in a string."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, str):
-            return [character for character in value.lower() if character.isalnum()]
-        if isinstance(value, dict):
-            return {key: plain(member) for key, member in value.items()}
-        return tuple(map(plain, value)) if isinstance(value, list) else value
-
-    with suppress(ValueError):
-        arguments, acceptable = json.loads(call["arguments"]), label["arguments"]
-        missing = acceptable.keys() - arguments.keys() - set(label["optional"])
-        wrong = [
-            key for key, value in arguments.items() if plain(value) not in plain(acceptable.get(key, []))
-        ]
-        return call["name"] == label["name"] and not missing and not wrong
-    return False
+        calls = [with_object(call["function"]) for call in message.get("tool_calls") or ()]
+        counts = Counts(right=1) if is_right(calls, row["expected"]) else Counts(wrong=1)
+    else:
+        counts = count_values(json.loads(message["content"]) if is_valid else None, row["expected"])
+    return Score(counts, is_valid, choice)
 
 
 def without_nulls(choice: Json) -> Json:
@@ -88,10 +66,8 @@ def without_nulls(choice: Json) -> Json:
         return choice
     document = json.loads(choice["message"]["content"])
     for nulled in (each for each in choice["interventions"] or () if each["kind"] == "nulled"):
-        *steps, last = nulled["pointer"].split("/")[1:]
-        parent = reduce(
-            lambda value, step: value[int(step) if isinstance(value, list) else step], steps, document
-        )
+        pointer, _, last = nulled["pointer"].rpartition("/")
+        parent = value_at(document, pointer)
         parent[int(last) if isinstance(parent, list) else last] = nulled["original"]
     return choice | {"message": {"content": json.dumps(document)}}
 
@@ -191,7 +167,7 @@ def main(
                 for label, scores in [("", run.on), *((each.__name__, off) for each, off in run.off.items())]:
                     replies[name][label] = list(scores.values())
                 if save:
-                    save.write_text(json.dumps(replies), encoding="utf-8")
+                    save.write_text(json.dumps(replies, default=vars), encoding="utf-8")
     print_totals(runs)
 
 

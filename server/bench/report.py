@@ -1,6 +1,5 @@
 """Scores a benchmark's replies, after the clock stops, since the client may share the server's cores."""
 
-import json
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from formwork.server.bench.workload import Case
+from formwork.server.extraction.counts import Counts, count_values
 from formwork.server.jsontext import NotJson, parse
 
 
@@ -64,20 +64,17 @@ def score(
     cases: Sequence[Case], replies: Sequence[Reply], *, model: str, concurrency: int, seconds: float
 ) -> Report:
     failures: Counter[str] = Counter()
-    fields = right = stated = true = hits = 0
+    fields, right, counts = 0, 0, Counts()
     for case, reply in zip(cases, replies, strict=True):
         expected = set() if case.expected is None else set(_leaves(case.expected))
         fields += len(expected)
-        true_facts = facts(case.expected)
-        true += true_facts.total()
+        document = None
         if failure := _failure(case, reply):
             failures[failure] += 1
         elif case.expected is not None:
             document = parse(reply.text)
             right += len(expected.intersection(_leaves(document)))
-            stated_facts = facts(document)
-            stated += stated_facts.total()
-            hits += (stated_facts & true_facts).total()
+        counts += count_values(document, case.expected)
 
     valid = len(cases) - failures.total()
     answered = [reply for reply in replies if reply.error is None]
@@ -92,7 +89,7 @@ def score(
         seconds=seconds,
         docs_per_s=valid / seconds,
         field_accuracy=_ratio(right, fields),
-        f1=2 * hits / (stated + true) if true else None,
+        f1=counts.f1 if counts.expected else None,
         tokens_per_s=_ratio(tokens, seconds),
         tokens_per_doc=_ratio(tokens, len(answered)),
         tokens_per_pass=_ratio(tokens, passes),
@@ -121,15 +118,6 @@ def _leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[Any,
     else:
         # In Python, True == 1.
         yield path, value, isinstance(value, bool)
-
-
-def facts(value: Any, path: tuple[str, ...] = ()) -> Counter[tuple[Any, ...]]:
-    """Counts a record's non-null values by their path. A list's items are taken whole, in any order."""
-    if isinstance(value, dict):
-        return sum((facts(member, (*path, key)) for key, member in value.items()), Counter())
-    if isinstance(value, list):
-        return Counter((path, json.dumps(item, sort_keys=True)) for item in value)
-    return Counter() if value is None else Counter([(path, value)])
 
 
 def _total(counts: list[int | None]) -> int | None:

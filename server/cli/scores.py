@@ -2,8 +2,9 @@
 
 from formwork.server.cli.terminal import say
 from formwork.server.extraction.certification import RISK, certify, why_uncertified
+from formwork.server.extraction.counts import Counts
 from formwork.server.extraction.extractor import Task
-from formwork.server.extraction.scoring import Counts, Scorer
+from formwork.server.extraction.scoring import Scorer
 
 _MISSES_SHOWN = 10
 _VALUE_CHARACTERS = 80

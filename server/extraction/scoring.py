@@ -1,54 +1,16 @@
-"""Scoring records against labels.
-
-The unit is a value that is not null. A list's items count whole and in any order.
-"""
+"""Scores a run's records against labels, by field, with each miss and each value's confidence."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 from formwork.server.extraction.certification import Outcome
+from formwork.server.extraction.counts import Counts, values_of
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.labelled import LabelIndex, Labelled
-from formwork.server.extraction.records import Keys, Record, RecordId, comparable, evidence_under
-
-
-@dataclass
-class Counts:
-    right: int = 0
-    wrong: int = 0
-    """How many extracted values differ from their label's."""
-    invented: int = 0
-    """How many extracted values the label lacks, extra list items included."""
-    missed: int = 0
-    """How many labelled values the record lacks, missing list items included."""
-
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(
-            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-    @property
-    def given(self) -> int:
-        return self.right + self.wrong + self.invented
-
-    @property
-    def expected(self) -> int:
-        return self.right + self.wrong + self.missed
-
-    @property
-    def precision(self) -> float | None:
-        return self.right / self.given if self.given else None
-
-    @property
-    def recall(self) -> float | None:
-        return self.right / self.expected if self.expected else None
-
-    @property
-    def f1(self) -> float | None:
-        return 2 * self.right / (self.given + self.expected) if self.given + self.expected else None
+from formwork.server.extraction.records import Keys, Record, RecordId, evidence_under
 
 
 @dataclass(frozen=True)
@@ -93,11 +55,11 @@ class Scorer:
         misses = len(self.misses)
         self.texts.add(document.text)
         given, expected = defaultdict(list), defaultdict(list)
-        for field, place, value in _values(record.value):
+        for field, place, value in values_of(record.value):
             # A field that no label has is not scored.
             if not field or field[0] in self.labelled_keys:
                 given[field].append((value, place))
-        for field, _, value in _values(label.expected):
+        for field, _, value in values_of(label.expected):
             expected[field].append(value)
         for field in expected | given:
             self._score(record, field, given[field], expected[field])
@@ -122,17 +84,6 @@ class Scorer:
             # For a value that was missed, the confidence is that of the null in its place.
             miss = said or (None, 0.0 if given else _confidence(record, field))
             self.misses.append(Miss(record.id, name, miss[0], wanted, miss[1]))
-
-
-def _values(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:
-    """Yields each value of a record with its field and its keys, as canonical JSON."""
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield from _values(member, (*keys, key))
-    elif isinstance(value, list):
-        yield from ((keys, (*keys, index), comparable(item)) for index, item in enumerate(value))
-    elif value is not None and value != "":
-        yield keys, keys, comparable(value)
 
 
 def _confidence(record: Record, keys: Keys) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from formwork.server.extraction.scoring import Counts
+from formwork.server.extraction.counts import Counts
 from formwork.server.tuning.report import Report
 
 PAGE = "report.html"

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from formwork.server.extraction.certification import RISK, Outcome, certify
-from formwork.server.extraction.scoring import Counts
+from formwork.server.extraction.counts import Counts
 
 PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 _LISTED = 5

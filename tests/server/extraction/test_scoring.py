@@ -1,9 +1,12 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from formwork.server.extraction.counts import Counts, count_values
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.labelled import Labelled
 from formwork.server.extraction.records import ExtractionError, Record
-from formwork.server.extraction.scoring import Counts, Miss, Scorer
+from formwork.server.extraction.scoring import Miss, Scorer
 
 
 def scored(*rows):
@@ -25,6 +28,15 @@ def test_values_are_right_wrong_invented_or_missed():
     assert scorer.fields == {"a": Counts(1, 1, 1, 1), "b": Counts(3, 0, 1, 1)}
     assert (scorer.total.precision, scorer.total.recall, scorer.total.f1) == (4 / 7, 4 / 7, 4 / 7)
     assert max(scorer.misses, key=lambda miss: miss.confidence) == Miss(1, "a", "2", "3", 0.7)
+
+
+SCALARS = st.sampled_from([None, "", "x", "x ", 1, 1.0, True])
+RECORDS = st.fixed_dictionaries(dict.fromkeys("ab", SCALARS | st.lists(SCALARS, max_size=3)))
+
+
+@given(RECORDS, RECORDS)
+def test_bench_and_extract_count_a_record_alike(value, label):
+    assert count_values(value, label) == scored((value, {}, label)).total
 
 
 def test_a_document_is_right_or_passes_only_with_all_its_values():
