@@ -68,6 +68,10 @@ class Transcript(Protocol):
     @property
     def has_stopped(self) -> bool: ...
 
+    @property
+    def may_quote(self) -> bool:
+        """False where no string of the text can be a quote."""
+
     def cursor(self) -> object | None:
         """The place in the JSON document that is being written, if one is."""
 
@@ -111,6 +115,9 @@ class Guide(Protocol):
 
         `accept` can still refuse one: it may fail a value check, or leave no room for an ending.
         """
+
+    def known_mask(self) -> Bitmask | None:
+        """What `fill_mask` would write, if that is at hand and not all zeros. It is shared, and read-only."""
 
     def accept(self, token: int) -> bool:
         """Advance, or return False and stay put if the token is illegal or fails a value check.

@@ -140,6 +140,13 @@ class ConstraintState:
             if others.any():
                 mask[:] = others
 
+    def known_mask(self) -> Bitmask | None:
+        """What `fill_mask` would write, if that is at hand. It must not be changed."""
+        length = len(self.tokens)
+        if not self.constrained or length < self._request.min_tokens or (self._thinks and not length):
+            return None
+        return self.driver.known_mask()
+
     def new_mask(self) -> Bitmask:
         mask = self._vocabulary.empty_mask()
         self.fill_mask(mask)
@@ -168,11 +175,12 @@ class ConstraintState:
                 self.release()
 
     def _drop_tokens(self, length: int) -> None:
-        dropped = sum(len(self._pieces[token]) for token in self.tokens[length:])
+        dropped = sum(map(len, map(self._pieces.__getitem__, self.tokens[length:])))
         del self.text[len(self.text) - dropped :]
         del self.tokens[length:]
-        self.thinking.truncate(length)
-        self.constrained = self.grammar is not None and not self.thinking.active
+        if self._thinks:
+            self.thinking.truncate(length)
+            self.constrained = self.grammar is not None and not self.thinking.active
         self.ended = self.stopped or len(self.tokens) >= self.limit
 
 

@@ -15,9 +15,9 @@ DEAR_MASK_SECONDS = 100e-6
 
 
 class MaskFiller:
-    """Fills a step's token masks on other threads, one step at a time.
+    """Gathers a step's token masks, one step at a time. Those that are not known are filled on other threads.
 
-    `start` is for the event loop, and `wait` for the device's thread. One step's masks at a time.
+    `start` is for the event loop, and `wait` for the device's thread.
     """
 
     def __init__(self, sampler: Sampler, totals: Totals) -> None:
@@ -30,18 +30,25 @@ class MaskFiller:
 
     def start(self, batch: list[ScheduledRequest], rows: list[LogitRow]) -> Masks | None:
         """`rows` are all the batch's logit rows."""
-        self._count = sum([row.constrained for row in rows])
-        if not self._count:
+        if not (constrained := sum([row.constrained for row in rows])):
             return None
-        self._totals.masks += self._count
-        masks, masked, used = Masks(self._sampler.mask_buffer(self._count), []), [], 0
+        self._totals.masks += constrained
+        known = {id(row.mask): row.mask for row in rows if row.mask is not None}
+        index_of = {key: index for index, key in enumerate(known)}
+        indexes, masked, used = [], [], len(known)
         for scheduled in batch:
             first = used
             for row in scheduled.logit_rows:
-                masks.rows.append(used if row.constrained else -1)
-                used += row.constrained
+                if row.mask is not None:
+                    indexes.append(index_of[id(row.mask)])
+                else:
+                    indexes.append(used if row.constrained else -1)
+                    used += row.constrained
             if used > first:
                 masked.append((scheduled, used))
+        masks, self._count = Masks(self._sampler.mask_buffer(used), indexes), used - len(known)
+        for index, mask in enumerate(known.values()):
+            masks.bits[index] = mask
         threads = min(MASK_THREADS if self._are_dear else 1, len(masked))
         self._fillings = [self._threads.submit(_fill, masks, masked[n::threads]) for n in range(threads)]
         return masks
@@ -77,7 +84,7 @@ def _fill(masks: Masks, share: list[tuple[ScheduledRequest, int]]) -> float:
         try:
             # Drafting left the constraint at the draft's end, so the masks are filled walking back.
             for row in reversed(scheduled.rows):
-                if row.constrained:
+                if row.constrained and row.mask is None:
                     index -= 1
                     sequence.state.truncate(row.position)
                     sequence.state.fill_mask(masks.bits[index])

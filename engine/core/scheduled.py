@@ -7,6 +7,7 @@ from formwork.engine.cache.specs import StatePlan
 from formwork.engine.core.sequence import Sequence
 from formwork.engine.protocols import Sample, SampleRow, Segment
 from formwork.engine.request import SamplingParams
+from formwork.grammar.protocols import Bitmask
 
 
 class Learner(Protocol):
@@ -27,6 +28,8 @@ class LogitRow:
     """The reply's length there. It is negative within the prompt."""
     sample: SampleRow
     constrained: bool
+    mask: Bitmask | None = None
+    """If it was at hand when the row was made. Many rows share one. Any other is filled during the pass."""
     forecast: Learner | None = None
 
 
@@ -76,12 +79,12 @@ class ScheduledRequest:
         sequence = self.sequence
         state, forced = sequence.state, sequence.pending_forced
         try:
-            sample = sequence.sample_row(forced[0] if forced else None)
+            sample, mask = sequence.sample_row(forced[0] if forced else None), state.known_mask()
         except Exception as error:
             sequence.note_failure(error)
             self._drop_row()
         else:
-            self.rows = [LogitRow(len(state.tokens), sample, state.constrained)]
+            self.rows = [LogitRow(len(state.tokens), sample, state.constrained, mask)]
             self.logit_rows += self.rows
 
     def catch_up(self, samples: list[Sample]) -> None:

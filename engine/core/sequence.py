@@ -3,6 +3,7 @@
 import logging
 import secrets
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
 from hashlib import blake2b
@@ -116,11 +117,6 @@ class Sequence:
         """Whether its settled tokens fill a block that is not shared yet."""
         return self.num_settled >= self.allocation.next_share
 
-    @property
-    def scores_next_token(self) -> bool:
-        """Whether a forced token would need a logit row here."""
-        return self.state.scores_forced_token()
-
     def settled_hashes(self, length: int) -> list[bytes]:
         """The hashes of the full blocks of settled tokens within `length`."""
         return self.allocation.hashes.up_to(self.tokens, min(length, self.num_settled))
@@ -170,6 +166,18 @@ class Sequence:
         if self.state.may_force or self.pending_forced:
             self._coalesce()
 
+    def confirm(self, guesses: Container[int]) -> None:
+        """Append the draft that the constraint stands at the end of. `guesses` are positions in the reply."""
+        first = len(self.tokens) - self._prompt_length
+        tokens = self.state.tokens[first:]
+        picks = [
+            Pick(token, "drafted" if position in guesses else "forced", None)
+            for position, token in enumerate(tokens, first)
+        ]
+        self._unsettled += self.state.driver.confirm(picks)
+        self.tokens += tokens
+        self.healing_text = b""
+
     def settle(self) -> None:
         """Hand the output the tokens that can't be taken back. For any thread."""
         state, output, unsettled = self.state, self.output, self._unsettled
@@ -202,13 +210,14 @@ class Sequence:
 
     def _coalesce(self) -> None:
         """Append whatever is forced from here."""
-        while not self.state.ended:
-            if not self.pending_forced and not self.healing_text:
-                tokens, self.healing_text = self.state.forced_run()
-                self.pending_forced += tokens
-            if not self.pending_forced or self.scores_next_token:
+        state, pending = self.state, self.pending_forced
+        while not state.ended:
+            if not pending and not self.healing_text:
+                tokens, self.healing_text = state.forced_run()
+                pending += tokens
+            if not pending or state.scores_forced_token():
                 return
-            self._append(Pick(self.pending_forced.popleft(), "forced", None))
+            self._append(Pick(pending.popleft(), "forced", None))
 
     def _append(self, pick: Pick) -> None:
         if (token := self.state.take(pick)) is None:

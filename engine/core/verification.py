@@ -1,5 +1,7 @@
 """Verifying a draft: which of a pass's samples a sequence takes."""
 
+from itertools import pairwise
+
 from formwork.engine.core.scheduled import Draft, ScheduledRequest
 from formwork.engine.protocols import Sample
 
@@ -12,12 +14,12 @@ def take_draft(scheduled: ScheduledRequest, draft: Draft, samples: list[Sample])
     sequence, tokens = scheduled.sequence, draft.token_ids
     state, usage = sequence.state, sequence.output.usage
     known, cuts, accepted = scheduled.rows[0].position, sequence.num_cuts, []
-    state.truncate(known)
-    on_draft = True
-    for row, sample in zip(scheduled.rows, samples, strict=True):
+    confirmed, on_draft = _confirm(scheduled, draft, samples) if tokens else 0, True
+    for index, (row, sample) in enumerate(zip(scheduled.rows, samples, strict=True)):
         offset = row.position - known
-        on_draft = on_draft and state.tokens[known:] == tokens[:offset] and sequence.num_cuts == cuts
-        on_draft = on_draft and row.sample.fixed == next(iter(sequence.pending_forced), None)
+        if on_draft and index > confirmed:
+            on_draft = state.tokens[known:] == tokens[:offset] and sequence.num_cuts == cuts
+            on_draft = on_draft and row.sample.fixed == next(iter(sequence.pending_forced), None)
         # The drafter's history belongs to the event loop, and a slow sequence is verified off it.
         forecast = None if sequence.host_time.slow else row.forecast
         if not on_draft:
@@ -27,10 +29,37 @@ def take_draft(scheduled: ScheduledRequest, draft: Draft, samples: list[Sample])
         drafted = row.position in draft.guesses and tokens[offset] == sample.token
         if drafted:
             accepted.append(draft.guesses[row.position])
-        sequence.take(sample, drafted)
+        if index >= confirmed:
+            sequence.take(sample, drafted)
         scheduled.num_taken += 1
         if forecast:
             forecast.learn(sample.token if sequence.num_cuts == cuts else None)
-    usage.accepted_prediction_tokens += sum(accepted)
-    usage.rejected_prediction_tokens += sum(draft.guesses.values()) - sum(accepted)
+    if sequence.request.prediction:
+        usage.accepted_prediction_tokens += sum(accepted)
+        usage.rejected_prediction_tokens += sum(draft.guesses.values()) - sum(accepted)
     return len(accepted)
+
+
+def _confirm(scheduled: ScheduledRequest, draft: Draft, samples: list[Sample]) -> int:
+    """Takes the first right guesses and their forced runs at once, and returns how many guesses those are.
+
+    The constraint has read them while drafting, and need not read them again if no policy wants to see them.
+    It is left at the next row.
+    """
+    sequence, rows = scheduled.sequence, scheduled.rows
+    state, known, count = sequence.state, rows[0].position, 0
+    # Filling a mask that was not known has taken the constraint back to its row.
+    if rows[0].mask is not None and state.driver.is_plain:
+        for row, following in pairwise(rows):
+            is_right = row.position in draft.guesses and state.tokens[row.position] == samples[count].token
+            if not is_right or following.sample.fixed is not None:
+                break
+            count += 1
+            if following.mask is None:
+                break
+    state.truncate(rows[count].position)
+    if count and state.driver.is_idle():
+        sequence.confirm(draft.guesses)
+        return count
+    state.truncate(known)
+    return 0

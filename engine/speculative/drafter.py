@@ -83,7 +83,7 @@ class Drafter:
             position = len(state.tokens)
             forecast = proposer.forecast(state, healing_text) if proposer and not pending else None
             row = sequence.sample_row(fixed=pending[0] if pending else None)
-            rows.append(LogitRow(position, row, state.constrained, forecast))
+            rows.append(LogitRow(position, row, state.constrained, state.known_mask(), forecast))
             if len(rows) >= max_rows:
                 break
             guess = None
@@ -92,14 +92,14 @@ class Drafter:
                     break
             elif forecast and (guess := self._accept_best(state, forecast, chance, batch_size)):
                 chance *= guess.chance
-                forced, healing_text = state.forced_run()
-                pending += forced
+                healing_text = b""
             else:
                 break
-            if not _accept_unscored(sequence, pending):
-                break
             # A draft ends with a row: tokens that no choice follows need not be computed.
-            if state.ended or len(state.tokens) - known > max_tokens:
+            if (left := _accept_forced(state, pending, healing_text)) is None:
+                break
+            healing_text = left
+            if len(state.tokens) - known > max_tokens:
                 break
             if not self._cost_model.pays(chance, len(state.tokens) - position, batch_size):
                 break
@@ -152,9 +152,17 @@ def _passes_saved(scheduled: ScheduledRequest) -> int:
     return scheduled.num_taken - 1 + min(max(forced, 0), scheduled.num_taken)
 
 
-def _accept_unscored(sequence: Sequence, pending: deque[int]) -> bool:
-    """Advance over the forced tokens that need no logit row. Returns False if one is refused."""
-    while pending and not sequence.scores_next_token:
-        if sequence.state.ended or not sequence.state.accept(pending.popleft()):
-            return False
-    return True
+def _accept_forced(state: ConstraintState, pending: deque[int], healing_text: bytes) -> bytes | None:
+    """Advances to the next logit row just as `Sequence.take` would, and gives the healing text there.
+
+    None if there is no such row: the reply ends, or a forced token is refused.
+    """
+    while not state.ended:
+        if not pending and not healing_text:
+            tokens, healing_text = state.forced_run()
+            pending += tokens
+        if not pending or state.scores_forced_token():
+            return healing_text
+        if not state.accept(pending.popleft()):
+            break
+    return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from formwork.engine.events import Token
@@ -26,7 +27,7 @@ from formwork.grammar.prefixes import common_prefix
 from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
-from formwork.grammar.vocabulary.tokens import is_legal, mask_of
+from formwork.grammar.vocabulary.tokens import is_legal, mask_of, shared_union
 
 # A closing quote or a space is left to the model, since its token may hold what follows too.
 _HEALED = re.compile(rb'(?<!\\)"$| $')
@@ -43,15 +44,17 @@ class Driver:
     """One answer's tokens under a guide. With no policies, it passes every call on.
 
     `accept` and `truncate` try drafts, and leave no trace. A real token goes through `take`, and then
-    through `review`, or `recover` if it was refused.
+    through `review`, or `recover` if it was refused. While the reply `is_plain`, `confirm` makes a draft's
+    tokens real as they stand.
     """
 
     def __init__(self, guide: Guide, request: Request, vocabulary: Vocabulary, limit: int) -> None:
         """Takes over a guide at position 0. The answer has at most `limit` tokens."""
         self._guide = guide
         self._transcript = transcript = guide.transcript
-        self._reply = Reply(request, vocabulary, limit, transcript.text if transcript else bytearray())
-        self._policies = [policy(self._reply) for policy in policies_for(request)]
+        text, may_quote = (transcript.text, transcript.may_quote) if transcript else (bytearray(), False)
+        self._reply = Reply(request, vocabulary, limit, text, may_quote)
+        self._policies = policies_for(self._reply)
         self._vocabulary = vocabulary
         self._retokenizer = retokenizer_for(vocabulary)
         self._scores = Scores(request, vocabulary.pieces)
@@ -61,6 +64,9 @@ class Driver:
         self._revised: set[Hashable] = set()
         self._relaxed: tuple[JsonCursor | None, list[Relaxation]] = None, []
         """The last cursor that the policies were asked about, and their answer."""
+        self._plain_sampling = request.sampling, False
+        self.is_plain = not self._scores.are_wanted and self.is_idle()
+        """Whether, at the last real token, the policies were idle and nothing wanted scores."""
 
     @property
     def position(self) -> int:
@@ -79,6 +85,13 @@ class Driver:
     def interventions(self) -> tuple[Intervention, ...]:
         return self._ledger.interventions() + self._guide.interventions
 
+    def is_idle(self) -> bool:
+        """Whether no policy has anything to revise in the reply as it stands, drafts included."""
+        for policy in self._policies:  # noqa: SIM110 (a generator takes twice as long)
+            if not policy.is_idle():
+                return False
+        return True
+
     def release(self) -> None:
         self._guide.release()
 
@@ -90,11 +103,15 @@ class Driver:
 
     def sampling(self) -> tuple[SamplingParams, bool]:
         """How to sample the next token, and whether to measure the probability that its mask leaves."""
+        if self.is_plain:
+            return self._plain_sampling
         value = self._value()
         return self._scores.sampling(value, self._wanted(value))
 
     def scores_forced_token(self) -> bool:
         """Whether a forced token needs a logit row here."""
+        if self.is_plain:
+            return False
         value = self._value()
         if self._scores.scores_forced_token(value):
             return True
@@ -111,19 +128,33 @@ class Driver:
             mask &= mask_of([*tokens, *(self._vocabulary.stop_tokens if STOP in rests else ())], len(mask))
         elif (relaxations := self._open_relaxations()) and mask.any():
             for relaxation in relaxations:
-                relaxation.widen(mask)
+                for extra in relaxation.extra_tokens():
+                    mask |= extra
+
+    def known_mask(self) -> Bitmask | None:
+        """What `fill_mask` would write, if the guide has its own part at hand. It must not be changed."""
+        if self._reply.detours or (self._replacement and self._rests()):
+            return None
+        if (mask := self._guide.known_mask()) is not None:
+            for relaxation in self._open_relaxations():
+                for extra in relaxation.extra_tokens():
+                    mask = shared_union(mask, extra)
+        return mask
 
     def forced_run(self) -> ForcedRun:
         if self._reply.detours:
             return ForcedRun([])
-        if rests := self._rests():
+        if self._replacement and (rests := self._rests()):
             shared, position = _HEALED.sub(b"", common_prefix(rests)), self.position
             tokens = self._retokenizer.encode(self._reply.tokens, shared) if shared else None
             all(map(self.accept, tokens or self._guide.forced_run().tokens))
             run = self._reply.tokens[position:]
             self.truncate(position)
             return ForcedRun(run)
-        return ForcedRun([]) if self._doubts_forced_run() else self._guide.forced_run()
+        forced = self._guide.forced_run()
+        return (
+            ForcedRun([]) if (forced.tokens or forced.healing_text) and self._doubts_forced_run() else forced
+        )
 
     def draft(self) -> bytes:
         """Text that very likely comes next. Often empty."""
@@ -156,15 +187,26 @@ class Driver:
 
     def take(self, pick: Pick) -> Token | None:
         """Accept a real token, and give what the client will get for it. None if it is refused."""
-        value = self._value()
+        value = None if self.is_plain else self._value()
         if not self.accept(pick.token):
             return None
         token = self._scores.token(pick, value)
         self._reply.steps.append(Step(pick, value, token))
         return token
 
+    def confirm(self, picks: Sequence[Pick]) -> list[Token]:
+        """`take` and `review` for the tokens that `accept` has been given. The policies must be idle."""
+        pieces = self._vocabulary.pieces
+        tokens = [Token(pick.token, pick.origin, pieces[pick.token]) for pick in picks]
+        self._reply.steps += map(Step, picks, repeat(None), tokens)
+        return tokens
+
     def review(self) -> bool:
         """Let the policies see the last token. True if the reply went back."""
+        if self.is_idle():
+            self.is_plain = not self._scores.are_wanted
+            return False
+        self.is_plain = False
         detours = self._reply.detours
         if (cursor := self._cursor()) is None or (detours and not detours[-1].is_over):
             return False
@@ -241,22 +283,26 @@ class Driver:
 
     def _relaxations(self, cursor: JsonCursor) -> list[Relaxation]:
         if self._relaxed[0] is not cursor:
-            self._relaxed = cursor, [each for policy in self._policies for each in policy.relax(cursor)]
+            relaxations: list[Relaxation] = []
+            for policy in self._policies:
+                relaxations += policy.relax(cursor)
+            self._relaxed = cursor, relaxations
         return self._relaxed[1]
 
     def _open_relaxations(self) -> list[Relaxation]:
-        cursor = self._cursor()
-        return [each for each in self._relaxations(cursor) if each.key not in self._revised] if cursor else []
+        if (cursor := self._cursor()) is None:
+            return []
+        relaxations, revised = self._relaxations(cursor), self._revised
+        return [each for each in relaxations if each.key not in revised] if revised else relaxations
 
     def _doubts_forced_run(self) -> bool:
         return any(each.doubts_forced_run for each in self._open_relaxations())
 
     def _start_detour(self, token: int) -> bool:
-        mask = self._vocabulary.empty_mask()
         for relaxation in self._open_relaxations():
-            relaxation.widen(mask)
-            if is_legal(mask, token):
+            if any(is_legal(extra, token) for extra in relaxation.extra_tokens()):
                 # A token of the guide's own mask has failed a value check, which `recover` deals with.
+                mask = self._vocabulary.empty_mask()
                 self._guide.fill_mask(mask)
                 if is_legal(mask, token):
                     return False

@@ -42,6 +42,9 @@ class LoopEnding(ValuePolicy):
         """By each member's separator."""
         self._ended: set[tuple[int | None, str]] = set()
 
+    def is_idle(self) -> bool:
+        return len(self.reply.text) < RUNAWAY_BYTES and not self.reply.is_at_limit
+
     def held(self, cursor: JsonCursor) -> int:
         held, frame = NOTHING_HELD, cursor.scan.frame
         while frame.parent:
@@ -51,10 +54,10 @@ class LoopEnding(ValuePolicy):
         return held
 
     def review(self, cursor: JsonCursor) -> Replace | None:
+        if self.is_idle():
+            return None
         reply = self.reply
         is_at_limit, length = reply.is_at_limit, len(reply.text)
-        if not is_at_limit and length < RUNAWAY_BYTES:
-            return None
         # Outermost first, since an inner cycle may be just a part of each of its items.
         for frame in reversed(list(cursor.scan.frame.outwards())):
             if not (frame.last and _may_cycle(frame)) or (

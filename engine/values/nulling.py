@@ -10,7 +10,7 @@ Only the output changes. A small model that sees one null that it didn't choose 
 import math
 from typing import TypeGuard
 
-from formwork.engine.values.policy import WANTS_LEGAL_MASS, Redact, Step, ValuePolicy
+from formwork.engine.values.policy import WANTS_LEGAL_MASS, Redact, Reply, Step, ValuePolicy
 from formwork.engine.values.strings import STRING, string_at
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
@@ -26,6 +26,10 @@ class Nulling(ValuePolicy):
 
     A passage of which each token was the model's own first choice is kept, whatever its support.
     """
+
+    @staticmethod
+    def suits(reply: Reply) -> bool:
+        return reply.may_quote
 
     def wants_scores(self, value: Value | None) -> int:
         return WANTS_LEGAL_MASS if _is_judged(value) else 0

@@ -5,7 +5,7 @@ from threading import Lock
 from formwork.engine.request import Request
 from formwork.engine.values.loops import LoopEnding
 from formwork.engine.values.nulling import Nulling
-from formwork.engine.values.policy import ValuePolicy
+from formwork.engine.values.policy import Reply, ValuePolicy
 from formwork.engine.values.rewriting.backslashes import CopiedBackslashes
 from formwork.engine.values.rewriting.rewriter import Rewriting
 from formwork.engine.values.rewriting.tokens import free_tokens
@@ -23,8 +23,8 @@ def is_repaired(request: Request) -> bool:
     return request.repair is not False and isinstance(request.constraint, JsonSchema | ToolCalls)
 
 
-def policies_for(request: Request) -> list[type[ValuePolicy]]:
-    return [policy for policy in POLICIES if policy.suits(request)] if is_repaired(request) else []
+def policies_for(reply: Reply) -> list[ValuePolicy]:
+    return [policy(reply) for policy in POLICIES if policy.suits(reply)] if is_repaired(reply.request) else []
 
 
 def prepare_tables(vocabulary: Vocabulary, locale: str | None) -> None:

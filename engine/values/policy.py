@@ -30,7 +30,7 @@ class Pick:
 class Step(NamedTuple):
     pick: Pick
     value: Value | None
-    """The value that the reply stood in or before. None in a detour, and in a replacement."""
+    """The value that the reply stood in or before. None in a detour or a replacement, or if all are idle."""
     token: Token
     """What the client will get."""
 
@@ -49,8 +49,8 @@ class Relaxation(ABC):
     """The source suggests that the model will leave the form here, so it must be asked."""
 
     @abstractmethod
-    def widen(self, mask: Bitmask) -> None:
-        """Add the tokens that may start a detour."""
+    def extra_tokens(self) -> Sequence[Bitmask]:
+        """Masks of the tokens that may start a detour. One that many replies share is read-only."""
 
     @abstractmethod
     def fill_detour_mask(self, mask: Bitmask) -> None: ...
@@ -81,6 +81,7 @@ class Reply:
     """The most tokens that it may have."""
     text: bytearray
     """As far as it follows the constraint, so without a detour."""
+    may_quote: bool
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=lambda: [0])
     """The length of the text at each position, up to a detour."""
@@ -146,9 +147,16 @@ class ValuePolicy:
         self.reply = reply
 
     @staticmethod
-    def suits(request: Request) -> bool:
-        """False spares a request the cost of a policy that can't act on it."""
+    def suits(reply: Reply) -> bool:
+        """False spares a reply the cost of a policy that can't act on it."""
         return True
+
+    def is_idle(self) -> bool:
+        """True only if it wants no scores, and has nothing to revise since its last review, drafts included.
+
+        The driver then skips `wants_scores` until the next real token, and the review of that one.
+        """
+        return False
 
     def relax(self, cursor: JsonCursor) -> Sequence[Relaxation]:
         """The ways in which the next token may leave the schema. The driver holds the text from each."""

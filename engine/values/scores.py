@@ -24,6 +24,8 @@ class Scores:
         self._sampling = request.sampling
         self._evidence = request.evidence
         self._pieces = pieces
+        self.are_wanted = request.evidence or request.sampling.logprobs is not None
+        """By the request itself, whatever its policies want."""
 
     @cached_property
     def _with_logprobs(self) -> SamplingParams:

@@ -76,6 +76,9 @@ class ClosingGuide:
         else:
             mask[:] = mask_of(ending[:1], len(mask))
 
+    def known_mask(self) -> Bitmask | None:
+        return self._guide.known_mask() if self._rest_of_ending() is None else None
+
     def accept(self, token: int) -> bool:
         if (ending := self._rest_of_ending()) is not None:
             return ending[:1] == [token] and self._guide.accept(token)

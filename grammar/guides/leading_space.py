@@ -41,6 +41,9 @@ class LeadingSpaceGuide(GuideWrapper):
         forbid(mask, spaced.tolist())
         mask |= mask_of(legal, len(mask))
 
+    def known_mask(self) -> Bitmask | None:
+        return None if self._first is None else self.inner.known_mask()
+
     def accept(self, token: int) -> bool:
         if self._first is not None:
             return self.inner.accept(token)

@@ -56,6 +56,9 @@ class MatcherGuide:
     def fill_mask(self, mask: Bitmask) -> None:
         self.fill_matcher_mask(mask)
 
+    def known_mask(self) -> Bitmask | None:
+        return None
+
     def fill_matcher_mask(self, mask: Bitmask) -> None:
         started = thread_time()
         self.matcher.fill_mask(mask)

@@ -21,6 +21,8 @@ class Memo:
     in_free_string: bool
     """Whether any plain text is legal here, and leads back to this state."""
     mask: Bitmask | None = None
+    is_dead_end: bool = False
+    """Whether the mask is all zeros."""
     following: "dict[int, Memo]" = field(default_factory=dict)
     """Tokens that the matcher accepts, and the state after each."""
     forced_texts: dict[Place | None, bytes] = field(default_factory=dict)

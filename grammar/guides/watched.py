@@ -22,6 +22,8 @@ MAX_RETRIES = 64
 
 
 class WatchedGuide(MatcherGuide, Generic[State]):
+    may_quote = True
+
     def __init__(
         self,
         pool: MatcherPool,
@@ -101,9 +103,11 @@ class WatchedGuide(MatcherGuide, Generic[State]):
 
     def forced_run(self) -> ForcedRun:
         """The matcher's run, as far as the watcher agrees with it. In a quote, the rest of the word."""
-        if rest := self._rest_of_word():
+        if self.may_quote and (rest := self._rest_of_word()):
             return ForcedRun(rest)
         run = self.matcher_run()
+        if not run.tokens:
+            return run
         state = self.states[-1]
         foreseen: list[tuple[State, int, State]] = []
         for token in run.tokens:

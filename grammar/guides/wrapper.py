@@ -34,6 +34,9 @@ class GuideWrapper:
     def fill_mask(self, mask: Bitmask) -> None:
         self.inner.fill_mask(mask)
 
+    def known_mask(self) -> Bitmask | None:
+        return self.inner.known_mask()
+
     def accept(self, token: int) -> bool:
         return self.inner.accept(token)
 

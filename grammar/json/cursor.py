@@ -28,11 +28,11 @@ class JsonCursor:
     quotes: Quotes
     validator: Validator
     _value: Value | None = field(default=None, init=False)
-    _outlook: tuple[Frame, str, bool] | None = None
-    """A frame, with its member's pointer and whether that is independent. It outlasts a move within it."""
+    _pointer: tuple[Frame, str] | None = None
+    """With its frame. It outlasts a move within that."""
 
     def moved_to(self, scan: Scan) -> "JsonCursor":
-        return JsonCursor(scan, self.text, self.call, self.slots, self.quotes, self.validator, self._outlook)
+        return JsonCursor(scan, self.text, self.call, self.slots, self.quotes, self.validator, self._pointer)
 
     @property
     def written(self) -> bytes:
@@ -42,18 +42,16 @@ class JsonCursor:
     @property
     def pointer(self) -> str:
         frame = self.scan.frame
-        return frame.member_pointer() if self.scan.slot else frame.pointer
+        if self._pointer is None or self._pointer[0] is not frame:
+            self._pointer = frame, frame.member_pointer() if self.scan.slot else frame.pointer
+        return self._pointer[1]
 
     def value(self) -> Value | None:
         if self._value is None and (slot := self.scan.slot):
-            frame = self.scan.frame
-            if self._outlook is None or self._outlook[0] is not frame:
-                is_independent = frame.has_free_members and not slot.validates_literals
-                self._outlook = frame, frame.member_pointer(), is_independent
-            _, pointer, is_independent = self._outlook
+            is_independent = self.scan.frame.has_free_members and not slot.validates_literals
             is_quote = bool(slot.quotes and self.scan.quoted)
             self._value = Value(
-                pointer, self.written, slot.listed, slot.is_closed, is_quote, self.call, is_independent
+                self.pointer, self.written, slot.listed, slot.is_closed, is_quote, self.call, is_independent
             )
         return self._value
 

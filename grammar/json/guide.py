@@ -21,14 +21,16 @@ class SchemaGuide(WatchedGuide[Progress]):
     ) -> None:
         super().__init__(pool, backends, watcher, Layout(), passages)
         self.matcher = DeferredMatcher(self.matcher)
+        self.may_quote = watcher.has_quotes
         self._store = memos_for(backends)
         self._memos = [self._memo_here()]
         """For each position."""
         self._cursor = watcher.cursor(self.states[0], self.text)
+        self._cursor_state = self.states[0]
 
     def cursor(self) -> JsonCursor:
-        if self._cursor.scan is not self.states[-1].scan:
-            self._cursor = self._cursor.moved_to(self.states[-1].scan)
+        if (state := self.states[-1]) is not self._cursor_state:
+            self._cursor, self._cursor_state = self._cursor.moved_to(state.scan), state
         return self._cursor
 
     def value(self) -> Value | None:
@@ -42,14 +44,24 @@ class SchemaGuide(WatchedGuide[Progress]):
         if memo.mask is None:
             self.fill_matcher_mask(mask)
             self.watcher.lexer.narrow(state.lexed, mask)
+            memo.is_dead_end = not mask.any()
             memo.mask = self._store.keep(mask)
         else:
             mask[:] = memo.mask
         self.watcher.narrow_by_values(state, self.text, mask)
 
+    def known_mask(self) -> Bitmask | None:
+        memo = self._memos[-1]
+        if memo is None or memo.mask is None or memo.is_dead_end or self._dead.reach(len(self.text)):
+            return None
+        return None if self.watcher.narrows_by_values(self.states[-1]) else memo.mask
+
     def accept(self, token: int) -> bool:
         memo = self._memos[-1]
         if memo and memo.in_free_string and is_legal(self.watcher.lexer.plain, token):
+            if not self.may_quote and not self._dead.reach(len(self.text)):
+                self._append_plain(token, memo)
+                return True
             following: Memo | None = memo
         elif memo is None or (following := memo.following.get(token)) is None:
             return self._accept_anew(token, memo)
@@ -81,6 +93,16 @@ class SchemaGuide(WatchedGuide[Progress]):
             run = memo.forced_runs[text, encoded] = coalescer.run_over(self.matcher, text, encoded)
             self._store.charge(8 * len(encoded))
         return run
+
+    def _append_plain(self, token: int, memo: Memo) -> None:
+        """Plain text in a free string can fail no check, so the watcher reads it later."""
+        self.text += self._pieces[token]
+        end, (start, _, _, lexed, scan) = len(self.text), self.states[-1]
+        self.tokens.append(token)
+        self.states.append(Progress(start, end, end, lexed, scan))
+        self.offsets.append(end)
+        self.matcher.deferred.append(token)
+        self._memos.append(memo)
 
     def _accept_anew(self, token: int, memo: Memo | None) -> bool:
         is_known = memo and memo.mask is not None and is_legal(memo.mask, token)

@@ -168,6 +168,10 @@ class Scanner:
         if key in frame.seen or (b"\\" in raw and raw != json_string(key)):
             blame = self._graph.blame(frame.slot.nodes[0] if frame.slot.nodes else 0)
             raise _failure(blame, "allows no key that repeats, or has a needless escape", end, retreats)
+        form = frame.forms[0]
+        if len(frame.forms) == 1 and isinstance(form, ObjectForm) and key in form.properties:
+            member = self._slots[form.properties[key]]
+            return frame._replace(key=key, seen=frame.seen | {key}, in_member=False, member=member)
         forms = [form for form in frame.forms if isinstance(form, ObjectForm)]
         checked = [form for form in forms if form.names and key not in form.properties]
         if checked and len(forms) == 1:

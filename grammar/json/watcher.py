@@ -21,7 +21,7 @@ from formwork.grammar.vocabulary.tokens import forbid
 
 # A global is read several times as fast as an enum's attribute.
 _DONE, _NUMBER = Mode.DONE, Mode.NUMBER
-_LOOSE_MODES = {Mode.NUMBER, Mode.VALUE, Mode.OPENER}
+_LOOSE_MODES = {Mode.VALUE, Mode.OPENER}
 
 
 class Progress(NamedTuple):
@@ -39,6 +39,7 @@ class JsonWatcher:
     def __init__(self, plan: Plan, backends: Backends) -> None:
         self.identity = object()
         """Names the plan without keeping it alive."""
+        self.has_quotes = any(slot.quotes for slot in plan.slots)
         self._slots = plan.slots
         self._tokens = backends.tokens
         self.lexer = lexer_for(backends, plan.whitespace, plan.max_digits)
@@ -63,7 +64,8 @@ class JsonWatcher:
             scan = self._scanner.read(scan, text, end)
         except Failed as failure:
             return failure.violation
-        if not _is_loose(lexed):
+        # Only digits and whitespace are loose.
+        if not (lexed.mode is _NUMBER or (lexed.run and lexed.mode in _LOOSE_MODES)):
             loose = end
         return Progress(start, end, loose, lexed, scan)
 
@@ -82,10 +84,16 @@ class JsonWatcher:
         self.lexer.narrow(state.lexed, mask)
         self.narrow_by_values(state, text, mask)
 
+    def narrows_by_values(self, state: Progress) -> bool:
+        """Whether the mask may depend on the source, or on the items of a set so far."""
+        frame = state.scan.frame
+        slot = frame.member
+        return slot is not None and bool(slot.quotes or (not slot.forms and frame.seen and frame.unique))
+
     def narrow_by_values(self, state: Progress, text: bytearray, mask: Bitmask) -> None:
-        scan = state.scan
-        if (slot := scan.frame.member) is None or not (slot.quotes or slot.is_listed):
+        if not self.narrows_by_values(state):
             return
+        scan = state.scan
         written = b"" if scan.scalar is None else bytes(text[scan.scalar :])
         if written[:1] in b'"' and (quoted := scan.quoted):
             mask &= self._quotes.mask(*quoted, written)
@@ -111,7 +119,3 @@ class JsonWatcher:
             index = bisect_left(free, string)
             shared = [len(common_prefix([string, other])) for other in free[max(index - 1, 0) : index + 1]]
             forbid(mask, self._tokens.starting_with(string[len(written) : max(shared, default=0) + 1]))
-
-
-def _is_loose(lexed: LexerState) -> bool:
-    return lexed.mode in _LOOSE_MODES and (bool(lexed.run) or lexed.mode is _NUMBER)

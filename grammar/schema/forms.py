@@ -145,6 +145,11 @@ class Slot:
         return self.types <= {"null", "boolean"}
 
     @cached_property
+    def takes_any_string(self) -> bool:
+        """Whether the mask holds a string here to no pattern and no source."""
+        return "string" in self.types and not any(f.is_quote or "allOf" in f.keywords for f in self.forms)
+
+    @cached_property
     def lists_containers(self) -> bool:
         return any(isinstance(value, dict | list) for value in self.values)
 

@@ -12,6 +12,11 @@ from numpy.typing import NDArray
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary import Vocabulary
 
+MAX_UNIONS = 256
+
+_unions: dict[tuple[int, int], tuple[Bitmask, Bitmask, Bitmask]] = {}
+"""By the ids of two masks. An entry holds them, so that no other can take the id of one."""
+
 
 def is_legal(mask: Bitmask, token: int) -> bool:
     return bool(mask.item(token >> 5) >> (token & 31) & 1)
@@ -39,6 +44,20 @@ def mask_of(tokens: Sequence[int], words: int) -> Bitmask:
     bits = np.zeros(words * 32, np.uint8)
     bits[list(tokens)] = 1
     return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def shared_union(first: Bitmask, second: Bitmask) -> Bitmask:
+    """The tokens of either mask. Two read-only masks give the same read-only array each time."""
+    key = id(first), id(second)
+    if entry := _unions.get(key):
+        return entry[0]
+    union = first | second
+    if not (first.flags.writeable or second.flags.writeable):
+        if len(_unions) >= MAX_UNIONS:
+            _unions.clear()
+        union.flags.writeable = False
+        _unions[key] = union, first, second
+    return union
 
 
 def forbid(mask: Bitmask, tokens: Iterable[int]) -> None:

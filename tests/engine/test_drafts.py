@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
+from formwork.engine.core.sequence import Sequence
 from formwork.engine.speculative.cost_model import CostModel
 from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Regex
@@ -73,6 +74,24 @@ async def test_drafts_never_change_a_reply(eager, caches):
     assert 0 < totals.accepted_draft_tokens < totals.draft_tokens
     assert totals.preemptions > 0
     assert totals.grammar_retries > 0
+
+
+async def test_a_draft_that_is_confirmed_at_once_gives_the_same_tokens(eager, monkeypatch):
+    confirmed, confirm = [], Sequence.confirm
+    monkeypatch.setattr(Sequence, "confirm", lambda *given: confirmed.append(confirm(*given)))
+    schema = record(name={"type": "string"}, tags={"type": "array", "items": {"type": ["string", "integer"]}})
+    requests = [
+        ask("red fox 123", constraint=schema, temperature=seed % 2, seed=seed, max_tokens=16 + seed)
+        for seed in range(12)
+    ]
+    script = babbles([*WORDS, "\\", "\\h"])
+    async with scripted_engine(script, speculate=False) as plain:
+        expected = [await outcome(plain, request) for request in requests]
+    assert not confirmed
+    async with scripted_engine(script) as drafting:
+        for _ in range(2):
+            assert await asyncio.gather(*(outcome(drafting, request) for request in requests)) == expected
+    assert len(confirmed) > 10
 
 
 def ticket(name, age):

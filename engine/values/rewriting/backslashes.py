@@ -5,7 +5,6 @@ JSON reads their first two characters as a control character, so the mask has no
 
 import re
 
-from formwork.engine.request import Request
 from formwork.engine.values.policy import Replace, Reply, Slip, ValuePolicy
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
@@ -29,8 +28,8 @@ class CopiedBackslashes(ValuePolicy):
         self._mended: set[int] = set()
 
     @staticmethod
-    def suits(request: Request) -> bool:
-        return "\\" in request.source
+    def suits(reply: Reply) -> bool:
+        return "\\" in reply.request.source
 
     def held(self, cursor: JsonCursor) -> int:
         text = cursor.text

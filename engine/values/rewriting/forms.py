@@ -16,7 +16,6 @@ from formwork.grammar.protocols import Bitmask, Intervention, InterventionKind
 from formwork.grammar.readings.numbers import read_number
 from formwork.grammar.schema.forms import Slot
 from formwork.grammar.schema.reading.values import json_string
-from formwork.grammar.vocabulary.tokens import mask_of
 
 MAX_DETOUR_TOKENS = 32
 """A value that the model has not ended by then is a mismatch."""
@@ -72,10 +71,10 @@ class FreeString(FreeValue):
     is_open: bool
     """False before its opening quote, which one token may hold together with the first character."""
 
-    def widen(self, mask: Bitmask) -> None:
-        mask |= self.tokens.in_string if self.is_open else self.tokens.opening
-        if self.shape is Shape.DECIMAL and not self.is_open:
-            mask |= self.tokens.bare_number
+    def extra_tokens(self) -> list[Bitmask]:
+        if self.is_open:
+            return [self.tokens.in_string]
+        return [self.tokens.opening, *([self.tokens.bare_number] if self.shape is Shape.DECIMAL else [])]
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
         (text, is_ended), starts = _own_text(written), [""]
@@ -106,15 +105,11 @@ class FreeNumber(FreeValue):
     is_open: bool = False
     """Whether its last byte is a digit, after which an operator may come."""
 
-    def widen(self, mask: Bitmask) -> None:
+    def extra_tokens(self) -> list[Bitmask]:
         if self.rests is None:
-            mask |= self.tokens.starting_number
-            return
-        if self.is_open:
-            mask |= self.tokens.after_number
-        if self.rests:
-            within = self.tokens.index.within
-            mask |= mask_of([token for rest in self.rests for token in within(rest)], len(mask))
+            return [self.tokens.starting_number]
+        masks = [self.tokens.after_number] if self.is_open else []
+        return [*masks, self.tokens.starting(self.rests)] if self.rests else masks
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
         text, is_whole = _own_text(written)

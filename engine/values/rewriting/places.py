@@ -98,17 +98,19 @@ class Places:
     def _before_value(self, cursor: JsonCursor, slot: Slot) -> list[OwnForm]:
         start = len(cursor.text)
         if "number" in slot.types and "string" not in slot.types and not slot.lists_strings:
-            return [FreeNumber(*self._value(cursor, slot, start, _present_pointer(cursor), False), None)]
+            return [FreeNumber(*self._value(cursor, slot, start, cursor.pointer, False), None)]
         if slot.quotes:
             return [self._escape(cursor, start, start, self._tokens.opening_escape)]
         shape = _shape(cursor, slot)
         if shape or ("string" not in slot.types and len(slot.listed) > 1 and slot.lists_strings):
-            place = self._value(cursor, slot, start, _present_pointer(cursor), False)
+            place = self._value(cursor, slot, start, cursor.pointer, False)
             return [FreeString(*place, shape, False)]
         return []
 
     def _in_string(self, cursor: JsonCursor, passages: Passages, slot: Slot, start: int) -> list[OwnForm]:
         written, end = cursor.written, len(cursor.text)
+        if slot.takes_any_string and not self._has_quotes and b"\\" not in written:
+            return [self._escape(cursor, end, start, self._tokens.unknown_escape)]
         is_listed = "string" not in slot.types
         shape = None if is_listed or slot.quotes else _shape(cursor, slot)
         if shape or (is_listed and len(slot.listed) > 1):
@@ -118,9 +120,7 @@ class Places:
                 doubt |= written[1:] in self._leading_years
             else:
                 doubt = self._goes_on_otherwise(written, slot)
-            return [
-                FreeString(*self._value(cursor, slot, start, _present_pointer(cursor), doubt), shape, True)
-            ]
+            return [FreeString(*self._value(cursor, slot, start, cursor.pointer, doubt), shape, True)]
         if is_listed:
             return []
         if b"\\" in written[-12:] and (unfinished := UNFINISHED_ESCAPE.search(written)):
@@ -179,7 +179,7 @@ class Places:
             return []
         # A forced run would go on to the next key where the source's number has a separator.
         doubt = digits.endswith(b",") or any(rest[:1] in b",'0123456789" for rest in rests)
-        pointer = _present_pointer(cursor) if start == cursor.scan.scalar else _last_pointer(cursor)
+        pointer = cursor.pointer if start == cursor.scan.scalar else _last_pointer(cursor)
         return [FreeNumber(*self._value(cursor, slot, start, pointer, doubt), rests, is_open)]
 
     def _rests_of(self, digits: bytes) -> list[bytes]:
@@ -200,13 +200,14 @@ class Places:
         return body[-CONTEXT_BYTES:] + b'\\"' in passages.text and b'\\"' + body + b'\\"' not in passages.text
 
     def _escape(self, cursor: JsonCursor, start: int, string_start: int, starters: Bitmask) -> Escape:
-        return Escape(*self._slip(cursor, Escape, start, string_start), starters, self._source)
+        # Most tokens of a reply come here, so the fields are given without `_slip`.
+        key, policy, tokens, source = ("Escape", start), self._policy, self._tokens, self._source
+        pointer, call = cursor.pointer, cursor.call
+        return Escape(policy, start, key, False, tokens, pointer, call, string_start, starters, source)
 
     def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> _SlipFields:
         """The fields of `InString`."""
-        return *self._place(
-            cursor, start, (kind.__name__, start), False, _present_pointer(cursor)
-        ), string_start
+        return *self._place(cursor, start, (kind.__name__, start), False, cursor.pointer), string_start
 
     def _value(self, cursor: JsonCursor, slot: Slot, start: int, pointer: str, doubt: bool) -> _ValueFields:
         """The fields of `FreeValue`. A value is rewritten once at most, wherever it leaves the form."""
@@ -216,12 +217,6 @@ class Places:
     def _place(self, cursor: JsonCursor, start: int, key: Hashable, doubt: bool, pointer: str) -> _Fields:
         """The fields of `OwnForm`."""
         return self._policy, start, key, doubt, self._tokens, pointer, cursor.call
-
-
-def _present_pointer(cursor: JsonCursor) -> str:
-    """The same as `cursor.pointer`, from the value that the cursor keeps."""
-    value = cursor.value()
-    return value.pointer if value else cursor.pointer
 
 
 def _last_pointer(cursor: JsonCursor) -> str:

@@ -31,6 +31,9 @@ class Rewriting(ValuePolicy):
         self._retry: Replace | None = None
         """A mismatch of a string that may be null, until the model has begun the value again."""
 
+    def is_idle(self) -> bool:
+        return not (self._retry or self.reply.detours)
+
     def relax(self, cursor: JsonCursor) -> Sequence[Relaxation]:
         return self._places.at(cursor)
 

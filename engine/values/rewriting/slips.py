@@ -12,7 +12,6 @@ from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.recovery import STOP
 from formwork.grammar.protocols import Bitmask, Intervention
 from formwork.grammar.schema.reading.values import json_string
-from formwork.grammar.vocabulary.tokens import mask_of
 
 MAX_ESCAPE_TOKENS = 16
 MAX_WORD_TOKENS = 64
@@ -47,10 +46,10 @@ class InnerQuote(InString):
     after: bytes | None
     """The text since the quote, once it has been taken to close the string."""
 
-    def widen(self, mask: Bitmask) -> None:
-        mask |= self.tokens.inner_quote if self.after is None else self.tokens.after_inner_quote
+    def extra_tokens(self) -> list[Bitmask]:
         if self.after == b"" and has_open_quote(self.before):
-            mask |= self.tokens.second_quote
+            return [self.tokens.after_inner_quote, self.tokens.second_quote]
+        return [self.tokens.inner_quote if self.after is None else self.tokens.after_inner_quote]
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
         return self._mend([written.replace(b'"', b'\\"', 1)])
@@ -66,13 +65,14 @@ class OtherCase(InString):
     before: bytes
     passages: Passages
 
-    def widen(self, mask: Bitmask) -> None:
+    def extra_tokens(self) -> list[Bitmask]:
         def starters() -> Bitmask:
-            cases, within = (str.lower, str.title, str.upper), self.tokens.index.within
-            variants = {case(word).encode() for word in self._next_words() for case in cases}
-            return mask_of([token for variant in variants for token in within(variant)], len(mask))
+            cases = str.lower, str.title, str.upper
+            return self.tokens.starting(
+                {case(word).encode() for word in self._next_words() for case in cases}
+            )
 
-        mask |= self.passages.memo(OtherCase, starters) if self.before == b'"' else starters()
+        return [self.passages.memo(OtherCase, starters) if self.before == b'"' else starters()]
 
     def is_over(self, written: bytes, count: int) -> bool:
         return count >= MAX_WORD_TOKENS or _finished_word(written) is not None
@@ -92,9 +92,8 @@ class OtherCase(InString):
 class JoinedLines(InString):
     """A comma or `\\n` in a passage, where the source breaks the line."""
 
-    def widen(self, mask: Bitmask) -> None:
-        within = self.tokens.index.within
-        mask |= mask_of([*within(b","), *within(b"\\n")], len(mask))
+    def extra_tokens(self) -> list[Bitmask]:
+        return [self.tokens.starting([b",", b"\\n"])]
 
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
         return self._mend([b" "], b", " if written == b"," else b"\\n")
@@ -107,8 +106,8 @@ class Escape(InString):
     starters: Bitmask
     source: str
 
-    def widen(self, mask: Bitmask) -> None:
-        mask |= self.starters
+    def extra_tokens(self) -> list[Bitmask]:
+        return [self.starters]
 
     def is_over(self, written: bytes, count: int) -> bool:
         return count >= MAX_ESCAPE_TOKENS or not UNFINISHED_ESCAPE.search(written)

@@ -1,7 +1,9 @@
 """Masks of the tokens with which a model leaves the required form."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
+import numpy as np
 import regex
 
 from formwork.grammar.protocols import Bitmask
@@ -41,6 +43,13 @@ class FreeTokens:
         self.unknown_escape = matching(
             rf'(?:{_PLAIN}|\\["\\/bfnrt])*+\\[^"\\/bfnrtu\x00-\x1f][^\x00-\x1f]*\Z', backslashes
         )
+        for table in vars(self).values():
+            if isinstance(table, np.ndarray):
+                table.flags.writeable = False
+
+    def starting(self, texts: Iterable[bytes]) -> Bitmask:
+        """The tokens with which any of the texts starts."""
+        return mask_of([token for text in texts for token in self.index.within(text)], len(self.any))
 
 
 @lru_cache(maxsize=4)

@@ -10,6 +10,7 @@ from formwork.grammar.guides.layout import Layout
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.vocabulary.tokens import legal_tokens
 from tests.grammar.walks import generate, legal, record, wandering, writing
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -20,6 +21,7 @@ SCHEMAS = {
     "bounds": record(a={**STRING, "maxLength": 3}, b={**INTEGER, "maximum": 120}, c={"pattern": "^a+b$"}),
     "arrays": {"type": "array", "prefixItems": [INTEGER], "items": record(a=INTEGER), "maxItems": 3},
     "unions": {"anyOf": [record(kind={"const": "a"}, a=INTEGER), record(kind={"const": "b"}, a=STRING)]},
+    "sets": {"type": "array", "items": {"enum": ["x", "xy", "z"]}, "uniqueItems": True},
     "maps": {"type": "object", "additionalProperties": INTEGER, "maxProperties": 2},
     "quotes": record(a={**STRING, "x-quote": True}, b={"type": "array", "items": {"type": "boolean"}}),
 }
@@ -33,6 +35,9 @@ def walk_beside_a_plain_guide(grammar, vocabulary, random, steps=40):
         allowed, run = legal(plain, vocabulary), plain.forced_run()
         assert guide.forced_run() == run, bytes(plain.text)
         assert legal(guide, vocabulary) == allowed, bytes(plain.text)
+        if (known := guide.known_mask()) is not None:
+            assert allowed and set(legal_tokens(known)) == set(allowed), bytes(plain.text)
+        assert (guide.value(), guide.settled) == (plain.value(), plain.settled), bytes(plain.text)
         if not allowed:
             break
         for token in (random.random() < 0.7 and run.tokens) or [choose(plain.tokens, allowed)]:
