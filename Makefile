@@ -62,6 +62,7 @@ gpu-kit: .venv/.installed-for-tests
 	$(BIN)/python -m benchmarks.gpu.kit
 
 .venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: name one, as in make serve PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	touch $@

@@ -17,8 +17,10 @@ from formwork.engine.folders import cache_folder
 T = TypeVar("T")
 
 KERNELS = Path(__file__).with_name("kernels")
-# On Arm, clang before 15 refuses -march=native, and Apple's may too.
-NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+# By `platform.machine()`. Arm's compilers take a CPU's name in -mcpu. On a Mac, "native" can give fewer
+# features than the CPU has, and the kernels use none that the M1 lacks.
+CPU_FLAGS = {"aarch64": "-mcpu=native", "arm64": "-mcpu=apple-m1"}
+NATIVE = CPU_FLAGS.get(platform.machine(), "-march=native")
 # Only the multiply-adds that the source names are fused, so that every tile size rounds alike.
 # -fopenmp-simd honours `omp simd`, and needs no OpenMP library.
 FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fPIC", f"-I{KERNELS}"]
@@ -97,8 +99,9 @@ def _run(command: list[str]) -> bytes:
     try:
         return subprocess.run(command, capture_output=True, check=True).stdout
     except OSError as error:
-        raise NotFusable(f"there is no C compiler ({command[0]}); install gcc") from error
+        raise NotFusable(f"there is no C compiler ({command[0]}); install gcc or clang") from error
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines()
-        cause = next((line for line in lines if "error" in line), f"exit status {error.returncode}")
-        raise NotFusable(f"{command[0]} can't compile the kernels ({cause})") from error
+        # On a Mac with no developer tools, `cc` says so in a note.
+        causes = [line for line in lines if "error" in line] or lines or [f"exit status {error.returncode}"]
+        raise NotFusable(f"{command[0]} can't compile the kernels ({causes[0]})") from error
