@@ -48,10 +48,10 @@ lint: .venv/.installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make bench PEER=path/to/llama-server GGUF=path/to/model.gguf [ARGS="workload.jsonl ... --busy"]
+# make bench PEER="llama.cpp/llama-server ik_llama.cpp/llama-server" GGUF=path/to/model.gguf [ARGS="workload.jsonl ... --busy"]
 bench: .venv/.installed
 	$(if $(and $(PEER),$(GGUF)),,$(error Give PEER=path/to/llama-server and GGUF=path/to/model.gguf: see docs/performance.md))
-	$(BIN)/python -m benchmarks.peer --peer $(PEER) --gguf $(GGUF) $(ARGS)
+	$(BIN)/python -m benchmarks.peer $(addprefix --peer ,$(PEER)) --gguf $(GGUF) $(ARGS)
 
 # make gpu [ARGS="bench serve tests"]
 gpu: .venv/.installed-for-tests

@@ -23,6 +23,10 @@ PORTS = range(20000, 32768)
 """Between Ray's worker ports and the ephemeral ones, which any socket may get before a server starts."""
 
 
+class NotStarted(RuntimeError):
+    """A server ended, or was not healthy in time."""
+
+
 @dataclass(frozen=True)
 class Launched:
     url: str
@@ -93,4 +97,4 @@ def _wait_until_healthy(server: Launched) -> None:
             if httpx.get(f"{server.url}/health").is_success:
                 return
         time.sleep(0.1)
-    raise RuntimeError("The server did not start.")
+    raise NotStarted("The server did not start.")

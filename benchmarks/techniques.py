@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.launch import MODEL, launch
-from benchmarks.peer import run
+from benchmarks.runs import run
 from formwork.server.bench.report import Report
 from formwork.server.bench.workload import load_workload
 

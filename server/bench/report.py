@@ -10,6 +10,8 @@ from formwork.server.bench.workload import Case
 from formwork.server.extraction.counts import Counts, count_values
 from formwork.server.jsontext import NotJson, parse
 
+CUT_OFF = "cut off by the token limit"
+
 
 @dataclass
 class Reply:
@@ -105,7 +107,7 @@ def _failure(case: Case, reply: Reply) -> str | None:
     try:
         return None if validator.is_valid(parse(reply.text)) else "breaks the schema"
     except NotJson:
-        return "cut off by the token limit" if reply.finish_reason == "length" else "not JSON"
+        return CUT_OFF if reply.finish_reason == "length" else "not JSON"
 
 
 def _leaves(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[Any, ...]]:
