@@ -18,7 +18,7 @@ class Logprobs:
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest legal tokens, best first."""
     legal: float = 0.0
-    """The log of the model's probability that the mask left, where that was asked for.
+    """The log of the probability that the model gave to all legal tokens together, if asked for.
 
     Added to any of the others, it gives what the model thought without the mask.
     """
@@ -34,9 +34,9 @@ class Belief:
     rivals: tuple[tuple[bytes, float], ...] = ()
     """The text and logprob of the likeliest other legal tokens."""
     options: tuple[bytes, ...] = ()
-    """The JSON texts of the values that are allowed here, where there are no others."""
+    """The JSON texts of the values that the schema allows here, if it lists them all."""
     legal: float = 0.0
-    """The log of the model's probability that the mask left."""
+    """The log of the probability that the model gave to all legal tokens together."""
     blocked: tuple[bytes, float] | None = None
     """The text and logprob of the model's likeliest token, if the mask removed it."""
 

@@ -49,7 +49,7 @@ class Request:
     prediction: str = ""
     """Text that the reply is expected to repeat. It is only a source of drafts."""
     cache_salt: str = ""
-    """Requests share cached prefixes and draft history only under the same salt."""
+    """A label for the caches. Requests share prefixes and draft history only under the same salt."""
     user: str = ""
     """The end user. Under one salt, users share no draft history, and no cache beyond `shared_tokens`."""
     shared_tokens: int = 0
@@ -83,5 +83,5 @@ class Request:
 
     @property
     def private_salt(self) -> str:
-        """The salt of what only this request's user may share."""
+        """Returns the cache salt for whatever only this request's user may share."""
         return repr((self.cache_salt, self.user))

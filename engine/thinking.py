@@ -41,16 +41,19 @@ class Thinking:
         return _encode_markup(f"\n{self.end}{self.gap}", vocabulary)
 
     def most_tokens(self, vocabulary: Vocabulary) -> int:
-        """How many tokens a block that has a budget can take, with its markup."""
+        """Returns the most tokens that a thinking block with a budget can take, with its markup."""
         thought = max(self.budget or 0, len(self.opening_tokens(vocabulary)))
         return thought + len(self.closing_tokens(vocabulary))
 
     def is_too_costly(self, limit: int, vocabulary: Vocabulary) -> bool:
-        """Whether an empty block's markup alone would take over a quarter of `limit`."""
+        """Whether an empty thinking block's markup alone would take over a quarter of `limit`."""
         return replace(self, budget=0).most_tokens(vocabulary) > limit // 4
 
     def within(self, limit: int, vocabulary: Vocabulary) -> "Thinking":
-        """The block, made to leave the answer half of `limit` unless its budget leaves `ANSWER_TOKENS`."""
+        """Returns the thinking block with a budget that leaves the answer half of `limit`.
+
+        A budget of its own stays if it leaves `ANSWER_TOKENS`.
+        """
         if self.budget is not None and self.most_tokens(vocabulary) + ANSWER_TOKENS <= limit:
             return self
         half = max(0, limit // 2 - len(self.closing_tokens(vocabulary)))
@@ -70,7 +73,7 @@ class ThinkingState:
         self.answer_start: int | None = self._at_first
         """How many tokens the thinking took. None while it goes on."""
         self.active = self.answer_start is None
-        """Whether the reply is inside the block, where no constraint holds."""
+        """Whether the reply is inside its thinking block, where no constraint holds."""
 
     def claims(self, token: int) -> bool:
         """Whether this next token would belong to the thinking, so that a guide must not see it."""
@@ -91,7 +94,10 @@ class ThinkingState:
             self.active = self.answer_start is None
 
     def forced_tokens(self) -> list[int] | None:
-        """What the thinking fixes from here. None where the answer has begun, and its guide decides."""
+        """Returns the markup tokens that the thinking block forces from here.
+
+        None where the answer has begun, and its guide decides.
+        """
         if not self.active:
             return [] if self._may_open else None
         if self._length < len(self._opening):
@@ -111,7 +117,7 @@ class ThinkingState:
         return []
 
     def widen(self, mask: Bitmask) -> None:
-        """Add to a guide's mask the token that opens the block, where the model still may."""
+        """Adds to a guide's mask the token that opens a thinking block, if the model may still do so."""
         if self._may_open:
             mask |= mask_of(self._opening[:1], len(mask))
 

@@ -88,7 +88,10 @@ class ToolCalls:
     required: bool = False
     parallel: bool = True
     answer: JsonSchema | None = None
-    """What an answer must conform to. Without it, an answer is free text."""
+    """The JSON schema of an answer that is given in place of tool calls.
+
+    Without it, an answer is free text.
+    """
     key_order: KeyOrder = "auto"
     quote: bool = False
     """Whether the tools' string arguments must be passages of the source, as with `JsonSchema.quote`."""

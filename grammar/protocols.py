@@ -15,7 +15,10 @@ Bitmask = NDArray[np.int32]
 
 class ForcedRun(NamedTuple):
     tokens: list[int]
-    """Tokens to append without sampling. They end with a stop token where only the end is legal."""
+    """The tokens that the constraint forces, which are appended without sampling.
+
+    They end with a stop token where only the end is legal.
+    """
     healing_text: bytes = b""
     """Fixed text after the forced tokens.
 
@@ -87,7 +90,10 @@ class Guide(Protocol):
 
     @property
     def settled(self) -> int:
-        """The position behind which `recover` will never go. Only these tokens may be streamed."""
+        """The position up to which the reply's tokens are final, since `recover` will never go behind it.
+
+        Only these tokens may be streamed.
+        """
 
     @property
     def cut_short(self) -> bool:
@@ -111,7 +117,9 @@ class Guide(Protocol):
         """Text that very likely comes next, such as the rest of a quoted passage. Often empty."""
 
     def fill_mask(self, mask: Bitmask) -> None:
-        """Overwrite one row with the tokens that may be sampled. It is all zeros at a dead end.
+        """Overwrites a row of a bitmask with the tokens that may be sampled next.
+
+        It is all zeros at a dead end.
 
         `accept` can still refuse one: it may fail a value check, or leave no room for an ending.
         """

@@ -52,7 +52,10 @@ class Worker:
         self._closed = False
 
     def call(self, job: bytes) -> Any:
-        """Run a job from `pack`. Raises what the job raised, or `JobKilled`."""
+        """Runs a job from `pack` in the worker process, and returns its result.
+
+        Raises what the job raised, or `JobKilled`.
+        """
         if self._process is None or self._process.poll() is not None:
             self._kill()
             self._start()

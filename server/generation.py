@@ -17,7 +17,7 @@ from formwork.server.tuned.reply import TunedReply
 from formwork.server.updates import ChoiceReader, Update
 
 _MANY_TOKENS = 256
-"""Writing the logprobs of more tokens than this would stall the event loop."""
+"""The most tokens whose logprobs are written on the event loop. More would stall it."""
 
 
 class Generation:

@@ -23,7 +23,7 @@ CHECKED_TEXTS = 1_000
 CHECKED_CHARACTERS = 1_000_000
 TOKENIZED_CHARACTERS = 1_000_000
 CHARACTERS_PER_TOKEN = 32
-"""A prompt with more characters than this for each token of the context is refused without tokenizing."""
+"""The most characters of a prompt for each token of the context. More are refused untokenized."""
 QUEUED_JOBS = 512
 """How many large bodies may wait to be read, and how many grammar checks may be under way."""
 STALL_SECONDS = 60

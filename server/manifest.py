@@ -35,7 +35,7 @@ class Head(BaseModel):
     encoder: str
     revision: str | None
     answers: list[Any]
-    """The whole reply for each row of the classifier's weights."""
+    """The reply that each class of the classifier stands for, in the order of its weights' rows."""
 
 
 class Manifest(BaseModel):

@@ -80,7 +80,7 @@ class EngineSettings(BaseSettings, EngineOptions):
         return given
 
     def with_tuned(self, folder: str | os.PathLike[str]) -> Self:
-        """These settings with a tuned folder as the adapter `TUNED`. Raises `ModelRefused`."""
+        """Returns these settings with a tuned folder added as the adapter `TUNED`. Raises `ModelRefused`."""
         require_manifest(Path(folder))
         given = self.model_dump(exclude_unset=True)
         given["lora"] = [*self.lora, f"{TUNED}={os.fspath(folder)}"]

@@ -32,5 +32,8 @@ def end_user(body: Mapping[str, Any]) -> str:
 
 
 def for_tenant(request: Request, tenant: str) -> Request:
-    """The request with its tenant in its cache salt. No tenant has a colon, so no salt can forge one."""
+    """Returns the request with its tenant added to its cache salt.
+
+    No tenant has a colon, so no salt can forge one.
+    """
     return replace(request, cache_salt=f"{tenant}:{request.cache_salt}")

@@ -95,7 +95,7 @@ def links_of(page):
 
 
 def anchors_of(page):
-    """As GitHub makes them from headings."""
+    """Yields a page's anchors, as GitHub makes them from headings."""
     tokens = tokens_of(page)
     for opening, heading in pairwise(tokens):
         if opening.type == "heading_open":

@@ -13,7 +13,7 @@ def wait_until(condition, seconds=20, pause=0.005):
 
 
 def has_ended(pid):
-    """An orphan stays a zombie where nothing reaps it, as in many containers."""
+    """Whether a process has ended, counting a zombie, which an orphan stays in many containers."""
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -37,7 +37,7 @@ class BlockPool:
         return block
 
     def acquire(self, block_hash: bytes) -> int:
-        """Become one more holder of a shared block."""
+        """Takes one more hold on the cached block with this hash, and returns its number."""
         block = self._by_hash[block_hash]
         self._idle.pop(block, None)
         self._holders[block] += 1

@@ -13,7 +13,7 @@ from formwork.engine.cache.specs import StatePlan
 
 @dataclass(eq=False)
 class Allocation:
-    """What one sequence has in the caches. Only the manager changes it."""
+    """The blocks and state slots that one sequence holds in the caches. Only the manager changes it."""
 
     hashes: BlockHashes
     branch_points: set[int]

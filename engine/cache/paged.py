@@ -37,7 +37,7 @@ class PagedCache:
         )
 
     def capacity(self, table: BlockTable) -> int:
-        """The length to which a table could grow now."""
+        """Returns the length in tokens to which a sequence's block table could grow now."""
         return (len(table.blocks) + self.pool.num_free) * self._block_size
 
     def grow(self, table: BlockTable, length: int) -> None:

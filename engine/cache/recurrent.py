@@ -48,7 +48,10 @@ class RecurrentCache:
         return RecurrentState(self.pool.allocate(), self._rings.pop(), position, source)
 
     def plan(self, state: RecurrentState, stable: int, end: int, snapshots: dict[int, bytes]) -> StatePlan:
-        """Plans a pass over the known tokens up to `end`. No rollback is expected behind `stable`."""
+        """Plans the recurrent layers' part of a pass over the known tokens up to `end`.
+
+        No rollback is expected behind `stable`.
+        """
         keep = max(state.position, min(stable, end), end - self.max_replay)
         saves = [] if (state.source, state.position) == (state.slot, keep) else [(keep, state.slot)]
         for position, block_hash in snapshots.items():

@@ -17,7 +17,7 @@ _MERGED_HEADS = 4
 
 
 def attention_obstacle(layers: Sequence[AttentionLayer]) -> str | None:
-    """Why the kernels can't serve these layers, or None where they can."""
+    """Returns why the Triton attention kernels can't serve some layers, or None if they can."""
     for layer in layers:
         if layer.key_dim != layer.value_dim:
             return "the model's keys and values differ in size"

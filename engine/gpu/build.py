@@ -83,7 +83,7 @@ def _choose_runner(
 def _one_pass(
     costs: CacheCosts, options: EngineOptions, block_size: int, step_tokens: int, max_context: int
 ) -> CacheSizes:
-    """Caches that hold one sequence's largest pass."""
+    """Returns the cache sizes that just hold one sequence's largest pass, for a trial runner."""
     least = options.model_copy(update={"kv_cache_tokens": step_tokens, "max_running": 1})
     return size_caches(costs, least, block_size, step_tokens, max_context, spare_bytes=0)
 

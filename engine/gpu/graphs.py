@@ -23,7 +23,10 @@ def token_buckets(most: int) -> list[int]:
 
 
 class Recorder:
-    """Captures graphs. They share memory, so a result lasts only until the next replay of any of them."""
+    """Captures passes as CUDA graphs.
+
+    They share memory, so a result lasts only until the next replay of any of them.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_cuda = device.type == "cuda"

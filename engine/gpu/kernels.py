@@ -19,7 +19,10 @@ _COLUMNS = tl.constexpr(len(Tile._fields))
 _FIRST_TOKEN, _TOKENS, _POSITION, _TABLE, _SPLIT = map(tl.constexpr, range(len(Tile._fields)))
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _UNSEEN = tl.constexpr(-1e30)
-"""The best score before any key is seen. It is finite, so that a difference of two is never NaN."""
+"""The initial best attention score, before any key is seen.
+
+It is finite, so that a difference of two is never NaN.
+"""
 _FEW_ROWS = tl.constexpr(16)
 """The rows of a small attention tile: the least that the tensor cores take, and enough for most decoding."""
 
@@ -256,7 +259,10 @@ def merge_splits(
     MERGED_HEADS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ):
-    """Join the splits of one token, if it has any, for some of its heads. Padding gets zeros."""
+    """Merges the partial attention results of one token's splits, for some of its heads.
+
+    Padding gets zeros.
+    """
     token = tl.program_id(0)
     first, end = tl.load(partial_starts + token), tl.load(partial_starts + token + 1)
     if (first == end) & (tl.load(slots + token) >= 0):

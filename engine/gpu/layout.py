@@ -12,7 +12,7 @@ from formwork.engine.models.batch import Batch, Indexes
 from formwork.engine.models.layers import StatefulLayers
 
 _SPLIT_STEP = 128
-"""Splits are a multiple of this many keys, so that each is worth its merge."""
+"""The step, in keys, in which a context is split for attention, so that each split is worth merging."""
 MOST_SPLITS = 64
 """The most splits of one token's context in attention, since they are merged one after another."""
 
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     position: int
     """The position of the tile's first token in its sequence."""
     table: int
-    """Where its sequence's blocks start in `tables`."""
+    """The index in `tables` at which the blocks of the tile's sequence start."""
     split: int
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 
 
 class Run(NamedTuple):
-    """A segment's plan on the device."""
+    """A segment's plan for the recurrent layers, as the GPU kernels read it."""
 
     source: int
     position: int
@@ -51,7 +51,7 @@ def _rows(
     TAPS: tl.constexpr,
     RING_TOKENS: tl.constexpr,
 ):
-    """Where the inputs of these positions are: in the pass, in the ring, or in the source's tail."""
+    """Returns where a recurrent layer's inputs for some positions are: in the pass, ring or tail."""
     position, start = tl.load(run + _POSITION), tl.load(run + _START)
     new = inputs + (tl.load(run + _ROW) + positions - start) * STRIDE
     replayed = rings + (tl.load(run + _RING).to(tl.int64) * RING_TOKENS + positions % RING_TOKENS) * WIDTH
@@ -79,7 +79,7 @@ def _unit(rows):
 
 @triton.jit
 def _step(gates, bias, least, most):
-    """The step size, by which a state decays: a softplus within limits."""
+    """Computes the time step by which a recurrent state decays: a softplus within limits."""
     sums = gates.to(tl.float32) + bias
     return tl.minimum(tl.maximum(tl.maximum(sums, 0.0) + tl.log(1 + tl.exp(-tl.abs(sums))), least), most)
 

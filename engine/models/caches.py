@@ -87,7 +87,7 @@ class Caches:
 
 
 def _kv_slot(layer: AttentionLayer, dtype: torch.dtype, fp8_kv: bool) -> tuple[int, torch.dtype]:
-    """The number and the type of a slot's elements."""
+    """Returns the number and the type of the elements in one token's slot of a KV cache."""
     if fp8_kv:
         return slot_bytes(layer), FP8_CACHE
     return layer.kv_heads * (layer.key_dim + layer.value_dim), dtype

@@ -35,7 +35,7 @@ def _add_deepstack(index: int, _: nn.Module, __: Any, hidden: Tensor) -> Tensor:
 
 
 def _rotate(rotary: Any, arguments: Any, rotation: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """M-RoPE: each frequency takes its angle from the position on one of three axes."""
+    """Applies M-RoPE, in which each frequency takes its angle from the position on one of three axes."""
     if not (images := _images()) or not images.rope_axes:
         return rotation
     positions = images.rope_positions

@@ -20,7 +20,7 @@ class AttentionLayer:
     """How many positions a query sees, its own included."""
     softcap: float | None
     sinks: Tensor | None
-    """For each head, a score that joins the softmax and has no value."""
+    """The attention sinks: for each head, a score that joins the softmax and has no value."""
     stores_kv: bool = True
     """Whether the layer stores keys and values. False if it shares an earlier layer's."""
 
@@ -57,7 +57,7 @@ class RecurrentLayer:
 
     convolution: Convolution
     gates: int
-    """How many more inputs each token has, which bypass the convolution."""
+    """The number of gate inputs for each token, which bypass the convolution."""
     heads: int
     key_dim: int
     value_dim: int
@@ -81,7 +81,7 @@ class ScanRule:
     step_bias: Tensor
     step_limits: tuple[float, float]
     skip: Tensor | None = None
-    """The share of each value that goes straight to the output."""
+    """The skip connection: the share of each value that goes straight to the output."""
 
 
 @dataclass
@@ -93,7 +93,7 @@ class StatefulLayers:
 
     @property
     def windows(self) -> list[int]:
-        """The length of window that each pool after the main one serves."""
+        """Returns the window length of each cache pool after the main one."""
         sliding = {layer.window for layer in self.attention if layer.window}
         return sorted(sliding | {convolution.window for convolution in self.convolutions})
 

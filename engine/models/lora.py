@@ -24,7 +24,7 @@ class LowRankUpdate:
     down: Tensor
     up: Tensor
     owners: Tensor
-    """The adapter of each rank."""
+    """The adapter that each of the joined LoRA ranks belongs to."""
 
     def __call__(self, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return self.add(inputs[0], output)

@@ -103,7 +103,7 @@ class RecurrentPass:
         return layer.convolution(inputs[self._windows]), gates.float()
 
     def scan(self, layer: RecurrentLayer, inputs: ScanInputs) -> Tensor:
-        """The outputs of the new tokens, from the inputs of all that `convolve` gave."""
+        """Runs the recurrence over what `convolve` gave, and returns the outputs of the new tokens."""
         cache = self._caches[layer]
         states = cache.states[self._sources]
         padded = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs if each is not None]
@@ -149,7 +149,10 @@ def _find_runs(batch: Batch) -> list[_Run]:
 
 
 def _find_windows(runs: list[_Run], window: int) -> tuple[Indexes, Indexes]:
-    """The inputs in each row's window, and in each saved tail. The sources' tails follow the rows."""
+    """Finds the input rows of each token's convolution window, and of each tail that is saved.
+
+    The sources' tails follow the rows.
+    """
     count = sum(len(run.rows) for run in runs)
     windows = np.empty((count, window), np.int32)
     tails = []

@@ -104,7 +104,10 @@ def pinned_by_hooks(model: nn.Module, layers: Sequence[Routing], pins: Sequence[
 
 
 class _LastRanking(TorchFunctionMode):
-    """Notes the latest call of `topk`. No router returns the very scores by which it chooses."""
+    """Records the latest call of `topk` in a router.
+
+    No router returns the very scores by which it chooses.
+    """
 
     _last: tuple[Tensor, Tensor] | None = None
 

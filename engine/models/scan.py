@@ -29,7 +29,10 @@ class ScanInputs(NamedTuple):
 
 
 def scan_chunk(state: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
-    """The outputs and the last state, for inputs of shape (sequences, tokens, heads, dim)."""
+    """Runs the recurrence over one chunk of each sequence, and returns the outputs and last states.
+
+    The inputs have the shape (sequences, tokens, heads, dim).
+    """
     query, key, value, log_decay = (each.transpose(1, 2) for each in inputs[:4] if each is not None)
     total = log_decay.cumsum(2)
     decay = total.exp()

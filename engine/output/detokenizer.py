@@ -52,7 +52,10 @@ class IncrementalDetokenizer:
         return b""
 
     def take(self, last: bool = False) -> Delta | None:
-        """The tokens that no stop string can reach any more. A character that never ends is left out."""
+        """Takes the tokens that can be sent, since no stop string can reach them any more.
+
+        A character that never ends is left out.
+        """
         if self._stops:
             tokens = self._release(len(self._bytes) if last or self.stopped else self._first_possible_stop())
         else:

@@ -12,7 +12,7 @@ from formwork.engine.protocols import SampleRow
 
 
 def adjust(logits: Tensor, rows: Sequence[SampleRow]) -> Tensor:
-    """The adjusted logits, which may be `logits` itself, changed in place."""
+    """Applies logit bias, penalties and bans. It may change `logits` in place."""
     edits = [
         _edits(index, row)
         for index, row in enumerate(rows)

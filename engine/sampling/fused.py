@@ -19,7 +19,10 @@ class TritonSampler(DeviceSampler):
 # The interpreter computes with numpy, which would warn of infinities that the kernels go on to discard.
 @np.errstate(all="ignore")
 def choose_tokens(logits: Tensor, bits: Tensor | None, settings: Tensor, truncates: bool) -> Tensor:
-    """Launch the kernels. `settings` has a row of `Settings` for each row of `logits`."""
+    """Launches the Triton kernels that sample a token for each row.
+
+    `settings` has a row of `Settings` for each row of `logits`.
+    """
     rows, vocab_size = logits.shape
     chunks = triton.cdiv(vocab_size, _CHUNK)
     floors = settings.new_empty(rows) if truncates else None

@@ -90,7 +90,7 @@ class HostSampler:
         return best, peak, peak + math.log(self._weights(logits, peak, 1).sum())
 
     def _candidates(self, logits: Floats, mask: Bitmask | None) -> tuple[NDArray[np.intp] | None, Floats]:
-        """The ids and logits of a few legal tokens, or else no ids and the row with the rest at -inf."""
+        """Applies a mask. Returns a few legal ids and their logits, or the whole masked row."""
         if mask is None:
             return None, logits
         if np.bitwise_count(mask.view(np.uint32)).sum() * 16 < self._vocab_size:
@@ -119,7 +119,10 @@ class HostSampler:
         return place if places is None else int(places[place])
 
     def _weights(self, values: Floats, peak: float, scale: float) -> Floats:
-        """Probabilities relative to the best token's. They are valid until the scratch is used again."""
+        """Returns the tokens' probabilities relative to the best one's.
+
+        They are valid until the scratch is used again.
+        """
         weights = np.subtract(values, peak, out=self._scratch[: len(values)])
         if scale != 1:
             weights *= scale
@@ -140,7 +143,7 @@ class HostSampler:
 
 
 def _nucleus(values: Floats, weights: Floats, top_p: float, min_p: float) -> NDArray[np.intp]:
-    """The places that top-p and min-p keep, in ascending order."""
+    """Returns the indexes of the tokens that top-p and min-p keep, in ascending order."""
     if top_p >= 1:
         return (weights >= min_p).nonzero()[0]
     total = float(weights.sum())

@@ -26,7 +26,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @triton.jit
 def _locate(logits, stride, settings):
-    """This program's row: its index, its logits, its settings and its row of `bits`."""
+    """Returns this kernel program's row: its index, its logits, its settings and its mask."""
     row = tl.program_id(0)
     own = settings + row * _COLUMNS
     return row, logits + row.to(tl.int64) * stride, own, tl.load(own + _MASK_ROW).to(tl.int32)
@@ -53,7 +53,10 @@ def _load_chunk(logits, bits, mask_row, chunk, VOCAB: tl.constexpr, CHUNK: tl.co
 
 @triton.jit
 def _weigh(values, peak, scale, floor):
-    """Probabilities relative to that of `peak`, and zero below `floor`. A scale of 0 counts tokens."""
+    """Converts logits to probabilities relative to that of `peak`, with zero below `floor`.
+
+    A scale of 0 counts tokens.
+    """
     return tl.where(values >= floor, tl.exp2((values - peak) * (scale * 1.4426950408889634)), 0.0)
 
 
@@ -73,7 +76,7 @@ def _tally(logits, bits, mask_row, peak, scale, pivot, VOCAB: tl.constexpr, CHUN
 
 @triton.jit
 def _bisect(logits, bits, mask_row, peak, scale, low, goal, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """The greatest logit from which the weights add up to `goal`, or `low` where they never do.
+    """Bisects for the greatest logit from which the weights add up to `goal`, or else gives `low`.
 
     Each round moves a bound onto a logit of the row, so the search ends with the exact one.
     """
@@ -132,7 +135,7 @@ def _first(flags):
 
 @triton.jit
 def _invert_cdf(weights, uniform):
-    """The place that `uniform` falls on, which never has zero weight, and how far through it."""
+    """Samples by inverse CDF. Returns an index of nonzero weight, and how far into it `uniform` falls."""
     places = tl.arange(0, weights.shape[0])
     cdf = tl.cumsum(weights, 0)
     target = uniform * tl.sum(weights)

@@ -1,4 +1,4 @@
-"""A vocabulary that needs no model."""
+"""A vocabulary of single bytes, for compiling constraints without a model."""
 
 from functools import cache
 

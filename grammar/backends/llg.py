@@ -67,7 +67,7 @@ class LlguidanceMatcher:
         self._tokens: list[int] = []
         self._stopped = False
         self._masked_at = 0
-        """The position of the last mask."""
+        """The matcher's position when it last computed a mask."""
         self._fork: int | None = None
         """The earliest position before the last mask that the matcher has since gone back to."""
 

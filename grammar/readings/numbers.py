@@ -58,7 +58,10 @@ def _with_decimal_mark(digits: str, mark: str) -> str | None:
 
 
 def _powers_of_ten(before: str, after: str, words: Words) -> set[int]:
-    """What the words around the digits multiply them by. Empty unless they are a scale and a currency."""
+    """Returns the powers of ten that the words around a number, such as "million", can stand for.
+
+    Empty unless they are a scale and a currency.
+    """
 
     def is_currency(word: str) -> bool:
         is_scale = word in words.scales or word in words.short_scales

@@ -46,7 +46,7 @@ class Form:
         return []
 
     def needed(self) -> list[int]:
-        """The slots that the shortest value of this form fills."""
+        """Returns the slots of the members that the shortest value of this form must have."""
         return []
 
 
@@ -124,7 +124,7 @@ class Slot:
     obstacle: "Impossible | None" = None
     """The reason why a form, or every value, is impossible in this slot."""
     has_checks: bool = False
-    """Whether a value check applies here or further in."""
+    """Whether a value in this slot, or any value inside it, needs a check beyond the mask."""
 
     @property
     def is_listed(self) -> bool:

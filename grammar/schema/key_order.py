@@ -53,7 +53,10 @@ class KeyTracker:
         self._flagged = [] if key_order == "declared" else (moving + optional)[:room]
         self._required_flags = len(moving)
         self.unflagged = [] if key_order == "declared" else (moving + optional)[room:]
-        """Optional keys for which no bit is left. A value check keeps them from repeating."""
+        """The optional keys of an object that the grammar has no bit left to track.
+
+        A value check keeps them from repeating.
+        """
 
     def declared(self) -> Iterator[tuple[str, Step]]:
         earliest = 0

@@ -38,7 +38,7 @@ class LarkWriter:
         self._pending: list[int] = []
 
     def rules(self, root: int) -> tuple[str, list[str]]:
-        """The name of the root slot's rule, and all rules."""
+        """Returns the name of the root slot's Lark rule, and the text of all rules."""
         name = self.slot(root)
         while self._pending:
             number = self._pending.pop()
@@ -53,7 +53,7 @@ class LarkWriter:
         return f"{self._prefix}_slot{number}"
 
     def define(self, body: str, terminal: bool = False) -> str:
-        """The name of a rule or a terminal with this body."""
+        """Defines a Lark rule or terminal with this body, unless there is one, and returns its name."""
         if body not in self._names:
             self._names[body] = self._new_name().upper() if terminal else self._new_name()
             self.lines.append(f"{self._names[body]}: {body}")
@@ -75,7 +75,7 @@ class LarkWriter:
         return self.define(f"%json {json.dumps(form.keywords | JSON_OPTIONS)}")
 
     def key(self, name: str) -> str:
-        """A terminal for a declared key."""
+        """Returns the Lark terminal for a declared key."""
         return literal(json_string(name).decode())
 
     def key_matching(self, pattern: str | None) -> str:

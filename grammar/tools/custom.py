@@ -114,7 +114,7 @@ class CustomInputMatcher:
         return Frame(position, matcher if is_open else None, sum(map(matcher.accept, tokens)), matcher)
 
     def _input_mask(self, position: Position, matcher: Matcher, legal: Bitmask) -> Bitmask:
-        """Of the `legal` tokens, those that the input's matcher allows too."""
+        """Narrows a mask of legal tokens to those that a custom tool's own grammar allows too."""
         table, held = self._decoder.table(position), position.reading.held
         following = self._mask_after(matcher, b"")
         if position.in_escape:

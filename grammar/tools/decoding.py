@@ -49,7 +49,7 @@ class Effect(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The tokens that have to be read at a position, since they may be markup."""
+    """The effects on a custom tool's input of the tokens that may be markup at one position."""
 
     effects: dict[int, Effect]
     tokens: Bitmask

@@ -79,7 +79,7 @@ class TranslatedWatcher:
         return value is not None and value.is_quote and value.written.startswith(b'"')
 
     def may_hold(self, state: Translation, held: bytes) -> bool:
-        """Whether text that was held back in a string can be its end, or a part of it."""
+        """Whether text that was held back inside a string can validly end it, or be a part of it."""
         as_part = held if held == b"\\" else json_string(held.decode(errors="ignore"))[1:-1]
         texts = (bytearray(state.json + text) for text in (b'"', as_part))
         return any(not isinstance(self._watcher.advance(state.checks, t, len(t)), Violation) for t in texts)

@@ -21,7 +21,7 @@ class ToolState(NamedTuple):
     reading: Reading
     passages: Passages | None
     document: Any = None
-    """The state of the watcher whose document is open, if one is."""
+    """The state of the schema's watcher for the arguments or the answer being written, if any."""
 
 
 class ToolWatcher:

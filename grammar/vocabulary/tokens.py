@@ -104,7 +104,7 @@ class TokenIndex:
         return [token for prefix in prefixes for token in self.equal_to(prefix)]
 
     def along(self, text: bytes) -> list[int]:
-        """The tokens that agree with `text` for as long as both go on."""
+        """Returns the tokens that are a prefix of `text`, or that have `text` as a prefix."""
         return self.within(text) + self.starting_with(text)
 
     def starting_with(self, prefix: bytes) -> list[int]:

@@ -19,7 +19,7 @@ _FILE_TYPES = ("file", "input_file")
 
 
 class UnsupportedPart(ValueError):
-    """A part that is well formed, but that no model here can be shown."""
+    """A content part of a message that is well formed, but that no model here can be shown."""
 
 
 def text_part(text: str) -> Json:

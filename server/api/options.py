@@ -95,7 +95,7 @@ class GenerationBody(ConstrainedBody):
     prediction: Prediction | None = None
     """Text that the reply is expected to repeat. It changes the speed, never the answer."""
     cache_salt: str = Field("", max_length=1024)
-    """Requests share cached prefixes and draft history only under the same salt."""
+    """A label for the caches. Requests share prefixes and draft history only under the same salt."""
     user: str | int = ""
     """The end user. One key's users share the cached system turn and tools, and nothing else."""
     safety_identifier: str | int = ""
@@ -103,7 +103,7 @@ class GenerationBody(ConstrainedBody):
     metadata: Json = Field({})
     """The caller's own data about the request. Its `user_id` has the same effect as `user`."""
     on_length: Literal["truncate", "close"] = "truncate"
-    """With `close`, a constrained reply is steered to a valid ending within the token limit."""
+    """What to do at the token limit. `close` steers a constrained reply to a valid ending within it."""
     token_origins: bool = False
     """Report whether each token was sampled, forced or drafted."""
     evidence: bool = False

@@ -52,7 +52,10 @@ class Context:
 
 
 class Translator(ABC, Generic[Body]):
-    """One request's translator. A streamed reply is `start`, any number of `update`s, and `end` or `fail`."""
+    """Converts one request between a route's wire format and the engine's.
+
+    A streamed reply is `start`, any number of `update`s, and `end` or `fail`.
+    """
 
     BODY: ClassVar[type[GenerationBody]]
     NAMED_EVENTS: ClassVar[bool] = False

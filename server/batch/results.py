@@ -71,7 +71,7 @@ class Results:
         self._fingerprint = fingerprint
 
     def began_with(self, model: str, lines: Iterable[RequestLine | BadLine]) -> bool:
-        """Whether that model answered any of these lines in an earlier run."""
+        """Whether an earlier run answered any of these batch lines with the given model."""
         return any(
             isinstance(line, RequestLine)
             and (earlier := self._answered.get(line.custom_id))

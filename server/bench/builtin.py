@@ -34,7 +34,7 @@ _SCHEMA = {
 
 
 def builtin_workload(size: int = 32) -> list[Case]:
-    """The built-in requests. A longer workload starts with every shorter one."""
+    """Returns the benchmark's built-in requests. A longer workload starts with every shorter one."""
     chance = random.Random(0)
     return [_booking(chance) for _ in range(size)]
 

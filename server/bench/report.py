@@ -49,7 +49,7 @@ class Report:
     docs_per_s: float
     """Valid replies a second. Invalid ones don't count, so that speed can't come from saying less."""
     field_accuracy: float | None
-    """The share of the expected records' leaves that came back, in a valid reply."""
+    """The share of the expected values that came back right, in a valid reply."""
     f1: float | None
     """The F1 of the replies' non-null values against the expected ones. Extra values count against it."""
     tokens_per_s: float | None

@@ -1,1 +1,1 @@
-"""One module for each subcommand."""
+"""The `formwork` command line, with one module for each subcommand."""

@@ -18,10 +18,10 @@ CONSTRAINT_FIELDS = (
     *("regex", "ebnf", "grammar", "json_schema"),
 )
 PREFIX_STEP = 128
-"""Prompts are compared in steps of this many characters."""
+"""The step, in characters, in which the router compares prompts' prefixes."""
 LONGEST_PREFIX = 512 * PREFIX_STEP
 COMPILE_WORTH = 1024
-"""A compiled grammar counts for as much as this many characters of cached prompt."""
+"""How many characters of cached prompt a compiled grammar is worth, when a replica is chosen."""
 
 STORED_ID = re.compile(r"[a-z]+_([a-z0-9]+)_[0-9a-f]+")
 

@@ -21,7 +21,10 @@ class Relayed:
 
 
 async def play(app: ASGIApp, request: Relayed) -> AsyncGenerator[list[Message], None]:
-    """The reply's ASGI messages, batched because each hop through Ray costs. Closing it ends the request."""
+    """Plays an HTTP request to an ASGI application, and yields its reply's messages in batches.
+
+    Closing it ends the request.
+    """
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": request.body})
     outgoing: asyncio.Queue[Message | None] = asyncio.Queue(_BUFFERED_MESSAGES)

@@ -24,7 +24,7 @@ def replica_resources(settings: ClusterSettings, nodes: Sequence[Resources]) -> 
 
 
 def shortage(settings: ClusterSettings, nodes: Sequence[Resources]) -> str | None:
-    """Why the first replicas can't all be placed on these nodes, if they can't."""
+    """Returns why the cluster's nodes have no room for the first replicas, or None if they have."""
     wanted = replica_resources(settings, nodes)
     for name, each in (("CPU", wanted["num_cpus"]), ("GPU", wanted["num_gpus"])):
         if settings.replicas * each > (total := _total(nodes, name)):

@@ -33,7 +33,7 @@ class Content:
     images: list[str] = field(default_factory=list)
     """Data URLs of the pictures that are left to a model that takes images."""
     missing: list[str] = field(default_factory=list)
-    """A sentence for each part that could not be read, which neither `text` nor `images` has."""
+    """A sentence for each part of the document that could not be read."""
     # One entry a word, in the order of the text. Arrays take a tenth of the memory of tuples.
     _starts: array = field(default_factory=lambda: array("q"), repr=False)
     _ends: array = field(default_factory=lambda: array("q"), repr=False)

@@ -42,7 +42,7 @@ _NUMBERED = re.compile(r"(.*?(?:[Pp]age|[Pp]icture|slide) )(\d+)\b(.*)")
 
 
 def read_file(name: str, data: bytes, options: ReadOptions) -> Content:
-    """The file's content, read in this process. Raises `DocumentError` if nothing of it can be read."""
+    """Reads a file's content in this process. Raises `DocumentError` if nothing of it can be read."""
     content = _read(name, data, Context(options, _read))
     content.missing = _folded(content.missing)
     if len(content.text) > options.characters:
@@ -79,7 +79,7 @@ def _read(name: str, data: bytes, context: Context) -> Content:
 
 
 def _by_content(data: bytes) -> Kind | None:
-    """The kind that a binary file shows itself to be. Its name may be wrong, or have no extension."""
+    """Detects a binary file's kind from its bytes. Its name may be wrong, or have no extension."""
     if data.startswith(b"PK"):
         with suppress(zipfile.BadZipFile):
             folders = {name.partition("/")[0] for name in zipfile.ZipFile(io.BytesIO(data)).namelist()}

@@ -25,7 +25,7 @@ _STYLE = re.compile(
     r"(?:^|;)\s*(display|visibility|vertical-align|white-space|text-decoration)\s*:\s*([\w-]+)"
 )
 _REPEATED_CHARACTERS = 200
-"""A cell that spans rows is repeated in each, unless it is longer than this."""
+"""The longest table cell, in characters, that is repeated in each row that it spans."""
 _MOST_COLUMNS = 1000
 """The most columns that one table cell may span, as in the HTML standard."""
 
@@ -231,7 +231,7 @@ class _Walk:
                 self._lists[-1] = number + 1
 
     def _write_control(self, node: LexborNode, tag: str, attributes: dict[str, str | None]) -> bool:
-        """Write an element that shows something other than its children, if it is one."""
+        """Writes an HTML element that shows something other than its children, such as a form control."""
         flow = self.flows[-1]
         if tag == "br":
             flow.add_break()

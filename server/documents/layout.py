@@ -109,7 +109,10 @@ def _cells(line: list[Word]) -> Row:
 
 
 def _is_space(left: _Cell, right: _Cell) -> bool:
-    """Whether two pieces are no more than a space apart. In a typewriter's font, that is a letter's width."""
+    """Whether two pieces of text on a line are no more than a space apart.
+
+    In a typewriter's font, that is a letter's width.
+    """
     gap, size = right.left - left.right, min(left.size, right.size)
     pitches = [(word.right - word.left) / len(word.text) for word in (left.words[-1], right.words[0])]
     return gap < _PIECE_GAP * size or all(abs(gap - pitch) < 0.02 * size for pitch in pitches)
@@ -221,7 +224,10 @@ def _is_parted(rows: list[Row], x: float) -> bool:
 
 
 def _is_prose(cells: list[_Cell]) -> bool:
-    """Whether most of the text is in long lines. A column of an article may hold a table too."""
+    """Whether most of a block's text is in long lines, as prose is.
+
+    A column of an article may hold a table too.
+    """
     widths = [(cell.right - cell.left) / cell.size for cell in cells]
     return 2 * sum(width for width in widths if width >= _PROSE_WIDTH) > sum(widths)
 
@@ -282,7 +288,7 @@ def _split_headings(table: list[Row]) -> None:
 
 
 def _crossings(row: Row, other: Row) -> int:
-    """How many further cells of `other` the cells of `row` reach over."""
+    """Counts how often a cell of one row reaches over more than one cell of another."""
     return sum(max(0, sum(c.left < o.right and o.left < c.right for o in other) - 1) for c in row)
 
 

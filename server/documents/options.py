@@ -16,7 +16,7 @@ class ReadOptions:
     vision: bool = False
     """Whether the model takes images. If so, scans and photos stay images, and otherwise OCR reads them."""
     characters: int = FILE_BYTES
-    """The most text of one file, which a compressed one could otherwise exceed many times over."""
+    """The most characters of one file's text, which a compressed file could exceed many times over."""
     pages: int = 5_000
     """The most pages of one file."""
     scans: int = 500

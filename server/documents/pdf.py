@@ -21,9 +21,9 @@ _PIXELS_PER_POINT = 2.5
 _LOGO_SHARE = 0.05
 """A picture that covers less than this share of its page counts as a logo."""
 _LINE_POINTS = 7
-"""A picture that is lower or narrower than this is a rule or a bullet."""
+"""The least height and width of a picture in a PDF, in points. Less is a rule or a bullet."""
 _OUTLINES_PER_WORD = 30
-"""A page with more shapes than this for each word has its text drawn as outlines."""
+"""The shapes for each word past which a PDF page counts as having its text drawn as outlines."""
 _ELECTRONIC_INVOICE = re.compile(rb"CrossIndustry(?:Invoice|Document)|xsd:(?:Invoice|CreditNote)-2")
 """Matches the XML namespaces of electronic invoices: Factur-X, ZUGFeRD and UBL."""
 
@@ -105,7 +105,7 @@ def _page_content(
 
 @dataclass
 class _Drawn:
-    """What a page draws besides visible text."""
+    """The pictures, shapes and hidden text that a PDF page draws besides its visible text."""
 
     pictures: list[Box] = field(default_factory=list)
     shapes: int = 0

@@ -69,7 +69,10 @@ class PageText:
 
 
 class _Letters:
-    """A word that is being read. Its extents are in the page's own coordinates."""
+    """A word of a PDF page that is being built from its letters.
+
+    Its extents are in the page's own coordinates.
+    """
 
     def __init__(self, text_page: Any, index: int, x: float, y: float, rect: Any, apart: bool) -> None:
         raw.FPDFText_GetMatrix(text_page, index, matrix := raw.FS_MATRIX())

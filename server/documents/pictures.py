@@ -19,7 +19,7 @@ IMAGE_SIDE = 2048
 """The longer side of an image as the model gets it, at most."""
 _LOGO_PIXELS = 250_000
 _ICON_SIDE = 20
-"""A picture that is no higher than this holds no legible line."""
+"""The size in pixels up to which a picture counts as an icon, with no legible line."""
 _PAGE_PIXELS = 2_000_000
 _PAPER = (255, 255, 255, 255)
 

@@ -13,7 +13,7 @@ from lxml import etree
 _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 _MOST_SPELLED = 4000
-"""Larger numbers are written in digits, since letters and Roman numerals grow with their value."""
+"""The largest list number that is written in letters or Roman numerals. Larger ones get digits."""
 
 
 class _Level(NamedTuple):

@@ -19,7 +19,7 @@ from formwork.engine.events import Belief, Token
 from formwork.engine.values.rewriting.spellings import same_words
 
 REACH = 128
-"""No token is compared with more of a value than this many bytes, and no longer text counts as a number."""
+"""The most bytes of a value that a token is compared with, and the longest text of a number."""
 
 _NUMBER = re.compile(rb"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
 _NUMBER_SO_FAR = regex.compile(
@@ -150,7 +150,7 @@ def _null_chance(token: ScoredToken) -> float:
 
 
 def _value_in(tokens: Sequence[Token]) -> tuple[bytes, list[ScoredToken]]:
-    """The text of the one value that these tokens hold, and those of them that were scored."""
+    """Returns the text of the one JSON value that some tokens hold, and its scored tokens."""
     found = _VALUE_IN_TOKENS.match(b"".join(token.piece for token in tokens))
     assert found
     offset, scored = -found.start(1), []
@@ -240,7 +240,10 @@ def _number_verdict(number: str, text: bytes, is_shorter: bool) -> _Verdict:
 
 
 def _in_value(token: ScoredToken, rival: bytes) -> bytes | None:
-    """What `rival` would add to the value. None where it leads to no value at all, as `]` does."""
+    """Returns the text that a rival token would add to the value.
+
+    None where it leads to no value at all, as `]` does.
+    """
     if token.offset > 0:
         return rival
     lead, rival = token.piece[: -token.offset].strip(), rival.lstrip()

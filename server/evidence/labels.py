@@ -11,7 +11,7 @@ from formwork.server.evidence.leaves import Path, key_of
 from formwork.server.evidence.occurrences import lowercase
 
 BEFORE, AFTER = 48, 24
-"""How many characters on each side of a passage are read."""
+"""How many characters before and after a passage are searched for its label."""
 MAX_DESCRIPTION = 200
 MIN_SIMILARITY = 0.5
 DESCRIBED = 0.6

@@ -3,7 +3,10 @@
 from formwork.grammar.protocols import Intervention
 
 MAX_QUOTED = 80
-"""A reason quotes this many characters of what the model wrote. `original` has all of them."""
+"""The most characters of the model's text that an intervention's reason quotes.
+
+`original` has all of them.
+"""
 
 _REASONS = {
     "rewritten": "The model wrote {}. The server put the same value in the schema's form.",

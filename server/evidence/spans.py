@@ -33,7 +33,7 @@ SAME_AS_OTHER_ITEM = 1.5
 IN_ROW = 0.15
 """The score adjustment for an occurrence in a table's row of numbers, for a value outside any array."""
 AFTER_LAST_ITEM = 0.3
-"""What an occurrence gains where it follows the array's previous item."""
+"""The score that an occurrence gains if it follows the array's previous item in the source."""
 MAX_GAP, LINE_GAP = 400, 40
 """How many characters apart two values of an item may lie, and how many a line break counts for."""
 

@@ -44,7 +44,7 @@ class WrittenDates:
         return [span for clock in clocks for span in self._times.get((clock.hour, clock.minute), ())]
 
     def covers(self, start: int, end: int) -> bool:
-        """Whether these characters are only a part of a date or a time."""
+        """Whether a range of the source is only a part of a date or a time."""
         index = bisect_right(self._all, (start, len(self._source)))
         nearby = self._all[max(index - 3, 0) : index]
         return any(end <= last and (first, last) != (start, end) for first, last in nearby)

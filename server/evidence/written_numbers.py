@@ -102,7 +102,7 @@ class WrittenNumbers:
                 )
 
     def _scaled(self, end: int, readings: list[Decimal], size: Decimal) -> int | None:
-        """The end of the scale word that makes one of the readings this size, as in `1,5 Mio.`"""
+        """Finds a scale word after a number, as in `1,5 Mio.`, that gives it this size. Returns its end."""
         if not (found := _NEXT_WORD.match(self._source, end)):
             return None
         words = known_words(self._locale)

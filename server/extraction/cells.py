@@ -82,7 +82,7 @@ def spells(text: str, value: Any, mark: str) -> bool:
 
 
 def may_respell(text: str, written: str) -> bool:
-    """Whether a spreadsheet may have made `text` of a passage that it took for a number or a date."""
+    """Whether a cell could be a spreadsheet's respelling of a passage, as a number or a date."""
     return any(set(read(text, None)) & set(read(written, None)) for read in (read_number, read_date))
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 RISK = 0.05
 """The chance that a certified threshold has less than its precision on new documents of the same kind."""
 _STARTS = (0.1, 0.3, 0.6)
-"""The shares of the values at which a sequence of tests may begin."""
+"""Where sequences of threshold tests may start, as shares of the values ranked by confidence."""
 
 
 class Outcome(NamedTuple):
@@ -51,7 +51,7 @@ class _Candidate:
 
 
 def certify(outcomes: Sequence[Outcome], precision: float) -> Threshold | None:
-    """The lowest threshold that is shown to have that precision, if there is one."""
+    """Finds the lowest confidence threshold that is statistically shown to have a precision, if any."""
     candidates = list(_candidates(outcomes))
     starts = _starts(candidates, len(outcomes), precision)
     best, risk = None, 0.0

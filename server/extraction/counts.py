@@ -59,9 +59,7 @@ def count_values(given: Any, expected: Any) -> Counts:
 
 
 def values_of(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:
-    """Yields each value of a record with its field and its keys, as JSON in which equal values are equal
-    text.
-    """
+    """Yields each value of a record with its field and its keys, as canonical JSON."""
     if isinstance(value, dict):
         for key, member in value.items():
             yield from values_of(member, (*keys, key))

@@ -38,7 +38,7 @@ _SHOWN_CHARACTERS = 80
 
 @dataclass(frozen=True)
 class Task:
-    """What is asked of the model for every document."""
+    """An extraction's task: the schema, instructions and examples that every document is asked with."""
 
     schema: RecordSchema
     instructions: str | None = None
@@ -80,7 +80,10 @@ def task_schema(
 
 
 class Extractor:
-    """Makes the records of one task. It has worker processes for reading files, until it is closed."""
+    """Extracts records from documents for one task.
+
+    It has worker processes for reading files, until it is closed.
+    """
 
     def __init__(self, task: Task, client: Client, concurrency: int) -> None:
         self._task = task

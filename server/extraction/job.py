@@ -20,7 +20,7 @@ class Tally:
     documents: int = 0
     done_earlier: int = 0
     to_ask: int = 0
-    """How many documents need the model."""
+    """How many of the run's documents have no saved record, and so need the model."""
     written: int = 0
     failed: int = 0
     interventions: Counter[str] = field(default_factory=Counter)

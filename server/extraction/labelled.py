@@ -54,7 +54,7 @@ class LabelIndex:
         self._by_text: dict[str | None, Labelled] = {}
         self._used: set[int] = set()
         self._by_name_alone: dict[str, str] = {}
-        """The document that each label without a folder was taken for."""
+        """The document that each label with a bare file name was matched to."""
         for label in self.all:
             if label.id is None and label.text is None:
                 raise ExtractionError(f"{label.place} has neither an id nor a text")
@@ -313,7 +313,10 @@ def _record_rows(path: Path, names: list[str], schema: RecordSchema) -> list[Row
 
 
 def _sheet_rows(path: Path, names: list[str], table: str) -> list[Row] | None:
-    """The rows of the sheet in which an output has that table. Other sheets are the user's own."""
+    """Returns the rows of the worksheet in which an output has a given table.
+
+    Other sheets are the user's own.
+    """
     with suppress(NoSuchTable):
         if path.suffix.lower() in WORKBOOKS:
             return list(read_table(path, names, sheet=sheet_title(table)))

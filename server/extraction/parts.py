@@ -13,7 +13,7 @@ class Part:
 
     text: str = ""
     start: int = 0
-    """Where `text` begins in the whole document."""
+    """The offset of the part's text in the whole document."""
     images: tuple[str, ...] = ()
 
     @property

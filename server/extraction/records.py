@@ -47,11 +47,11 @@ class FieldEvidence(BaseModel):
     probabilities: Any = _if_given()
     """For an enum or a boolean, each option's probability."""
     intervention: str | None = _if_given()
-    """How the server touched the value, if it did."""
+    """The kind of intervention that the server made on the value, if any."""
     reason: str | None = _if_given()
     """A sentence that says how the server changed the value."""
     review: bool | None = _if_given()
-    """With a tuned model: false if the value passes its certified threshold."""
+    """Whether the value needs review, by a tuned model's certified threshold. None without one."""
     signals: dict[str, float] | None = _if_given()
     """The raw signals that `formwork tune` calibrates confidence on.
 

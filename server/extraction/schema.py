@@ -37,7 +37,7 @@ class Column:
     is_number: bool = False
     is_integer: bool = False
     options: tuple[Any, ...] = field(default=(), compare=False)
-    """For an enum or a boolean, its values and null. The schema may rule out some."""
+    """The values that an enum's or a boolean's column can have, with null. The schema may rule out some."""
     items: tuple["Column", ...] = ()
     """For a list of objects, the columns of the table in which each item is a row."""
 

@@ -18,10 +18,10 @@ from formwork.server.extraction.records import ExtractionError
 from formwork.server.jsontext import NotJson, numbered_lines, parse_line
 
 HEADER_ROWS = 30
-"""The header is looked for in this many rows, since a title or notes may come before it."""
+"""How many of a table's first rows are searched for its header, since a title may come first."""
 CELL_CHARACTERS = 100_000_000
 DECODED_BYTES = 16 * 2**20
-"""A larger CSV file that is in UTF-8 is read as a stream. Any other is decoded whole."""
+"""The size past which a CSV file in UTF-8 is read as a stream. Any other is decoded whole."""
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 UNSAVED = "is a formula with no saved result: open the workbook in a spreadsheet and save it"
 _SEPARATORS = ",;\t|"
@@ -137,7 +137,7 @@ def _csv_rows(
 
 
 def _find_csv_header(path: Path, lines: list[str], wanted: list[str]) -> tuple[int, str]:
-    """The first line that names a wanted column under some separator, and that separator."""
+    """Finds a CSV file's header line and its separator, by looking for a wanted column."""
     csv.field_size_limit(max(csv.field_size_limit(), CELL_CHARACTERS))
     for index, line in enumerate(lines):
         # A line that is one name alone is a table of one column, in which no comma separates anything.

@@ -32,7 +32,7 @@ Messages = str | Sequence[Mapping[str, Any] | BaseModel]
 """A conversation in Chat's shape, or the text of one user message."""
 
 _QUIET_SECONDS = 2
-"""Work that is quicker than this shows no progress."""
+"""How many seconds work may take before its progress is shown."""
 
 
 class BaseLLM:

@@ -32,7 +32,7 @@ class InlineFile:
     data: str
     """The file's content in base64, bare or in a data URL."""
     context: str = ""
-    """What the request says about the file."""
+    """What the request says about the file, for the model to read with it."""
 
 
 Reading = Content | str

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from formwork.grammar.schema.annotations import schemas_by_path
 
 _SEARCH_BUDGET = 2**27
-"""Descriptions times characters of prompt. Past it, repeating a description is cheaper than finding it."""
+"""The most work, as descriptions times characters, spent on finding descriptions in a prompt.
+
+Past it, repeating a description is cheaper than finding it.
+"""
 
 
 class Description(NamedTuple):

@@ -13,7 +13,7 @@ import pytest
 
 @pytest.fixture
 def openai_variables(live_server, monkeypatch):
-    """Each client finds the server the way it does by default."""
+    """Sets the variables through which each client finds the server by default."""
     for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE"):
         monkeypatch.setenv(name, f"{live_server.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "unused")

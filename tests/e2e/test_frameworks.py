@@ -17,7 +17,7 @@ FEW_TURNS = pydantic_ai.UsageLimits(request_limit=4)
 
 @pytest.fixture
 def calls_then_says(openai_variables, monkeypatch):
-    """When to stop calling tools is a matter of judgement, so an agent's loop gets a scripted model."""
+    """Scripts a model that calls a tool and then answers, so an agent's loop needs no judgement."""
     call = '{"tool": "get_weather", "arguments": {"city": "Oslo"}}'
     with scripted_server() as server:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
@@ -64,7 +64,7 @@ async def test_pydantic_ai_tool_then_typed_output(calls_then_says):
 
 
 def openai_agent(**options):
-    """The SDK keeps one HTTP client for good, so its tests must share an event loop."""
+    """Sets up an OpenAI agent. The SDK keeps one HTTP client for good, so its tests share an event loop."""
     return agents.Agent("tester", model=NAME, model_settings=agents.ModelSettings(temperature=0), **options)
 
 

@@ -119,7 +119,7 @@ class ScriptedRunner:
             assert pool[blocks].ravel()[first : len(context)].tolist() == context[first:]
 
     def _run_recurrence(self, segments, contexts):
-        """A state is the list of the tokens that it stands for."""
+        """Simulates a recurrent layer, whose state is the list of the tokens that it stands for."""
         spec = self.info.recurrent
         touched = [{segment.state.source, *(slot for _, slot in segment.state.saves)} for segment in segments]
         for segment, context in zip(segments, contexts, strict=True):
@@ -141,7 +141,7 @@ class ScriptedRunner:
 
 
 class OverlapRunner(ScriptedRunner):
-    """One that takes placeholders, as a GPU's does."""
+    """A scripted runner that takes placeholder tokens, as a GPU's runner does."""
 
     placeholders = 0
 
@@ -186,7 +186,7 @@ class Result:
 
 
 async def generate(engine, request):
-    """A `Result`, or a list of them where the request has several choices."""
+    """Runs a request, and returns its `Result`, or a list of them if it has several choices."""
     events = [event async for event in await engine.submit(request)]
     results = [Result([e for e in events if e.choice == choice]) for choice in range(request.choices)]
     return results if request.choices > 1 else results[0]

@@ -41,7 +41,7 @@ def features(random):
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Every guess is fed to the model, however doubtful."""
+    """Makes the drafter feed every guess to the model, however doubtful."""
     monkeypatch.setattr(CostModel, "pays", lambda *_: True)
     monkeypatch.setattr(CostModel, "may_pay", lambda *_: True)
 

@@ -19,7 +19,7 @@ SPELLINGS = {
     "Qwen3": r"qwen.?3(?![._]?5)",
     "SmolVLM": r"smolvlm|idefics",
 }
-"""Where the name, with any separators, is not all that names the family."""
+"""The patterns that find a family's name in the source, where the name alone is not enough."""
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
@@ -32,7 +32,7 @@ def test_few_of_the_engines_files_name_a_family(family):
 
 
 def tables(page):
-    """Each as its rows of cells, without the line below the heading."""
+    """Yields a page's tables, each as its heading and its rows of cells."""
     for text in re.findall(r"(?:^\|.*\n)+", page.read_text(), re.MULTILINE):
         heading, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
         yield heading, rows

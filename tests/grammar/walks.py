@@ -25,7 +25,7 @@ def decode(vocabulary, tokens):
 
 
 def generate(guide, vocabulary, choose, limit, coalesce=True):
-    """`choose(tokens, legal)` samples. Gives the tokens, how many were sampled, and whether it stopped."""
+    """Generates with `choose(tokens, legal)`. Returns the tokens, the count sampled, and if it stopped."""
     tokens, streamed, sampled = [], [], 0
     try:
         while len(tokens) < limit and not (tokens and tokens[-1] in vocabulary.stop_tokens):

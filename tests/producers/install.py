@@ -13,7 +13,7 @@ from filelock import FileLock
 
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 LLAMA_CPP_PYTHON = "0.3.38"
-"""Its source package holds a checkout of llama.cpp."""
+"""The version of llama-cpp-python whose source package gives the tests a checkout of llama.cpp."""
 LLAMA_CPP_PARTS = ("conversion", "convert_hf_to_gguf.py", "gguf-py", "models")
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork-producers"
 

@@ -8,7 +8,7 @@ from tests.engine.weights.families import family_model
 from tests.engine.weights.models import SIZES, language_model
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_key_value_heads": 4, "vocab_size": 384}
-"""Whole groups and blocks of 128."""
+"""The sizes of a tiny model that is wide enough for whole groups and blocks of 128."""
 WITH_EXPERTS = (
     *("qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gemma4_moe"),
     *("gpt_oss", "mixtral", "granite_moe", "granite4_h_moe"),
@@ -16,7 +16,7 @@ WITH_EXPERTS = (
 
 
 def save_source(name, folder):
-    """Returns the model's folder. "wide" is a dense model."""
+    """Saves a tiny model to be quantized, and returns its folder. "wide" is a dense model."""
     if (path := folder / name).exists():
         return path
     model = language_model("qwen2", **WIDE) if name == "wide" else family_model(name)

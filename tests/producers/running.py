@@ -14,7 +14,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 
 
 def run_producer(producer: str, jobs: list[dict]) -> None:
-    """See scripts/jobs.py. All jobs share one process, since a producer takes seconds to import."""
+    """Runs a producer's jobs in one process, since it takes seconds to import. See scripts/jobs.py."""
     folders = [llama_cpp(), llama_cpp() / "gguf-py"] if producer == "llama_cpp" else [packages()]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, folders)),

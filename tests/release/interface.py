@@ -62,7 +62,7 @@ def server_names(http):
 
 
 def command_names(app, settings):
-    """`settings` is the class that has all the settings."""
+    """Lists the commands, flags and variables. `settings` is the class that has all the settings."""
     yield from (
         f"variable {settings.model_config['env_prefix']}{name.upper()}" for name in settings.model_fields
     )

@@ -56,7 +56,7 @@ def files_in(folder):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """Each kind of package by its name."""
+    """The built wheel and sdist, by their kind."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "hatchling", "build", "--directory", folder, cwd=ROOT)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}

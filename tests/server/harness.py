@@ -28,13 +28,13 @@ class Served:
         return value
 
     def stop(self):
-        """What SIGTERM does."""
+        """Stops the server, as SIGTERM does."""
         self._server.should_exit = True
 
 
 @contextmanager
 def serving(engine, **settings):
-    """The engine must not have been started: it runs on the server's thread."""
+    """Serves an engine on a thread for the block. The engine must not have been started."""
     server = Server(engine, Settings(**{"model": engine.options.model, "shutdown_seconds": 0} | settings))
     with bind("127.0.0.1", 0) as listener:
         served = Served(server, engine, listener.getsockname())

@@ -56,13 +56,13 @@ def refusal(response, status=400):
 
 
 class Scripted:
-    """Also has everything that `harness.Served` has."""
+    """A served, scripted model that a test can steer. It also has all that `harness.Served` has."""
 
     def __init__(self, served, runner):
         self._served = served
         self.runner = runner
         self.requests = []
-        """What reached the engine."""
+        """The requests that reached the engine."""
         submit = served.engine.submit
         served.engine.submit = lambda request: self.requests.append(request) or submit(request)
 

@@ -16,7 +16,7 @@ from formwork.server.settings import EngineSettings, Settings
 
 
 def parse(*arguments, **variables):
-    """The settings, or the error's text."""
+    """Parses a command line, and returns the settings or the error's text."""
     found = []
     probe = typer.Typer(rich_markup_mode=None)
     probe.command()(with_settings(Settings, argument="model")(lambda settings: found.append(settings)))

@@ -27,7 +27,7 @@ def _to_float32(value):
 
 
 def _rounded(value, dtype):
-    """To the nearest, as a card rounds. It saturates FP8."""
+    """Rounds to the nearest value of a narrow float type, as a card does. It saturates FP8."""
     numbers, target = torch.from_numpy(np.array(value.data, np.float32)), _TORCH_TYPES[dtype]
     if target.itemsize == 1:
         numbers = numbers.clamp(torch.finfo(target).min, torch.finfo(target).max)

@@ -37,7 +37,7 @@ class _Thread(threading.local):
         self.streams = {}
         self.capture = None
         self.rehearsing = False
-        """In a pass whose result nobody reads, kernels and products are checked but not computed."""
+        """Whether nobody reads this pass's result, so kernels and products are checked but not computed."""
 
 
 @contextmanager
@@ -68,7 +68,7 @@ class Card:
 
     @property
     def stream(self):
-        """This thread's current one."""
+        """Returns this thread's current stream on the card."""
         return thread.streams.get(self, self.default_stream)
 
     def synchronize(self):
@@ -172,11 +172,11 @@ class Allocation:
     card: Card
     nbytes: int
     stream: Stream
-    """The allocator gives freed memory to later work on this stream, without waiting for any other."""
+    """The stream whose later work the allocator gives this memory to, without waiting for others."""
     written: tuple
     """The moment of the last work that wrote it."""
     pool: object = None
-    """That of the graph in whose capture it was allocated."""
+    """The memory pool of the graph in whose capture this was allocated."""
     borrowed: dict = field(default_factory=dict)
     """The moment of each other stream's last use."""
     recorded: set = field(default_factory=set)
@@ -197,7 +197,7 @@ def storage_of(tensor):
 
 
 def allocation_of(tensor):
-    """None for a tensor of the host."""
+    """Returns a tensor's allocation on a card, or None for a tensor of the host."""
     with torch._C.DisableTorchFunction():
         return (
             getattr(tensor.untyped_storage(), "allocation", None) if torch._C._has_storage(tensor) else None
@@ -218,7 +218,7 @@ def allocate(tensor, card, nbytes=None):
 
 
 def as_bytes(storage):
-    """For use within `plain_torch`."""
+    """Views a tensor as bytes. It is for use within `plain_torch`."""
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 

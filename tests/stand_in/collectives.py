@@ -28,7 +28,7 @@ class ProcessGroupNCCL:
         return partial(self._queue, getattr(self._gloo, name))
 
     def abort(self):
-        """Since NCCL 2.26, it returns only once every graph that holds a collective has been destroyed."""
+        """Aborts the group. As in NCCL 2.26, that waits until every graph with a collective is destroyed."""
         deadline = time.monotonic() + ABORT_SECONDS
         while any(self in graph.groups for graph in live_graphs):
             if time.monotonic() > deadline:

@@ -21,7 +21,7 @@ from tests.stand_in.card import CARDS, Event, Stream, allocation_of, card_of, ho
 
 
 class _Device:
-    """`torch.cuda.device`."""
+    """The stand-in for `torch.cuda.device`."""
 
     def __init__(self, device):
         self._card = card_of(device)
@@ -107,7 +107,7 @@ def install():
 
 
 def _watch_every_thread():
-    """torch's modes belong to a thread."""
+    """Installs the stand-in's torch modes on every new thread, since they belong to a thread."""
     run = threading.Thread.run
 
     def run_with_modes(self):

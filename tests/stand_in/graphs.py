@@ -48,7 +48,7 @@ class Graph:
         self._outside = {}
 
     def record(self, work, arguments, results=None):
-        """`arguments` are the positional and the named ones. `results` are the tensors that it returned."""
+        """Records an operation in the graph, with its arguments and the tensors that it returned."""
         if thread.card.stream is not self.stream:
             raise fault("Work on another stream is missing from the graph that is being captured.")
         with plain_torch():
@@ -101,7 +101,7 @@ def _map_addresses(function, tree):
 
 @contextmanager
 def capture(graph, pool=None, stream=None, capture_error_mode="global"):
-    """`torch.cuda.graph`."""
+    """The stand-in for `torch.cuda.graph`."""
     thread.card.synchronize()
     graph.pool, graph.stream = pool or Pool(), stream or Stream()
     live_graphs.add(graph)

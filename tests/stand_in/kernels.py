@@ -16,14 +16,14 @@ from tests.stand_in.card import allocation_of, fault, plain_torch, storage_of, t
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _interpret = interpreter.InterpretedFunction.run
 _interpreting = threading.Lock()
-"""The interpreter's state is global."""
+"""The lock around Triton's interpreter, whose state is global."""
 
 
 class _Compiler:
     def __init__(self):
         self.variants = set()
         self.is_serving = False
-        """A compilation takes seconds, for which every stream would stall."""
+        """Whether an engine is serving. A compilation then is a fault, since it would stall every stream."""
 
     def load(self, kernel, args, kwargs):
         _, specialization, options = _binder(kernel)(*args, **kwargs)
@@ -50,7 +50,7 @@ def _binder(kernel):
 
 
 def launch(kernel, *args, grid, warmup, **kwargs):
-    """`InterpretedFunction.run`."""
+    """Launches a kernel with the stand-in's checks, in place of `InterpretedFunction.run`."""
     named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     allocations = {name: allocation_of(value) for name, value in named.items() if isinstance(value, Tensor)}
     for name, allocation in allocations.items():
@@ -74,7 +74,7 @@ def launch(kernel, *args, grid, warmup, **kwargs):
 
 
 def _run(kernel, grid, /, *args, **kwargs):
-    """Returns the storages that the kernel wrote."""
+    """Runs a kernel in the interpreter, and returns the storages that it wrote."""
     storages = [storage_of(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     with _interpreting, plain_torch(), torch.inference_mode():
         _extents[:] = [_Extent(storage) for storage in storages]
@@ -122,7 +122,7 @@ def install():
 
 
 def _save_interpreter_time():
-    """Work that the interpreter repeats at every operation, to no effect in a process that never compiles."""
+    """Switches off work that Triton's interpreter repeats at every operation to no effect here."""
     patch_language, patched = interpreter._patch_lang, set()
 
     def patch_once(function):

@@ -173,7 +173,7 @@ _METHODS = {
 
 
 def make_wrapper_subclass(cls, size, *, device=None, make=Tensor._make_wrapper_subclass, **kwargs):
-    """`Tensor._make_wrapper_subclass`, which no mode sees."""
+    """The stand-in for `Tensor._make_wrapper_subclass`, which no torch mode sees."""
     place = _place(device)
     with plain_torch():
         tensor = make(cls, size, device=CPU if _is_card(place) else device, **kwargs)
@@ -232,7 +232,7 @@ def _dispatch(operation, args, kwargs):
 
 
 def _run(operation, args, kwargs):
-    """The CPU's kernel, but for the arguments that only it or only CUDA's takes."""
+    """Runs an operation's CPU kernel, adapting the arguments that only the CPU or only CUDA takes."""
     name = operation.overloadpacket.__name__
     if name in _PRODUCTS and not args[0].is_floating_point():
         raise NotImplementedError(f'"addmm_cuda" not implemented for {args[0].dtype}')
@@ -264,7 +264,7 @@ def _written(operation, args, kwargs):
 
 
 def _check_devices(name, args, inputs, card):
-    """CUDA takes from the host only single numbers, and indexes into a card's tensor."""
+    """Raises if an operation mixes devices. CUDA takes from the host only single numbers and indexes."""
     if name == "copy_":
         return
     if name in _INDEXING:

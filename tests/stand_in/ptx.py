@@ -16,7 +16,7 @@ _WORD = np.uint32
 
 
 def _lop3(a, b, c, table):
-    """Bit `4a + 2b + c` of the table is the result for those three bits."""
+    """Emulates `lop3`: bit `4a + 2b + c` of the table is the result for those three bits."""
     terms = (
         (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         for row in range(8)
@@ -26,7 +26,7 @@ def _lop3(a, b, c, table):
 
 
 def _prmt(a, b, selectors):
-    """Each of four nibbles picks a byte of `a` and `b`. With its top bit set, it repeats that byte's sign."""
+    """Emulates `prmt`: each nibble picks a byte of `a` and `b`, or with its top bit that byte's sign."""
     result = 0
     for place in range(4):
         selector = selectors >> 4 * place
@@ -36,7 +36,7 @@ def _prmt(a, b, selectors):
 
 
 def _fma(dtype):
-    """For both halves, with one rounding to the nearest, and with subnormal numbers."""
+    """Emulates `fma` on both halves, with one rounding to the nearest, and with subnormal numbers."""
 
     def fma(*words):
         a, b, c = (torch.from_numpy(each.copy()).view(dtype).double() for each in np.broadcast_arrays(*words))

@@ -8,7 +8,7 @@ BLOCK = 128
 
 
 def scaled_mm(a, b, a_scales, b_scales, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
-    """Only for scales by row, and for activations in 1 x 128 with weights in 128 x 128."""
+    """Emulates `torch._scaled_mm`, for scales by row and for blocks of 1 x 128 with 128 x 128."""
     assert (bias, scale_result, use_fast_accum) == (None, None, False)
     # torch's own check of the shapes, types and strides, which it makes for CUDA's sake.
     torch._scaled_mm(*(each.to("meta") for each in (a, b, a_scales, b_scales)), out_dtype=out_dtype)

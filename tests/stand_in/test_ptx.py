@@ -17,7 +17,7 @@ LIMITS = {
     **dict.fromkeys(("shl.b32", "shr.u32"), (2**32, 32)),
     **dict.fromkeys(("and.b32", "xor.b32", "add.u32", "sub.u32", "mul.lo.u32"), (2**32, 2**32)),
 }
-"""What each operand is less than."""
+"""The exclusive upper bound of each operand, by instruction."""
 KERNEL = """.visible .entry case{number}(.param .u64 output) {{
     .reg .b32 x; .reg .b64 address;
     ld.param.u64 address, [output]; {line}; st.global.b32 [address], x; ret;

@@ -27,7 +27,7 @@ ON_THE_HOST = ("test_build.py", "test_layout.py", "test_launches.py")
 
 
 def cuda_only(body, is_inside=False):
-    """The first lines of such statements in a block."""
+    """Returns the first line of each CUDA-only statement in a block."""
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             if not any("triton.jit" in ast.unparse(each) for each in node.decorator_list):

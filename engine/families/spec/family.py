@@ -45,7 +45,7 @@ class Family:
     yarn_factor: int = 1
     """By how much the family's makers extend its context with YaRN."""
     trained_contexts: Mapping[int, int] = field(default_factory=dict)
-    """The context that YaRN scales from, by the stated one, where the two differ."""
+    """The original context that YaRN scales from, by the context that a config states, if they differ."""
     gguf: Mapping[str, GgufFormat] = field(default_factory=dict)
     """How its GGUF files are read, by their `general.architecture`."""
     images: Mapping[str, type[ImageLayout]] = field(default_factory=dict)

@@ -150,7 +150,10 @@ def bias_config(metadata: Metadata) -> dict[str, Any]:
 
 
 def sliding_layers(metadata: Metadata, period: int) -> list[str]:
-    """Each layer's type. A file has a flag for each layer, or a period that ends with full attention."""
+    """Returns each layer's type of attention, sliding or full, from a GGUF file.
+
+    A file has a flag for each layer, or a period that ends with full attention.
+    """
     pattern = metadata.get("attention.sliding_window_pattern", period)
     if not isinstance(pattern, list):
         pattern = [(layer + 1) % pattern for layer in range(metadata.layers)]

@@ -26,7 +26,10 @@ def split(module: Any, *sizes: int) -> list[Projection]:
 
 
 def attention(module: Any, rope: Rope | None, output: str = "o_proj", **fields: Any) -> Attention:
-    """Attention with a module for each projection. `fields` are further ones of `Attention`."""
+    """Describes an attention layer that has a module for each projection.
+
+    `fields` are further ones of `Attention`.
+    """
     linears = getattr(module, "k_proj", None), getattr(module, "v_proj", None)
     key, value = (linear and Projection(linear) for linear in linears)
     query, result = Projection(module.q_proj), Projection(getattr(module, output))

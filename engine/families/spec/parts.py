@@ -25,7 +25,7 @@ class Norm(NamedTuple):
     """The description of an RMSNorm: its gains and its epsilon."""
 
     weight: Tensor
-    """The gains in fp32, with any offset added."""
+    """The norm's gains in fp32, with any offset added."""
     epsilon: float
 
     @classmethod
@@ -97,9 +97,9 @@ class Attention(NamedTuple):
     gated: bool = False
     """Whether each head's query is followed by a sigmoid gate for its output."""
     sinks: Tensor | None = None
-    """For each head, a score that joins the softmax and has no value."""
+    """The attention sinks: for each head, a score that joins the softmax and has no value."""
     softcap: float | None = None
-    """The bound of the scores, which a tanh enforces."""
+    """The soft cap on attention scores, which a tanh enforces."""
     scale_growth: tuple[float, int] | None = None
     """A factor and a period: queries grow with the log of their position, counted in periods."""
 
@@ -139,7 +139,7 @@ class Recurrence(NamedTuple):
     step_bias: Tensor
     step_limits: tuple[float, float]
     skip: Tensor | None
-    """For each head, the share of its value that goes straight to the output."""
+    """The skip connection: for each head, the share of its value that goes straight to the output."""
     norm: Norm
     norm_group: int
     """How many of the output's columns are normalized together."""
@@ -240,7 +240,7 @@ class LayerInputs(NamedTuple):
 
     table: nn.Embedding
     table_scale: float
-    """The factor that the table's module applies to its rows."""
+    """The factor that the per-layer embedding table's module applies to its rows."""
     projection: Projection
     projection_scale: float
     norm: Norm

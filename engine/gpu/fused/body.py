@@ -12,7 +12,7 @@ from formwork.engine.models.context import ForwardContext
 
 @dataclass
 class PassInputs:
-    """What all layers of a pass share."""
+    """The inputs that all fused layers of a pass share."""
 
     context: ForwardContext
     positions: Tensor
@@ -20,7 +20,7 @@ class PassInputs:
     layer_inputs: Tensor | None
     """The per-layer embeddings of the pass's tokens, of shape (tokens, layers, width)."""
     rotations: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Cosines and sines by type of layer, kept by the first layer that needs them."""
+    """RoPE's cosines and sines by type of layer, computed by the first layer that needs them."""
 
 
 Part = Callable[[Tensor, PassInputs], Tensor]
@@ -53,7 +53,7 @@ class FusedBody:
     final_norm: Norm
     embedding_scale: float = 1.0
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
-    """Gives `PassInputs.layer_inputs`, from the tokens and their embeddings."""
+    """The function that gives the per-layer inputs, from the tokens and their embeddings."""
 
     def __call__(self, tokens: Tensor, positions: Tensor, context: ForwardContext) -> Tensor:
         embeddings = self.embed(tokens[None])

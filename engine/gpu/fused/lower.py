@@ -150,7 +150,7 @@ def _router(part: parts.Router) -> Router:
 
 
 def _scores(part: parts.Router) -> Linear:
-    """The linear part of a router's module, whose own forward pass may go on to choose."""
+    """Returns only the linear part of a router's module, which gives the experts' scores."""
     module = part.scores.module
     if hasattr(module, "low_rank_update") and not isinstance(module, nn.Linear):
         raise NotFusable("they can't apply an adapter to the model's routers")

@@ -23,7 +23,10 @@ def add_and_normalize(
     update_scale: float = 1.0,
     residual_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """`(residual + update_scale * update_norm(update)) * residual_scale`, and that under `norm`."""
+    """Adds an update to the residual, and returns the sum and its normalized form.
+
+    The sum is `(residual + update_scale * update_norm(update)) * residual_scale`.
+    """
     tokens, width = residual.shape
     total = residual if update is None else residual.new_empty(tokens, width)
     normalized = total if norm is None else residual.new_empty(tokens, width)
@@ -42,7 +45,7 @@ def add_and_normalize(
 
 
 def normalize_gated(states: Tensor, gates: Tensor, norm: Norm, group: int, gate_first: bool) -> Tensor:
-    """Each `group` of columns has a norm of its own, before or after a product with `silu(gates)`."""
+    """Applies a gated RMSNorm to each `group` of columns, before or after the product with `silu(gates)`."""
     tokens, width = states.shape
     output = gates.new_empty(tokens, width)
     _normalize_gated[tokens, width // group](

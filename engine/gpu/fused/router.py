@@ -26,7 +26,7 @@ class Router:
     expert_scales: Tensor | None = None
 
     def __call__(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The experts and their weights, each of shape (tokens, top_k)."""
+        """Returns each token's chosen experts and their weights, each of shape (tokens, top_k)."""
         logits = self.scores(states)
         tokens, experts = logits.shape
         choices = logits.new_empty((tokens, self.top_k), dtype=torch.int32)

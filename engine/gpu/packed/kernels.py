@@ -40,7 +40,7 @@ def _words(row, piece):
 
 @triton.jit
 def _low_and_high(row, piece, steps, BITS: tl.constexpr):
-    """The codes' low four bits and, of 6-bit codes, the top two."""
+    """Loads the low four bits of a piece's codes and, for 6-bit codes, the top two."""
     low = _words(row.to(tl.pointer_type(tl.uint32)), piece)
     high = low
     if BITS == 6:
@@ -196,7 +196,7 @@ def dequantize_rows(
     UNIT: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Write out the rows that `chosen` lists, or without it the first `count`."""
+    """Dequantizes the rows that `chosen` lists, or without it the first `count`."""
     places, piece = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     rows = tl.minimum(places, count - 1)
     if chosen is not None:
@@ -326,7 +326,7 @@ def multiply_experts(
 
 @triton.jit
 def _accumulate(result, weights, sources, start, inputs, DEPTH: tl.constexpr, PADDED: tl.constexpr):
-    """Adds the product of some inputs, `DEPTH` at a time."""
+    """Adds the product of weights and inputs to a running sum, `DEPTH` inputs at a time."""
     COUNT: tl.constexpr = weights.shape[1]
     if COUNT > DEPTH:
         first, second = weights.reshape(weights.shape[0], 2, COUNT // 2).permute(0, 2, 1).split()

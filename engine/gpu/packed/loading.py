@@ -95,7 +95,10 @@ class _Packer:
         return matrix
 
     def _check(self, matrix: PackedMatrix, source: Matrix, tolerance: float) -> None:
-        """Checks a packed matrix. The start-up check can't: its reference uses the same kernels."""
+        """Checks that a packed matrix's products agree with its source weights.
+
+        The start-up check can't: its reference uses the same kernels.
+        """
         matrix, weights = replace(matrix[:STEP], fp8_scales=None), dense(source[:STEP]).float().cpu()
         results = [(dequantize(matrix, self._dtype), weights)]
         for states in (self._probe(tokens, matrix) for tokens in _PROBE_TOKENS):

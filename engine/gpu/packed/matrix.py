@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 STEP = 128
-"""Rows are padded to a multiple of this many inputs, and no group is longer."""
+"""The multiple of inputs to which a packed row is padded. No group is longer."""
 FP4_PLACES = ((15, 6), (12, 3), (13, 0), (14, 9))
 """The bit positions of the sign and the magnitude of each of the four FP4 codes in half a word.
 
@@ -62,9 +62,12 @@ class PackedMatrix:
     codes: Tensor
     """The weights' codes, as bytes for each row. `packing.py` gives the order of codes under 8 bits."""
     factors: Tensor | None = None
-    """Shape (rows, groups, 1 or 2): each group's scale, and then its offset."""
+    """Each group's scale and perhaps its offset, of shape (rows, groups, 1 or 2)."""
     exponent: int = 0
-    """The stored scales are larger than the true ones by this power of two. See `pairs.scale_exponent`."""
+    """The power of two by which the stored scales are larger than the true ones.
+
+    See `pairs.scale_exponent`.
+    """
     order: Tensor | None = None
     """The input that each stored column multiplies, where that is not its own."""
     fp8_scales: Fp8Scales | None = None
@@ -93,7 +96,7 @@ class PackedMatrix:
 
 
 def join(parts: Sequence[PackedMatrix]) -> PackedMatrix:
-    """One matrix with the rows of all, which `joins` must allow."""
+    """Joins packed matrices row-wise. Their formats must agree, as `joins` tells."""
     if len(parts) == 1:
         return parts[0]
     joined = replace(parts[0], codes=torch.cat([part.codes for part in parts]), fp8_scales=None)

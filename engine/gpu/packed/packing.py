@@ -104,7 +104,10 @@ def _words(fields: Tensor, places: tuple[int, ...], distance: int) -> Tensor:
 
 
 def _narrow(factors: Tensor, dtype: torch.dtype) -> Tensor:
-    """The factors in the activations' type, unless they lie outside its range. Then they stay float32."""
+    """Converts a matrix's scales to the activations' type, unless they lie outside its range.
+
+    Then they stay float32.
+    """
     narrow, peaks = factors.to(dtype), factors.abs().amax(1)
     holds = (narrow - factors).abs().amax(1) <= peaks.maximum(peaks[:, :1]) * torch.finfo(dtype).eps
     return narrow if holds.all() else factors

@@ -19,13 +19,13 @@ from gguf.quants import IQ4_NL
 from formwork.engine.gpu.packed.matrix import FP4_PLACES, Format
 
 _AND_OR, _AND_XOR = 0xEA, 0x6A
-"""`lop3`'s tables for `(a & b) | c` and `(a & b) ^ c`."""
+"""The truth tables of PTX's `lop3` for `(a & b) | c` and `(a & b) ^ c`."""
 
 
 class Program(NamedTuple):
     ptx: str
     gain: float
-    """The weights come out smaller by this power of two, and a product's sum is multiplied by it."""
+    """The power of two by which dequantized weights come out too small, and a product is corrected."""
 
 
 class _Float(NamedTuple):

@@ -28,7 +28,7 @@ class Grouping(NamedTuple):
 
     order: Tensor
     tiles: Tensor
-    """Shape (tiles, 3): an expert, and where some of its choices start and end in `order`."""
+    """The tiles of an experts' product: each is an expert, and a range of its choices in `order`."""
     tile_tokens: int
 
 

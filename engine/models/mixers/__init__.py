@@ -20,7 +20,7 @@ _STAND_INS: dict[MixerKind, type[GatedDeltaNet | Mamba2 | ShortConv]] = {
 
 
 def replace_mixers(model: nn.Module, layers: StatefulLayers) -> None:
-    """Makes a stand-in the `forward` of each such layer, and adds what it keeps to `layers`."""
+    """Replaces the `forward` of each convolution or recurrent layer, and registers its state."""
     for module in model.modules():
         if kind := MIXER_KINDS.get(type(module).__name__):
             module.forward = mixer = _STAND_INS[kind](module)

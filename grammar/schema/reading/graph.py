@@ -17,7 +17,7 @@ Node = dict[str, Any]
 
 MAX_COMBINATOR_DEPTH = 100
 MAX_COUNT = 2**31 - 1
-"""A larger limit on a length or a count is cut to this, which no reply can reach."""
+"""The largest limit on a length or a count. A schema's larger one is cut to this, unnoticeably."""
 
 
 class Graph:
@@ -83,7 +83,7 @@ class Graph:
 
 
 def map_children(keyword: str, value: Any, convert: Callable[[Any, str | int | None], Any]) -> Any:
-    """A keyword's value with each subschema converted. `convert` also gets its index or name."""
+    """Applies a function to each subschema in a keyword's value. `convert` also gets its index or name."""
     if keyword in kw.ONE_CHILD:
         return convert(value, None)
     if keyword in kw.CHILD_LIST:
@@ -135,7 +135,10 @@ class _Reader:
         return self._numbers[pointer]
 
     def _constraining(self, pointer: str, schema: Any) -> dict[str, Any] | bool:
-        """A subschema without its annotations. Refuses a keyword whose value has the wrong shape."""
+        """Returns a subschema with only the keywords that constrain a value.
+
+        Refuses a keyword whose value has the wrong shape.
+        """
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):

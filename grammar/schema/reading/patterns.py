@@ -37,7 +37,7 @@ class PatternError(ValueError):
 
 class Translation(NamedTuple):
     search: str
-    """The whole pattern, for the validator."""
+    """The schema's whole pattern, translated for the validator."""
     masks: tuple[str, ...]
     """Anchored regular patterns for the mask. Every match of the original pattern matches all of them."""
     exact: bool
@@ -86,7 +86,10 @@ def any_string_but(strings: list[str]) -> str:
 
 @lru_cache(maxsize=256)
 def shortest_match(pattern: str) -> str:
-    """A short text that is likely to match. It ignores assertions, and is empty for a broken pattern."""
+    """Returns a short text that is likely to match a pattern.
+
+    It ignores assertions, and is empty for a broken pattern.
+    """
     try:
         return _shortest(_Parser(pattern[:MAX_EXAMPLE_CHARACTERS]).parse())
     except PatternError:

@@ -80,7 +80,7 @@ class Alternatives:
         return results
 
     def _avoid(self, clauses: Clauses, rival: Clauses, blame: Blame, roomy: bool) -> Iterator[Clauses]:
-        """The ways to satisfy `clauses` and not `rival`."""
+        """Yields the alternatives that satisfy `clauses` and don't match the subschema `rival`."""
         checked = {
             kind for clause in clauses if isinstance(clause, Unmasked) for kind in clause.kinds or ALL_KINDS
         }

@@ -78,7 +78,7 @@ class Logic:
         return self._pattern_validator(pattern).admits((self.pattern_node(pattern),), key)
 
     def member(self, atom: int, key: str) -> list[int]:
-        """The subschemas that one node applies to a key's value."""
+        """Returns the subschemas that one node of a schema applies to a key's value."""
         node = self.graph.nodes[atom]
         found = [node["properties"][key]] if key in node.get("properties", ()) else []
         found += [

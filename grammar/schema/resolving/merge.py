@@ -17,7 +17,7 @@ class Merge:
         self.unmasked_union = any(isinstance(clause, Unmasked) and clause.kinds is None for clause in clauses)
 
     def each(self, keyword: str) -> list[tuple[int, Any]]:
-        """The nodes that have a keyword, with its values."""
+        """Returns each of the merged nodes that has a keyword, with its value."""
         nodes = self.graph.nodes
         return [(atom, nodes[atom][keyword]) for atom in self.atoms if keyword in nodes[atom]]
 

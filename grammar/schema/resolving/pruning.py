@@ -30,7 +30,7 @@ def prune(graph: Graph, slots: list[Slot], root: int) -> None:
 
 
 def _least_depths(slots: list[Slot]) -> list[float]:
-    """How deeply the flattest value of each slot nests."""
+    """Returns the least nesting depth of a value in each slot."""
     depths = [0 if slot.values else math.inf for slot in slots]
     for _ in range(MAX_DEPTH + 1):
         before = depths[:]
@@ -44,7 +44,10 @@ def _least_depths(slots: list[Slot]) -> list[float]:
 
 
 def _trim(slot: Slot, slots: list[Slot], alive: list[bool]) -> bool:
-    """Drop the forms and members that are not alive. Returns whether a count then proved impossible."""
+    """Drops a slot's forms and members that no value can take.
+
+    Returns whether a count then proved impossible.
+    """
     slot.forms = [form for form in slot.forms if all(alive[member] for member in form.needed())]
     for form in slot.forms:
         try:
@@ -85,7 +88,7 @@ def _trim_object(form: ObjectForm, alive: list[bool]) -> None:
 
 
 def _explain(graph: Graph, slots: list[Slot], depths: list[float], number: int) -> Impossible:
-    """Follow what the root requires down to the first value that can't exist."""
+    """Explains why a schema admits nothing, by following required values to the first impossible one."""
     seen: set[int] = set()
     while number not in seen and len(seen) <= MAX_DEPTH:
         seen.add(number)

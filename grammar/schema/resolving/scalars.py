@@ -28,7 +28,7 @@ MAX_MIN_LENGTH = 100_000
 
 
 class _Bound(NamedTuple):
-    """A minimum or a maximum. Both are kept as lower bounds: an upper one is negated."""
+    """A number's minimum or maximum. Both are kept as lower bounds: an upper one is negated."""
 
     value: Fraction
     exclusive: bool

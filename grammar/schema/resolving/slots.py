@@ -28,7 +28,7 @@ class SlotBuilder:
         self._slots: list[Slot] = []
 
     def build(self) -> tuple[list[Slot], int]:
-        """All slots, and the root's number."""
+        """Builds all of a schema's slots, and returns them with the root's number."""
         self._number([])
         root = self._number([0])
         # Filling a slot appends those of its members.

@@ -25,7 +25,7 @@ class JsonSyntax:
 
 
 def read_container(place: Place, text: bytes, closer: bytes) -> Step[Place] | None:
-    """Read on in an object or an array, but not past its end."""
+    """Reads more of a JSON object or array in a call's arguments, but not past its end."""
     if not text:
         return None
     end = text.find(closer) + 1 or len(text)

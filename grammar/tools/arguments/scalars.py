@@ -31,7 +31,7 @@ def read_scalar(text: bytes) -> tuple[bytes, int] | None:
 
 
 def start_of(marker: bytes, text: bytes) -> int:
-    """Where `marker` is, or else where the text ends in a part of it, or else the text's length."""
+    """Finds where a marker starts in a text, even if cut off at its end. Else returns the text's length."""
     if (start := text.find(marker)) >= 0:
         return start
     start = text.find(marker[:1], max(len(text) - len(marker), 0))

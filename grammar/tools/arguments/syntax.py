@@ -35,7 +35,7 @@ class ArgumentSyntax(Protocol[State]):
     def begin(self, tool: Tool) -> State: ...
 
     def read(self, state: State, text: bytes) -> Step[State] | None:
-        """Translate the start of a text that the grammar allowed. None where that takes more text."""
+        """Translates the next piece of a call's arguments to JSON. None where that takes more text."""
 
     def exit(self, state: State) -> bytes:
         """Returns the text that ends the open string, or else the value.

@@ -42,7 +42,7 @@ class FixedLayoutWriter(LarkWriter):
         return " ".join(self.markup(markup)) or NOTHING
 
     def ending_in(self, body: str, closer: str) -> str:
-        """Text that matches `body`, then `closer`.
+        """Returns the Lark for text that matches `body`, followed by `closer`.
 
         The lexer takes the longest match, so the closer is part of the same terminal as far as it is text.
         """

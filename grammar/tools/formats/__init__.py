@@ -27,5 +27,5 @@ FORMATS = {tool_format.name: tool_format for tool_format in (*_NATIVE, PLAIN)}
 
 
 def choose_format(prompt: str) -> ToolFormat:
-    """The format that a prompt with tools, a call and its result shows the model."""
+    """Picks the tool format that a rendered prompt with tools, a call and its result shows."""
     return next((native for native in _NATIVE if all(sign in prompt for sign in native.signs)), PLAIN)

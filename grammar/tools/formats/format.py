@@ -39,7 +39,7 @@ class ToolFormat:
     markers: tuple[str, ...] = ()
     """Parts of the markup that a tokenizer may have as special tokens."""
     signs: tuple[str, ...] = ()
-    """What a prompt contains if its template writes this format, or asks for it."""
+    """The texts that a rendered prompt contains if its template uses this tool format."""
 
     @property
     def native(self) -> bool:

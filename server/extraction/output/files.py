@@ -51,12 +51,12 @@ class OutputFile(ABC):
         return None
 
     def fragile_parts(self) -> list[str]:
-        """What the file holds that `save` may not write back whole."""
+        """Names the parts of the output file that saving it may not keep whole."""
         return []
 
 
 def find_header(rows: Iterable[Sequence[Any]], table: Table, header: Sequence[str]) -> int | None:
-    """The index of the first row that names the id and another of the table's columns."""
+    """Finds a table's header: the first row that names the id and another of its columns."""
     names = {*header, *table.header} - {ID}
     for index, row in zip(range(HEADER_ROWS), rows, strict=False):
         if ID in row and not names.isdisjoint(row):

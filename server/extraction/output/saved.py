@@ -144,7 +144,7 @@ class SavedRun:
         return self._records("SELECT digest, record FROM records_1 ORDER BY digest IS NOT NULL, rowid")
 
     def stage(self, document_digest: bytes | None, record: Record) -> None:
-        """Adds the next record of this run's output."""
+        """Stages the next record for this run's output."""
         digest = document_digest and document_digest.hex()
         self.execute("INSERT INTO staged VALUES (?, ?)", digest, record.model_dump_json())
 

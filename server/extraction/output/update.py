@@ -18,7 +18,7 @@ Same = Callable[[Any, Any], bool]
 
 @dataclass
 class Block:
-    """The rows that one id has in one table."""
+    """The rows that one document id has in one output table."""
 
     id: str
     digest: str | None
@@ -194,7 +194,7 @@ class Update:
         return paired
 
     def _annotated(self, places: list[int]) -> bool:
-        """Whether the user has written beside these rows, which would then stand beside other items."""
+        """Whether the user has written notes beside some rows, which a change would misplace."""
         rows = self._sheet.rows
         return any(
             rows[place].get(name) not in (None, "") for place in places for name in self._users_columns
@@ -226,7 +226,7 @@ def _one_for_each_id(blocks: Iterable[Block]) -> list[Block]:
 
 
 def _pair_blocks(new: list[Block], old: list[Block]) -> tuple[dict[str, Block], list[Block]]:
-    """The old block for each new id, and the old blocks that are left.
+    """Matches each new block of rows to an old one. Also returns the old blocks that are left.
 
     Content goes before id, since a row that is inserted in a table shifts the numbers of all below it.
     """

@@ -24,7 +24,7 @@ def tiny_model(model_type="llama", dtype=torch.float32, device=KERNEL_DEVICE, **
 
 
 def fused_runner(model, **options):
-    """Without the start-up check, which would hide a fault behind transformers' layers."""
+    """Builds a fused runner without the start-up check, which would hide a fault by falling back."""
     decoder = PagedDecoder(model)
     fuse_experts(model)
     decoder.fused = fused_body(decoder)

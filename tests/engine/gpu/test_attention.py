@@ -23,7 +23,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
 
 def dense(layer, query, keys, values):
-    """The queries are those of the last positions."""
+    """Computes dense attention as the reference. The queries are those of the last positions."""
     query = query.double().transpose(0, 1)
     keys, values = (
         states.double().repeat_interleave(layer.heads // layer.kv_heads, 1).transpose(0, 1)
@@ -47,7 +47,7 @@ def in_fp8(states):
 
 
 def check(layer, spans, dtype=torch.float32, padding=0, full_load=4, fp8=False):
-    """Each span is (cached tokens, new tokens). Returns the number of tiles."""
+    """Checks the attention kernels on spans of (cached tokens, new tokens). Returns the tile count."""
     torch.manual_seed(0)
     needs = [-(-sum(span) // BLOCK_SIZE) for span in spans]
     free = random.Random(0).sample(range(sum(needs)), sum(needs))

@@ -46,7 +46,7 @@ pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces th
 ARCHITECTURES = (80, 89, 90)
 ALL_VARIANTS = bool(os.environ.get("ALL_VARIANTS"))
 SHARED_MEMORY = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}
-"""What a program may have. Cards of compute capability 8.6 run the tiles of sm_80."""
+"""The shared memory that a program may have, by architecture. Cards of 8.6 run sm_80's tiles."""
 LLAMA = AttentionLayer(0, 32, 8, 128, 128, scale=0.1, window=None, softcap=None, sinks=None)
 empty = partial(torch.empty, dtype=torch.bfloat16)
 
@@ -126,7 +126,7 @@ def test_the_small_kernels(compiled, case):
 
 
 PRODUCTS = [("fp8", 1), ("mxfp4", 32), ("q4_k", 128)]
-"""A format, and a number of tokens."""
+"""The matrix products to compile, each as a format and a number of tokens."""
 if ALL_VARIANTS:
     PRODUCTS = list(product([*instructions.FORMATS, "plain"], (1, 32, 64, 128)))
 

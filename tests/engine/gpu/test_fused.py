@@ -54,7 +54,7 @@ FAMILIES = {
     "granite4_h": {**ONE_OF_EACH, "layer_types": ["mamba", "attention"], "mamba_n_heads": 3},
     "nemotron_h": {"num_hidden_layers": 4, "hybrid_override_pattern": "M*E-"},
 }
-"""Between them they take every branch of the families. A GPU runs the others too."""
+"""The model families to test, which between them take every branch. A GPU runs the others too."""
 if not INTERPRETED:
     FAMILIES |= {name: {} for name in ("llama", "mistral", "mixtral", "qwen2", "granite4", "granitemoe")}
     FAMILIES |= {name: {} for name in ("qwen3_5", "lfm2")}

@@ -37,7 +37,7 @@ LAUNCHES_A_PASS = {
     "nemotron_h": 45,
     "ministral3": 37,
 }
-"""Of the tiny models."""
+"""The expected number of launches in a pass of each tiny model."""
 PASS = [Segment([5], 20, [0, 1], [0]), Segment([6, 7], 0, [2], [1])]
 
 
@@ -62,7 +62,7 @@ def storages(values):
 
 @pytest.fixture
 def count_launches(monkeypatch):
-    """Triton's kernels are noted, and not run."""
+    """Counts a pass's launches. Triton's kernels are noted, and not run."""
     launches = Launches()
     monkeypatch.setattr(JITFunction, "run", lambda kernel, *_, **__: launches.names.append(kernel.__name__))
     monkeypatch.setattr("formwork.engine.gpu.packed.loading._Packer._check", lambda *_: None)

@@ -46,7 +46,7 @@ MOST_BITS |= {"awq": 4.25, "gptq": 4.5, "fp8": 8.25, "nvfp4": 5}
 
 
 def error(found, expected):
-    """Of the worst row."""
+    """Returns the relative error of the worst row."""
     return float(((found.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 

@@ -40,7 +40,7 @@ def packed(matrix, dtype=torch.bfloat16):
 
 
 def rounded(states, width):
-    """To FP8, with a scale for each `width` inputs of a token."""
+    """Rounds activations to FP8, with a scale for each `width` inputs of a token."""
     groups = states.float().unflatten(1, (-1, width))
     scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-20) / 448
     return ((groups / scales).to(FP8).float() * scales).flatten(1)

@@ -77,7 +77,7 @@ def free_request(prompt=PROMPT, **fields):
 
 
 async def assert_serves(path, model, tolerance=0.1, **options):
-    """From graphs of the fused layers, with the logprobs of transformers' `model` and a valid reply."""
+    """Asserts that an engine serves from fused graphs, with transformers' logprobs and a valid reply."""
     async with load(path, **options) as engine:
         assert re.match(r"fused Triton layers.* on cuda:0 with 4 graphs", engine.info.description)
         constrained = Request([7], SamplingParams(seed=0, top_p=0.9), Regex("[a-f]"), max_tokens=2)

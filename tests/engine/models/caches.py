@@ -20,7 +20,7 @@ class Caches:
         self.stale = [pool[0] for pool in self.pools]
 
     def sequence(self, tokens, **fields):
-        """`fields` go into each `Segment`."""
+        """Starts a sequence in the caches. `fields` go into each of its `Segment`s."""
         return CachedSequence(self, list(tokens), fields)
 
 

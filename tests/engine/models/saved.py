@@ -29,7 +29,7 @@ def tiny_tokenizer():
 
 
 def save_tiny_model(name, folder, **settings):
-    """Returns the model and its tokenizer."""
+    """Saves a tiny model to a folder, and returns the model and its tokenizer."""
     tokenizer = tiny_tokenizer()
     sizes = (
         ["vocab_size", "vocab_size_per_layer_input"]

@@ -15,7 +15,7 @@ from tests.engine.weights.models import language_model
 from tests.engine.weights.test_methods import CASES, save_quantized
 
 WIDTH = 1024
-"""Each packed matrix is padded by a few kilobytes, which a narrower model would notice."""
+"""The test model's width. In a narrower one, each packed matrix's padding would show."""
 LLAMA_8B = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
 
 

@@ -21,7 +21,7 @@ from tests.engine.weights.models import opened
 
 
 def check_config(folder, name, ignored=(), **keys):
-    """The folder has no weights, so a refusal comes before any are needed."""
+    """Checks a config in a folder without weights, so a refusal must come before any are needed."""
     config = json.loads(tiny_config(name).to_json_string())
     config.get("text_config", config).update(keys)
     (folder / "config.json").write_text(json.dumps(config))

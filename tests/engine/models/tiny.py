@@ -170,7 +170,7 @@ TEXT_MODELS = {
 }
 
 IMAGE_TOKEN = VOCAB_SIZE - 1
-"""`random_tokens` never gives it, nor the two before it, which stand for video and audio."""
+"""The tiny models' image token. `random_tokens` never gives it, nor the two before it."""
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 SQUARE_TOWER = TOWER | {"image_size": 32, "patch_size": 8}
 QWEN_TOWER = TOWER | {"out_hidden_size": 96, "patch_size": 4, "num_position_embeddings": 16}
@@ -211,7 +211,10 @@ FAMILIES = [*TEXT_MODELS, *MULTIMODAL_MODELS]
 
 
 def tiny_config(name, **settings):
-    """`settings` are those of the language model. A name that is not in `FAMILIES` is a model type."""
+    """Builds a tiny model's config, for a name in `FAMILIES` or a model type.
+
+    `settings` are those of the language model.
+    """
     if name not in MULTIMODAL_MODELS:
         model_type, defaults = TEXT_MODELS.get(name, (name, {}))
         return AutoConfig.for_model(model_type, **deepcopy(SIZES | defaults | settings))
@@ -221,7 +224,7 @@ def tiny_config(name, **settings):
 
 
 def tiny_model(name, **settings):
-    """The same weights at every call. Norms and biases are random too, so that they can't be left out."""
+    """Builds a tiny model, with the same random weights at every call, norms and biases included."""
     kind = AutoModelForImageTextToText if name in MULTIMODAL_MODELS else AutoModelForCausalLM
     model = kind.from_config(tiny_config(name, **settings), attn_implementation="eager")
     model.eval().requires_grad_(False)

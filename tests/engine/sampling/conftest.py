@@ -20,6 +20,6 @@ CPU = torch.device("cpu")
     ]
 )
 def sample(request):
-    """`run` with each kind of sampler."""
+    """A fixture that samples with each kind of sampler in turn."""
     create, device = request.param
     return lambda logits, *batch: run(create(device, logits.shape[1]), logits.to(device), *batch)

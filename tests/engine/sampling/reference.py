@@ -9,7 +9,7 @@ from formwork.engine.protocols import Masks
 
 
 def run(sampler, logits, rows, legal=None):
-    """`legal` holds a boolean tensor for each constrained row, and None for each free one."""
+    """Samples some rows. `legal` has a boolean tensor for each constrained row, or None for a free one."""
     masks = None
     if legal is not None:
         # Masks in reverse order, so that a sampler must follow `Masks.rows`.

@@ -202,7 +202,7 @@ async def test_replies_under_one_schema_do_not_depend_on_earlier_requests():
     ]
 
     async def replies(ordered):
-        """From an engine that has compiled and seen nothing."""
+        """Returns the replies of a fresh engine, which has compiled and seen nothing."""
         async with scripted_engine(babbles(words)) as engine:
             results = {tuple(each.prompt): await generate(engine, each) for each in ordered}
         return {prompt: (each.text, each.finish.interventions) for prompt, each in results.items()}

@@ -41,7 +41,7 @@ class Allowed:
 
 
 def write(compiler, vocabulary, schema, choose, max_tokens=900, **fields):
-    """`choose(tokens, allowed)` samples. `fields` are those of the request."""
+    """Writes a reply under a constraint, with `choose(tokens, allowed)` as the sampler."""
     constraint = JsonSchema(json.dumps(schema)) if isinstance(schema, dict) else schema
     request = Request([0], constraint=constraint, max_tokens=max_tokens, **fields)
     state = ConstraintState(request, compiler.compile_now(constraint), vocabulary)

@@ -52,7 +52,7 @@ class UnifiedProcessor(Gemma4ImageProcessorPil):
 
 
 class Noise(NamedTuple):
-    """An `ImageSource`."""
+    """An image of random noise, as an `ImageSource`."""
 
     height: int
     width: int
@@ -92,7 +92,7 @@ def open_tiny_encoder(folder, dtype="float32"):
 
 
 async def image_case(name, folder, sizes):
-    """Its tokens go on after the prompt's, as a reply would."""
+    """Builds a test case with images. Its tokens go on after the prompt's, as a reply would."""
     model, tokenizer, processor = save_multimodal_model(name, folder)
     checkpoint, encoder = open_tiny_encoder(folder)
     sources = [Noise(*size) for size in sizes]

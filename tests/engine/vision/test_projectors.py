@@ -39,7 +39,7 @@ CASES = {
 """The released models' names for the tiny tokenizer's markers, and a processor with their settings."""
 TOWERS = {"gemma4_vl": {"use_clipped_linears": True}, "gemma4_moe_vl": {"standardize": True}}
 AS_GEMMA_3 = {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "layer_types": None}
-"""What is the same in the released models, and so not in their files."""
+"""The settings that all released Gemma 3 models share, and that their GGUF files leave out."""
 OPTIONS = EngineOptions(device="cpu", dtype="float32", kv_cache_tokens=512, step_tokens=400, max_running=2)
 
 

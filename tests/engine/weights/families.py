@@ -97,7 +97,7 @@ FAMILIES = {
     "phi3": ("phi3", PHI),
     "gpt_oss": ("gpt_oss", EXPERTS | {"sliding_window": 7, "rope_parameters": YARN | {"truncate": False}}),
 }
-"""transformers' model type and settings."""
+"""transformers' model type and settings for each family's tiny model."""
 
 
 def family_model(family, **settings):

@@ -38,7 +38,7 @@ CASES = {
     "llama 3.1": _llama_3(128, 8.0),
     "llama 3.2": _llama_3(64, 32.0),
 }
-"""The family, its model's other settings, and the converter's."""
+"""The GGUF test cases: each a family, its model's other settings, and the converter's."""
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 WORDS = ["hi", "Ġhi", "12", "<think>"]
 VOCABULARY = {
@@ -90,7 +90,7 @@ def random_llama(width=64):
 
 
 def write_gguf(path, architecture, metadata, tensors, matrix_type=Type.F32, **settings):
-    """A tensor may also be a pair of raw blocks and their type."""
+    """Writes a GGUF file. A tensor may also be a pair of raw blocks and their type."""
     writer = gguf.GGUFWriter(path, architecture, **settings)
     for key, value in metadata.items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -111,7 +111,7 @@ def write_gguf(path, architecture, metadata, tensors, matrix_type=Type.F32, **se
 
 @cache
 def _convert_all():
-    """The folder lasts until the process ends."""
+    """Converts all tiny models to GGUF, in a folder that lasts until the process ends."""
     scratch, models, jobs = tempfile.TemporaryDirectory(), {}, []
     for case, (family, changes, settings) in CASES.items():
         source, models[case] = Path(scratch.name, case), family_model(family, **changes)

@@ -16,7 +16,7 @@ ROUTE = re.compile(r"(/api/models)?/([^/]+/[^/]+)(?:/(resolve|tree|revision)/([^
 class Hub:
     def __init__(self):
         self.folders = {}
-        """By repository and revision."""
+        """The folders that the stand-in hub serves, by repository and revision."""
         self.downloads = []
         """The names of the files that were sent whole."""
         self.takes_ranges = True

@@ -12,7 +12,7 @@ from formwork.engine.weights.skeleton import language_config
 
 
 class MemoryCheckpoint(LazyCheckpoint):
-    """`replaced` stands in for some of the model's weights: a matrix, or a list of one for each expert."""
+    """A checkpoint over a model in memory. `replaced` stands in for some of its weights."""
 
     fingerprint = None
 

@@ -27,7 +27,7 @@ TOKENS = torch.randint(SIZES["vocab_size"], (1, 24), generator=torch.Generator()
 
 
 def randomized(model):
-    """Norms, biases and stored buffers are random too, so that none can be left out."""
+    """Randomizes a model's norms, biases and buffers too, so that a test notices any left out."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.state_dict().items():
         is_gain = weight.ndim == 1 and name.endswith(("weight", "scale", "scalar"))

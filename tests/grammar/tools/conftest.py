@@ -19,5 +19,5 @@ def special(vocabulary):
 
 @pytest.fixture(params=["text", "special"])
 def either(request, compiler, vocabulary, special):
-    """The same, with the markers first as plain text."""
+    """A compiler and its vocabulary, with the formats' markers as plain text and as special tokens."""
     return special if request.param == "special" else (compiler, vocabulary)

@@ -30,7 +30,7 @@ def logits(model, tokens):
 
 
 def run(produce):
-    """A job that fails leaves its traceback in place of the logits, and so fails only its own test."""
+    """Runs the jobs. One that fails leaves its traceback, and so fails only its own test."""
     gc.freeze()  # Producers collect garbage after every layer, which takes seconds among all their modules.
     for job in json.load(sys.stdin):
         output = Path(job["output"])

@@ -30,7 +30,7 @@ def produce(source, output, tokens, preset, calibrated=False, gptq=False, stacke
 
 
 def with_exact_activations(model, tokens):
-    """Formwork reads the quantized weights, and doesn't round activations as the checkpoint would."""
+    """Stops a model from rounding its activations, since Formwork reads only the quantized weights."""
     schemes = [each.quantization_scheme for each in model.modules() if hasattr(each, "quantization_scheme")]
     stated = [scheme.input_activations for scheme in schemes]
     for scheme in schemes:

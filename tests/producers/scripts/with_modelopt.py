@@ -15,7 +15,7 @@ from modelopt.torch.quantization.nn import TensorQuantizer
 
 LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 BLOCK_SCALES = torch.tensor([160.0, 208.0, 288.0, 352.0, 448.0])
-"""Values of E4M3, with its largest."""
+"""The block scales to use: values of E4M3, with its largest."""
 
 
 def produce(source, output, tokens, preset, exact_in=None, overrides=()):
@@ -50,7 +50,10 @@ def with_format(override):
 
 
 def make_exact(model, block_scales):
-    """Each block of 16 inputs has FP4's largest level, and each matrix a power of two of its own."""
+    """Sets weights to values that NVFP4 holds exactly.
+
+    Each block of 16 inputs has FP4's largest level, and each matrix a power of two of its own.
+    """
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             if weight.ndim in (2, 3) and "bias" not in name and weight.shape[-1] % 16 == 0:

@@ -129,7 +129,7 @@ SHAPES = {
 
 
 def rambles(server, answer):
-    """The model never ends its thinking by itself."""
+    """Scripts a model that never ends its thinking by itself."""
     thinks, answers = says(RAMBLING, after=OPEN), says(answer, after="</think>\n\n")
     server.runner.script = lambda context: (answers if b"</think>" in text_of(context) else thinks)(context)
 

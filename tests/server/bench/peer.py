@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def peer(answer, key=None):
-    """`answer(body)` gives a status and a text. The server has `.url`, and the `.bodies` it was sent."""
+    """Runs a stand-in server, where `answer(body)` gives a status and a text. It has `.url`, `.bodies`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer, server.key, server.bodies = answer, key, []
         server.url = f"http://127.0.0.1:{server.server_port}"

@@ -20,7 +20,7 @@ def model(monkeypatch, in_a_folder_of_its_own):
 
 @pytest.fixture
 def interruptible():
-    """A shell starts its background jobs with SIGINT ignored, and the tests may be one."""
+    """Restores SIGINT for a test, since a shell starts its background jobs with it ignored."""
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
@@ -28,7 +28,7 @@ def interruptible():
 
 @contextmanager
 def files_limited_to(size):
-    """A write past this size fails, as on a full disk."""
+    """Makes a write past this size fail, as on a full disk."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:

@@ -26,7 +26,7 @@ RELEASED = Path(__file__).parents[2] / "release" / "second"
 
 @contextmanager
 def editing(name, sheet="Records"):
-    """The rows as dicts, which are saved back. A JSONL row is given flat."""
+    """Yields an output's rows as dicts, and saves them back. A JSONL row is given flat."""
     if name.endswith(".jsonl"):
         lines = read_rows()
         yield (
@@ -188,7 +188,7 @@ class Killed(BaseException):
 
 @contextmanager
 def killed(moment):
-    """The process dies just before or just after the output is replaced, and cleans up nothing."""
+    """Kills a run just before or just after its output is replaced, with no clean-up."""
     replace, recover, dead = os.replace, SavedRun.recover, []
 
     def dying(source, target):

@@ -39,7 +39,7 @@ def saved(document):
 
 
 def draw(document, page, text, x, y):
-    """In 10 points. `y` counts from the page's bottom."""
+    """Draws text on a PDF page in 10 points. `y` counts from the page's bottom."""
     line = raw.FPDFPageObj_NewTextObj(document, b"Helvetica", 10)
     wide = ctypes.create_string_buffer(f"{text}\0".encode("utf-16-le"))
     raw.FPDFText_SetText(line, ctypes.cast(wide, raw.FPDF_WIDESTRING))

@@ -96,7 +96,7 @@ def writer_document(body):
 
 
 def write_drafts(folder):
-    """What LibreOffice opens, and then saves in its own way."""
+    """Writes the draft files that LibreOffice opens, and then saves in its own way."""
     for name, body in [("order", _ORDER), ("form", _FORM), ("columns", _COLUMNS), ("terms", _TERMS)]:
         (folder / f"{name}.fodt").write_text(writer_document(body))
     book = openpyxl.Workbook()

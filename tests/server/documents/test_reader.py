@@ -22,7 +22,7 @@ def reader():
 
 
 def swollen_docx(paragraphs):
-    """A few hundred kilobytes for each million paragraphs, which take minutes and gigabytes to read."""
+    """Makes a small Word file of very many paragraphs, which takes minutes and gigabytes to read."""
     with zipfile.ZipFile(io.BytesIO(sample("order.docx"))) as small:
         parts = {name: small.read(name) for name in small.namelist()}
     filler = b"<w:body>" + b"<w:p><w:r><w:t>word</w:t></w:r></w:p>" * paragraphs

@@ -27,7 +27,7 @@ def stamped_scan():
 
 
 def last_page(kind, turn=0):
-    """The top left of it, which has all its text."""
+    """Returns an image of the last page's top left, which has all its text."""
     page = pypdfium2.PdfDocument(sample("order.pdf"))[1].render(scale=2).to_pil().crop((0, 0, 600, 300))
     page.rotate(turn, expand=True).save(data := io.BytesIO(), kind)
     return data.getvalue()

@@ -19,7 +19,7 @@ def opened(url):
 
 
 def pdf(*pages):
-    """A page is its text, "" for a blank one, or None for a scan."""
+    """Makes a PDF. Each page is its text, "" for a blank one, or None for a scan."""
     document = pypdfium2.PdfDocument.new()
     for text in pages:
         page = document.new_page(200, 100)

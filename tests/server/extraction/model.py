@@ -26,7 +26,7 @@ SCHEMA = {
 
 
 class Model:
-    """A character is a token. A value is the more confident, the more "!" follow it."""
+    """A stand-in model for which a character is a token, and each "!" after a value adds confidence."""
 
     def __init__(self, context=100_000, sees_images=True):
         self.context = context

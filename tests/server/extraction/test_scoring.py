@@ -10,7 +10,7 @@ from formwork.server.extraction.scoring import Miss, Scorer
 
 
 def scored(*rows):
-    """Each row is a record's value, its confidences by pointer, and its label."""
+    """Scores rows that are each a record's value, its confidences by pointer, and its label."""
     scorer = Scorer(Labelled("line", number, None, row[2]) for number, row in enumerate(rows))
     for number, (value, confidences, _) in enumerate(rows):
         evidence = [{"pointer": pointer, "confidence": each} for pointer, each in confidences.items()]

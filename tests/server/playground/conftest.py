@@ -20,7 +20,7 @@ QUIET_FLAGS = [
 
 @pytest.fixture(scope="module")
 def browser():
-    """Not for longer: Playwright keeps an event loop running, which asynchronous tests can't share."""
+    """Chromium, for one module only: Playwright's event loop can't be shared with asynchronous tests."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     expect.set_options(timeout=12_000)

@@ -25,7 +25,7 @@ THOUGHT, ANSWER = "They ask {where}.", '{"city": "Oslo"}'
 class Family(NamedTuple):
     tool_format: str
     call: str
-    """Of `weather` for Oslo."""
+    """The family's own text for a call of `weather` for Oslo."""
     thinking: str = ""
     """What the model writes of its thinking, after the prompt that the server makes. `{}` is the thought."""
     before_answer: str = ""
@@ -72,7 +72,7 @@ def with_markers(markers):
 
 
 class Speaker(Scripted):
-    """Its model writes one text after any prompt, and takes the longest token that is legal."""
+    """A server whose model writes one text after any prompt, with the longest legal tokens."""
 
     def __init__(self, served, runner, vocabulary):
         super().__init__(served, runner)

@@ -28,7 +28,7 @@ from tests.server.scripting import tokenizer_with
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 NOT_FOR_CHAT = ("tts", "ASR", "translategemma", "firefunction")
-"""The last needs variables that only its own provider sets."""
+"""The templates that are not for chat. The last needs variables that only its provider sets."""
 
 
 def writing(name, thinking=""):

@@ -59,7 +59,7 @@ class Reference(Wire):
 
 
 class ToolsItem(Wire):
-    """Tools that a client declares in the input, or that a search has found."""
+    """An input item with tools that a client declares in the input, or that a search has found."""
 
     type: Literal["additional_tools", "tool_search_output"]
     tools: Items[AnyTool] = Field([], max_length=limits.TOOLS)
@@ -139,7 +139,7 @@ class ResponseBody(ConversationBody):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     truncation: Literal["auto", "disabled"] = "disabled"
-    """With `auto`, the oldest turns are dropped until the prompt leaves room for a reply."""
+    """What to do with a conversation that is too long. `auto` drops its oldest turns until it fits."""
     n: Literal[1] = 1
     _added_tools: list[AnyTool] = PrivateAttr(default_factory=list)
 
@@ -149,7 +149,7 @@ class ResponseBody(ConversationBody):
         return self
 
     def take_settings(self, history: list[Item]) -> None:
-        """Apply the items that change the request, stored ones included."""
+        """Applies the input items that change the request's settings, stored ones included."""
         for item in history:
             if isinstance(item, ToolsItem):
                 self._added_tools += item.tools
