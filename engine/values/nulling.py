@@ -19,12 +19,15 @@ from formwork.grammar.protocols import Intervention, Value
 HEAD_BYTES = 24
 """A quote is judged by its start. A late slip in a long passage says little about the whole."""
 MIN_SUPPORT = 0.15
+MIN_RECASED_SUPPORT = 0.5
+"""A model that changes a word's case is not copying, so a passage must have been likelier than not."""
 
 
 class Nulling(ValuePolicy):
     """The policy that writes null for a quote which the model did not mean.
 
-    A passage of which each token was the model's own first choice is kept, whatever its support.
+    A passage of which each token was the model's own first choice is kept, whatever its support, unless
+    the model wrote it in another case.
     """
 
     @staticmethod
@@ -76,7 +79,18 @@ class Nulling(ValuePolicy):
         if not steps or reply.offsets[first] < len(reply.request.written.encode()):
             return False
         support = math.exp(sum(step.pick.scores.legal for step in steps if step.pick.scores))
+        if any(map(self._was_recased, range(first, last + 1))):
+            return support < MIN_RECASED_SUPPORT
         return support < MIN_SUPPORT and any(map(self._was_overruled, steps))
+
+    def _was_recased(self, position: int) -> bool:
+        """Whether the text here is the source's, for a token that the model wrote in another case."""
+        reply = self.reply
+        if position not in reply.departures:
+            return False
+        own, start = reply.piece(reply.departures[position].pick.token), reply.offsets[position]
+        ours, theirs = (each.decode(errors="ignore") for each in (reply.text[start : start + len(own)], own))
+        return ours != theirs and ours.casefold() == theirs.casefold()
 
     def _was_overruled(self, step: Step) -> bool:
         """Whether the model's first choice was another string, and not just other punctuation after it."""

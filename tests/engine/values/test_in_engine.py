@@ -46,6 +46,18 @@ def places(*beliefs):
             [],
         ),
         (places(("Oslo", "Table", 0.99), ("Oslo", "table", 0.01)), ("Oslo", "table"), []),
+        (
+            places(("Oslo", "Table", 0.6), ("Oslo", "table", 0.01), ("Oslo", "garden", 0.39)),
+            ("Oslo", "table"),
+            [],
+        ),
+        (
+            places(
+                ("Oslo", "Table", 0.4), ("Oslo", "table", 0.01), *(("Oslo", word, 0.07) for word in INVENTED)
+            ),
+            ("Oslo", None),
+            ["/poi"],
+        ),
     ],
     ids=[
         "meant",
@@ -55,6 +67,8 @@ def places(*beliefs):
         "meant again",
         "first choice",
         "another case",
+        "another case, likelier than not",
+        "another case, as a guess",
     ],
 )
 async def test_a_quote_that_the_model_did_not_mean_becomes_null(beliefs, expected, nulled):
