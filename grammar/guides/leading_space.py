@@ -7,18 +7,17 @@ from numpy.typing import NDArray
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.guides.matching import accepted_run
-from formwork.grammar.guides.wrapper import GuideWrapper
-from formwork.grammar.protocols import Bitmask, ForcedRun, Guide
+from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Transcript, Value
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import are_legal, forbid, mask_of
 
 
-class LeadingSpaceGuide(GuideWrapper):
+class LeadingSpaceGuide:
     """A space that starts the first token is no part of the text. The inner guide gets the rest of it."""
 
     def __init__(self, inner: Guide, backends: Backends) -> None:
-        super().__init__(inner)
+        self.inner = inner
         self._vocabulary = backends.vocabulary
         self._retokenizer = backends.retokenizer
         self._first: int | None = None
@@ -27,6 +26,27 @@ class LeadingSpaceGuide(GuideWrapper):
     @property
     def settled(self) -> int:
         return self._outer(self.inner.settled)
+
+    @property
+    def cut_short(self) -> bool:
+        return self.inner.cut_short
+
+    @property
+    def transcript(self) -> Transcript | None:
+        return self.inner.transcript
+
+    @property
+    def interventions(self) -> tuple[Intervention, ...]:
+        return self.inner.interventions
+
+    def value(self) -> Value | None:
+        return self.inner.value()
+
+    def draft(self) -> bytes:
+        return self.inner.draft()
+
+    def release(self) -> None:
+        self.inner.release()
 
     def fill_mask(self, mask: Bitmask) -> None:
         self.inner.fill_mask(mask)
