@@ -63,18 +63,18 @@ def _read_schema(path: Path, strict: bool) -> JsonSchema:
 
 
 def _check_document(path: Path, grammar: "SchemaGrammar") -> bool:
-    from formwork.server.cli.departures import find_departure
+    from formwork.server.cli.rejections import find_rejection
 
     try:
-        departure = find_departure(grammar, decode(path.read_bytes()))
+        rejection = find_rejection(grammar, decode(path.read_bytes()))
     except (NotJson, GrammarError) as error:
         say(f"{path}: rejected: {_reason(error)}")
         return False
-    if departure is None:
+    if rejection is None:
         say(f"{path}: accepted")
         return True
-    say(f"{path}:{departure.line}:{departure.column}: rejected at {departure.ahead or 'its end'}")
-    say(f"  {departure.reason}")
+    say(f"{path}:{rejection.line}:{rejection.column}: rejected at {rejection.ahead or 'its end'}")
+    say(f"  {rejection.reason}")
     return False
 
 

@@ -1,7 +1,9 @@
-"""Where each leaf lies in a JSON text."""
+"""Where each leaf lies in a JSON text, and where that text lies in the reply."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from json import loads
 from typing import NamedTuple
 
@@ -62,3 +64,27 @@ def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
             path[-1] = loads(lexeme)
         elif complete or match.end() < len(text) or lexeme.endswith(b'"'):
             yield Leaf(tuple(step for step in path if step is not None), *match.span())
+
+
+@dataclass
+class Document:
+    """An answer or a call's arguments, and the stretch of the reply that each piece of it came from."""
+
+    schema: str
+    text: bytearray = field(default_factory=bytearray)
+    _piece_starts: list[int] = field(default_factory=list)
+    _origins: list[tuple[int, int, bool]] = field(default_factory=list)
+    """For each piece of the JSON text: its start and end in the reply, and whether it is there verbatim."""
+
+    def add(self, piece: bytes, start: int, end: int) -> None:
+        self._piece_starts.append(len(self.text))
+        self._origins.append((start, end, end - start == len(piece)))
+        self.text += piece
+
+    def in_reply(self, leaf: Leaf) -> tuple[int, int]:
+        first = bisect_right(self._piece_starts, leaf.start) - 1
+        last = bisect_left(self._piece_starts, leaf.end) - 1
+        start, _, verbatim = self._origins[first]
+        start += (leaf.start - self._piece_starts[first]) * verbatim
+        last_start, end, verbatim = self._origins[last]
+        return start, last_start + leaf.end - self._piece_starts[last] if verbatim else end

@@ -22,10 +22,9 @@ from formwork.server.evidence.beliefs import (
     with_key_words_merged,
 )
 from formwork.server.evidence.confidence import confidence
-from formwork.server.evidence.documents import Document
 from formwork.server.evidence.fields import read_fields
 from formwork.server.evidence.labels import Labels, key_words
-from formwork.server.evidence.leaves import Leaf, Path, key_of, leaves
+from formwork.server.evidence.leaves import Document, Leaf, Path, key_of, leaves
 from formwork.server.evidence.occurrences import OccurrenceFinder
 from formwork.server.evidence.reasons import reason_for
 from formwork.server.evidence.signals import Kind, Observed, Signals, signals_of

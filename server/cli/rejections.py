@@ -15,7 +15,7 @@ _NOT_WRITABLE = (
 
 
 @dataclass(frozen=True)
-class Departure:
+class Rejection:
     line: int
     column: int
     ahead: str
@@ -23,7 +23,7 @@ class Departure:
     reason: str
 
 
-def find_departure(grammar: SchemaGrammar, text: str) -> Departure | None:
+def find_rejection(grammar: SchemaGrammar, text: str) -> Rejection | None:
     """Finds where a JSON text first fails to match a grammar, or returns None if it matches.
 
     Raises `NotJson`, or a `GrammarError` if the document is too costly to check.
@@ -34,7 +34,7 @@ def find_departure(grammar: SchemaGrammar, text: str) -> Departure | None:
         return None
     # The masks know only where, so the validator gives the reason.
     blame = grammar.plan.validator().objection((0,), document)
-    return Departure(
+    return Rejection(
         line=text.count("\n", 0, offset) + 1,
         column=offset - text.rfind("\n", 0, offset),
         ahead=text[offset : offset + 30].partition("\n")[0].rstrip(),
