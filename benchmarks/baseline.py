@@ -1,6 +1,6 @@
-"""This checkout beside another installed version: its speed, and whether greedy replies are the same.
+"""This checkout beside another installed version: its start, its speed, and whether greedy replies agree.
 
-python -m benchmarks.baseline path/to/another/formwork WORKLOAD.jsonl ... [--count 16] [--extra JSON]
+python -m benchmarks.baseline path/to/another/formwork [WORKLOAD.jsonl ...] [--count 16] [--extra JSON]
 """
 
 import asyncio
@@ -12,14 +12,24 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from benchmarks.launch import MODEL, launch
+from benchmarks.launch import FORMWORK, MODEL, launch
 from formwork.server.bench.workload import Case, load_workload
 from formwork.server.clientside import CHAT, http_client, strict_format
 
 CLIENTS = (1, 16)
 ROUNDS = 7
+FIRST_CASE = Case(
+    messages=[{"role": "user", "content": "Name the capital of France as JSON."}],
+    schema={
+        "type": "object",
+        "properties": {"city": {"type": "string"}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+)
 
 
 async def replies(url: str, cases: list[Case], clients: int, extra: dict[str, Any]) -> list[str]:
@@ -53,13 +63,35 @@ def compare(urls: list[str], cases: list[Case], clients: int, extra: dict[str, A
     return statistics.median(ratios), sum(map(str.__eq__, *texts.values()))
 
 
+def time_start(program: Path, model: str) -> tuple[float, float]:
+    """The seconds from the command to its first reply under a schema, and the peak memory by then, in MB."""
+    started = time.perf_counter()
+    with launch("serve", model, program=program) as server:
+        asyncio.run(replies(server.url, [FIRST_CASE], 1, {"max_tokens": 8}))
+        return time.perf_counter() - started, server.peak_megabytes()
+
+
+def report_starts(baseline: Path, model: str, count: int) -> None:
+    """Medians of starts that take turns, after one of each that fills the caches."""
+    _, *rounds = ([time_start(each, model) for each in (FORMWORK, baseline)] for _ in range(1 + count))
+    ours, theirs = np.median(rounds, axis=0)
+    print("| A second start | This checkout | The baseline | Ratio |\n|---|---|---|---|")
+    print(f"| Seconds to the first reply | {ours[0]:.1f} | {theirs[0]:.1f} | {ours[0] / theirs[0]:.2f} |")
+    print(f"| Peak, MB | {ours[1]:,.0f} | {theirs[1]:,.0f} | {ours[1] / theirs[1]:.2f} |\n", flush=True)
+
+
 def main(
     baseline: Path,
-    workloads: list[Path],
+    workloads: Annotated[list[Path] | None, typer.Argument()] = None,
     model: str = MODEL,
     count: int = 16,
+    starts: Annotated[int, typer.Option(help="How many second starts of each are timed.")] = 3,
     extra: Annotated[str, typer.Option(help="JSON merged into every request.")] = "{}",
 ) -> None:
+    if starts:
+        report_starts(baseline, model, starts)
+    if not workloads:
+        return
     print("| Workload | Clients | Speed against the baseline | Same replies |\n|---|---|---|---|")
     with launch("serve", model) as ours, launch("serve", model, program=baseline) as theirs:
         for path, clients in product(workloads, CLIENTS):

@@ -4,21 +4,18 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import PreTrainedModel
 
-from formwork.engine.cpu.build import build_fused_runner
+from formwork.engine.cpu.build import Receipt, build_fused_runner
 from formwork.engine.engine import Engine
-from formwork.engine.errors import ModelRefused, NotFusable, summary
-from formwork.engine.gpu.build import build_cuda_runner, load_model
+from formwork.engine.errors import ModelRefused, NotFusable
 from formwork.engine.gpu.memory import holding_room_for, with_default_max_running
 from formwork.engine.gpu.support import triton_obstacle
 from formwork.engine.models.architecture import max_context, refuse, set_max_context, stated_context
-from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.device import choose_device, choose_dtype
 from formwork.engine.models.footprint import Footprint, check_fits
 from formwork.engine.models.generation import (
@@ -27,27 +24,21 @@ from formwork.engine.models.generation import (
     sampling_defaults,
     suppressed_tokens,
 )
-from formwork.engine.models.linear import pack_matrices
-from formwork.engine.models.lora import attach_adapters
-from formwork.engine.models.memory import free_host_bytes
-from formwork.engine.models.parity import FP8_KV_TOLERANCE, TOLERANCES, Reference
-from formwork.engine.models.runner import STEP_TOKENS, GenericRunner
+from formwork.engine.models.memory import HOST_STEP_TOKENS, free_host_bytes, return_freed_memory
 from formwork.engine.models.support import check_supported
 from formwork.engine.options import EngineOptions
-from formwork.engine.parallel.checkpoint import ShardedCheckpoint
-from formwork.engine.parallel.cuts import Rank
-from formwork.engine.parallel.group import Group
-from formwork.engine.parallel.hooks import join_ranks
-from formwork.engine.parallel.runner import ParallelRunner, rank_devices, start_ranks
+from formwork.engine.parallel.runner import ParallelRunner, rank_devices
 from formwork.engine.protocols import Runner, Sampler
 from formwork.engine.sampling import create_sampler
 from formwork.engine.sampling.suppressing import SuppressingSampler
 from formwork.engine.sampling.warm_up import warm_up
 from formwork.engine.vision.encoder import ImageEncoder, open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
-from formwork.engine.weights.lora import Adapter, load_adapters
-from formwork.engine.weights.modules import streamed_model
+from formwork.engine.weights.lora import load_adapters
 from formwork.grammar.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Progress = Callable[[str], None]
 
@@ -74,7 +65,7 @@ def load_engine(
     options = with_default_max_running(options, device)
     progress(f"Loading {options.model}")
     checkpoint = checkpoint or open_checkpoint(options)
-    skeleton = _prepare(checkpoint, options, progress)
+    receipt = _prepare(checkpoint, options, progress)
     tokenizer = checkpoint.tokenizer
     if options.chat_template:
         tokenizer.chat_template = read_template(options.chat_template)
@@ -83,13 +74,14 @@ def load_engine(
     if vision:
         options = _with_room_for(vision.family.whole_tokens, options, device)
     with holding_room_for(vision.encode_largest if vision else None, device):
-        runner = _choose_runner(checkpoint, skeleton, options, progress)
+        runner = _choose_runner(checkpoint, receipt, options, progress)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
     sampler = partial(_prepare_sampler, checkpoint, runner, options, device, progress)
     defaults = sampling_defaults(checkpoint, options.generation_config)
     engine = Engine(
         runner, sampler, tokenizer, vocabulary, options, vision=vision, generation_config=defaults
     )
+    return_freed_memory()
     if vision:
         vision.max_length = engine.max_length
     if isinstance(runner, ParallelRunner):
@@ -125,20 +117,23 @@ def _expects_gpu() -> bool:
     return has_sign and torch.version.cuda is not None
 
 
-def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> PreTrainedModel:
-    """Refuses what it can before any download of weights, and sets the context. Returns the empty model."""
-    config, skeleton = checkpoint.config, check_supported(checkpoint, options.ignore_config_key)
+def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> Receipt:
+    """Refuses what it can before any download of weights, and sets the context."""
+    config, receipt = checkpoint.config, Receipt(checkpoint, options)
+    has_passed = choose_device(options.device).type == "cpu" and receipt.plan is not None
+    skeleton = None if has_passed else check_supported(checkpoint, options.ignore_config_key)
     if options.max_context:
         set_max_context(config, options.max_context)
     elif (context := max_context(config)) < (longest := stated_context(config)):
         progress(f"The context is {context:,} tokens; --max-context lifts it to {longest:,}")
-    _check_memory(checkpoint, skeleton, options)
-    load_adapters(options, checkpoint)
-    checkpoint.inspect()
-    return skeleton
+    if skeleton is not None:
+        _check_memory(checkpoint, skeleton, options)
+        load_adapters(options, checkpoint)
+        checkpoint.inspect()
+    return receipt
 
 
-def _check_memory(checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions) -> None:
+def _check_memory(checkpoint: Checkpoint, skeleton: "PreTrainedModel", options: EngineOptions) -> None:
     device = choose_device(options.device)
     if device.type == "cpu":
         plain_bits = 32 if options.dtype == "float32" else 16
@@ -158,7 +153,7 @@ def _check_memory(checkpoint: Checkpoint, skeleton: PreTrainedModel, options: En
 
 
 def _choose_runner(
-    checkpoint: Checkpoint, skeleton: PreTrainedModel, options: EngineOptions, progress: Progress
+    checkpoint: Checkpoint, receipt: Receipt, options: EngineOptions, progress: Progress
 ) -> Runner:
     config, device = checkpoint.config, choose_device(options.device)
     if device.type == "cpu" and options.fp8_kv:
@@ -170,88 +165,22 @@ def _choose_runner(
     if device.type == "cpu" and options.fused and options.tensor_parallel == 1:
         progress("Preparing the fused CPU layers")
         try:
-            return build_fused_runner(checkpoint, options)
+            return build_fused_runner(checkpoint, options, receipt)
         except NotFusable as reason:
             if options.quantize:
                 refuse(config, f"{options.quantize} needs the fused CPU layers, but {reason}")
             progress(f"Using the slower generic layers, not the fused ones: {reason}")
     elif device.type == "cpu" and options.quantize:
         refuse(config, f"{options.quantize} needs the fused layers, which --no-fused turns off")
-    adapters = load_adapters(options, checkpoint)
-    if options.tensor_parallel == 1:
-        return _build_from_modules(checkpoint, skeleton, adapters, options, device)
-    shard = ShardedCheckpoint(checkpoint, Rank(0, options.tensor_parallel))
-    progress(f"Starting {options.tensor_parallel} tensor-parallel ranks")
-    return start_ranks(
-        rank_devices(device, options.tensor_parallel),
-        partial(build_shard_runner, shard, adapters, options),
-        partial(_build_follower, options),
-    )
+    # The fused CPU path needs none of the modelling code that this imports.
+    from formwork.engine.module_runners import build_module_runner
 
-
-def build_shard_runner(
-    shard: ShardedCheckpoint, adapters: list[Adapter], options: EngineOptions, group: Group
-) -> Runner:
-    """One rank's runner. All ranks must build theirs at once."""
-    options = options.model_copy(update={"device": str(group.device)})
-    adapters = [shard.shard_adapter(adapter) for adapter in adapters]
-    join = partial(join_ranks, shard, group)
-    return _build_from_modules(shard, shard.skeleton, adapters, options, group.device, join)
-
-
-def _build_follower(options: EngineOptions, group: Group) -> Runner:
-    checkpoint = open_checkpoint(options)
-    if options.max_context:
-        set_max_context(checkpoint.config, options.max_context)
-    shard = ShardedCheckpoint(checkpoint, group.rank)
-    return build_shard_runner(shard, load_adapters(options, checkpoint), options, group)
-
-
-def _build_from_modules(
-    checkpoint: Checkpoint,
-    skeleton: PreTrainedModel,
-    adapters: list[Adapter],
-    options: EngineOptions,
-    device: torch.device,
-    join: Callable[[PreTrainedModel], ExitStack] = lambda _: ExitStack(),
-) -> Runner:
-    """`join` hooks a shard to the other ranks'. It is done twice, since packing replaces modules."""
-    on_cpu, half = device.type == "cpu", options.dtype != "float32"
-    if on_cpu:
-        check_fits(
-            skeleton, Footprint(16 if half else 32, holds_embeddings=False), free_host_bytes(), "this machine"
-        )
-    model = streamed_model(checkpoint) if on_cpu else load_model(checkpoint, options, device)
-    try:
-        with join(model):
-            reference = Reference(model)
-        precision = pack_matrices(model, half) if on_cpu else None
-        if precision == "float16":
-            reference.tolerance = TOLERANCES[torch.float16]
-        attach_adapters(model, adapters)
-        join(model)
-        decoder = PagedDecoder(model)
-        if on_cpu:
-            runner: Runner = GenericRunner(decoder, options, precision)
-        else:
-            runner = build_cuda_runner(decoder, options, reference)
-        deviation = reference.error(runner)
-    except ModelRefused:
-        raise
-    except Exception as error:
-        refuse(checkpoint.config, f"its first pass on {device} failed ({summary(error)})")
-    if options.fp8_kv and not deviation <= FP8_KV_TOLERANCE:
-        refuse(model.config, f"under --kv-cache-dtype fp8 its logits are {deviation:.0%} off transformers'")
-    if not options.fp8_kv and not deviation <= reference.tolerance:
-        refuse(
-            model.config, f"on a paged cache its logits are {deviation:.0%} off transformers' forward pass"
-        )
-    return runner
+    return build_module_runner(checkpoint, options, device, progress)
 
 
 def _with_room_for(tokens: int, options: EngineOptions, device: torch.device) -> EngineOptions:
     """Makes a pass hold at least so many tokens. A GPU's default holds any image's."""
-    step_tokens = options.step_tokens or (STEP_TOKENS if device.type == "cpu" else tokens)
+    step_tokens = options.step_tokens or (HOST_STEP_TOKENS if device.type == "cpu" else tokens)
     return options.model_copy(update={"step_tokens": tokens}) if step_tokens < tokens else options
 
 

@@ -3,60 +3,49 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from formwork.engine.cpu.arena import Arena
 from formwork.engine.cpu.caches import CacheLayout
 from formwork.engine.cpu.library import Struct, address, ffi, load_kernels
 from formwork.engine.cpu.packed.packer import Packer
-from formwork.engine.cpu.packed.readers import GRAIN, Precision
+from formwork.engine.cpu.packed.readers import Precision
+from formwork.engine.cpu.plan import Linear, Node, PagedCache, Plan
 from formwork.engine.errors import NotFusable
-from formwork.engine.models.architecture import max_context
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.lora import load_adapters
+from formwork.engine.weights.lora import Adapter, load_adapters
 
-ALL = slice(None)
 PRECISIONS = ("int4", "int8", "16-bit", "float32")
 
 
 class Builder:
-    """Builds the C structs of a model from its weights.
+    """Builds the C structs of a model, which stay valid for as long as it lives."""
 
-    Its methods take parts of the streamed `model`, and return what a struct's field holds.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, model: nn.Module, options: EngineOptions) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         assert options.quantize != "fp8"
-        self._checkpoint = checkpoint
-        self._precision: Precision = options.quantize or (
+        self.precision: Precision = options.quantize or (
             "float32" if options.dtype == "float32" else "16-bit"
         )
-        self.kernels = kernels = load_kernels(float32_cache=self._precision == "float32")
+        self.kernels = kernels = load_kernels(float32_cache=self.precision == "float32")
         cache_bytes = int(options.weight_cache_gb * 1e9)
-        self.packer = Packer(ffi, kernels, self._precision, checkpoint.fingerprint, cache_bytes)
-        self.max_context = max_context(checkpoint.config)
-        self.panel: int = 2 * kernels.lanes
+        self.packer = Packer(ffi, kernels, self.precision, checkpoint.fingerprint, cache_bytes)
         self.arena = Arena()
         self.caches = CacheLayout(kernels, self.arena)
-        self.row_floats = 0
-        """The most that one row needs in any buffer of the workspace."""
-        self.max_rank = 0
         self._adapters = load_adapters(options, checkpoint)
         self.adapter_count = len(self._adapters)
-        self._names = {id(weight): name for name, weight in model.named_parameters()}
-        self._adapted: set[str] = set()
         self._structs: list[Any] = []
 
+    def model(self, plan: Plan, checkpoint: Checkpoint) -> Struct:
+        """The `Model` struct, with its matrices packed and the adapters attached. Raises `NotFusable`."""
+        adapters, self._adapters = self._adapters, []
+        return _Linking(self, checkpoint, adapters).model(plan.model)
+
     def new(self, struct: str, **fields: Any) -> Struct:
-        """A tensor among the fields is copied as floats, and None is a null pointer."""
-        values = {
-            name: self.floats(value) if isinstance(value, Tensor) else value
-            for name, value in fields.items()
-            if value is not None
-        }
-        return self.array(struct, [values])
+        return self.array(struct, [fields])
 
     def array(self, element: str, values: Sequence[Any]) -> Any:
         self._structs.append(ffi.new(f"{element}[]", values))
@@ -65,50 +54,84 @@ class Builder:
     def floats(self, tensor: Tensor) -> Any:
         return address(self.arena.copy(tensor))
 
-    def reserve(self, row_floats: int) -> None:
-        self.row_floats = max(self.row_floats, row_floats)
 
-    def linear(self, module: Any, outputs: slice = ALL, least: Precision = "int4") -> Struct:
-        """Some outputs of a module with a `weight`, and perhaps a `bias`. `least` limits rounding."""
-        linear = self._pack(module.weight, None, outputs, getattr(module, "bias", None), least)
-        self.reserve(max(linear.matrix.inputs, linear.matrix.panels * self.panel))
-        self._adapt(linear, self._names[id(module.weight)], outputs)
-        return linear
+class _Linking:
+    """Turns each part of a plan into a struct, once."""
 
-    def expert(self, stack: Tensor, index: int, outputs: slice = ALL, biases: Tensor | None = None) -> Struct:
-        return self._pack(stack, index, outputs, None if biases is None else biases[index], "int4")
+    def __init__(self, builder: Builder, checkpoint: Checkpoint, adapters: list[Adapter]) -> None:
+        self._builder, self._checkpoint, self._adapters = builder, checkpoint, adapters
+        self._panel = builder.kernels.panel_outputs()
+        self._adapted: set[str] = set()
+        self._max_rank = 0
+        self._built: dict[Node | Linear | PagedCache, Struct] = {}
 
-    def head(self, module: Any) -> Struct:
-        return self._pack(module.weight, None, ALL, module.bias, "int8")
-
-    def finish(self) -> None:
+    def model(self, node: Node) -> Struct:
+        model = self._struct(node)
         for adapter in self._adapters:
             if left := sorted(adapter.matrices.keys() - self._adapted):
                 raise NotFusable(f"they can't apply the adapter {adapter.name} to {left[0]}")
-        self.reserve(self.max_rank)
-        self._adapters.clear()
+        model.max_rank = self._max_rank
+        return model
 
-    def _pack(
-        self, weight: Any, expert: int | None, outputs: slice, bias: Tensor | None, least: Precision
-    ) -> Struct:
-        key = self._names[id(weight)]
-        if weight.shape[-2 if getattr(weight, "transposed", False) else -1] % GRAIN:
-            raise NotFusable(f"the model's layer widths are not all multiples of {GRAIN}")
-        name = f"{key}[{expert}][{outputs.start}:{outputs.stop}:{outputs.step}]"
-        precision = max(self._precision, least, key=PRECISIONS.index)
-        matrix = self.packer.pack(name, lambda: self._checkpoint.matrix(key, expert), outputs, precision)
-        padded = None if bias is None else pad(bias[outputs], (0, -matrix.outputs % self.panel))
-        return self.new("Linear", matrix=matrix, bias=padded)
+    def _struct(self, part: Node | Linear | PagedCache) -> Struct:
+        if part not in self._built:
+            match part:
+                case Node():
+                    self._built[part] = self._node(part)
+                case Linear():
+                    self._built[part] = self._linear(part)
+                case PagedCache():
+                    self._built[part] = self._builder.caches.add_paged(part.window, part.token_bytes)
+        return self._built[part]
 
-    def _adapt(self, linear: Struct, key: str, outputs: slice) -> None:
-        matrices = [adapter.matrices.get(key) for adapter in self._adapters]
-        if not any(matrices):
-            return
-        self._adapted.add(key)
-        linear.adapters = self.array("Lora", [{}] * len(matrices))
-        for index, lora in enumerate(matrices):
-            if lora:
-                up = pad(lora.b[outputs] * lora.scale, (0, 0, 0, -linear.matrix.outputs % self.panel))
-                up = up.unflatten(0, (-1, self.panel)).mT
-                linear.adapters[index] = self.new("Lora", down=lora.a, up=up, rank=len(lora.a))[0]
-                self.max_rank = max(self.max_rank, len(lora.a))
+    def _node(self, node: Node) -> Struct:
+        declared = dict(ffi.typeof(node.struct).fields)
+        fields = {name: self._value(value, declared[name].type) for name, value in node.fields.items()}
+        struct = self._builder.new(node.struct, **fields)
+        if node.struct == "Recurrence":
+            self._builder.caches.add_recurrence(struct)
+        elif node.struct == "Mixture":
+            self._check_experts(struct.experts[0 : struct.count])
+        return struct
+
+    def _value(self, value: Any, c_type: Any) -> Any:
+        """What a field of this type holds for a value of the plan."""
+        match value:
+            case np.ndarray():
+                return self._builder.floats(torch.tensor(value))
+            case list():
+                element = c_type.item
+                return self._builder.array(element.cname, [self._value(each, element) for each in value])
+            case Node() | Linear() | PagedCache():
+                return self._struct(value) if c_type.kind == "pointer" else self._struct(value)[0]
+        return value
+
+    def _linear(self, linear: Linear) -> Struct:
+        builder, key, outputs = self._builder, linear.weight, linear.outputs
+        name = f"{key}[{linear.expert}][{outputs.start}:{outputs.stop}:{outputs.step}]"
+        precision = max(builder.precision, linear.least, key=PRECISIONS.index)
+        matrix = builder.packer.pack(
+            name, lambda: self._checkpoint.matrix(key, linear.expert), outputs, precision
+        )
+        struct, padding = builder.new("Linear", matrix=matrix), -matrix.outputs % self._panel
+        if linear.bias is not None:
+            struct.bias = builder.floats(pad(torch.tensor(linear.bias), (0, padding)))
+        updates = [adapter.matrices.get(key) for adapter in self._adapters]
+        if linear.expert is None and any(updates):
+            self._adapted.add(key)
+            struct.adapters = builder.array("Lora", [{}] * len(updates))
+            for index, lora in enumerate(updates):
+                if lora:
+                    up = pad(lora.b[outputs] * lora.scale, (0, 0, 0, padding))
+                    down, up = builder.floats(lora.a), builder.floats(up.unflatten(0, (-1, self._panel)).mT)
+                    struct.adapters[index] = {"down": down, "up": up, "rank": len(lora.a)}
+                    self._max_rank = max(self._max_rank, len(lora.a))
+        return struct
+
+    def _check_experts(self, experts: Sequence[Struct]) -> None:
+        """The kernels encode a row once for all of a layer's experts."""
+        same_encoding, first = self._builder.kernels.same_encoding, experts[0]
+        for other in experts:
+            for a, b in (first.gate, other.gate), (first.up, other.up), (first.down, other.down):
+                if a and not same_encoding(ffi.addressof(a, "matrix"), ffi.addressof(b, "matrix")):
+                    raise NotFusable("the experts of one layer are quantized in different ways")

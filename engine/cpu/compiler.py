@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from formwork.caching import cache_folder
 from formwork.engine.errors import NotFusable
-from formwork.engine.folders import cache_folder
 
 T = TypeVar("T")
 

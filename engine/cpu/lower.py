@@ -1,18 +1,22 @@
-"""Lowers a family's description of a model to the structs of `model.h`, and packs its weights on the way."""
+"""Lowers a family's description of a model to a plan of the structs of `model.h`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.caches import FLOAT_BYTES
-from formwork.engine.cpu.library import Struct, ffi
-from formwork.engine.cpu.packed.readers import Precision
+from formwork.engine.cpu.packed.readers import GRAIN, Precision
+from formwork.engine.cpu.plan import Linear, Node, PagedCache, Plan, Table
 from formwork.engine.errors import NotFusable
+from formwork.engine.families import describe
 from formwork.engine.families.spec import parts
-from formwork.engine.models.architecture import sliding_window
+from formwork.engine.models.architecture import max_context, sliding_window
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 ACTIVATIONS = {
     "silu": "SILU",
@@ -25,34 +29,61 @@ LINE_FLOATS = 16
 
 class _Part(NamedTuple):
     kind: int
-    struct: Struct
+    struct: Node
     stateful: bool = False
     """Whether it writes to a cache."""
 
 
-def lower(decoder: parts.Decoder, head: nn.Module, builder: Builder) -> Struct:
-    """The `Model` struct. Raises `NotFusable` for a part or a size that the kernels lack."""
-    return _Lowering(decoder, builder).model(head)
+def lower(model: "PreTrainedModel", kernels: Any) -> Plan:
+    """The plan of a streamed model. Raises `NotFusable` for a part or a size that the kernels lack."""
+    return _Lowering(model, kernels).plan()
+
+
+def _node(struct: str, **fields: Any) -> Node:
+    """A tensor among the fields is copied as floats, and None is a null pointer."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    return Node(
+        struct, {name: _floats(each) if isinstance(each, Tensor) else each for name, each in given.items()}
+    )
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return torch.empty(tensor.shape).copy_(tensor).numpy()
 
 
 class _Lowering:
-    def __init__(self, decoder: parts.Decoder, builder: Builder) -> None:
-        self._decoder, self._builder, self._kernels = decoder, builder, builder.kernels
-        self._ropes: dict[str | None, Struct] = {}
+    def __init__(self, model: "PreTrainedModel", kernels: Any) -> None:
+        self._model, self._decoder, self._kernels = model, describe(model), kernels
+        self._names = {id(weight): name for name, weight in model.named_parameters()}
+        self._max_context = max_context(model.config)
+        self._panel: int = kernels.panel_outputs()
+        self._row_floats = 0
+        self._ropes: dict[str | None, Node] = {}
         """Layers of one type share theirs, so that a row's angles are found once."""
-        self._last_caches: dict[int | None, Struct] = {}
+        self._last_caches: dict[int | None, PagedCache] = {}
         """The latest KV cache of each length of window."""
 
-    def model(self, head: nn.Module) -> Struct:
-        builder, decoder = self._builder, self._decoder
-        sublayers: list[Struct] = []
+    def plan(self) -> Plan:
+        model, inputs = self._model_node(), self._decoder.layer_inputs
+        embeddings = self._model.get_input_embeddings().weight
+        is_tied = embeddings is self._model.lm_head.weight
+        return Plan(
+            model,
+            self._row_floats,
+            None if is_tied else Table(self._names[id(embeddings)], model.fields["embedding_scale"]),
+            inputs and Table(self._names[id(inputs.table.weight)], inputs.table_scale, inputs.image_token),
+        )
+
+    def _model_node(self) -> Node:
+        decoder, head = self._decoder, self._model.lm_head
+        sublayers: list[Node] = []
         last_stateful = 0
         for index, layer in enumerate(decoder.layers):
             for sublayer in layer:
                 part = self._part(sublayer.part)
                 if part.stateful:
                     last_stateful = len(sublayers)
-                struct = builder.new(
+                struct = _node(
                     "Sublayer",
                     part=part.struct,
                     kind=part.kind,
@@ -62,21 +93,20 @@ class _Lowering:
                     residual_scale=float(sublayer.residual_scale),
                     ends_layer=index if sublayer is layer[-1] else -1,
                 )
-                sublayers.append(struct[0])
-        builder.reserve(self._rotation_size)
-        return builder.new(
+                sublayers.append(struct)
+        self._reserve(self._rotation_size)
+        return _node(
             "Model",
-            sublayers=builder.array("Sublayer", sublayers),
+            sublayers=sublayers,
             sublayer_count=len(sublayers),
             last_stateful=last_stateful,
-            ropes=builder.array("Rope *", list(self._ropes.values())),
+            ropes=list(self._ropes.values()),
             rope_count=len(self._ropes),
             rotation_size=self._rotation_size,
             layer_inputs=decoder.layer_inputs and self._layer_inputs(decoder.layer_inputs),
             final_norm=decoder.final_norm.weight,
-            head=builder.head(head),
+            head=self._linear(head.weight, None, parts.ALL, head.bias, "int8"),
             width=len(decoder.final_norm.weight),
-            max_rank=builder.max_rank,
             epsilon=decoder.final_norm.epsilon,
             embedding_scale=decoder.table_scale * decoder.embedding_scale,
             logit_scale=decoder.logit_scale,
@@ -101,25 +131,25 @@ class _Lowering:
             case parts.Opaque():
                 raise NotFusable(part.reason)
 
-    def _attention(self, part: parts.Attention) -> Struct:
-        builder, kernels, module, dim = self._builder, self._kernels, part.module, part.module.head_dim
-        if dim % builder.panel or dim > kernels.max_head_dim:
+    def _attention(self, part: parts.Attention) -> Node:
+        kernels, module, dim = self._kernels, part.module, part.module.head_dim
+        if dim % self._panel or dim > kernels.max_head_dim:
             raise NotFusable(
-                f"the model's head size is not a multiple of {builder.panel} up to {kernels.max_head_dim}"
+                f"the model's head size is not a multiple of {self._panel} up to {kernels.max_head_dim}"
             )
         if part.softcap:
             raise NotFusable("they can't cap attention's scores")
         heads = part.output.module.in_features // dim
         kv_heads = heads // module.num_key_value_groups
         window = sliding_window(module.config, module.layer_idx)
-        reach = min(window or builder.max_context, builder.max_context)
+        reach = min(window or self._max_context, self._max_context)
         if part.key:
             # A key and a value, each with its scale.
             token_bytes = kv_heads * 2 * (dim * kernels.cache_number_bytes + FLOAT_BYTES)
-            pool = reach if reach < builder.max_context else None
-            self._last_caches[window] = builder.caches.add_paged(pool, token_bytes)
+            pool = reach if reach < self._max_context else None
+            self._last_caches[window] = PagedCache(pool, token_bytes)
         growth, period = part.scale_growth or (None, None)
-        return builder.new(
+        return _node(
             "Attention",
             **self._linears(query=part.query, key=part.key, value=part.value, output=part.output),
             **dict(zip(("query_norm", "key_norm", "value_norm"), map(self._gains, part.norms), strict=False)),
@@ -137,9 +167,9 @@ class _Lowering:
             scale_period=period,
         )
 
-    def _rope(self, rope: parts.Rope) -> Struct:
+    def _rope(self, rope: parts.Rope) -> Node:
         if rope.layer_type not in self._ropes:
-            self._ropes[rope.layer_type] = self._builder.new(
+            self._ropes[rope.layer_type] = _node(
                 "Rope",
                 frequencies=rope.frequencies,
                 count=len(rope.frequencies),
@@ -150,33 +180,33 @@ class _Lowering:
 
     @property
     def _rotation_size(self) -> int:
-        return sum(2 * rope.count for rope in self._ropes.values())
+        return sum(2 * rope.fields["count"] for rope in self._ropes.values())
 
-    def _short_convolution(self, part: parts.ShortConvolution) -> Struct:
-        convolution = self._convolution(part.convolution)
-        return self._builder.new(
+    def _short_convolution(self, part: parts.ShortConvolution) -> Node:
+        channels, _, taps = part.convolution.weight.shape
+        return _node(
             "ShortConvolution",
             **self._linears(key=part.key, gate=part.gate, value=part.value, output=part.output),
-            convolution=convolution,
-            cache=self._builder.caches.add_paged(convolution.taps, convolution.channels * FLOAT_BYTES),
+            convolution=self._convolution(part.convolution),
+            cache=PagedCache(taps, channels * FLOAT_BYTES),
         )
 
-    def _recurrence(self, part: parts.Recurrence) -> Struct:
-        builder, kernels = self._builder, self._kernels
+    def _recurrence(self, part: parts.Recurrence) -> Node:
+        kernels = self._kernels
         part.check_activation()
-        if part.key_dim % kernels.lanes or part.value_dim % builder.panel:
+        if part.key_dim % kernels.lanes or part.value_dim % self._panel:
             raise NotFusable(
-                f"the model's recurrent states are not multiples of {kernels.lanes} by {builder.panel}"
+                f"the model's recurrent states are not multiples of {kernels.lanes} by {self._panel}"
             )
-        convolution, heads = self._convolution(part.convolution), part.value_heads
-        struct = builder.new(
+        (channels, _, taps), heads = part.convolution.weight.shape, part.value_heads
+        return _node(
             "Recurrence",
             **self._linears(input=part.inputs, gate=part.gate),
             **self._linears("16-bit", time_step=part.time_step, strength=part.strength),
             **self._linears(output=part.output),
             **dict(zip(("queries_at", "keys_at", "values_at"), part.starts, strict=True)),
             rule=kernels.DELTA_RULE if part.strength else kernels.MAMBA2,
-            convolution=convolution,
+            convolution=self._convolution(part.convolution),
             decay_rates=part.decay_rates,
             time_step_bias=part.step_bias,
             min_time_step=part.step_limits[0],
@@ -188,34 +218,32 @@ class _Lowering:
             value_heads=heads,
             key_dim=part.key_dim,
             value_dim=part.value_dim,
-            slot_size=heads * part.key_dim * part.value_dim + (convolution.taps - 1) * convolution.channels,
-            step_size=math.ceil((convolution.channels + 2 * heads) / LINE_FLOATS) * LINE_FLOATS,
+            slot_size=heads * part.key_dim * part.value_dim + (taps - 1) * channels,
+            step_size=math.ceil((channels + 2 * heads) / LINE_FLOATS) * LINE_FLOATS,
         )
-        builder.caches.add_recurrence(struct)
-        return struct
 
-    def _convolution(self, module: nn.Conv1d) -> Struct:
+    def _convolution(self, module: nn.Conv1d) -> Node:
         channels, _, taps = module.weight.shape
         bias = torch.zeros(channels) if module.bias is None else module.bias
         weights = module.weight[:, 0].T
-        return self._builder.new("Convolution", weights=weights, bias=bias, taps=taps, channels=channels)[0]
+        return _node("Convolution", weights=weights, bias=bias, taps=taps, channels=channels)
 
-    def _mlp(self, activation: parts.Activation, **fields: Any) -> Struct:
+    def _mlp(self, activation: parts.Activation, **fields: Any) -> Node:
         kind = getattr(self._kernels, ACTIVATIONS[activation.kind])
-        return self._builder.new(
+        return _node(
             "Mlp", activation=kind, swiglu_alpha=activation.alpha, swiglu_limit=activation.limit, **fields
         )
 
-    def _dense_mlp(self, part: parts.Mlp) -> Struct:
+    def _dense_mlp(self, part: parts.Mlp) -> Node:
         return self._mlp(part.activation, **self._linears(gate=part.gate, up=part.up, down=part.down))
 
-    def _layer_input_gate(self, part: parts.LayerInputGate) -> Struct:
+    def _layer_input_gate(self, part: parts.LayerInputGate) -> Node:
         linears = self._linears(gate=part.gate, down=part.down)
         start = part.layer * part.gate.module.out_features
         return self._mlp(part.activation, **linears, reads_layer_input=True, layer_input_at=start)
 
-    def _layer_inputs(self, inputs: parts.LayerInputs) -> Struct:
-        return self._builder.new(
+    def _layer_inputs(self, inputs: parts.LayerInputs) -> Node:
+        return _node(
             "LayerInputs",
             **self._linears(projection=inputs.projection),
             norm=self._gains(inputs.norm),
@@ -224,20 +252,17 @@ class _Lowering:
             scale=inputs.scale,
         )
 
-    def _moe(self, part: parts.Moe) -> Struct:
-        builder, router, count = self._builder, part.router, len(part.experts.down_proj)
+    def _moe(self, part: parts.Moe) -> Node:
+        router, count = part.router, len(part.experts.down_proj)
         experts = [self._expert(part, index) for index in range(count)]
-        if not all(self._reads_alike(experts[0], expert) for expert in experts):
-            raise NotFusable("the experts of one layer are quantized in different ways")
-        down = experts[0].down.matrix
-        builder.reserve(router.top_k * max(down.inputs, down.outputs))
+        self._reserve(router.top_k * max(part.experts.down_proj.shape[1:]))
         scales = torch.ones(count) if router.expert_scales is None else router.expert_scales
         norm_fields = ("router_norm", "input_norm", "output_norm", "shared_output_norm")
-        return builder.new(
+        return _node(
             "Mixture",
             **self._linears("16-bit", router=router.scores, shared_gate=part.shared_gate),
             **dict(zip(norm_fields, map(self._gains, part.norms or ()), strict=False)),
-            experts=builder.array("Mlp *", experts),
+            experts=experts,
             shared=part.shared and self._dense_mlp(part.shared),
             count=count,
             top_k=router.top_k,
@@ -247,34 +272,42 @@ class _Lowering:
             choice_bias=torch.zeros(count) if router.choice_bias is None else router.choice_bias,
         )
 
-    def _expert(self, part: parts.Moe, index: int) -> Struct:
+    def _expert(self, part: parts.Moe, index: int) -> Node:
         module = part.experts
 
-        def pack(name: str, rows: slice = parts.ALL) -> Struct:
+        def linear(name: str, rows: slice = parts.ALL) -> Linear:
             biases = getattr(module, f"{name}_bias") if module.has_bias else None
-            return self._builder.expert(getattr(module, name), index, rows, biases)
+            return self._linear(getattr(module, name), index, rows, None if biases is None else biases[index])
 
         if not module.has_gate:
-            return self._mlp(part.activation, gate=pack("up_proj"), down=pack("down_proj"))
+            return self._mlp(part.activation, gate=linear("up_proj"), down=linear("down_proj"))
         half = module.gate_up_proj.shape[2 if module.is_transposed else 1] // 2
         halves = slice(0, half), slice(half, None)
         rows = halves if module.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
-        gate, up = (pack("gate_up_proj", each) for each in rows)
-        return self._mlp(part.activation, gate=gate, up=up, down=pack("down_proj"))
+        gate, up = (linear("gate_up_proj", each) for each in rows)
+        return self._mlp(part.activation, gate=gate, up=up, down=linear("down_proj"))
 
-    def _reads_alike(self, one: Struct, other: Struct) -> bool:
-        """Whether two experts take their inputs in one encoding: the kernels encode a row once for all."""
-        return all(
-            self._kernels.same_encoding(ffi.addressof(a, "matrix"), ffi.addressof(b, "matrix"))
-            for a, b in ((one.gate, other.gate), (one.up, other.up), (one.down, other.down))
-            if a
+    def _linears(self, least: Precision = "int4", **fields: parts.Projection | None) -> dict[str, Linear]:
+        """A `Linear` for each field that has a projection. None is rounded to less than `least`."""
+        return {name: self._projection(each, least) for name, each in fields.items() if each}
+
+    def _projection(self, projection: parts.Projection, least: Precision) -> Linear:
+        module, rows = projection.module, projection.rows
+        outputs = len(range(module.weight.shape[0])[rows])
+        self._reserve(max(module.weight.shape[1], outputs + -outputs % self._panel))
+        return self._linear(module.weight, None, rows, getattr(module, "bias", None), least)
+
+    def _linear(
+        self, weight: Any, expert: int | None, rows: slice, bias: Tensor | None, least: Precision = "int4"
+    ) -> Linear:
+        if weight.shape[-2 if getattr(weight, "transposed", False) else -1] % GRAIN:
+            raise NotFusable(f"the model's layer widths are not all multiples of {GRAIN}")
+        return Linear(
+            self._names[id(weight)], expert, rows, None if bias is None else _floats(bias[rows]), least
         )
 
-    def _linears(self, least: Precision = "int4", **fields: parts.Projection | None) -> dict[str, Struct]:
-        """A `Linear` for each field that has a projection. None is rounded to less than `least`."""
-        return {
-            name: self._builder.linear(each.module, each.rows, least) for name, each in fields.items() if each
-        }
+    def _reserve(self, row_floats: int) -> None:
+        self._row_floats = max(self._row_floats, row_floats)
 
     def _gains(self, norm: parts.Norm | None) -> Tensor | None:
         if norm and norm.epsilon != self._decoder.final_norm.epsilon:

@@ -7,32 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from formwork.engine.cpu.batch import Batch, max_steps
 from formwork.engine.cpu.builder import Builder
 from formwork.engine.cpu.library import Struct, address, ffi
-from formwork.engine.cpu.lower import lower
 from formwork.engine.cpu.packed.readers import GRAIN
+from formwork.engine.cpu.plan import Plan, Table
 from formwork.engine.errors import NotFusable
-from formwork.engine.families.spec.parts import Decoder
-from formwork.engine.models.memory import host_cache_sizes
+from formwork.engine.models.architecture import max_context
+from formwork.engine.models.memory import HOST_STEP_TOKENS, host_cache_sizes
 from formwork.engine.models.routing import Pin
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
+from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.quantized import dequantize
 
-STEP_TOKENS = 256
-"""A row costs no less in a larger pass, and running streams would wait longer."""
 ROW_BUFFERS = "update query key value gate mixed rotations expert_outputs choices chosen_rows assignments"
 
 
 class _Table:
     """Embeddings that no product reads. They stay in the checkpoint, so only rows in use take memory."""
 
-    def __init__(self, embedding: Any, scale: float, target: Tensor, image_token: int = 0) -> None:
-        self._matrix = embedding.weight.matrix()
-        self._scale, self._image_token = scale, image_token
+    def __init__(self, table: Table, checkpoint: Checkpoint, target: Tensor) -> None:
+        self._matrix = checkpoint.matrix(table.weight)
+        self._scale, self._image_token = table.scale, table.image_token
         width = self._matrix.shape[1]
         self._target = target[: len(target) // width * width].view(-1, width)
 
@@ -44,23 +42,20 @@ class _Table:
 
 
 class FusedRunner:
-    def __init__(
-        self, model: PreTrainedModel, decoder: Decoder, builder: Builder, options: EngineOptions
-    ) -> None:
-        """`decoder` describes the streamed `model`, whose weights `builder` packs."""
+    def __init__(self, plan: Plan, builder: Builder, checkpoint: Checkpoint, options: EngineOptions) -> None:
         self._builder, kernels = builder, builder.kernels
-        self._model = lower(decoder, model.lm_head, builder)
-        builder.finish()
+        self._model = builder.model(plan, checkpoint)
+        context, row_floats = max_context(checkpoint.config), max(plan.row_floats, self._model.max_rank)
 
         threads = min(torch.get_num_threads(), kernels.max_threads)
-        rows, block_size = options.step_tokens or STEP_TOKENS, kernels.lanes
-        sizes = host_cache_sizes(builder.caches.costs(), options, block_size, rows, builder.max_context)
+        rows, block_size = options.step_tokens or HOST_STEP_TOKENS, kernels.lanes
+        sizes = host_cache_sizes(builder.caches.costs(), options, block_size, rows, context)
         builder.caches.allocate(sizes)
         self._model.ring_tokens = sizes.recurrent.ring_tokens if sizes.recurrent else 0
         self.info = RunnerInfo(
             description=f"fused layers on cpu, {builder.packer.description} weights, threads: {threads}",
             vocab_size=self._model.head.matrix.outputs,
-            max_context=builder.max_context,
+            max_context=context,
             block_size=block_size,
             step_tokens=rows,
             max_logit_rows=rows,
@@ -68,16 +63,12 @@ class FusedRunner:
         )
         self._residual = builder.arena.empty(rows, self._model.width)
         self._logits = builder.arena.empty(rows, self.info.vocab_size)
-        layer_inputs = builder.arena.empty(rows * builder.row_floats)
+        layer_inputs = builder.arena.empty(rows * row_floats)
         self._workspace = self._allocate_workspace(layer_inputs, threads)
 
-        embedding = model.get_input_embeddings()
-        self._tied = embedding.weight is model.lm_head.weight
-        self._tables = (
-            [] if self._tied else [_Table(embedding, self._model.embedding_scale, self._residual.view(-1))]
-        )
-        if inputs := decoder.layer_inputs:
-            self._tables.append(_Table(inputs.table, inputs.table_scale, layer_inputs, inputs.image_token))
+        self._tied = plan.embeddings is None
+        tables = (plan.embeddings, self._residual.view(-1)), (plan.layer_inputs, layer_inputs)
+        self._tables = [_Table(table, checkpoint, target) for table, target in tables if table]
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         batch = Batch(segments, self.info, self._builder.adapter_count, self._tied)
@@ -125,7 +116,7 @@ class FusedRunner:
     def _allocate_workspace(self, layer_inputs: Tensor, threads: int) -> Struct:
         """Every buffer is as large as the largest needs to be. Only the pages in use are committed."""
         builder, arena = self._builder, self._builder.arena
-        floats = self.info.step_tokens * builder.row_floats
+        floats = len(layer_inputs)
 
         def buffers(count: int) -> list[Any]:
             return [address(arena.empty(floats)) for _ in range(count)]

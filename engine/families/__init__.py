@@ -1,18 +1,23 @@
 """What is known of each family of models, as plain data. Each module here defines one `FAMILY`.
 
 The CPU's and the GPU's fused layers, the GGUF reader, the image encoder and tensor parallelism all read it.
+Every start imports all of them. So they import image processors only where they use them, since those bring
+all of transformers' modelling code.
 """
 
 from collections.abc import Callable
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from formwork.engine.errors import NotFusable
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.parts import Decoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 FAMILIES: list[Family] = [
     import_module(f"{__name__}.{module.name}").FAMILY for module in iter_modules(__path__) if not module.ispkg
@@ -39,7 +44,7 @@ def check_described(config: PreTrainedConfig) -> Callable[[Any], Decoder]:
     return read
 
 
-def describe(model: PreTrainedModel) -> Decoder:
+def describe(model: "PreTrainedModel") -> Decoder:
     """The layers of a text-only causal LM, for the fused paths. Raises `NotFusable`."""
     read, model_type = check_described(model.config), model.config.model_type
     # A family describes transformers' own layers, which a repository's code may have replaced.

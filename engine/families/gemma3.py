@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.gguf import (
@@ -108,6 +107,8 @@ def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, 
 
 
 def _processor(metadata: Metadata) -> Any:
+    from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+
     size = dict.fromkeys(("height", "width"), metadata["vision.image_size"])
     return Gemma3ImageProcessorPil(size=size, **pixel_statistics(metadata))
 

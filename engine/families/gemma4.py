@@ -5,10 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase
-from transformers.models.gemma4.image_processing_pil_gemma4 import (
-    Gemma4ImageProcessorPil,
-    get_aspect_ratio_preserving_size,
-)
 
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.gguf import SANDWICH_NAMES, GgufFormat, Metadata, sandwich_config
@@ -169,6 +165,8 @@ class SoftTokens(ImageLayout):
         return self.processor.max_soft_tokens if self.bidirectional else 1
 
     def count_tokens(self, width: int, height: int) -> int:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
         patch, pool = self.processor.patch_size, self.processor.pooling_kernel_size
         if self.processor.do_resize:
             most = self.processor.max_soft_tokens * pool**2
@@ -214,6 +212,8 @@ def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, 
 
 
 def _processor(metadata: Metadata) -> Any:
+    from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
     return Gemma4ImageProcessorPil(patch_size=metadata["vision.patch_size"])
 
 

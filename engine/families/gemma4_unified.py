@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
 from formwork.engine.families import gemma4
 from formwork.engine.families.spec.family import Family
@@ -28,6 +27,8 @@ class WholePatches(gemma4.SoftTokens):
 
     @staticmethod
     def load_processor(name: str, revision: str | None) -> Any:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
         settings, _ = Gemma4ImageProcessorPil.get_image_processor_dict(name, revision=revision)
         small = Gemma4ImageProcessorPil.from_dict(settings)
         joined = {"patch_size": small.patch_size * small.pooling_kernel_size, "pooling_kernel_size": 1}
@@ -52,6 +53,8 @@ def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, 
 
 
 def _processor(metadata: Metadata) -> Any:
+    from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
     return Gemma4ImageProcessorPil(patch_size=_patch_size(metadata), pooling_kernel_size=1)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedConfig
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.gguf import GgufFormat, Metadata, bias_config, decoder_config
@@ -104,6 +103,8 @@ def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, 
 
 
 def _processor(metadata: Metadata) -> Any:
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
     patch, merge = metadata["vision.patch_size"], metadata["vision.spatial_merge_size"]
     least, most = (tokens * (patch * merge) ** 2 for tokens in IMAGE_TOKEN_RANGE)
     size = {

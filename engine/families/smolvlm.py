@@ -3,7 +3,6 @@
 from typing import Any
 
 from transformers import BatchFeature
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from formwork.engine.families.spec.family import Family
 from formwork.engine.families.spec.gguf import Metadata
@@ -64,6 +63,8 @@ def _projector_config(metadata: Metadata, language: LanguageModel) -> dict[str, 
 
 
 def _processor(metadata: Metadata) -> Any:
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
     tile = metadata["vision.image_size"]
     size = {"longest_edge": metadata.get("vision.preproc_image_size", TILES_A_SIDE * tile)}
     return Idefics3ImageProcessorPil(

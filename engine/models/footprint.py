@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from formwork.engine.models.architecture import refuse
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 ROUNDED_BITS = {"int4": 5.0, "int8": 8.5, "fp8": 8.0}
 """The bits that a weight takes with its scales, by the value of `--quantize`."""
@@ -25,7 +28,7 @@ class Footprint:
     """Whether the runner supports `--quantize`."""
     quantize: str | None = None
 
-    def weight_bytes(self, skeleton: PreTrainedModel) -> float:
+    def weight_bytes(self, skeleton: "PreTrainedModel") -> float:
         head = skeleton.get_output_embeddings()
         tables = {id(each.weight) for each in skeleton.modules() if isinstance(each, nn.Embedding)}
         bits = 0.0
@@ -39,7 +42,7 @@ class Footprint:
         return bits / 8
 
 
-def check_fits(skeleton: PreTrainedModel, footprint: Footprint, free_bytes: int, place: str) -> None:
+def check_fits(skeleton: "PreTrainedModel", footprint: Footprint, free_bytes: int, place: str) -> None:
     if (needed := footprint.weight_bytes(skeleton)) <= free_bytes:
         return
     reason = (

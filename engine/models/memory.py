@@ -14,6 +14,8 @@ from formwork.engine.options import EngineOptions
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 HOST_SHARE = 0.25
 """The share of the host's free memory that caches may take, since other programs and replicas need some."""
+HOST_STEP_TOKENS = 256
+"""A row costs no less in a larger pass, and running streams would wait longer."""
 
 SizeCaches = Callable[[CacheCosts, EngineOptions, int, int, int], CacheSizes]
 """A function that sizes a runner's caches, such as `host_cache_sizes`."""

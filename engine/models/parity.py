@@ -4,15 +4,17 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from formwork.engine.cache.specs import StatePlan
 from formwork.engine.models.routing import PinningRunner, pinned_by_hooks, recorded
 from formwork.engine.protocols import Runner, RunnerInfo, Segment
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 PROBE_TOKENS = 12
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.15}
@@ -36,7 +38,7 @@ class Reference:
     """transformers' own logits and routing for a few tokens. Take it before a runner alters the model."""
 
     @torch.no_grad()
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: "PreTrainedModel") -> None:
         vocab_size = model.get_input_embeddings().num_embeddings
         tokens = torch.randint(vocab_size, (PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
         self._model, self._tokens = model, tokens.tolist()

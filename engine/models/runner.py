@@ -8,12 +8,11 @@ from formwork.engine.models.batch import pack
 from formwork.engine.models.caches import Caches, cache_costs
 from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.device import on_device, running_on
-from formwork.engine.models.memory import SizeCaches, host_cache_sizes
+from formwork.engine.models.memory import HOST_STEP_TOKENS, SizeCaches, host_cache_sizes
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, RunnerInfo, Segment
 
 BLOCK_SIZE = 8
-STEP_TOKENS = 256
 
 
 class GenericRunner:
@@ -28,7 +27,7 @@ class GenericRunner:
 
         `precision` names the weights' type, if it is not that of the activations.
         """
-        step_tokens = options.step_tokens or STEP_TOKENS
+        step_tokens = options.step_tokens or HOST_STEP_TOKENS
         precision = precision or str(decoder.dtype).removeprefix("torch.")
         costs = cache_costs(decoder.layers, decoder.dtype, options.fp8_kv)
         sizes = size_caches(costs, options, BLOCK_SIZE, step_tokens, decoder.max_context)

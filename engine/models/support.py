@@ -1,9 +1,10 @@
 """Refuses a model that can't be served, from its config alone and so before its weights are downloaded."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from formwork.engine.families import MIXER_KINDS
 from formwork.engine.models.architecture import refuse
@@ -13,12 +14,15 @@ from formwork.engine.weights.files import refusing
 from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
 from formwork.engine.weights.skeleton import build_skeleton
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "mlp", "moe"}
 MIXER_LAYER_TYPES = {"linear_attention", "conv"}
 OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForMultipleChoice")
 
 
-def check_supported(checkpoint: Checkpoint, ignored_keys: Collection[str] = ()) -> PreTrainedModel:
+def check_supported(checkpoint: Checkpoint, ignored_keys: Collection[str] = ()) -> "PreTrainedModel":
     """Refuses a model that can't be served, and otherwise returns it without its weights."""
     config = checkpoint.config
     _check_kind(config, checkpoint.outer_config.architectures or [])
@@ -44,7 +48,7 @@ def _check_kind(config: PreTrainedConfig, architectures: list[str]) -> None:
         refuse(config, "transformers has no text-generating decoder for it")
 
 
-def _check_layers(skeleton: PreTrainedModel) -> None:
+def _check_layers(skeleton: "PreTrainedModel") -> None:
     config, modules = skeleton.config, list(skeleton.modules())
     layer_types = getattr(config, "layer_types", None) or ()
     mixers = [module for module in modules if type(module).__name__ in MIXER_KINDS]

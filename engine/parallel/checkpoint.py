@@ -104,7 +104,7 @@ class ShardedCheckpoint(LazyCheckpoint):
         """
         whole, own = self.whole.shapes[name], self.shapes[name]
         if len(own) == 3 and self._is_projection(name):
-            return (whole[:0:-1], own[:0:-1]) if self._is_transposed(name) else (whole[1:], own[1:])
+            return (whole[:0:-1], own[:0:-1]) if name in self._outline.transposed else (whole[1:], own[1:])
         return whole, own
 
     def _cuts_inputs(self, name: str) -> bool:

@@ -4,12 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gguf
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from formwork.engine.families import family_of
 from formwork.engine.families.spec.parts import Moe, Projection, Recurrence
@@ -21,6 +20,9 @@ from formwork.engine.weights.quantized import (
     Matrix,
     concatenate,
 )
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 from formwork.engine.weights.skeleton import holds_experts
 
 
@@ -41,7 +43,7 @@ class Rank:
         return slice(start, start + own)
 
 
-def joined_starts(model: PreTrainedModel) -> dict[str, list[int]]:
+def joined_starts(model: "PreTrainedModel") -> dict[str, list[int]]:
     """For each weight that holds several projections end to end, the first row of each.
 
     A rank takes its part of each. Where gates alternate with their values, any run of rows holds both.

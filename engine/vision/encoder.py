@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
@@ -28,10 +28,12 @@ from formwork.engine.models.architecture import max_context
 from formwork.engine.models.device import choose_device
 from formwork.engine.options import EngineOptions
 from formwork.engine.vision.prompt import EncodedImage, expand_prompt
-from formwork.engine.vision.tower import VisionTower
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint
+
+if TYPE_CHECKING:
+    from formwork.engine.vision.tower import VisionTower
 
 CACHE_BYTES = 256 * 2**20
 """For the embeddings of recent images, which a conversation sends again with every turn."""
@@ -54,7 +56,7 @@ class _Blank(NamedTuple):
 class ImageEncoder:
     """Turns a prompt's images into embeddings. Its methods belong to one event loop."""
 
-    def __init__(self, family: ImageLayout, load_tower: Callable[[], VisionTower], max_length: int) -> None:
+    def __init__(self, family: ImageLayout, load_tower: Callable[[], "VisionTower"], max_length: int) -> None:
         self.family = family
         self.max_length = max_length
         self._tower: Callable[[], VisionTower] | None = load_tower
@@ -129,7 +131,7 @@ class ImageEncoder:
             with _refusing_size(pixels):
                 return self.family.count_tokens(*pixels.size)
 
-    def _encode(self, tower: Callable[[], VisionTower], image: ImageSource, length: int) -> EncodedImage:
+    def _encode(self, tower: Callable[[], "VisionTower"], image: ImageSource, length: int) -> EncodedImage:
         with _clear_errors():
             family, pixels = self.family, image.pixels()
             with _refusing_size(pixels):
@@ -145,7 +147,7 @@ class ImageEncoder:
             message = f"With its images the prompt has at least {length} tokens, and the limit is {limit}."
             raise PromptTooLong(message, "prompt")
 
-    def _require_tower(self) -> Callable[[], VisionTower]:
+    def _require_tower(self) -> Callable[[], "VisionTower"]:
         if self._tower is None:
             raise Unavailable("The server has shut down.")
         return self._tower
@@ -163,6 +165,8 @@ def open_encoder(
     config = weights.outer_config
     if not (layout := IMAGE_LAYOUTS.get(config.model_type)) or not config.vision_config:
         return None
+    from formwork.engine.vision.tower import VisionTower  # It imports transformers' modelling code.
+
     with refusing(f"the image processor of {checkpoint.name}"):
         is_own = weights is checkpoint
         processor = (

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-from formwork.engine.folders import cache_folder
+from formwork.caching import cache_folder
 from formwork.engine.weights.files import refusing
 from formwork.engine.weights.locating import find_files, is_gguf
 from formwork.engine.weights.repository import CONFIG, Repository, open_repository

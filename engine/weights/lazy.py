@@ -4,16 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
+from formwork.caching import CacheEntry
 from formwork.engine.weights.files import Unreadable, refusing
 from formwork.engine.weights.mapped import FileTensor
 from formwork.engine.weights.quantized import Matrix, dense, dequantize
 from formwork.engine.weights.skeleton import build_skeleton
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Reader: TypeAlias = Callable[[], Matrix]
 COMPARED_ROWS = slice(64)
@@ -31,6 +35,16 @@ class Experts:
     """What they take in memory, if they are quantized."""
 
 
+class _Outline(NamedTuple):
+    """The weights that a config asks for."""
+
+    shapes: dict[str, tuple[int, ...]]
+    ties: dict[str, str]
+    """The source of each weight that is a copy of another."""
+    transposed: set[str]
+    """The stacks of experts that are [experts, inputs, outputs] in transformers."""
+
+
 class LazyCheckpoint(ABC):
     name: str
     config: PreTrainedConfig
@@ -44,19 +58,28 @@ class LazyCheckpoint(ABC):
         """Downloads the files if need be, and reads their headers."""
 
     @cached_property
-    def _skeleton(self) -> PreTrainedModel:
+    def _skeleton(self) -> "PreTrainedModel":
         return build_skeleton(self.config, trust_remote_code=self.trust_remote_code)
 
     @cached_property
+    def _outline(self) -> _Outline:
+        """Kept for later starts, which can then read weights without importing transformers' models."""
+        if self.trust_remote_code or not type(self.config).__module__.startswith("transformers."):
+            return _outline_of(self._skeleton)
+        inputs = type(self).__name__, self.config.to_json_string()
+        entry = CacheEntry[_Outline]("outlines", inputs, ["engine/weights/**/*.py"], ["transformers"])
+        return entry.get(lambda: _outline_of(self._skeleton))
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(weight.shape) for name, weight in self._skeleton.state_dict().items()}
+        return self._outline.shapes
 
     @cached_property
     def _weights(self) -> dict[str, Reader | Experts]:
         with refusing(self.name):
             weights = self._find_weights()
             self._check_complete(weights)
-            for copy, source in self._skeleton.all_tied_weights_keys.items():
+            for copy, source in self._outline.ties.items():
                 stored = [weights[name] for name in (source, copy) if name in weights]
                 # Like transformers, believe two different matrices over a config that ties them.
                 if len(stored) == 1 or (stored and _start_alike(*stored)):
@@ -68,7 +91,7 @@ class LazyCheckpoint(ABC):
 
     def _check_complete(self, weights: dict[str, Reader | Experts]) -> None:
         """This reads no weights."""
-        ties = self._skeleton.all_tied_weights_keys.items()
+        ties = self._outline.ties.items()
         present = {*weights, *(name for pair in ties if not weights.keys().isdisjoint(pair) for name in pair)}
         if missing := sorted(self.shapes.keys() - present):
             raise Unreadable(f"it lacks {len(missing)} of a language model's weights, such as {missing[0]}")
@@ -87,7 +110,7 @@ class LazyCheckpoint(ABC):
         with refusing(self.name):
             if isinstance(weight, Experts):
                 tensor = torch.stack([dense(weight.read(expert)) for expert in range(weight.count)])
-                tensor = tensor.mT if self._is_transposed(name) else tensor
+                tensor = tensor.mT if name in self._outline.transposed else tensor
             else:
                 tensor = dense(weight())
             _check(name, tensor, self.shapes.get(name, tuple(tensor.shape)))
@@ -99,16 +122,20 @@ class LazyCheckpoint(ABC):
             raise ValueError(f"{name} has the shape {shape}, so `expert` can't be {expert}.")
         if expert is not None and not isinstance(weight, Experts):
             matrix: Matrix = self.tensor(name)[expert]
-            return matrix.T if self._is_transposed(name) else matrix  # type: ignore[union-attr]
+            return matrix.T if name in self._outline.transposed else matrix  # type: ignore[union-attr]
         with refusing(self.name):
             matrix = weight.read(expert or 0) if isinstance(weight, Experts) else weight()
-            _check(name, matrix, shape[:0:-1] if self._is_transposed(name) else shape[-2:])
+            _check(name, matrix, shape[:0:-1] if name in self._outline.transposed else shape[-2:])
         return matrix
 
-    def _is_transposed(self, name: str) -> bool:
-        """Whether stacked experts are [experts, inputs, outputs] in transformers."""
-        module = self._skeleton.get_submodule(name.rpartition(".")[0])
-        return len(self.shapes[name]) == 3 and getattr(module, "is_transposed", False)
+
+def _outline_of(skeleton: "PreTrainedModel") -> _Outline:
+    shapes = {name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
+    stacks = {name: name.rpartition(".")[0] for name, shape in shapes.items() if len(shape) == 3}
+    transposed = {
+        name for name in stacks if getattr(skeleton.get_submodule(stacks[name]), "is_transposed", False)
+    }
+    return _Outline(shapes, dict(skeleton.all_tied_weights_keys), transposed)
 
 
 def _start_alike(*weights: Reader | Experts) -> bool:

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.files import Unreadable, refusing
 from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix, holds_experts
 from formwork.engine.weights.streaming import StreamedWeight
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def whole_model(
@@ -18,7 +21,7 @@ def whole_model(
     device: torch.device,
     dtype: torch.dtype,
     pack: Callable[[str, nn.Module, Tensor], Tensor | None] = lambda *_: None,
-) -> PreTrainedModel:
+) -> "PreTrainedModel":
     """The language model with all its weights on the device.
 
     `pack` may give a weight in a form of its own, from its name, its module and its empty stand-in.
@@ -37,7 +40,7 @@ def whole_model(
     return model
 
 
-def streamed_model(checkpoint: Checkpoint) -> PreTrainedModel:
+def streamed_model(checkpoint: Checkpoint) -> "PreTrainedModel":
     """The language model in fp32 on the CPU. Its matrices are `StreamedWeight`s, and all else is loaded."""
 
     def load(name: str, empty: Tensor) -> Tensor:
@@ -56,7 +59,7 @@ def streamed_model(checkpoint: Checkpoint) -> PreTrainedModel:
     return model
 
 
-def vision_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+def vision_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "PreTrainedModel":
     """The multimodal model, for `get_image_features`. Its language and audio parts stay on `meta`."""
 
     def load(name: str, empty: Tensor) -> Tensor:
@@ -74,7 +77,7 @@ def vision_model(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
 
 
 def _copier(
-    checkpoint: Checkpoint, model: PreTrainedModel, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint, model: "PreTrainedModel", device: torch.device, dtype: torch.dtype
 ) -> Callable[[str, Tensor], Tensor]:
     exceptions = model._get_dtype_plan(dtype)
 
@@ -88,7 +91,7 @@ def _copier(
 
 
 def _fill(
-    model: PreTrainedModel,
+    model: "PreTrainedModel",
     checkpoint: Checkpoint,
     load: Callable[[str, Tensor], Tensor],
     device: torch.device,

@@ -21,7 +21,6 @@ from formwork.engine.weights.lazy import Experts, LazyCheckpoint, Reader
 from formwork.engine.weights.mapped import StoredTensor
 from formwork.engine.weights.methods import choose_method, modelopt
 from formwork.engine.weights.methods.method import StoredMatrix, gather_matrices
-from formwork.engine.weights.renaming import lift_language_model, rename_weights
 from formwork.engine.weights.repository import CONFIG, Repository, read_json
 from formwork.engine.weights.safetensors import list_tensors, preview_tensors
 from formwork.engine.weights.skeleton import build_skeleton, language_config
@@ -105,6 +104,8 @@ class PretrainedCheckpoint(LazyCheckpoint):
         return self._name_weights(list_tensors(self._repository.fetch(file)) for file in self._files)
 
     def _name_weights(self, tables: Iterable[dict[str, StoredTensor]]) -> dict[str, Reader | Experts]:
+        from formwork.engine.weights.renaming import lift_language_model, rename_weights
+
         tensors = {name: read for table in tables for name, read in table.items()}
         stored = gather_matrices(tensors, self._method) if self._method else tensors
         if self.config is self.outer_config:

@@ -1,6 +1,7 @@
 """transformers' models on the meta device: every name and shape, and no weights."""
 
 from copy import deepcopy
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -10,10 +11,12 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 
 from formwork.engine.families import TEXT_ONLY_TWINS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def language_config(outer: PreTrainedConfig) -> PreTrainedConfig:
@@ -38,7 +41,7 @@ def build_skeleton(
     trust_remote_code: bool = False,
     multimodal: bool = False,
     **settings: str,
-) -> PreTrainedModel:
+) -> "PreTrainedModel":
     """The model has its own copy of the config."""
     causal = not multimodal or type(config) not in AutoModelForMultimodalLM._model_mapping
     with torch.device("meta"):
@@ -48,7 +51,7 @@ def build_skeleton(
     return model.eval().requires_grad_(False)
 
 
-def decoder_prefix(outer: PreTrainedModel) -> str:
+def decoder_prefix(outer: "PreTrainedModel") -> str:
     """What the names of a multimodal model's language layers start with."""
     decoder = outer.get_decoder()
     return next(f"{name}." for name, module in outer.named_modules() if module is decoder)

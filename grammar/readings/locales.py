@@ -8,6 +8,8 @@ from functools import lru_cache
 
 from babel import Locale, UnknownLocaleError
 
+from formwork.caching import CacheEntry
+
 DEFAULT_LOCALES = (
     "en en_GB en_IN af ar bg bn ca cs da de de_AT el es et fa fi fil fr he hi hr hu id it ja ko lt lv ms "
     "nb nl pl pt ro ru sk sl sr sv sw ta th tr uk ur vi zh zh_Hant"
@@ -76,7 +78,7 @@ class Words:
 def known_words(tag: str | None) -> Words:
     """Returns the number and date words of the default locales and of `tag`.
 
-    The first call takes about 0.5 s.
+    The first call on a machine takes about 0.5 s.
     """
     language = parse_locale(tag).language if tag else "en"
     return _words_with("en" if language in DEFAULT_LOCALES.split() else language)
@@ -84,6 +86,12 @@ def known_words(tag: str | None) -> Words:
 
 @lru_cache(maxsize=8)
 def _words_with(language: str) -> Words:
+    inputs = language, unicodedata.unidata_version
+    entry = CacheEntry[Words]("words", inputs, ["grammar/readings/locales.py"], ["babel"])
+    return entry.get(lambda: _gather_words(language))
+
+
+def _gather_words(language: str) -> Words:
     words = Words()
     for name in {*DEFAULT_LOCALES.split(), language}:
         words.add(Locale.parse(name))

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
 
 import llguidance
 import numpy as np
+import xxhash
 from tokenizers import Tokenizer
 
+from formwork.caching import CacheEntry
 from formwork.grammar.protocols import Bitmask
 
 
@@ -29,8 +33,17 @@ class Vocabulary:
         return frozenset(token for token, entry in added.items() if entry.special) | set(self.stop_tokens)
 
     @cached_property
+    def digest(self) -> bytes:
+        """Names the vocabulary in the cache folder, which keeps the tables that are slow to build."""
+        state = f"{self.size} {self.stop_tokens} {version('llguidance')} {self.tokenizer.to_str()}"
+        return xxhash.xxh3_128_digest(Path(__file__).read_bytes() + state.encode())
+
+    @cached_property
     def pieces(self) -> list[bytes]:
         """Each token's bytes. A special token has its spelling, and a padding id has none."""
+        return CacheEntry[list[bytes]]("pieces", self.digest).get(self._decode_tokens)
+
+    def _decode_tokens(self) -> list[bytes]:
         known = self.tokenizer.get_vocab_size()
         table = llguidance.LLTokenizer(self.tokenizer.to_str(), eos_token=self.stop_tokens[0])
         pieces = [table.decode_bytes([token]) if token < known else b"" for token in range(self.size)]

@@ -22,11 +22,7 @@ class Retokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._pieces = vocabulary.pieces
         self._special = vocabulary.special_tokens
-        # A copy, because the original also encodes prompts, in which special tokens count.
-        self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
-        self._tokenizer.encode_special_tokens = True
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = _spelling_out(vocabulary.tokenizer)
         # Of two tokens with the same bytes the later wins, as byte fallbacks come first.
         self._tokens = {
             piece: token for token, piece in enumerate(self._pieces) if piece and token not in self._special
@@ -87,6 +83,19 @@ class Retokenizer:
             tokens.append(self._tokens[text[start:end]])
             start = end
         return tuple(tokens)
+
+
+def _spelling_out(original: Tokenizer) -> Tokenizer:
+    """A tokenizer that reads special tokens as plain text. In the original's prompts, they must count.
+
+    The two share their model, a copy of which would take tens of megabytes.
+    """
+    tokenizer = Tokenizer(original.model)
+    tokenizer.normalizer, tokenizer.pre_tokenizer = original.normalizer, original.pre_tokenizer
+    # In order, since a token that the model lacks gets the next free id.
+    tokenizer.add_tokens([token for _, token in sorted(original.get_added_tokens_decoder().items())])
+    tokenizer.encode_special_tokens = True
+    return tokenizer
 
 
 @lru_cache(maxsize=4)

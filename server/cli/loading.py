@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.opening import open_engine
-from formwork.server.heap import freeze_heap
+from formwork.server.heap import collecting_rarely, freeze_heap
 from formwork.server.observability.logs import report
 from formwork.server.settings import EngineSettings
 
@@ -17,6 +17,7 @@ def fail(message: str) -> NoReturn:
     raise SystemExit(1)
 
 
+@collecting_rarely()
 def load(settings: EngineSettings) -> "EngineFront":
     report("Starting Formwork")
     try:

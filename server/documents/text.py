@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 
 import webencodings
-from bs4.dammit import UnicodeDammit
 
 from formwork.server.documents.content import DocumentError
 
@@ -25,6 +24,8 @@ def decode(data: bytes, label: str | None = None) -> str:
     declared = [codec] if (codec := _codec(label)) else []
     # Seven-bit encodings, such as ISO-2022-JP, are valid UTF-8 too.
     encodings = declared if declared and data.isascii() else ["utf-8", *declared, "windows-1252"]
+    from bs4.dammit import UnicodeDammit  # Slow to import, and a server needs it only in its readers.
+
     read = UnicodeDammit(data, user_encodings=encodings)
     text = _PADDING.sub("", read.unicode_markup or "")
     is_known = read.original_encoding in (*encodings, read.detector.sniffed_encoding)

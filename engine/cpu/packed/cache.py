@@ -20,8 +20,8 @@ import numpy as np
 import transformers
 import xxhash
 
+from formwork.caching import cache_folder
 from formwork.engine.cpu.arena import ALIGNMENT, prefer_huge_pages
-from formwork.engine.folders import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 from torch import Tensor
-from transformers import AutoImageProcessor, BatchFeature, PreTrainedTokenizerBase
+from transformers import BatchFeature, PreTrainedTokenizerBase
 
 
 class ImageLayout(ABC):
@@ -26,6 +26,8 @@ class ImageLayout(ABC):
     @staticmethod
     def load_processor(name: str, revision: str | None) -> Any:
         """The image processor of a checkpoint in transformers' layout."""
+        from transformers import AutoImageProcessor
+
         return AutoImageProcessor.from_pretrained(
             name, backend="pil", revision=revision, trust_remote_code=False
         )

@@ -6,16 +6,19 @@ from functools import lru_cache
 import numpy as np
 import regex
 
+from formwork.caching import CacheEntry
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
-from formwork.grammar.vocabulary.tokens import mask_of
+from formwork.grammar.vocabulary.tokens import TokenIndex, mask_of
 
 _PLAIN = r'[^"\\\x00-\x1f]'
 
 
 class FreeTokens:
     """One vocabulary's masks of the tokens with which a model may leave the required form."""
+
+    index: TokenIndex
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         def matching(pattern: str, among: list[tuple[int, str]]) -> Bitmask:
@@ -25,7 +28,6 @@ class FreeTokens:
         special, pieces = vocabulary.special_tokens, enumerate(vocabulary.pieces)
         ordinary = [(t, piece.decode(errors="replace")) for t, piece in pieces if piece and t not in special]
         quotes, backslashes = ([pair for pair in ordinary if mark in pair[1]] for mark in '"\\')
-        self.index = retokenizer_for(vocabulary).index
         self.any = mask_of(
             [*(token for token, _ in ordinary), *vocabulary.stop_tokens], vocabulary.mask_words
         )
@@ -54,4 +56,8 @@ class FreeTokens:
 
 @lru_cache(maxsize=4)
 def free_tokens(vocabulary: Vocabulary) -> FreeTokens:
-    return FreeTokens(vocabulary)
+    sources = "engine/values/rewriting/tokens.py", "grammar/vocabulary/tokens.py"
+    entry = CacheEntry[FreeTokens]("masks", vocabulary.digest, sources, ["numpy", "regex"])
+    tokens = entry.get(lambda: FreeTokens(vocabulary))
+    tokens.index = retokenizer_for(vocabulary).index
+    return tokens

@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig
 
 from formwork.engine.families import PROJECTOR_FORMATS
 from formwork.engine.families.spec.projector import LanguageModel
@@ -19,6 +20,9 @@ from formwork.engine.weights.locating import locate_projectors
 from formwork.engine.weights.quantized import dense
 from formwork.engine.weights.repository import Repository
 from formwork.engine.weights.skeleton import build_skeleton, decoder_prefix
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 SPARE_KEYS = (
     *("has_", "audio.", "use_gelu", "vision.attention.", "vision.block_count", "vision.feed_forward_length"),
@@ -43,7 +47,7 @@ class ProjectorCheckpoint(LazyCheckpoint):
         self._find_weights()  # A file that lacks a tensor is refused now, and not at the first image.
 
     @cached_property
-    def _skeleton(self) -> PreTrainedModel:
+    def _skeleton(self) -> "PreTrainedModel":
         return build_skeleton(self.config, multimodal=True)
 
     @cached_property

@@ -1,12 +1,11 @@
 """The start-up check: it passes healthy experts under any rounding, and catches planted faults."""
 
-import shutil
 from contextlib import contextmanager
 
 import pytest
 import torch
 
-from formwork.engine.cpu import build, receipt
+from formwork.engine.cpu import lower
 from formwork.engine.errors import NotFusable
 from formwork.engine.families import describe
 from formwork.engine.families.spec.parts import Activation, Moe
@@ -14,10 +13,8 @@ from formwork.engine.models.decoder import PagedDecoder
 from formwork.engine.models.parity import Reference
 from formwork.engine.models.runner import GenericRunner
 from formwork.engine.options import EngineOptions
-from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.skeleton import holds_experts
 from tests.engine.cpu.runners import fused_runner
-from tests.engine.models.saved import save_tiny_model
 from tests.engine.models.tiny import reference_logits, run_alone, tiny_model
 
 OPTIONS = EngineOptions(device="cpu", kv_cache_tokens=64, max_running=2)
@@ -86,7 +83,7 @@ def test_a_fault_in_one_layer_of_experts_is_caught(monkeypatch, name, plant):
         last[-1] = last[-1]._replace(part=plant(last[-1].part))
         return decoder._replace(layers=layers)
 
-    monkeypatch.setattr(build, "describe", faulty)
+    monkeypatch.setattr(lower, "describe", faulty)
     with pytest.raises(NotFusable, match=r"off transformers' forward pass|another number of experts"):
         fused_runner(tiny_model(name, **MANY_EXPERTS[name]))
 
@@ -112,35 +109,3 @@ def test_nan_from_an_expert_is_caught():
     reference = Reference(model)
     next(filter(holds_experts, model.modules())).down_proj.fill_(torch.nan)
     assert not reference.error(GenericRunner(PagedDecoder(model), OPTIONS)) <= reference.tolerance
-
-
-def test_the_check_is_skipped_only_for_the_code_and_the_weights_that_passed_it(monkeypatch, tmp_path):
-    checks = []
-    monkeypatch.setattr(build, "Reference", lambda model: checks.append(1) or Reference(model))
-    monkeypatch.setattr(receipt, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr("formwork.engine.cpu.packed.cache.cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(receipt, "ENGINE", shutil.copytree(receipt.ENGINE, tmp_path / "engine"))
-    model, _ = save_tiny_model("llama", tmp_path / "model")
-
-    def is_checked(context=256, **settings):
-        options = OPTIONS.model_copy(update={"model": str(tmp_path / "model"), **settings})
-        checkpoint = open_checkpoint(options)
-        checkpoint.config.max_position_embeddings = context
-        checks.clear()
-        build.build_fused_runner(checkpoint, options)
-        return bool(checks)
-
-    assert is_checked() and not is_checked()
-    assert is_checked(context=128) and is_checked(quantize="int8") and is_checked(weight_cache_gb=0)
-    for source in ("families/llama.py", "cpu/lower.py", "cpu/kernels/attention.h"):
-        with (receipt.ENGINE / source).open("a") as file:
-            file.write("\n")
-        assert is_checked()
-    model.model.norm.weight[0] += 1
-    model.save_pretrained(tmp_path / "model")
-    assert is_checked() and not is_checked()
-    monkeypatch.setattr(receipt, "version", lambda _: "0")
-    monkeypatch.setattr(Reference, "error", lambda *_: 1.0)
-    for _ in range(2):
-        with pytest.raises(NotFusable, match="off transformers' forward pass"):
-            is_checked()

@@ -4,7 +4,7 @@ import gguf
 import pytest
 import torch
 
-from formwork.engine import loading
+from formwork.engine import module_runners
 from formwork.engine.errors import ModelRefused
 from formwork.engine.families import FAMILIES
 from formwork.engine.options import EngineOptions
@@ -41,7 +41,7 @@ MODELS = {
 
 def logits_of_ranks(model, count, adapters=(), **fields):
     def run(shard, group):
-        runner = loading.build_shard_runner(shard, list(adapters), OPTIONS, group)
+        runner = module_runners.build_shard_runner(shard, list(adapters), OPTIONS, group)
         sequence = Caches(runner).sequence(TOKENS, **fields)
         return torch.cat([tiny.run(runner, sequence.next(tokens)) for tokens in (11, None)])
 

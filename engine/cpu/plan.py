@@ -1,0 +1,61 @@
+"""A model for the fused kernels as plain data: `lower.py` writes it, and `builder.py` makes C structs of it.
+
+A plan names the checkpoint's matrices, and holds all smaller weights. So a start that has one needs no
+model from transformers, whose code takes longer to import than all else takes to load.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from formwork.engine.cpu.packed.readers import Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A struct of `model.h`. A field is a number, an array of floats, a part of the plan or a list of parts.
+
+    A part that stands in several places is one struct. Fields that are left out are zero.
+    """
+
+    struct: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Some outputs of one of the checkpoint's matrices."""
+
+    weight: str
+    expert: int | None
+    outputs: slice
+    bias: np.ndarray | None
+    least: Precision
+    """The fewest bits that it may be rounded to."""
+
+
+@dataclass(frozen=True, eq=False)
+class PagedCache:
+    """One layer's share of the window's pool of blocks, or of the main one."""
+
+    window: int | None
+    token_bytes: int
+
+
+class Table(NamedTuple):
+    """Embeddings that no product reads."""
+
+    weight: str
+    scale: float
+    image_token: int = 0
+    """The row that an image's tokens get."""
+
+
+class Plan(NamedTuple):
+    model: Node
+    row_floats: int
+    """The most that one row needs in any buffer of the workspace."""
+    embeddings: Table | None
+    """None where the kernels read them from the head."""
+    layer_inputs: Table | None

@@ -1,8 +1,0 @@
-"""The cache folder, where Formwork keeps files that it can make again."""
-
-import os
-from pathlib import Path
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "formwork"
