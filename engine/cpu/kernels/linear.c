@@ -60,9 +60,10 @@ void encode_row(const Matrix *matrix, const float *source, Input input, int row)
 }
 
 // Level number `index` of one output's word.
-INLINE float level_of(FormatInfo format, ints words, int lane, int index) {
+INLINE float level_of(FormatInfo format, ints words, int half, int lane, int index) {
     if (operand_bytes(format) == 4) return ((floats)words)[lane];
     if (operand_bytes(format) == 2) return ((shorts)words)[2 * lane + index];
+    if (has_raised_levels(format)) return ((bytes)words)[4 * lane + index] * level_unit(format, half);
     return (int8_t)(((bytes)words)[4 * lane + index] - level_bias(format));
 }
 
@@ -81,7 +82,8 @@ void decode_row(const Matrix *matrix, int output, float *target) {
             ints words = unpack(format, codes, word, half, table);
             for (int index = 0; index < word_inputs; index++, column++)
                 target[matrix->order ? matrix->order[column] : column] =
-                    scales[0][half][lane] * level_of(format, words, lane, index) - minimums[0][half][lane];
+                    scales[0][half][lane] * level_of(format, words, half, lane, index) -
+                    minimums[0][half][lane];
         }
     }
 }

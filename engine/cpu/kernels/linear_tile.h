@@ -2,16 +2,12 @@
 // integers where the format allows, and only then scaled. Every tile does the same arithmetic for a row.
 #pragma once
 
+#include "prefetch.h"
 #include "quant_inputs.h"
 
-// The first tile unpacks the chunk for the later ones, and so has fewer registers to spare.
-#define FIRST_TILE 4
-#define PREFETCH_BYTES 768
-#define FETCHING_TILES 4
+#define PREFETCH_BYTES 4096
+#define FETCHING_TILES 8
 #define MAX_CHUNK_GROUPS (CHUNK_BYTES / 16)
-
-// Hides a variable's value from the compiler, which would otherwise give each address its own counter.
-#define OPAQUE(variable) __asm__("" : "+r"(variable))
 
 typedef struct {
     _Alignas(CACHE_LINE) ints levels[CHUNK_BYTES / 4][2];
@@ -22,17 +18,23 @@ typedef struct {
     int groups;
 } Chunk;
 
-// With each run, a tile prefetches from STREAMS addresses that are `spacing` apart, then moves on.
-typedef struct {
-    const char *address;
-    size_t spacing, step;
-} Prefetch;
+// Where a tile gets its levels: it unpacks them, and may keep them in the chunk, where others reuse them.
+typedef enum { UNPACKS, KEEPS, REUSES } Role;
+
+// AVX-512 runs short of loads and stores before it runs short of arithmetic. Its spare registers hold the
+// rows' scaled sums, or more rows if there are no such sums.
+INLINE int holds_sums(FormatInfo format) { return LANES == 16 && !is_scaled_by_chunk(format); }
+INLINE int tile_rows(FormatInfo format) { return is_scaled_by_chunk(format) ? WIDE_TILE : TILE; }
 
 // A group is multiplied in runs of up to 8 words. Longer runs would only take longer to compile.
 INLINE int group_runs(FormatInfo format) { return operand_bytes(format); }
 
-// A run's stored bytes, shared out among the streams.
-INLINE size_t run_share(FormatInfo format) { return group_bytes(format) / group_runs(format) / STREAMS; }
+INLINE size_t run_bytes(FormatInfo format) { return group_bytes(format) / group_runs(format); }
+
+// How often a run prefetches. A small tile may be the only one, and must then keep up with its own reads.
+INLINE int run_turns(FormatInfo format, Role role) {
+    return role == REUSES ? 1 : (run_bytes(format) + TURN_BYTES - 1) / TURN_BYTES;
+}
 
 INLINE void add_word_products(FormatInfo format, ints sums[2], const ints levels[2], const void *word) {
     if (operand_bytes(format) == 1)
@@ -60,40 +62,37 @@ INLINE void add_group(FormatInfo format, const ints products[2], const Trailer *
     BOTH sums[half] = total[half];
 }
 
-INLINE void multiply_tile(const int count, const FormatInfo format, const int is_first, Chunk *chunk,
+INLINE void multiply_tile(const int count, const FormatInfo format, const Role role, Chunk *chunk,
                           const int32_t *rows, floats sums[][2], Prefetch ahead) {
     const int words = format.group * operand_bytes(format) / 4;
-    const int run = words / group_runs(format);
-    const size_t prefetched = is_first ? run_share(format) : 1;
-    const int unpacks = is_first || is_stored_unpacked(format);
-    // A first tile of one or two rows is the only one.
-    const int keeps_levels = is_first && count > 2 && !is_stored_unpacked(format);
-    const char *records[TILE], *const matrix_codes = chunk->codes;
+    const int run = words / group_runs(format), turns = run_turns(format, role);
+    const int unpacks = role != REUSES || is_stored_unpacked(format);
+    const char *records[WIDE_TILE], *const matrix_codes = chunk->codes;
     const size_t row_bytes = chunk->groups * record_bytes(format), stream_size = chunk->stream_size;
     const size_t end = chunk->first_group + chunk->groups;
     const bytes table = chunk->table;
     ints(*levels)[2] = chunk->levels;
-    floats(*scales)[2] = chunk->factors;
-    ints products[TILE][2] = {0};
+    floats(*factors)[2] = chunk->factors;
+    ints products[WIDE_TILE][2] = {0};
+    floats held[WIDE_TILE][2];
+    const char *last_turn = ahead.address + (STREAMS - TURN_LINES) * ahead.spacing;
+    ahead.pace = (ahead.pace + turns - 1) / turns;
     UNROLLED for (int r = 0; r < count; r++) records[r] = chunk->records + rows[r] * row_bytes;
-    for (size_t group = chunk->first_group; group < end; group++, scales++) {
+    if (holds_sums(format))
+        UNROLLED for (int r = 0; r < count; r++) BOTH held[r][half] = sums[r][half];
+    for (size_t group = chunk->first_group; group < end; group++, factors++) {
         OPAQUE(sums);
         const char *codes = matrix_codes + group_offset(format, stream_size, group);
         if (!is_scaled_by_chunk(format))
             UNROLLED for (int r = 0; r < count; r++)
                 BOTH products[r][half] =
                     (ints){0} + (level_bias(format) ? trailer_of(format, records[r])->start : 0);
-        ROLLED for (int done = 0; done < words;
-                    done += run, codes += group_bytes(format) / group_runs(format)) {
-            UNROLLED for (size_t line = 0; line < prefetched; line += CACHE_LINE)
-                UNROLLED for (int stream = 0; stream < STREAMS; stream++)
-                    __builtin_prefetch(ahead.address + stream * ahead.spacing + line);
-            ahead.address += ahead.step;
-            OPAQUE(ahead.address);
+        ROLLED for (int done = 0; done < words; done += run, codes += run_bytes(format)) {
             UNROLLED for (int word = 0; word < run; word++, levels++) {
+                if (word * turns % run < turns) prefetch_turn(&ahead, last_turn);
                 ints pair[2];
                 BOTH pair[half] = unpacks ? unpack(format, codes, word, half, table) : (*levels)[half];
-                if (keeps_levels) BOTH(*levels)[half] = pair[half];
+                if (role == KEEPS && !is_stored_unpacked(format)) BOTH(*levels)[half] = pair[half];
                 UNROLLED for (int r = 0; r < count; r++)
                     if (word == 0 && operand_bytes(format) == 1 && !level_bias(format))
                         set_byte_products(products[r], pair, word_at(records[r]));
@@ -103,49 +102,79 @@ INLINE void multiply_tile(const int count, const FormatInfo format, const int is
             if (run < words)
                 UNROLLED for (int r = 0; r < count; r++) records[r] += 4 * run;
         }
+        floats scales[2];
+        if (!is_scaled_by_chunk(format)) BOTH scales[half] = (*factors)[half] * level_unit(format, half);
         UNROLLED for (int r = 0; r < count; r++) {
             if (run < words) records[r] -= 4 * words;
             if (!is_scaled_by_chunk(format))
-                add_group(format, products[r], trailer_of(format, records[r]), *scales,
-                          scales[MAX_CHUNK_GROUPS], sums[r]);
+                add_group(format, products[r], trailer_of(format, records[r]), scales,
+                          factors[MAX_CHUNK_GROUPS], holds_sums(format) ? held[r] : sums[r]);
             records[r] += record_bytes(format);
             OPAQUE(records[r]);
         }
     }
+    if (holds_sums(format))
+        UNROLLED for (int r = 0; r < count; r++) BOTH sums[r][half] = held[r][half];
     if (is_scaled_by_chunk(format))
         UNROLLED for (int r = 0; r < count; r++)
             add_group(format, products[r], trailer_of(format, records[r] - row_bytes), chunk->factors[0],
                       NULL, sums[r]);
 }
 
-#define TILE_OF(size, ...) \
-    if (count == size) multiply_tile(size, __VA_ARGS__)
+typedef struct {
+    Role role;
+    int count;
+} Tile;
+
+// `next_tile` chooses among few kinds of tile, since each takes time to compile for each format.
+#if LANES == 16
+#define TILES(X) X(UNPACKS, 1) X(UNPACKS, 2) X(UNPACKS, 3) X(UNPACKS, 4) X(UNPACKS, 5) X(UNPACKS, 6) \
+    X(UNPACKS, 7) X(UNPACKS, 8) X(KEEPS, 4) X(REUSES, tile_rows(format))
+
+INLINE Tile next_tile(FormatInfo format, int done, int total) {
+    const int most = tile_rows(format), left = total - done;
+    // Keeping the levels takes stores, which only several tiles repay.
+    const int is_cheap = has_raised_levels(format) || is_stored_unpacked(format);
+    if (total > (is_cheap ? 4 : 2) * most) {
+        if (!done) return is_stored_unpacked(format) ? (Tile){UNPACKS, most} : (Tile){KEEPS, 4};
+        if (left >= most) return (Tile){REUSES, most};
+    }
+    return (Tile){UNPACKS, left <= most ? left : MIN(left / 2, most)};
+}
+#else
+#define TILES(X) X(UNPACKS, 1) X(UNPACKS, 2) X(KEEPS, 3) X(KEEPS, 4) X(REUSES, 2) X(REUSES, 4) X(REUSES, 6)
+
+// Unpacking takes registers, so the first tile is the smaller.
+INLINE Tile next_tile(FormatInfo format, int done, int total) {
+    if (done) return (Tile){REUSES, total - done == 8 ? 4 : MIN(total - done, TILE)};
+    return total <= 2 ? (Tile){UNPACKS, total} : (Tile){KEEPS, 4 - total % 2};
+}
+#endif
 
 INLINE void multiply_chunk(const FormatInfo format, Chunk *chunk, const int32_t *rows, int total,
                            floats sums[][2]) {
-    // Later tiles have an even size, so that there are fewer to compile.
-    int count = total <= FIRST_TILE ? total : FIRST_TILE - total % 2;
+    const size_t row_bytes = chunk->groups * record_bytes(format);
     // The first few tiles each fetch their share of the next chunk, so that memory is busy all the while.
     // The rest fetch the next tile's inputs.
-    int fetching = MIN(1 + (total - count + TILE - 1) / TILE, FETCHING_TILES);
-    size_t runs = chunk->groups * group_runs(format);
-    Prefetch ahead = {chunk->codes + chunk->first_group * group_bytes(format) / STREAMS, chunk->stream_size,
-                      (run_share(format) + fetching - 1) / fetching};
-    ahead.address += fetching == 1 ? PREFETCH_BYTES : runs * run_share(format);
-    TILE_OF(1, format, 1, chunk, rows, sums, ahead);
-    TILE_OF(2, format, 1, chunk, rows, sums, ahead);
-    TILE_OF(3, format, 1, chunk, rows, sums, ahead);
-    TILE_OF(4, format, 1, chunk, rows, sums, ahead);
-    for (int done = count, tile = 1; done < total; done += count, tile++) {
-        count = total - done == 8 ? 4 : MIN(total - done, TILE);
-        ahead.address += runs * ahead.step;
-        if (tile >= fetching) {
-            ahead.address = chunk->records + (rows[done] + count) * chunk->groups * record_bytes(format);
-            ahead.step = count * record_bytes(format) / group_runs(format),
-            ahead.spacing = ahead.step / STREAMS;
-        }
-        TILE_OF(2, format, 0, chunk, rows + done, sums + done, ahead);
-        TILE_OF(4, format, 0, chunk, rows + done, sums + done, ahead);
-        TILE_OF(6, format, 0, chunk, rows + done, sums + done, ahead);
+    const uint32_t first = next_tile(format, 0, total).count, most = tile_rows(format);
+    const uint32_t fetching = MIN(1 + (total - first + most - 1) / most, FETCHING_TILES);
+    const uint32_t whole = run_bytes(format) / TURN_LINES;
+    uint32_t share = whole / fetching;
+    if (fetching > 1 && next_tile(format, first, total).role == REUSES) share = MIN(share, CACHE_LINE);
+    size_t lead = MAX(group_bytes(format), fetching > 1 ? chunk->groups * group_bytes(format) / STREAMS : 0);
+    lead += (chunk->first_group * group_bytes(format) + PREFETCH_BYTES) / STREAMS;
+    Prefetch ahead = {chunk->codes + lead, chunk->stream_size, whole - share * (fetching - 1)};
+    for (int done = 0, index = 0; done < total; index++) {
+        Tile tile = next_tile(format, done, total);
+        if (index >= fetching)
+            ahead = (Prefetch){chunk->records + (rows[done] + most) * row_bytes, most * row_bytes / STREAMS,
+                               most * record_bytes(format) / group_runs(format) / TURN_LINES};
+#define TRY(its_role, size)                                             \
+    if (size <= tile_rows(format) && tile.role == its_role && tile.count == size) \
+        multiply_tile(size, format, its_role, chunk, rows + done, sums + done, ahead);
+        TILES(TRY)
+        ahead.address += chunk->groups * group_runs(format) * ahead.pace * TURN_LINES / STREAMS;
+        ahead.pace = share;
+        done += tile.count;
     }
 }

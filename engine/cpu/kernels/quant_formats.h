@@ -54,6 +54,14 @@ INLINE int is_widened(FormatInfo format) { return format.level_bits == 8 && oper
 
 INLINE int is_stored_unpacked(FormatInfo format) { return format.bits == 8 * operand_bytes(format); }
 
+// Whether the right half's levels stay in the high bits of their bytes, which saves a shift.
+INLINE int has_raised_levels(FormatInfo format) {
+    return BYTE_DOT && UNSIGNED_WEIGHTS && format.bits == 4 && format.level_bits == 4;
+}
+
+// What 1 is worth in a half's unpacked levels.
+INLINE float level_unit(FormatInfo format, int half) { return half && has_raised_levels(format) ? 0x1p-4f : 1; }
+
 // Whether weights and inputs have one scale for a whole chunk. 16 bits are precise enough for that, and
 // scaling each group would take an eighth of the time.
 INLINE int is_scaled_by_chunk(FormatInfo format) { return format.level_bits == 16; }
@@ -61,8 +69,9 @@ INLINE int is_scaled_by_chunk(FormatInfo format) { return format.level_bits == 1
 INLINE size_t group_bytes(FormatInfo format) { return format.group * PANEL * format.bits / 8; }
 
 // A matrix's groups, counted through all its panels, are dealt in turn to several streams, because a
-// core reads four distant ranges of memory almost half again as fast as one.
-#define STREAMS 4
+// core reads four distant ranges of memory almost half again as fast as one, and sixteen a sixth faster again.
+// A machine with narrower vectors has fewer, as it has less time to spare for prefetching them.
+#define STREAMS LANES
 
 INLINE size_t stream_bytes(FormatInfo format, const Matrix *matrix) {
     size_t groups = (size_t)matrix->panels * (matrix->inputs / format.group);
@@ -98,6 +107,8 @@ INLINE ints unpack(FormatInfo format, const char *group, int word, int half, byt
         ints codes = load_int8(group + (2 * word + half) * LANES) << 7 & ~0x4000;
         return (ints)(from_halves(__builtin_convertvector(codes, halves)) * 256.0f);
     }
+    if (has_raised_levels(format))
+        return (ints)(AT(bytes, group + word * VECTOR_BYTES) & (uint8_t)(0x0F << 4 * half));
     bytes levels = join_planes(format, group, 2 * (is_widened(format) ? word / 2 : word) + half);
     if (format.is_table) levels = look_up(table, levels);
     if (!is_widened(format)) return (ints)levels;

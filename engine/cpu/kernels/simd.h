@@ -10,6 +10,8 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CACHE_LINE 64
+// Hides a variable's value from the compiler, which would otherwise give each address its own counter.
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
 
 #if defined(__AVX512BW__)
 #include <immintrin.h>
@@ -56,8 +58,10 @@ INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 // Reads `pair`, and each lane of `left` and `right`, as two int16, and adds their dot products to the sums.
 INLINE void add_pair_products(ints sums[2], ints left, ints right, int32_t pair) {
 #if LANES == 16 && defined(__AVX512VNNI__)
-    sums[0] = (ints)_mm512_dpwssd_epi32((__m512i)sums[0], (__m512i)left, _mm512_set1_epi32(pair));
-    sums[1] = (ints)_mm512_dpwssd_epi32((__m512i)sums[1], (__m512i)right, _mm512_set1_epi32(pair));
+    // Given intrinsics, GCC copies the sums from register to register.
+    __asm__("vpdpwssd %4, %2, %0; vpdpwssd %4, %3, %1"
+            : "+&v"(sums[0]), "+&v"(sums[1])
+            : "v"(left), "v"(right), "v"((ints){0} + pair));
 #elif LANES == 8 && defined(__AVXVNNI__)
     sums[0] = (ints)_mm256_dpwssd_avx_epi32((__m256i)sums[0], (__m256i)left, _mm256_set1_epi32(pair));
     sums[1] = (ints)_mm256_dpwssd_avx_epi32((__m256i)sums[1], (__m256i)right, _mm256_set1_epi32(pair));
@@ -111,6 +115,7 @@ INLINE floats exp_nonpositive(floats x) {
 
 // A tile is up to TILE rows by two vectors of sums, all of them in registers.
 #define TILE 6
+#define WIDE_TILE (LANES == 16 ? 8 : TILE)  // Where registers hold nothing else.
 #define PANEL (2 * LANES)
 
 // Calls an inlined `function` with its row count as a constant, so that its loops over rows unroll.

@@ -41,7 +41,9 @@ INLINE int32_t word_at(const void *address) {
 // Adds to `sums[half]` the dot product of each word of `weights[half]` with `word`, all read as bytes.
 INLINE void add_byte_products(ints sums[2], const ints weights[2], int32_t word) {
     ints inputs = (ints){0} + word;
-#if defined(VNNI)
+#if defined(VNNI) && LANES == 16
+    BOTH __asm__("vpdpbusd %2, %1, %0" : "+v"(sums[half]) : "v"(weights[half]), "v"(inputs));
+#elif defined(VNNI)
     BOTH sums[half] = VNNI(dpbusd, NATIVE(sums[half]), NATIVE(weights[half]), NATIVE(inputs));
 #elif LANES >= 8
     ints products;
@@ -61,7 +63,12 @@ INLINE void add_byte_products(ints sums[2], const ints weights[2], int32_t word)
 
 // The same, for sums that start at zero.
 INLINE void set_byte_products(ints sums[2], const ints weights[2], int32_t word) {
-#if BYTE_DOT
+#if defined(VNNI) && LANES == 16
+    // Clearing a register is free, and copying a clear one is not.
+    BOTH __asm__("vpxord %x0, %x0, %x0; vpdpbusd %2, %1, %0"
+                 : "=&v"(sums[half])
+                 : "v"(weights[half]), "v"((ints){0} + word));
+#elif BYTE_DOT
     BOTH sums[half] = (ints){0};
     add_byte_products(sums, weights, word);
 #else

@@ -106,12 +106,12 @@ def error(found, expected):
 
 
 def check_products(kernels, matrix, weights, tolerance):
-    inputs = dense(29, matrix.inputs) * torch.logspace(-6, 6, 29)[:, None]
+    inputs = dense(43, matrix.inputs) * torch.logspace(-6, 6, 43)[:, None]
     together = product(kernels, matrix, inputs)
     typical = inputs.std(1, keepdim=True) * weights.norm(dim=1)
     assert ((together - inputs @ weights.T) / typical).square().mean().sqrt() < tolerance
-    for count in range(1, 14):
-        rows = [(5 * index + count) % 29 for index in range(count)]
+    for count in [*range(1, 15), 26, 35]:
+        rows = [(5 * index + count) % 43 for index in range(count)]
         assert torch.equal(product(kernels, matrix, inputs, rows), together[rows])
         assert torch.equal(product(kernels, matrix, inputs[rows]), together[rows])
 
