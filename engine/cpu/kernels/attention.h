@@ -40,7 +40,12 @@ static void store_rows(Pass *pass, const Attention *attention) {
     int runs = (rows + BLOCK - 1) / BLOCK;
     EACH_TASK(pass, task, kv_heads * runs) {
         int kv_head = task / runs, first = task % runs * BLOCK;
-        for (int place = first; place < MIN(first + BLOCK, rows); place++) {
+        int end = MIN(first + BLOCK, rows);
+        for (int place = first; place < end; place++) {
+            prefetch_bytes(line(pass->work->key, place * kv_heads + kv_head, dim), dim * sizeof(float), 1);
+            prefetch_bytes(line(pass->work->value, place * kv_heads + kv_head, dim), dim * sizeof(float), 0);
+        }
+        for (int place = first; place < end; place++) {
             const Row *row = row_at(pass, place);
             float *key = line(pass->work->key, place * kv_heads + kv_head, dim);
             float *value = line(pass->work->value, place * kv_heads + kv_head, dim);
@@ -58,25 +63,30 @@ static void attend_queries(const Pass *pass, const Attention *attention, int kv_
     int dim = attention->head_dim, sharing = attention->heads / attention->kv_heads;
     const Segment *segment = segment_of(pass, row_at(pass, first / sharing));
     Query queries[GROUP];
-    const float *gates[GROUP];
+    float *vectors[GROUP];
+    for (int q = 0; q < count; q++) {
+        int index = (first + q) / sharing * attention->heads + kv_head * sharing + (first + q) % sharing;
+        vectors[q] = line(pass->work->query, index, dim << attention->gated);
+        queries[q].output = line(pass->work->mixed, index, dim);
+        prefetch_bytes(vectors[q], dim * sizeof(float), 1);
+        prefetch_bytes(queries[q].output, dim * sizeof(float), 1);
+    }
     for (int q = 0; q < count; q++) {
         int place = (first + q) / sharing, head = kv_head * sharing + (first + q) % sharing;
         const Row *row = row_at(pass, place);
-        float *vector = line(pass->work->query, place * attention->heads + head, dim << attention->gated);
+        float *vector = vectors[q];
         normalize_and_rotate(pass, attention, place, vector, attention->query_norm);
         float scale = attention->scale;
         if (attention->scale_growth)
             scale *= 1 + attention->scale_growth * log1pf(floorf(row->position / attention->scale_period));
         queries[q].first = MAX(0, row->position + 1 - attention->window);
         queries[q].last = attention->sliding || segment->all_bidirectional ? row->last_seen : row->position;
-        queries[q].output = line(pass->work->mixed, place * attention->heads + head, dim);
         start_query(queries + q, vector, dim, scale, attention->sinks ? attention->sinks + head : NULL);
-        gates[q] = vector + dim;
     }
     History history = history_of(attention, segment, kv_head);
     attend_group(queries, count, &history);
     for (int q = 0; attention->gated && q < count; q++)
-        EACH_VECTOR(d, dim) AT(floats, queries[q].output + d) *= sigmoid(AT(floats, gates[q] + d));
+        EACH_VECTOR(d, dim) AT(floats, queries[q].output + d) *= sigmoid(AT(floats, vectors[q] + dim + d));
 }
 
 // Splits each segment's queries evenly into groups: large ones, as long as all threads have work.

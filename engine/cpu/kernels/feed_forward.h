@@ -28,34 +28,41 @@ static int count_runs(const Pass *pass, const Mlp *mlp) {
     return MIN(panels, threads * MAX(each, TASKS_A_THREAD));
 }
 
-// Turns one panel of the gate's output into the hidden layer. `products` are the gate and up.
-static void activate_panel(const Pass *pass, const Mlp *mlp, const Product *products, int panel,
-                           const int32_t *rows, int count) {
+// Turns one panel of the gate's sums into the hidden layer. `up` is the MLP's up product.
+static void activate_panel(const Pass *pass, const Mlp *mlp, const Product *up, int panel,
+                           const int32_t *rows, int count, Sums *gates) {
     _Alignas(CACHE_LINE) Sums ups[ROW_BLOCK];
     const Sums ones = {splat(1.0f), splat(1.0f)};
-    for (int first = 0; first < count; first += ROW_BLOCK) {
-        int size = MIN(ROW_BLOCK, count - first);
-        if (mlp->up) compute_panel(pass, products + 1, panel, rows + first, size, ups);
-        for (int r = 0; r < size; r++) {
-            const floats *up = mlp->up ? ups[r] : ones;
-            if (mlp->reads_layer_input) {
-                int stride = stride_of(pass->model->layer_inputs->projection);
-                float *inputs = line(pass->work->layer_inputs, pass->live.rows[first + r], stride);
-                up = (const floats *)(inputs + mlp->layer_input_at + panel * PANEL);
-            }
-            floats *gate = (floats *)line(products->output, first + r, stride_of(mlp->gate)) + 2 * panel;
-            for (int half = 0; half < 2; half++) gate[half] = activate(mlp, gate[half], up[half]);
+    if (mlp->up) compute_panel(pass, up, panel, rows, count, ups);
+    for (int r = 0; r < count; r++) {
+        const floats *factors = mlp->up ? ups[r] : ones;
+        if (mlp->reads_layer_input) {
+            int stride = stride_of(pass->model->layer_inputs->projection);
+            float *inputs = line(pass->work->layer_inputs, pass->live.rows[rows[r]], stride);
+            factors = (const floats *)(inputs + mlp->layer_input_at + panel * PANEL);
         }
+        for (int half = 0; half < 2; half++) gates[r][half] = activate(mlp, gates[r][half], factors[half]);
     }
 }
 
-// Line `r` of the gate's output gets one run of the hidden layer of `rows[r]`.
+// Line `r` of the gate's output gets one run of the hidden layer of `rows[r]`. `products` are the gate and up.
 static void write_hidden_run(const Pass *pass, const Mlp *mlp, const Product *products, int run,
                              const int32_t *rows, int count) {
-    int panels = mlp->gate->matrix.panels, runs = count_runs(pass, mlp);
-    int first = run * panels / runs, end = (run + 1) * panels / runs;
-    for (int panel = first; panel < end; panel++) write_panel(pass, products, panel, rows, count);
-    for (int panel = first; panel < end; panel++) activate_panel(pass, mlp, products, panel, rows, count);
+    _Alignas(CACHE_LINE) Sums gates[ROW_BLOCK];
+    int panels = mlp->gate->matrix.panels, runs = count_runs(pass, mlp), stride = stride_of(mlp->gate);
+    for (int row = 0; row < count; row += ROW_BLOCK) {
+        int size = MIN(ROW_BLOCK, count - row), end = (run + 1) * panels / runs;
+        for (int first = run * panels / runs, held; first < end; first += held) {
+            held = MIN(end - first, ROW_BLOCK / size);
+            for (int i = 0; i < held; i++)
+                compute_panel(pass, products, first + i, rows + row, size, gates + i * size);
+            for (int i = 0; i < held; i++) {
+                activate_panel(pass, mlp, products + 1, first + i, rows + row, size, gates + i * size);
+                store_panel(gates + i * size, size, line(products->output, row, stride) + (first + i) * PANEL,
+                            stride);
+            }
+        }
+    }
 }
 
 static void run_mlp(Pass *pass, const Mlp *mlp, const float *norm) {

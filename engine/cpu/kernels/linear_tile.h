@@ -56,9 +56,8 @@ INLINE void add_group(FormatInfo format, const ints products[2], const Trailer *
     else
         BOTH scaled[half] = (floats)products[half];
     BOTH total[half] = sums[half];
-    if (format.has_minimums)
-        BOTH total[half] = multiply_add(splat(trailer->negated_total), minimums[half], total[half]);
-    BOTH total[half] = multiply_add(scaled[half], scales[half], total[half]);
+    if (format.has_minimums) BOTH add_product(total + half, splat(trailer->negated_total), minimums[half]);
+    BOTH add_product(total + half, scaled[half], scales[half]);
     BOTH sums[half] = total[half];
 }
 
@@ -69,10 +68,9 @@ INLINE void multiply_tile(const int count, const FormatInfo format, const Role r
     const int unpacks = role != REUSES || is_stored_unpacked(format);
     const char *records[WIDE_TILE], *const matrix_codes = chunk->codes;
     const size_t row_bytes = chunk->groups * record_bytes(format), stream_size = chunk->stream_size;
-    const size_t end = chunk->first_group + chunk->groups;
     const bytes table = chunk->table;
     ints(*levels)[2] = chunk->levels;
-    floats(*factors)[2] = chunk->factors;
+    floats(*factors)[2] = chunk->factors, (*const end)[2] = factors + chunk->groups;
     ints products[WIDE_TILE][2] = {0};
     floats held[WIDE_TILE][2];
     const char *last_turn = ahead.address + (STREAMS - TURN_LINES) * ahead.spacing;
@@ -80,8 +78,8 @@ INLINE void multiply_tile(const int count, const FormatInfo format, const Role r
     UNROLLED for (int r = 0; r < count; r++) records[r] = chunk->records + rows[r] * row_bytes;
     if (holds_sums(format))
         UNROLLED for (int r = 0; r < count; r++) BOTH held[r][half] = sums[r][half];
-    for (size_t group = chunk->first_group; group < end; group++, factors++) {
-        OPAQUE(sums);
+    for (size_t group = chunk->first_group; factors < end; group++, factors++) {
+        if (!holds_sums(format)) OPAQUE(sums);
         const char *codes = matrix_codes + group_offset(format, stream_size, group);
         if (!is_scaled_by_chunk(format))
             UNROLLED for (int r = 0; r < count; r++)

@@ -35,6 +35,10 @@ INLINE const Segment *segment_of(const Pass *pass, const Row *row) {
 
 INLINE float *line(float *lines, int index, int size) { return lines + (size_t)index * size; }
 
+#define prefetch_bytes(address, size, to_write)                          \
+    for (size_t offset = 0; offset < (size); offset += CACHE_LINE) \
+    __builtin_prefetch((const char *)(address) + offset, to_write)
+
 INLINE float sum_of_squares(const float *values, int size) {
     floats squares = {0};
     EACH_VECTOR(i, size) squares = multiply_add(AT(floats, values + i), AT(floats, values + i), squares);

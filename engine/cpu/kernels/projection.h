@@ -4,6 +4,7 @@
 #include "pass.h"
 
 #define ROW_BLOCK 256  // The most rows that go through a panel at once.
+#define WRITE_AHEAD 8
 
 typedef floats Sums[2];
 
@@ -85,15 +86,22 @@ static void compute_panel(const Pass *pass, const Product *product, int panel, c
     }
 }
 
+// Copies one panel's sums to lines that are `stride` apart. The hardware would fetch those one at a time.
+static void store_panel(const Sums *sums, int count, float *lines, int stride) {
+    for (int r = -WRITE_AHEAD; r < count; r++) {
+        if (r + WRITE_AHEAD < count) prefetch_bytes(line(lines, r + WRITE_AHEAD, stride), sizeof(Sums), 1);
+        if (r >= 0) memcpy(line(lines, r, stride), sums[r], sizeof(Sums));
+    }
+}
+
 // Line `r` of the product's output gets one panel of the outputs of `rows[r]`.
 static void write_panel(const Pass *pass, const Product *product, int panel, const int32_t *rows, int count) {
     _Alignas(CACHE_LINE) Sums sums[ROW_BLOCK];
     for (int first = 0; first < count; first += ROW_BLOCK) {
         int size = MIN(ROW_BLOCK, count - first);
         compute_panel(pass, product, panel, rows + first, size, sums);
-        for (int r = 0; r < size; r++)
-            memcpy(line(product->output, first + r, stride_of(product->linear)) + panel * PANEL, sums[r],
-                   sizeof(Sums));
+        int stride = stride_of(product->linear);
+        store_panel(sums, size, line(product->output, first, stride) + panel * PANEL, stride);
     }
 }
 

@@ -50,6 +50,11 @@ INLINE char *chunk_records(FormatInfo format, Input input, int first) {
     return (char *)input.data + (size_t)first / format.group * input.rows * record_bytes(format);
 }
 
+INLINE char *row_records(FormatInfo format, Input input, int inputs, int first, int row) {
+    size_t groups = MIN(chunk_inputs(format), inputs - first) / format.group;
+    return chunk_records(format, input, first) + row * groups * record_bytes(format);
+}
+
 INLINE float *row_scales(FormatInfo format, Input input, int inputs) {
     return (float *)chunk_records(format, input, inputs);
 }
@@ -103,48 +108,67 @@ INLINE void encode_shorts(const int needs_total, const float *restrict source, f
     if (needs_total) trailer->negated_total = -total * scale;
 }
 
-// `unit` is the inverse of the row's scale.
-INLINE void encode_bytes(const int count, int bias, const float *restrict source, float unit,
-                         int8_t *restrict values, Trailer *restrict trailer) {
-    int multiplier = rounded(peak_of(source, count) * unit * (1.0f / INT8_MAX) + 0.5f);
-    multiplier = MAX(1, MIN(multiplier, MAX_MULTIPLIER));
-    float inverse = unit / multiplier;
-    int32_t wide[GRAIN];
-    ROLLED for (int i = 0; i < count; i++) values[i] = wide[i] = rounded(source[i] * inverse);
-    VECTOR(int32_t, 4) sums = {0};
-    for (int i = 0; i < count; i += 4) sums += AT(__typeof__(sums), wide + i);
-    int32_t front = sums[0] + sums[1], back = sums[2] + sums[3];
-    trailer->negated_total = -(front + back) * (float)multiplier;
+INLINE void encode_bytes(const int count, int bias, const float *restrict source, int multiplier,
+                         float inverse, int8_t *restrict values, Trailer *restrict trailer) {
+    int32_t front = 0, back = 0;
     if (BYTE_DOT) {
-        trailer->scale = multiplier, trailer->start = -bias * (front + back);
+        ROLLED for (int i = 0; i < count; i++) {
+            int32_t value = rounded(source[i] * inverse);
+            values[i] = value, front += value;
+        }
+        trailer->scale = multiplier, trailer->start = -bias * front;
     } else {
+        int32_t wide[GRAIN];
+        ROLLED for (int i = 0; i < count; i++) values[i] = wide[i] = rounded(source[i] * inverse);
+        VECTOR(int32_t, 4) sums = {0};
+        for (int i = 0; i < count; i += 4) sums += AT(__typeof__(sums), wide + i);
+        front = sums[0] + sums[1], back = sums[2] + sums[3];
         trailer->multipliers[0] = trailer->multipliers[1] = multiplier;
         trailer->starts[0] = -bias * front, trailer->starts[1] = -bias * back;
+    }
+    trailer->negated_total = -(front + back) * (float)multiplier;
+}
+
+// Each step has a loop of its own over the groups, so that no group waits for the one before.
+INLINE void encode_byte_row(const int group, FormatInfo format, const float *source, int inputs, Input input,
+                            int row) {
+    int groups = inputs / group, multipliers[groups];
+    float peaks[groups], inverses[groups];
+    for (int g = 0; g < groups; g++) peaks[g] = peak_of(source + g * group, group);
+    float scale = peak_of(peaks, groups) / (INT8_MAX * MAX_MULTIPLIER) + 1e-36f, unit = 1.0f / scale;
+    row_scales(format, input, inputs)[row] = scale;
+    for (int g = 0; g < groups; g++) {
+        int multiplier = rounded(peaks[g] * unit * (1.0f / INT8_MAX) + 0.5f);
+        multipliers[g] = MAX(1, MIN(multiplier, MAX_MULTIPLIER)), inverses[g] = unit / multipliers[g];
+    }
+    for (int first = 0, g = 0; first < inputs; first += CHUNK_BYTES) {
+        char *record = row_records(format, input, inputs, first, row);
+        for (; g < MIN(first + CHUNK_BYTES, inputs) / group; g++, record += group + sizeof(Trailer))
+            encode_bytes(group, level_bias(format), source + g * group, multipliers[g], inverses[g],
+                         (int8_t *)record, (Trailer *)(record + group));
     }
 }
 
 static void encode(FormatInfo format, const float *source, int inputs, Input input, int row) {
-    float unit = 1;
     if (operand_bytes(format) == 1) {
-        float scale = peak_of(source, inputs) / (INT8_MAX * MAX_MULTIPLIER) + 1e-36f;
-        row_scales(format, input, inputs)[row] = scale, unit = 1.0f / scale;
+        if (format.group == GRAIN)
+            encode_byte_row(GRAIN, format, source, inputs, input, row);
+        else
+            encode_byte_row(GRAIN / 2, format, source, inputs, input, row);
+        return;
     }
     for (int first = 0; first < inputs; first += chunk_inputs(format)) {
-        int groups = MIN(chunk_inputs(format), inputs - first) / format.group;
-        char *record = chunk_records(format, input, first) + (size_t)row * groups * record_bytes(format);
+        int groups = MIN(chunk_inputs(format), inputs - first) / GRAIN;
+        char *record = row_records(format, input, inputs, first, row);
         float chunk_scale = is_scaled_by_chunk(format) ? scale_of_shorts(source, groups * GRAIN) : 0;
-        for (int g = 0; g < groups; g++, source += format.group, record += record_bytes(format)) {
+        for (int g = 0; g < groups; g++, source += GRAIN, record += record_bytes(format)) {
             Trailer *trailer = trailer_of(format, record);
             if (operand_bytes(format) == 4)
                 memcpy(record, source, GRAIN * sizeof(float));
             else if (is_scaled_by_chunk(format))
                 encode_shorts(0, source, chunk_scale, (int16_t *)record, trailer);
-            else if (operand_bytes(format) == 2)
-                encode_shorts(1, source, scale_of_shorts(source, GRAIN), (int16_t *)record, trailer);
-            else if (format.group == GRAIN)
-                encode_bytes(GRAIN, level_bias(format), source, unit, (int8_t *)record, trailer);
             else
-                encode_bytes(GRAIN / 2, level_bias(format), source, unit, (int8_t *)record, trailer);
+                encode_shorts(1, source, scale_of_shorts(source, GRAIN), (int16_t *)record, trailer);
         }
     }
 }

@@ -52,6 +52,15 @@ INLINE floats from_halves(halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE halves to_halves(floats x) { return (halves)vcvt_f16_f32(x); }
 #endif
 
+// `multiply_add` for a sum that stays in its register, which GCC would otherwise copy to and fro.
+INLINE void add_product(floats *sum, floats a, floats b) {
+#if LANES == 16
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+#else
+    *sum = multiply_add(a, b, *sum);
+#endif
+}
+
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
