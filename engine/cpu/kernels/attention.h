@@ -58,9 +58,21 @@ static void store_rows(Pass *pass, const Attention *attention) {
     }
 }
 
-// Query `i` of a KV head is the head `i % sharing`, among those that share it, of the row at `i / sharing`.
-static void attend_queries(const Pass *pass, const Attention *attention, int kv_head, int first, int count) {
+// Some queries of one KV head and one segment. Query `i` of a KV head is the head `i % sharing`, among those
+// that share it, of the row at `i / sharing`.
+typedef struct {
+    int kv_head, first, count;
+    Reach reach;
+} QueryGroup;
+
+INLINE int first_seen(const Attention *attention, const Row *row) {
+    return MAX(0, row->position + 1 - attention->window);
+}
+
+static void attend_queries(const Pass *pass, const Attention *attention, const QueryGroup *group,
+                           const Reach *next, int is_fetched) {
     int dim = attention->head_dim, sharing = attention->heads / attention->kv_heads;
+    int kv_head = group->kv_head, first = group->first, count = group->count;
     const Segment *segment = segment_of(pass, row_at(pass, first / sharing));
     Query queries[GROUP];
     float *vectors[GROUP];
@@ -79,14 +91,27 @@ static void attend_queries(const Pass *pass, const Attention *attention, int kv_
         float scale = attention->scale;
         if (attention->scale_growth)
             scale *= 1 + attention->scale_growth * log1pf(floorf(row->position / attention->scale_period));
-        queries[q].first = MAX(0, row->position + 1 - attention->window);
+        queries[q].first = first_seen(attention, row);
         queries[q].last = attention->sliding || segment->all_bidirectional ? row->last_seen : row->position;
         start_query(queries + q, vector, dim, scale, attention->sinks ? attention->sinks + head : NULL);
     }
-    History history = history_of(attention, segment, kv_head);
-    attend_group(queries, count, &history);
+    attend_group(queries, count, &group->reach, next, is_fetched);
     for (int q = 0; attention->gated && q < count; q++)
         EACH_VECTOR(d, dim) AT(floats, queries[q].output + d) *= sigmoid(AT(floats, vectors[q] + dim + d));
+}
+
+// `groups_before[s]` counts a KV head's groups in the segments before number `s`.
+static QueryGroup group_of(const Pass *pass, const Attention *attention, const int *groups_before, int task) {
+    int sharing = attention->heads / attention->kv_heads, all = groups_before[pass->batch->segment_count];
+    int kv_head = task / all, s = 0;
+    while (groups_before[s + 1] <= task % all) s++;
+    int index = task % all - groups_before[s], groups = groups_before[s + 1] - groups_before[s];
+    int64_t start = pass->live.starts[s] * sharing, queries = pass->live.starts[s + 1] * sharing - start;
+    int first = start + index * queries / groups, end = start + (index + 1) * queries / groups;
+    Reach reach = {history_of(attention, pass->batch->segments + s, kv_head),
+                   first_seen(attention, row_at(pass, first / sharing)) / BLOCK,
+                   row_at(pass, (end - 1) / sharing)->position / BLOCK};
+    return (QueryGroup){kv_head, first, end - first, reach};
 }
 
 // Splits each segment's queries evenly into groups: large ones, as long as all threads have work.
@@ -98,13 +123,12 @@ static void attend(Pass *pass, const Attention *attention) {
     groups_before[0] = 0;
     for (int s = 0; s < segments; s++)
         groups_before[s + 1] = groups_before[s] + ((starts[s + 1] - starts[s]) * sharing + size - 1) / size;
-    EACH_TASK(pass, task, attention->kv_heads * groups_before[segments]) {
-        int kv_head = task / groups_before[segments], group = task % groups_before[segments], s = 0;
-        while (groups_before[s + 1] <= group) s++;
-        int64_t queries = (starts[s + 1] - starts[s]) * sharing;
-        int index = group - groups_before[s], groups = groups_before[s + 1] - groups_before[s];
-        int first = index * queries / groups, end = (index + 1) * queries / groups;
-        attend_queries(pass, attention, kv_head, starts[s] * sharing + first, end - first);
+    int tasks = attention->kv_heads * groups_before[segments], expected = -1;
+    EACH_TASK(pass, task, tasks) {
+        QueryGroup group = group_of(pass, attention, groups_before, task);
+        QueryGroup next = group_of(pass, attention, groups_before, MIN(task + 1, tasks - 1));
+        attend_queries(pass, attention, &group, &next.reach, task == expected);
+        expected = task + 1;
     }
 }
 

@@ -57,6 +57,36 @@ INLINE Block *block_at(const History *history, int index) {
     return (Block *)(history->start + place * history->block_bytes);
 }
 
+// The blocks of a history that a group of queries reads.
+typedef struct {
+    History history;
+    int first, last;
+} Reach;
+
+// Prefetches some blocks side by side, a line of each in turn, which is how a core reads memory fastest.
+typedef struct {
+    const char *const *blocks;
+    size_t count, index;  // `count` is even, and zero if there is nothing to fetch.
+    size_t offset, pace;  // A pace under a line repeats lines, and so takes longer.
+} Sweep;
+
+INLINE void prefetch_two_lines(Sweep *sweep) {
+    if (!sweep->count) return;
+    for (int i = 0; i < 2; i++) __builtin_prefetch(sweep->blocks[sweep->index + i] + sweep->offset);
+    if ((sweep->index += 2) == sweep->count) sweep->index = 0, sweep->offset += sweep->pace;
+}
+
+// A sweep over `count` blocks from number `first` on, which goes on in `next` where `reach` ends.
+static Sweep plan_sweep(const Reach *reach, const Reach *next, int first, int count, const char **blocks) {
+    count += count % 2;
+    for (int i = 0; i < count; i++) {
+        int beyond = first + i - reach->last - 1;
+        blocks[i] = (char *)(beyond < 0 ? block_at(&reach->history, first + i)
+                                        : block_at(&next->history, MIN(next->first + beyond, next->last)));
+    }
+    return (Sweep){blocks, count, .pace = CACHE_LINE};
+}
+
 // Returns the scale, which is NaN if the vector has one.
 static float quantize(const float *vector, int dim, number *target) {
     float scale = sqrtf(sum_of_squares(vector, dim)) / NORM + 1e-30f, inverse = 1.0f / scale;

@@ -27,9 +27,9 @@ typedef struct {
 
 // The part of a chunk that a tile of queries sees, from the start of a block.
 typedef struct {
-    const Block *blocks[CHUNK / BLOCK + 3];  // With three more to prefetch, or the last one again.
+    const Block *blocks[CHUNK / BLOCK + 1];  // With one more, or the last one again.
     int origin, length, dim;
-    int cold;  // Its blocks are probably not in the CPU's caches.
+    Sweep ahead;  // Over as many blocks as the tile reads, a chunk further on.
     _Alignas(CACHE_LINE) float scores[TILE][CHUNK + PANEL], value_scales[CHUNK + PANEL];
     _Alignas(CACHE_LINE) word weights[TILE][CHUNK / WORD_NUMBERS];
     float carried[TILE], weight_scales[TILE];  // The factors of the output so far, and of this chunk's.
@@ -46,23 +46,21 @@ INLINE floats power_of_two(floats x) {
     return series * (floats)((ints)rounded << 23);
 }
 
+// How many vectors fill a cache line.
+#define LINE_STEPS (CACHE_LINE / (int)sizeof(words))
+
 // The scores lack the query's scale.
 INLINE void score(const int count, const Query *queries, Span *span) {
-    const int line_steps = MAX(1, CACHE_LINE / (int)sizeof(words)), cold = span->cold;
+    Sweep ahead = span->ahead;
     size_t steps = span->dim / WORD_NUMBERS;
     for (int p = 0; p < span->length; p += 2 * BLOCK) {
         const Block **blocks = span->blocks + p / BLOCK;
         const words *left = (const words *)blocks[0]->words, *right = (const words *)blocks[1]->words;
-        const words *next_left = (const words *)blocks[2]->words;
-        const words *next_right = (const words *)blocks[3]->words;
-        __builtin_prefetch(blocks[2]), __builtin_prefetch(blocks[3]);
+        for (size_t byte = 0; byte < sizeof(Block); byte += CACHE_LINE) prefetch_two_lines(&ahead);
         words sums[TILE][2] = {0};
-        for (size_t step = 0; step < steps; step += line_steps) {
-            if (cold) {
-                __builtin_prefetch(next_left + step), __builtin_prefetch(next_right + step);
-                __builtin_prefetch(left + steps + step), __builtin_prefetch(right + steps + step);
-            }
-            UNROLLED for (int i = 0; i < line_steps; i++) {
+        for (size_t step = 0; step < steps; step += LINE_STEPS) {
+            prefetch_two_lines(&ahead);
+            UNROLLED for (int i = 0; i < LINE_STEPS; i++) {
                 words a = left[step + i], b = right[step + i];
                 UNROLLED for (int q = 0; q < count; q++)
                     accumulate(sums[q], a, b, queries[q].vector[step + i]);
@@ -76,6 +74,7 @@ INLINE void score(const int count, const Query *queries, Span *span) {
                     __builtin_convertvector(sums[q][half], floats) * scales;
         }
     }
+    span->ahead = ahead;
     // The scale of a position that is not yet written may be NaN.
     AT(floats, span->value_scales + span->length) = (floats){0};
 }
@@ -103,6 +102,7 @@ static void weigh(Query *query, Span *span, int q) {
 
 INLINE void mix_values(const int count, const Query *queries, const Span *span) {
     const int block_steps = BLOCK / WORD_NUMBERS;
+    Sweep ahead = span->ahead;
     int steps = (span->length + WORD_NUMBERS - 1) / WORD_NUMBERS;
     for (int d = 0; d < span->dim; d += PANEL) {
         words sums[TILE][2] = {0};
@@ -113,6 +113,7 @@ INLINE void mix_values(const int count, const Query *queries, const Span *span) 
             // An unwritten float may be NaN, but any integer times zero is zero.
             int filled = WORD_NUMBERS == 1 ? MIN(left, block_steps) : block_steps;
             _Pragma("GCC unroll 4") for (int i = 0; i < filled; i++, values += 2, weights++) {
+                if (i % LINE_STEPS == 0) prefetch_two_lines(&ahead);
                 words a = values[0], b = values[1];
                 UNROLLED for (int q = 0; q < count; q++)
                     accumulate(sums[q], a, b, weights[q * (CHUNK / WORD_NUMBERS)]);
@@ -135,10 +136,18 @@ static void start_query(Query *query, const float *vector, int dim, float scale,
     memset(query->output, 0, dim * sizeof(float));
 }
 
-static void attend_group(Query *queries, int count, const History *history) {
+// `next` is what this thread will probably read afterwards. `is_fetched` says that `reach` was that last time.
+static void attend_group(Query *queries, int count, const Reach *reach, const Reach *next, int is_fetched) {
+    const History *history = &reach->history;
+    const char *upcoming[CHUNK / BLOCK];
+    int lead = MIN(CHUNK / BLOCK, reach->last + 1 - reach->first);
+    if (!is_fetched) {
+        Sweep start = plan_sweep(reach, next, reach->first, lead, upcoming);
+        while (start.offset < history->block_bytes) prefetch_two_lines(&start);
+    }
     Span span;
     span.dim = history->dim;
-    int tiles = (count + TILE - 1) / TILE;
+    int tiles = (count + TILE - 1) / TILE, fetching = MIN(tiles, 2);
     for (int chunk = queries->first / CHUNK * CHUNK; chunk <= queries[count - 1].last; chunk += CHUNK) {
         for (int index = 0; index < tiles; index++) {
             int first = index * count / tiles, size = (index + 1) * count / tiles - first;
@@ -146,10 +155,10 @@ static void attend_group(Query *queries, int count, const History *history) {
             span.origin = MAX(chunk, tile->first / BLOCK * BLOCK);
             span.length = MIN(chunk + CHUNK, tile[size - 1].last + 1) - span.origin;
             if (span.length <= 0) continue;
-            span.cold = index == 0;
-            int last_block = tile[size - 1].last / BLOCK;
-            for (int i = 0; i < (span.length + BLOCK - 1) / BLOCK + 3; i++)
-                span.blocks[i] = block_at(history, MIN(span.origin / BLOCK + i, last_block));
+            int block = span.origin / BLOCK, blocks = (span.length + BLOCK - 1) / BLOCK;
+            for (int i = 0; i <= blocks; i++) span.blocks[i] = block_at(history, block + MIN(i, blocks - 1));
+            span.ahead = plan_sweep(reach, next, block + lead, index < fetching ? blocks : 0, upcoming);
+            span.ahead.pace /= fetching, span.ahead.offset = index * history->block_bytes / fetching;
             CALL_TILE(score, size, tile, &span);
             for (int q = 0; q < size; q++) weigh(tile + q, &span, q);
             CALL_TILE(mix_values, size, tile, &span);
