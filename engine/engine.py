@@ -70,7 +70,7 @@ class Engine:
         self.scheduler = Scheduler(self.info, self.cache, options.max_running, self.totals)
         self._changed = asyncio.Event()
         acceptor = Acceptor(self.scheduler, self.totals, self._changed.set)
-        drafter = Drafter(vocabulary, self.cache)
+        drafter = Drafter(vocabulary, self.cache, self.info.step_tokens)
         self._stepper = Stepper(runner, create_sampler(), self.scheduler, drafter, acceptor, self.totals)
         self._streams: dict[Stream, list[Sequence]] = {}
         self._steps: asyncio.Task[None] | None = None

@@ -67,7 +67,7 @@ class Segment(NamedTuple):
 
 class Masks(NamedTuple):
     bits: Bitmask
-    """The token masks on the host, one row for each constrained logit row."""
+    """The token masks on the host. Several logit rows may share one."""
     rows: list[int]
     """For each logit row, its row in `bits`, or -1 where it is free."""
 

@@ -26,6 +26,8 @@ class ForcedRun(NamedTuple):
     """
 
 
+NO_RUN = ForcedRun([])
+
 InterventionKind = Literal["rewritten", "mismatch", "nulled", "loop_ended", "closed"]
 
 

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.host.subject import Subject, build
 from benchmarks.host.workload import SCHEMA, Exchange, conversations, orders
+from formwork.engine.process.worker import COLLECTOR_THRESHOLD
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 """It has Llama 3's 128,256 tokens."""
@@ -97,7 +98,9 @@ async def run(arguments: argparse.Namespace) -> None:
             readings = []
             for _ in range(arguments.rounds):
                 work = list(islice(encoded, clients + clients // 2 + arguments.requests))
-                gc.freeze()  # As the server does once it has loaded.
+                # As the engine's process does once it has loaded.
+                gc.freeze()
+                gc.set_threshold(COLLECTOR_THRESHOLD)
                 readings.append(await measure(subject, work, schema, clients))
             report(name, readings)
     gc.unfreeze()

@@ -15,6 +15,7 @@ from typing import Any
 
 from cachetools import Cache
 
+from formwork.engine.speculative.history import MAX_CONTEXTS, History
 from formwork.grammar.backends.pool import MAX_IDLE
 from formwork.grammar.guides import memos
 from formwork.server.cli.main import main
@@ -58,6 +59,8 @@ def _fills(owner: Any) -> Iterator[Fill]:
         if limit := owner.compiler.cache_limit_bytes:
             yield "XgrammarBackend", owner.compiler.get_cache_size_bytes(), limit * RULE_SHARE
     elif str(kind.__module__).startswith("formwork."):
+        if kind is History:
+            yield "History.followers", len(owner.followers), MAX_CONTEXTS
         for name, value in getattr(owner, "__dict__", {}).items():
             if isinstance(value, Cache):
                 yield f"{kind.__name__}.{name}", value.currsize, value.maxsize

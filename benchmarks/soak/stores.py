@@ -29,6 +29,7 @@ NEVER_FULL = {
         ("labels.key_words", "labels._similarity", "written_numbers._spellings"),
         "has entries of a few words, for the spans of evidence",
     ),
+    **dict.fromkeys(("next_tokens._token_within", "copying._names_of"), "has entries of a word, for drafts"),
     "adapter._short_form": "serves tuned adapters",
     "ImageEncoder._recent": "serves models that take images",
 }
@@ -134,8 +135,8 @@ def _long_prompt(rng: random.Random) -> Case:
 FILLERS = (
     Filler(("Store._entries",), _large_response, 32),
     Filler(("FileReader._recent",), _large_file, 4),
-    Filler(("History.key_gaps", "History.start_marks"), _tenant, 32),
-    Filler(("History.counts",), _new_text, 16),
+    Filler(("History.tenants", "History.fields"), _tenant, 32),
+    Filler(("History.followers",), _new_text, 16),
     Filler(("retokenizer._split", "retokenizer._encode_after"), _new_options, 8),
     Filler(("Compiler._cache", "patterns.shortest_match"), _new_regex, 16),
     Filler(("patterns.translate",), _new_patterns, 4),

@@ -8,7 +8,7 @@ from formwork.engine.values.driver import Driver
 from formwork.engine.values.policy import Pick
 from formwork.engine.values.scores import Scores
 from formwork.grammar.errors import ConstraintUnmet
-from formwork.grammar.protocols import Bitmask, ForcedRun, Grammar, Intervention
+from formwork.grammar.protocols import NO_RUN, Bitmask, ForcedRun, Grammar, Intervention
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import forbid
@@ -89,14 +89,16 @@ class ConstraintState:
 
     def accept(self, token: int) -> bool:
         """Try a draft's token. `truncate` takes it back."""
-        if self._is_guided(token) and not self.driver.accept(token):
+        is_guided = self._is_guided(token) if self._thinks else self.constrained
+        if is_guided and not self.driver.accept(token):
             return False
         self._append(token)
         return True
 
     def take(self, pick: Pick) -> Token | None:
         """Accept a real token, and give what the client will get for it. None if it is refused."""
-        token = self.driver.take(pick) if self._is_guided(pick.token) else self._scores.token(pick, None)
+        is_guided = self._is_guided(pick.token) if self._thinks else self.constrained
+        token = self.driver.take(pick) if is_guided else self._scores.token(pick, None)
         if token:
             self._append(pick.token)
         return token
@@ -127,7 +129,7 @@ class ConstraintState:
     def forced_run(self) -> ForcedRun:
         if self._thinks and (tokens := self.thinking.forced_tokens()) is not None:
             return ForcedRun(tokens)
-        return self.driver.forced_run() if self.grammar and self._request.coalesce else ForcedRun([])
+        return self.driver.forced_run() if self.grammar and self._request.coalesce else NO_RUN
 
     def fill_mask(self, mask: Bitmask) -> None:
         self.driver.fill_mask(mask)
@@ -162,7 +164,7 @@ class ConstraintState:
         return (self.thinking.answer_start or 0) - len(self._written)
 
     def _is_guided(self, token: int) -> bool:
-        return self.grammar is not None and not (self._thinks and self.thinking.claims(token))
+        return self.grammar is not None and not self.thinking.claims(token)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)

@@ -90,6 +90,8 @@ class Sequence:
         """How often a value check has refused a token."""
         self.num_cuts = 0
         """How often tokens were taken back, for that or any other reason."""
+        self.steps_unguessed = 0
+        """How many steps in a row have had neither a draft nor a forced run. The drafter counts them."""
         self.host_time = HostTime()
         self.next_mask: Bitmask | None = None
         """Filled ahead of its step, for a sequence whose constraint is slow."""
@@ -153,17 +155,18 @@ class Sequence:
 
     def take(self, sample: Sample, drafted: bool) -> None:
         """Append a sampled token and the run that it forces, or go back if the grammar refuses."""
+        state = self.state
         if sample.token < 0:
             _check_logits(sample)
             self._recover(None)
         elif self.pending_forced:
             self._append(Pick(self.pending_forced.popleft(), "forced", sample.logprobs))
-        elif self.state.grammar and (forced := self.state.thinking.instead_of(sample.token)):
+        elif state.thinking.active and state.grammar and (forced := state.thinking.instead_of(sample.token)):
             self.pending_forced += forced
         else:
             self.healing_text = b""
             self._append(Pick(sample.token, "drafted" if drafted else "sampled", sample.logprobs))
-        if self.state.may_force or self.pending_forced:
+        if state.may_force or self.pending_forced:
             self._coalesce()
 
     def confirm(self, guesses: Container[int]) -> None:

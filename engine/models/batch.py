@@ -1,5 +1,6 @@
 """A pass's segments as flat arrays."""
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import chain, compress
 from typing import NamedTuple
@@ -61,12 +62,15 @@ class _Table(NamedTuple):
 
 
 class BlockTables:
-    """Keeps the last pass's block tables as arrays, so that the next need convert only the new blocks."""
+    """Keeps recent block tables as arrays, so that the next pass need convert only the new blocks.
+
+    They are those of the last two passes, since the halves of a batch may take turns.
+    """
 
     def __init__(self) -> None:
-        self._tables: dict[tuple[int, ...], _Table] = {}
+        self._tables: deque[dict[tuple[int, ...], _Table]] = deque([{}, {}], 2)
         """The last pass's block tables, by the ids of each sequence's lists of blocks."""
-        self._segments: Sequence[Segment] = ()
+        self._segments: deque[Sequence[Segment]] = deque(maxlen=2)
         """The last pass's segments, kept so that no other list can take the id of one of theirs."""
 
     def update(self, segments: Sequence[Segment]) -> list[Indexes]:
@@ -75,11 +79,13 @@ class BlockTables:
         pools += map(list, zip(*[segment.window_blocks for segment in segments], strict=True))
         keys = list(zip(*(map(id, pool) for pool in pools), strict=True))
         lengths = zip(*(map(len, pool) for pool in pools), strict=True)
+        recent = self._tables[0] | self._tables[1]
         tables = [
             kept if kept and kept.lengths == now else _extended(kept, [pool[index] for pool in pools])
-            for index, (kept, now) in enumerate(zip(map(self._tables.get, keys), lengths, strict=True))
+            for index, (kept, now) in enumerate(zip(map(recent.get, keys), lengths, strict=True))
         ]
-        self._tables, self._segments = dict(zip(keys, tables, strict=True)), segments
+        self._tables.append(dict(zip(keys, tables, strict=True)))
+        self._segments.append(segments)
         return [table.array for table in tables]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ class DeviceSampler(ABC):
         self._device = device
         self._vocab_size = vocab_size
         self._masks = MaskBuffer(device, vocab_size)
-        self._parameters: dict[int, tuple[SamplingParams, bytes]] = {}
+        self._parameters: deque[dict[int, tuple[SamplingParams, bytes]]] = deque([{}, {}], 2)
+        """Of the last two steps, since the halves of a batch may take turns."""
         self.sampled: Tensor | None = None
 
     @abstractmethod
@@ -82,13 +84,13 @@ class DeviceSampler(ABC):
 
         A row's parameters seldom change from one step to the next, so their columns are kept.
         """
-        earlier, kept, parameters = self._parameters, {}, []
+        earlier, kept, parameters = self._parameters[0] | self._parameters[1], {}, []
         for row in rows:
             key = id(row.sampling)
             # The entry holds the object, so that no other can take its id.
             kept[key] = entry = earlier.get(key) or (row.sampling, self._columns(row.sampling))
             parameters.append(entry[1])
-        self._parameters = kept
+        self._parameters.append(kept)
         table = np.frombuffer(bytearray().join(parameters), np.float32).reshape(len(rows), -1)
         table[:, _MASK_ROW] = masks.rows if masks else -1
         table[:, _UNIFORM] = np.minimum([row.uniform for row in rows], _LARGEST_UNIFORM)

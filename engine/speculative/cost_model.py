@@ -1,15 +1,26 @@
 """What a step costs on this machine, and so when a guess pays."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from formwork.engine.core.stepper import Overlap
 
-RETENTION = 0.998
-WARM_UP_STEPS = 8
+REFIT_STEPS = 8
+CELL_MEMORY = 32
+"""How many of its latest steps a size's mean time follows."""
+FULL_WEIGHT_STEPS = 4
+LARGEST_SURPRISE = 1.5
+"""A step may have stalled, so it counts as at most this many times slower or faster than usual."""
+DRIFT_RATE = 0.1
+NOISE = 0.1
+"""The usual relative error of a step's time."""
+USUAL_FIXED_SHARE = 1 / 8
+"""Of a full step. It takes steps of clearly different sizes to show a larger fixed cost."""
 GUESS_SECONDS = 25e-6
 """About what the host takes to forecast one position."""
 HOST_STEP_SECONDS = 300e-6
-HOST_SEQUENCE_SECONDS = 100e-6
+HOST_SEQUENCE_SECONDS = 60e-6
 """About what the host takes between two passes that draft: for the step, and for each sequence."""
 HOPED_PASSES = 1.2
 """What drafts are assumed to save until they are seen. Above 1, so that a batch of any size tries them."""
@@ -29,45 +40,134 @@ class Savings:
         self.passes += (HOPED_PASSES - self.passes) / 1000
 
 
-class CostModel:
-    """Fits seconds = fixed + per_token * tokens + per_row * logit rows to the recent steps."""
+@dataclass(slots=True)
+class Prices:
+    """What a guess saves and costs in one pass, in seconds."""
 
-    def __init__(self) -> None:
-        self._fixed, self._per_token, self._per_row = 8.0, 1.0, 0.0
-        self._gram = np.zeros((3, 3))
-        self._moments = np.zeros(3)
+    floor: float
+    fixed: float
+    """One sequence's share of each, as in `CostModel`."""
+    per_token: float
+    per_row: float
+    free_tokens: float
+    """How many more tokens the pass computes while it waits for the weights. The drafter counts them down."""
+
+    @property
+    def patience(self) -> float:
+        """How many forecasts cost the host as much as one right guess saves."""
+        return self._saving(self.per_token + self.per_row) / GUESS_SECONDS
+
+    def pays(self, chance: float, tokens: int) -> bool:
+        """Whether to feed a guess and its forced run, `tokens` in all, which are right with this chance.
+
+        A right guess saves what a pass of those tokens would have taken, and only a long run fills a pass.
+        It saves less where guesses are doubtful, since the next miss would soon have ended the pass.
+        """
+        work = self.per_token * tokens + self.per_row
+        paid = tokens - self.free_tokens if self.free_tokens > 0 else tokens
+        cost = self.per_token * paid + self.per_row if paid > 0 else GUESS_SECONDS + self.per_row / 8
+        return chance * (chance * self._saving(work) + work) > cost
+
+    def _saving(self, work: float) -> float:
+        return max(self.floor - work, self.fixed) + HOST_SEQUENCE_SECONDS
+
+
+@dataclass(slots=True)
+class _Cell:
+    """The mean of the steps of about one size."""
+
+    tokens: float
+    rows: float
+    seconds: float
+    steps: int = 1
+
+
+class CostModel:
+    """Fits seconds = max(floor, fixed + per_token * tokens + per_row * logit rows).
+
+    The floor is the time that the weights take to be read. Each size of step counts once in the fit, however
+    many had it lately, so a run of like steps can't tilt the line. A change in the machine's speed, which
+    affects all sizes, is followed apart.
+    """
+
+    def __init__(self, step_tokens: int) -> None:
+        self._caution = NOISE * np.array([1 / (USUAL_FIXED_SHARE * step_tokens), 1e-3, 2])
+        """How firmly the fit holds each of the line's terms near zero."""
+        self.floor, self.fixed, self.per_token, self.per_row = 0.0, 4.0, 1.0, 0.0
+        self._cells: dict[tuple[int, int], _Cell] = {}
+        self._drift = 1.0
+        """How many times as long steps take now as the cells say."""
         self._steps = 0
 
     def observe(self, tokens: int, rows: int, seconds: float) -> None:
-        # Divided by the time, so that it is the relative error that counts, and a stall weighs little.
-        scaled = np.array([1, tokens, rows]) / max(seconds, 1e-6)
-        self._gram = RETENTION * self._gram + np.outer(scaled, scaled)
-        self._moments = RETENTION * self._moments + scaled
+        seconds, size = max(seconds, 1e-6) / self._drift, ((tokens * tokens).bit_length(), rows.bit_length())
+        if cell := self._cells.get(size):
+            scale = cell.seconds / self._seconds(cell.tokens, cell.rows)
+            usual = scale * self._seconds(tokens, rows)
+            surprise = min(max(seconds / usual, 1 / LARGEST_SURPRISE), LARGEST_SURPRISE)
+            if cell.steps >= FULL_WEIGHT_STEPS:
+                self._drift *= surprise**DRIFT_RATE
+            if cell.steps == 1 and seconds < usual / LARGEST_SURPRISE:
+                self._cells[size] = _Cell(tokens, rows, seconds)  # The first had stalled.
+            else:
+                cell.steps += 1
+                rate = 1 / min(cell.steps, CELL_MEMORY)
+                cell.tokens += rate * (tokens - cell.tokens)
+                cell.rows += rate * (rows - cell.rows)
+                cell.seconds = scale * surprise**rate * self._seconds(cell.tokens, cell.rows)
+        else:
+            self._cells[size] = _Cell(tokens, rows, seconds)
         self._steps += 1
-        if self._steps % WARM_UP_STEPS == 0:
-            # The ridge keeps it solvable when all steps are alike.
-            ridged = self._gram + 1e-4 * np.diag(self._gram.diagonal() + 1)
-            fixed, self._per_token, self._per_row = np.linalg.solve(ridged, self._moments).clip(0).tolist()
-            self._fixed = max(fixed, self._per_token + self._per_row)
+        if self._steps % REFIT_STEPS == 0:
+            self._fit()
 
-    def may_pay(self, sequences: int) -> bool:
-        """Whether even a sure guess would save more than it costs the host to make."""
-        return self._fixed > GUESS_SECONDS * sequences
+    def prices(self, tokens: int, rows: int, sequences: int) -> Prices | None:
+        """For a pass of this size before drafts. None where even a sure guess would not pay."""
+        if self._overhead(sequences) <= GUESS_SECONDS * sequences:
+            return None
+        per_token, per_row = self.per_token, self.per_row + GUESS_SECONDS
+        spare = (self.floor - self._line(tokens, rows)) / (self.per_token + self.per_row)
+        return Prices(self.floor / sequences, self.fixed / sequences, per_token, per_row, spare)
 
     def choose_overlap(self, passes_saved: float, sequences: int) -> Overlap:
         """By the device's time that each wastes while all sequences get as far as one drafted step goes."""
         waste = {
             Overlap.NONE: HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences,
-            Overlap.AHEAD: passes_saved * self._fixed,
-            Overlap.HALVES: self._fixed,
+            Overlap.AHEAD: passes_saved * self._overhead(sequences),
+            Overlap.HALVES: self._overhead(sequences),
         }
         return min(waste, key=waste.__getitem__)
 
-    def pays(self, chance: float, tokens: int, sequences: int) -> bool:
-        """Whether to feed a guess and its forced run, `tokens` in all, in a batch of `sequences`.
+    def _line(self, tokens: float, rows: float) -> float:
+        return self.fixed + self.per_token * tokens + self.per_row * rows
 
-        A right guess saves its sequence's share of one pass: its tokens had to be computed anyway. It
-        saves less where guesses are doubtful, since the next miss would soon have ended the pass.
-        """
-        wasted = self._per_token * tokens + self._per_row
-        return chance**1.5 * self._fixed / sequences > (1 - chance) * wasted
+    def _seconds(self, tokens: float, rows: float) -> float:
+        return max(self.floor, self._line(tokens, rows))
+
+    def _overhead(self, sequences: int) -> float:
+        """What one more pass takes beyond its tokens, with one for each sequence."""
+        return max(self.floor - (self.per_token + self.per_row) * sequences, self.fixed)
+
+    def _fit(self) -> None:
+        """Tries each count of the smallest sizes as those at the floor, and fits a line to the others."""
+        for cell in self._cells.values():
+            cell.seconds *= self._drift
+        self._drift = 1.0
+        cells = np.array(sorted((c.tokens, c.rows, c.seconds, c.steps) for c in self._cells.values()))
+        weights = np.minimum(cells[:, 3], FULL_WEIGHT_STEPS)
+        # Divided by the time, so that it is the relative error that counts.
+        terms = np.c_[np.ones(len(cells)), cells[:, :2]] / cells[:, 2:3]
+        weighted = terms * weights[:, None]
+        grams = np.cumsum((weighted[:, :, None] * terms[:, None, :])[::-1], 0)[::-1]
+        moments = np.cumsum(weighted[::-1], 0)[::-1]
+        count = max(len(cells) - 3, 1)
+        grams, moments = grams[:count], moments[:count]
+        # While all steps are alike, their time is put down to their tokens, which makes for cautious drafts.
+        ridge = np.diag(self._caution * terms[:, 1].max()) ** 2
+        lines = np.linalg.solve(grams + ridge, moments[:, :, None])[:, :, 0].clip(1e-9)
+        floors = np.r_[0, np.cumsum(weighted[:, 0]) / np.cumsum(weighted[:, 0] * terms[:, 0])][:count]
+        ratios = np.maximum(lines @ terms.T, floors[:, None] * terms[:, 0])
+        # A floor must earn its place, or noise would make one.
+        best = ((ratios - 1) ** 2 @ weights + 4 * NOISE**2 * (floors > 0)).argmin()
+        self.floor, (fixed, self.per_token, self.per_row) = float(floors[best]), lines[best].tolist()
+        self.fixed = max(fixed, (self.per_token + self.per_row) / 2)

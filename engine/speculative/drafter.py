@@ -10,32 +10,45 @@ from formwork.engine.core.scheduled import Draft, LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget
 from formwork.engine.core.sequence import FINISHED, Sequence
 from formwork.engine.core.stepper import Overlap
-from formwork.engine.speculative.cost_model import CostModel, Savings
+from formwork.engine.speculative.cost_model import CostModel, Prices, Savings
+from formwork.engine.speculative.forecast import Forecast
 from formwork.engine.speculative.history import History
-from formwork.engine.speculative.proposer import Forecast, Guess, Proposer
+from formwork.engine.speculative.next_tokens import NextTokens
+from formwork.engine.speculative.proposer import Proposer
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 
 MAX_ROWS = 24
 """For one sequence in one pass."""
+REST_STEPS = 16
+"""How long a sequence goes without forecasts once they have cost more than a right guess would save."""
 
 
 class Drafter:
-    def __init__(self, vocabulary: Vocabulary, cache: CacheManager) -> None:
-        self._cost_model = CostModel()
+    def __init__(self, vocabulary: Vocabulary, cache: CacheManager, step_tokens: int) -> None:
+        self._cost_model = CostModel(step_tokens)
         self._savings = Savings()
         self._history = History()
         self._cache = cache
         self._vocabulary = vocabulary
-        self._retokenizer = retokenizer_for(vocabulary)
+        self._next_tokens = NextTokens(retokenizer_for(vocabulary))
         self._proposers: WeakKeyDictionary[Sequence, Proposer] = WeakKeyDictionary()
 
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         choosing = [scheduled for scheduled in batch if scheduled.chooses]
-        may_guess, stopwatch = self._cost_model.may_pay(len(choosing)), Stopwatch()
+        if not choosing:
+            return
+        tokens, stopwatch = sum([each.size for each in batch]), Stopwatch()
+        prices = self._cost_model.prices(tokens, len(choosing), len(batch))
+        patience = prices.patience if prices else 0
         for scheduled in choosing:
             sequence, known = scheduled.sequence, len(scheduled.sequence.tokens)
-            guesses = may_guess and sequence.request.speculate
+            # A forced run leads to another value, which may be easier to guess.
+            is_new = scheduled.size > 1 or sequence.healing_text
+            sequence.steps_unguessed = 0 if is_new else sequence.steps_unguessed + 1
+            guesses = (
+                sequence.request.speculate and sequence.steps_unguessed % (patience + REST_STEPS) < patience
+            )
             if not guesses and not sequence.pending_forced:
                 scheduled.set_single_row()
                 continue
@@ -43,7 +56,7 @@ class Drafter:
             max_rows = 1 if sequence.host_time.slow else min(1 + budget.logit_rows, MAX_ROWS)
             try:
                 proposer = self._proposer(sequence) if guesses else None
-                rows, draft = self._draft(sequence, proposer, max_tokens, max_rows, len(choosing))
+                rows, draft = self._draft(sequence, proposer, max_tokens, max_rows, prices)
             except Exception as error:
                 sequence.note_failure(error)
                 scheduled.chooses = False
@@ -51,6 +64,7 @@ class Drafter:
             stopwatch.end_turn(sequence.host_time)
             scheduled.set_rows(rows, draft)
             if draft.token_ids:
+                sequence.steps_unguessed = 0
                 self._cache.allocate(sequence.allocation, known + len(draft.token_ids))
                 budget.tokens -= len(draft.token_ids)
                 budget.logit_rows -= len(rows) - 1
@@ -71,7 +85,12 @@ class Drafter:
             self._savings.observe(sum(saved) / len(saved))
 
     def _draft(
-        self, sequence: Sequence, proposer: Proposer | None, max_tokens: int, max_rows: int, batch_size: int
+        self,
+        sequence: Sequence,
+        proposer: Proposer | None,
+        max_tokens: int,
+        max_rows: int,
+        prices: Prices | None,
     ) -> tuple[list[LogitRow], Draft]:
         """Leaves the constraint at the draft's end."""
         state = sequence.state
@@ -80,19 +99,17 @@ class Drafter:
         guesses: dict[int, bool] = {}
         pending, healing_text, chance = deque(sequence.pending_forced), sequence.healing_text, 1.0
         while True:
-            position = len(state.tokens)
-            forecast = proposer.forecast(state, healing_text) if proposer and not pending else None
+            position, mask = len(state.tokens), state.known_mask()
+            forecast = proposer.forecast(state, healing_text, mask) if proposer and not pending else None
             row = sequence.sample_row(fixed=pending[0] if pending else None)
-            rows.append(LogitRow(position, row, state.constrained, state.known_mask(), forecast))
+            rows.append(LogitRow(position, row, state.constrained, mask, forecast))
             if len(rows) >= max_rows:
                 break
-            guess = None
             if pending:
                 if not state.accept(pending.popleft()):
                     break
-            elif forecast and (guess := self._accept_best(state, forecast, chance, batch_size)):
-                chance *= guess.chance
-                healing_text = b""
+            elif forecast and prices and (own_chance := self._accept_best(state, forecast, chance, prices)):
+                chance, healing_text = chance * own_chance, b""
             else:
                 break
             # A draft ends with a row: tokens that no choice follows need not be computed.
@@ -101,33 +118,36 @@ class Drafter:
             healing_text = left
             if len(state.tokens) - known > max_tokens:
                 break
-            if not self._cost_model.pays(chance, len(state.tokens) - position, batch_size):
-                break
-            if guess:
-                guesses[position] = guess.predicted
+            if prices:
+                if not prices.pays(chance, len(state.tokens) - position):
+                    break
+                prices.free_tokens -= len(state.tokens) - position
+            if forecast:
+                guesses[position] = state.tokens[position] == forecast.predicted
         state.truncate(rows[-1].position)
         return rows, Draft(state.tokens[known:], guesses)
 
     def _accept_best(
-        self, state: ConstraintState, forecast: Forecast, chance: float, batch_size: int
-    ) -> Guess | None:
-        """Advance by the likeliest legal guess, if that may pay."""
-        legal = 1.0
-        for guess in forecast.guesses():
-            guess = guess._replace(chance=min(guess.chance / max(legal, 0.05), 0.99))
-            pays = self._cost_model.pays(chance * guess.chance, 1, batch_size)
-            if guess.token in self._vocabulary.stop_tokens or not pays:
+        self, state: ConstraintState, forecast: Forecast, reached: float, prices: Prices
+    ) -> float:
+        """Advances by the likeliest legal guess, if that may pay, and gives its chance. Otherwise 0.
+
+        `reached` is the chance that the draft so far is right.
+        """
+        while forecast.chances:
+            chance, token = forecast.chances[0]
+            if token in self._vocabulary.stop_tokens or not prices.pays(reached * chance, 1):
                 break
-            if _accept_guess(state, forecast, guess.token):
-                return guess
-            legal *= 1 - guess.chance
-        return None
+            if _accept_guess(state, forecast, token):
+                return chance
+            forecast.rule_out_best()
+        return 0
 
     def _proposer(self, sequence: Sequence) -> Proposer:
-        if sequence not in self._proposers:
-            pieces = self._vocabulary.pieces
-            self._proposers[sequence] = Proposer(sequence.request, self._history, self._retokenizer, pieces)
-        proposer = self._proposers[sequence]
+        if (proposer := self._proposers.get(sequence)) is None:
+            proposer = self._proposers[sequence] = Proposer(
+                sequence.request, self._history, self._next_tokens
+            )
         proposer.study(sequence.state)
         return proposer
 

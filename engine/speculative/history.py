@@ -1,61 +1,98 @@
-"""What followed each context in earlier replies."""
+"""What earlier replies have taught the drafter.
 
-from collections.abc import Hashable, Iterable
+Every key holds the request's `private_salt`, so that no user's text shapes another's drafts. Only the keys'
+hashes are kept, since a key may be large.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from math import log
 
 from cachetools import LRUCache
 
-Outcome = int | str
-"""A token, or the name of the source that had proposed the token."""
+from formwork.engine.speculative.cues import Cue, Weights
+from formwork.engine.speculative.word_starts import Mark
 
 MAX_CONTEXTS = 32_768
-MAX_FIELDS = 2048
-MAX_OUTCOMES = 4
+MAX_TENANTS = 256
+MAX_FIELDS = 1024
 MEMORY = 64
 """A context's counts are halved at this total, so that they follow a change of workload."""
 
 
+class Followers:
+    """The two tokens that have most often followed a context."""
+
+    __slots__ = ("best", "best_count", "level", "second", "second_count", "total")
+
+    def __init__(self, token: int) -> None:
+        self.best, self.second = token, -1
+        self.best_count, self.second_count, self.total = 1.0, 0.0, 1.0
+        self.level = 1
+        """About twice the log of the best one's odds."""
+
+    def observe(self, token: int) -> None:
+        if token == self.best:
+            self.best_count += 1
+        else:
+            self.second_count = self.second_count + 1 if token == self.second else 1
+            self.second = token
+            if self.second_count >= self.best_count:
+                self.best, self.second = token, self.best
+                self.best_count, self.second_count = self.second_count, self.best_count
+        self.total += 1
+        if self.total >= MEMORY:
+            self.best_count, self.second_count = self.best_count / 2, self.second_count / 2
+            self.total /= 2
+        self.level = round(2 * log((self.best_count + 0.3) / (self.total - self.best_count + 0.7)))
+
+
+@dataclass(slots=True)
+class TenantHistory:
+    weights: Weights = field(default_factory=Weights)
+    key_gap: bytes = b""
+    """What its prompts put between a key's name and the value."""
+
+
+@dataclass(slots=True)
+class FieldHistory:
+    """Of one key under one schema."""
+
+    identity: int
+    weights: dict[Cue, float] = field(default_factory=dict)
+    """They are added to the tenant's."""
+    marks: dict[Mark, float] = field(default_factory=dict)
+    """How often each was at the start of its value in the prompt."""
+    repeats: bytes | None = None
+    """The key whose value it last repeated."""
+    closer: bytes = b""
+    """The text of the token that last ended its value."""
+
+
 class History:
-    """The drafter's statistics of earlier replies.
-
-    Every key must hold the request's `private_salt`, so that no user's text shapes another's drafts.
-
-    Only the keys' hashes are kept, since a key may be large.
-    """
-
     def __init__(self) -> None:
-        self.key_gaps: LRUCache[int, bytes] = LRUCache(MAX_FIELDS)
-        """What a tenant's prompts put between a key's name and its value."""
-        self.start_marks: LRUCache[int, dict[int, float]] = LRUCache(MAX_FIELDS)
-        """For each field, how often each mark was at the start of its value."""
-        self.counts: LRUCache[int, tuple[float, dict[Outcome, float]]] = LRUCache(MAX_CONTEXTS)
+        self.tenants: LRUCache[int, TenantHistory] = LRUCache(MAX_TENANTS)
+        self.fields: LRUCache[int, FieldHistory] = LRUCache(MAX_FIELDS)
+        self.followers: OrderedDict[int, Followers] = OrderedDict()
+        """By the hash of a context, least recent first. An `LRUCache` is too slow for every token."""
 
-    def odds(
-        self, prior: dict[Outcome, float], contexts: Iterable[Hashable], smoothing: float
-    ) -> dict[Outcome, float]:
-        """Refine `prior` by each context in turn, from general to specific.
+    def tenant(self, identity: int) -> TenantHistory:
+        if (known := self.tenants.get(identity)) is None:
+            known = self.tenants[identity] = TenantHistory()
+        return known
 
-        `smoothing` is how many observations a context needs to weigh as much as all that came before it.
-        """
-        odds = prior
+    def field(self, identity: int) -> FieldHistory:
+        if (known := self.fields.get(identity)) is None:
+            known = self.fields[identity] = FieldHistory(identity)
+        return known
+
+    def observe(self, contexts: list[int], token: int) -> None:
+        followers = self.followers
         for context in contexts:
-            if entry := self.counts.get(hash(context)):
-                total, counts = entry
-                odds = {outcome: chance * smoothing / (total + smoothing) for outcome, chance in odds.items()}
-                for outcome, count in counts.items():
-                    odds[outcome] = odds.get(outcome, 0) + count / (total + smoothing)
-        return odds
-
-    def outcomes(self, context: Hashable) -> Iterable[Outcome]:
-        entry = self.counts.get(hash(context))
-        return entry[1] if entry else ()
-
-    def observe(self, contexts: Iterable[Hashable], outcome: Outcome) -> None:
-        for context in contexts:
-            total, counts = self.counts.get(hash(context)) or (0, {})
-            if outcome not in counts and len(counts) == MAX_OUTCOMES:
-                del counts[min(counts, key=counts.__getitem__)]
-            counts[outcome] = counts.get(outcome, 0) + 1
-            total += 1
-            if total >= MEMORY:
-                total, counts = total / 2, {known: count / 2 for known, count in counts.items()}
-            self.counts[hash(context)] = total, counts
+            if known := followers.get(context):
+                known.observe(token)
+                followers.move_to_end(context)
+            else:
+                followers[context] = Followers(token)
+                if len(followers) > MAX_CONTEXTS:
+                    followers.popitem(last=False)

@@ -1,197 +1,129 @@
 """The likeliest next tokens of one reply.
 
-Sources propose text: what token healing left, the request's prediction, the place in the prompt
-that a value comes from, an earlier occurrence of the last tokens, what the model chose here behind a wrong
-guess. History then says how often each source, or a plain token, was right in contexts like this one.
+Tokens are proposed by: the request's prediction, what token healing left, the value that is being written,
+an earlier occurrence of the last tokens, what followed the same context in earlier replies, and what the
+model chose here behind a wrong guess. `forecast.py` weighs them.
 """
 
-import re
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from formwork.engine.core.constraint_state import ConstraintState
 from formwork.engine.request import Request
-from formwork.engine.speculative.copying import Copier, Field, field_at_end
-from formwork.engine.speculative.history import History, Outcome
-from formwork.engine.speculative.word_starts import SHAPES
-from formwork.grammar.vocabulary.retokenizer import Retokenizer
+from formwork.engine.speculative.fields import MAX_FIELD_BYTES, field_at_end
+from formwork.engine.speculative.forecast import Forecast
+from formwork.engine.speculative.history import FieldHistory, History
+from formwork.engine.speculative.next_tokens import NextTokens
+from formwork.engine.speculative.values import LOOKAHEAD_BYTES, OpenValue, ValueProposer
+from formwork.grammar.protocols import Bitmask
 
-PREDICTION = "prediction"
-PREVIEW = "preview"
-LOOKAHEAD_BYTES = 24
-MATCH_TOKENS = (24, 6, 3, 2)
-
-_NEXT_WORD = re.compile(rb"\W*\w*")
-
-
-class Guess(NamedTuple):
-    token: int
-    chance: float
-    predicted: bool
-
-
-class Forecast:
-    """What is expected at one position."""
-
-    def __init__(self, history: History, previews: dict[Hashable, int], place: Hashable) -> None:
-        self._previews = previews
-        self._place = place
-        self.proposals: dict[str, int] = {}
-        self.prior: dict[Outcome, float] = {}
-        self.contexts: list[Hashable] = []
-        self.smoothing = 1.0
-        self._history = history
-
-    def guesses(self) -> list[Guess]:
-        """Best first."""
-        chances: dict[int, float] = {}
-        for outcome, chance in self._history.odds(self.prior, self.contexts, self.smoothing).items():
-            if (token := self._token_for(outcome)) is not None:
-                chances[token] = chances.get(token, 0) + chance
-        predicted = self.proposals.get(PREDICTION)
-        guesses = [Guess(token, min(chance, 1), token == predicted) for token, chance in chances.items()]
-        return sorted(guesses, key=lambda guess: -guess.chance)
-
-    def has_come_before(self, token: int) -> bool:
-        """Whether a reply had this token, or followed its source, in the most specific context."""
-        return token in map(self._token_for, self._history.outcomes(self.contexts[-1]))
-
-    def preview(self, token: int) -> None:
-        """Notes the token that the model chose here behind a wrong guess, to propose it later.
-
-        A wrong guess in one field seldom changes what the model writes in the next.
-        """
-        if self._place:
-            self._previews[self._place] = token
-
-    def learn(self, token: int | None) -> None:
-        self._previews.pop(self._place, None)
-        source = next((name for name, proposed in self.proposals.items() if proposed == token), None)
-        self._history.observe(self.contexts, source or ("rollback" if token is None else token))
-
-    def _token_for(self, outcome: Outcome) -> int | None:
-        return self.proposals.get(outcome) if isinstance(outcome, str) else outcome
+MATCH_TOKENS = (2, 3, 6, 24)
 
 
 class Proposer:
-    def __init__(
-        self, request: Request, history: History, retokenizer: Retokenizer, pieces: list[bytes]
-    ) -> None:
+    def __init__(self, request: Request, history: History, next_tokens: NextTokens) -> None:
         self._history = history
-        self._retokenizer = retokenizer
-        self._pieces = pieces
-        self._tenant = request.private_salt
-        self._schema = hash(request.constraint)
+        self._next_tokens = next_tokens
+        self._retokenizer = next_tokens.retokenizer
+        self._tenant = hash(request.private_salt)
         self._prediction = request.prediction.encode(errors="replace")
-        self._prompt = b"".join(pieces[token] for token in request.prompt)
         self._previews: dict[Hashable, int] = {}
-        self._copier = Copier(self._prompt, history, self._tenant, self._schema)
+        tenant, schema = history.tenant(self._tenant), hash((self._tenant, request.constraint))
+        self._weights = tenant.weights
+        self._values = ValueProposer(request.prompt, history, tenant, schema, next_tokens)
+        self._open: OpenValue | None = None
 
     def study(self, state: ConstraintState) -> None:
         """Call while the reply holds no drafts."""
         if state.constrained:
-            self._copier.study(state.text)
+            self._values.study(state.text)
 
-    def forecast(self, state: ConstraintState, healing_text: bytes) -> Forecast:
-        field = field_at_end(state.text) if state.constrained else None
-        place = field if field and field.value is not None and not healing_text else None
-        forecast = Forecast(self._history, self._previews, place)
-        predicted = self._propose_prediction(forecast, state)
-        if previewed := place in self._previews:
-            forecast.proposals[PREVIEW] = self._previews[place]
-        if field is None:
-            contexts = self._in_free_text(forecast, state)
-        elif field.value is None or healing_text:
-            contexts = self._between_values(forecast, state, field, healing_text)
-        else:
-            contexts = self._in_value(forecast, state, field, field.value)
-        forecast.contexts = [(self._tenant, predicted, previewed, *context) for context in contexts]
-        if predicted or previewed:
-            forecast.prior = {outcome: chance / 4 for outcome, chance in forecast.prior.items()}
-            forecast.prior[PREDICTION if predicted else PREVIEW] = 0.75
+    def forecast(self, state: ConstraintState, healing_text: bytes, mask: Bitmask | None) -> Forecast:
+        """`mask` is that of the position, if it is known."""
+        forecast = self._in_answer(state, healing_text) if state.constrained else self._in_free_text(state)
+        if self._prediction and not state.thinking.active:
+            self._propose_prediction(forecast, state)
+        if self._previews:
+            forecast.propose(self._previews.get(forecast.place), "preview")
+        forecast.weigh(mask)
         return forecast
 
-    def _in_free_text(self, forecast: Forecast, state: ConstraintState) -> list[tuple[Hashable, ...]]:
-        matched = self._propose_repeat(forecast, state)
-        forecast.smoothing = 3
-        last = state.tokens[-3:]
-        return [("text", matched), *(("text", matched, *last[-count:]) for count in (1, 2, 3))]
+    def _new(self, field: FieldHistory) -> Forecast:
+        return Forecast(self._history, self._weights, field, self._previews)
+
+    def _in_free_text(self, state: ConstraintState) -> Forecast:
+        forecast, last = self._new(self._values.field(b"")), state.tokens[-3:]
+        self._propose_repeat(forecast, state, "text")
+        forecast.propose_followers("one token", (self._tenant, *last[-1:]))
+        forecast.propose_followers("three tokens", (self._tenant, "text", *last))
+        return forecast
+
+    def _in_answer(self, state: ConstraintState, healing_text: bytes) -> Forecast:
+        text, opened = state.text, self._open
+        if opened and not text.startswith(opened.lead, opened.start - len(opened.lead)):
+            opened = None
+        if opened and opened.quoted and not healing_text:
+            value = bytes(text[opened.start : opened.start + MAX_FIELD_BYTES])
+            if b'"' not in value and len(value) < MAX_FIELD_BYTES:
+                return self._in_value(state, opened, value)
+        at = field_at_end(text)
+        if at.value is None or healing_text:
+            return self._between_values(state, at.key, at.value == b"", healing_text)
+        if not opened or opened.start != len(text) - len(at.value):
+            opened = self._open = self._values.open(text, at)
+        return self._in_value(state, opened, at.value)
 
     def _between_values(
-        self, forecast: Forecast, state: ConstraintState, field: Field, healing_text: bytes
-    ) -> list[tuple[Hashable, ...]]:
+        self, state: ConstraintState, key: bytes, is_before: bool, healing_text: bytes
+    ) -> Forecast:
+        field = self._values.field(key)
+        forecast, last = self._new(field), state.tokens[-1:]
         if healing_text:
-            self._propose(forecast, state, "healing_text", healing_text, 0.6)
+            tokens = self._retokenizer.encode(last, healing_text)
+            forecast.propose(tokens[0] if tokens else None, ("healing", min(len(healing_text), 2)))
         else:
-            self._propose_repeat(forecast, state)
-        ending = bytes(state.text[-1:]).translate(SHAPES) + healing_text.translate(SHAPES)
-        return [
-            ("layout", ending),
-            ("layout", ending, healing_text, *state.tokens[-2:]),
-            ("layout", self._schema, field.key, healing_text, *state.tokens[-1:]),
-        ]
+            self._propose_repeat(forecast, state, "layout")
+        if is_before:
+            forecast.place = key, healing_text
+        # Nulls come in runs.
+        follows_null = state.text.find(b"null", -len(key) - LOOKAHEAD_BYTES) >= 0
+        forecast.propose_followers("any layout", (self._tenant, healing_text, follows_null, *last))
+        forecast.propose_followers("field's layout", (field.identity, healing_text, *last))
+        return forecast
 
-    def _in_value(
-        self, forecast: Forecast, state: ConstraintState, field: Field, value: bytes
-    ) -> list[tuple[Hashable, ...]]:
-        sources = self._copier.sources(field)
-        following = b""
-        for name, start in sources.items():
-            following = self._prompt[start + len(value) : start + len(value) + LOOKAHEAD_BYTES]
-            self._propose(
-                forecast, state, "copy" if value else name, following.replace(b"\n", b" "), 0.6 / len(sources)
-            )
-        place = (self._schema, field.key, field.quoted)
+    def _in_value(self, state: ConstraintState, opened: OpenValue, value: bytes) -> Forecast:
+        forecast = self._new(opened.field)
+        forecast.place = place = opened.field.identity, opened.quoted, value[-LOOKAHEAD_BYTES:]
         if not value:
-            return [("start", field.quoted, *sources), ("start", *place, *sources)]
-        if not sources and self._propose(forecast, state, "quote", state.driver.draft(), 0.6):
-            return [("quote", *place)]
-        if not sources:
-            matched = self._propose_repeat(forecast, state)
-            return [("own", field.quoted, matched), ("own", *place, value[-LOOKAHEAD_BYTES:])]
-        shape = (value[-1:] + following[:2]).translate(SHAPES)
-        if not following[:1].isalnum():
-            for closer in (b'",', b'"') if field.quoted else (b",",):
-                if (token := self._retokenizer.token(closer)) is not None:
-                    forecast.prior[token] = 0.2
-        word = _NEXT_WORD.match(following)
-        return [
-            ("copy", field.quoted, shape),
-            ("copy", field.quoted, shape, *sources, min(len(value), 4)),
-            ("copy", *place, shape),
-            ("copy", *place, shape, word[0] if word else b""),
-        ]
+            self._values.propose_start(forecast, opened)
+            forecast.propose_followers("first token", place)
+            return forecast
+        if not self._values.propose_rest(forecast, opened, value):
+            forecast.propose(self._next_tokens.of(value, state.driver.draft()), "guide's draft")
+            forecast.propose_followers("two tokens", (self._tenant, *state.tokens[-2:]))
+        forecast.propose_followers("same value", place)
+        return forecast
 
-    def _propose_prediction(self, forecast: Forecast, state: ConstraintState) -> int:
-        if not self._prediction or state.thinking.active:
-            return 0
+    def _propose_prediction(self, forecast: Forecast, state: ConstraintState) -> None:
         if self._prediction.startswith(state.text):
-            matched, following = MATCH_TOKENS[0], self._prediction[len(state.text) :][:LOOKAHEAD_BYTES]
+            level, following = len(MATCH_TOKENS), self._prediction[len(state.text) :][:LOOKAHEAD_BYTES]
         else:
-            matched, following = self._look_up(state, self._prediction)
-        return matched if self._propose(forecast, state, PREDICTION, following, 0) else 0
+            level, following = self._look_up(state, self._prediction)
+        if following and (tokens := self._retokenizer.encode(state.tokens, following)):
+            forecast.predicted = tokens[0]
+            forecast.propose(tokens[0], ("prediction", level))
 
-    def _propose_repeat(self, forecast: Forecast, state: ConstraintState) -> int:
-        matched, following = max(self._look_up(state, state.text), self._look_up(state, self._prompt))
-        self._propose(forecast, state, "repeat", following, matched / (matched + 4))
-        return matched
+    def _propose_repeat(self, forecast: Forecast, state: ConstraintState, name: str) -> None:
+        level, following = max(self._look_up(state, state.text), self._look_up(state, self._values.prompt))
+        if following and (tokens := self._retokenizer.encode(state.tokens, following)):
+            forecast.propose(tokens[0], (f"same {name}", level))
 
     def _look_up(self, state: ConstraintState, source: bytes | bytearray) -> tuple[int, bytes]:
-        """How many of the reply's last tokens occur in `source`, and what follows them there."""
-        best = 0, b""
-        for count in reversed(MATCH_TOKENS):
-            ending = b"".join(self._pieces[token] for token in state.tokens[-count:])
+        """How many of `MATCH_TOKENS` the reply's end reaches in `source`, and what follows it there."""
+        best, pieces = (0, b""), self._retokenizer.pieces
+        for level, count in enumerate(MATCH_TOKENS, 1):
+            ending = b"".join(map(pieces.__getitem__, state.tokens[-count:]))
             found = source.rfind(ending, 0, len(source) - 1) if len(state.tokens) >= count else -1
             if found < 0:
                 break
-            best = count, bytes(source[found + len(ending) : found + len(ending) + LOOKAHEAD_BYTES])
+            best = level, bytes(source[found + len(ending) : found + len(ending) + LOOKAHEAD_BYTES])
         return best
-
-    def _propose(
-        self, forecast: Forecast, state: ConstraintState, source: str, text: bytes, prior: float
-    ) -> bool:
-        tokens = self._retokenizer.encode(state.tokens, text) if text else ()
-        if tokens:
-            forecast.proposals[source] = tokens[0]
-            forecast.prior[source] = prior
-        return bool(tokens)

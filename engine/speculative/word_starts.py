@@ -4,62 +4,62 @@ A *mark* is one thing that can be said of a word: the one or two words before it
 """
 
 import re
-from collections import defaultdict
-from functools import cached_property
+from itertools import islice
+from operator import itemgetter
 
 MAX_SOURCE_BYTES = 4096
-"""Only the prompt's end is searched, which bounds the work for each request."""
-MAX_MARKS = 48
+"""Only the prompt's end is searched, which bounds the work for each value."""
+MAX_MARKS = 40
+RANKING_MARKS = 10
+MAX_MATCHES = 4
 RETENTION = 0.9
 SHAPES = bytes.maketrans(
     b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", b"a" * 26 + b"A" * 26 + b"0" * 10
 )
-_WORD = re.compile(rb"\w+")
+_WORD = re.compile(rb"\w{1,24}")
+_LAST_WORDS = re.compile(rb"(\W*\w*)\W*\w*")
+"""For text that is reversed."""
+
+Mark = tuple[bool, bytes, int]
+"""Whether it is a shape, its text, and how far into that the word starts."""
 
 
 class WordStarts:
     def __init__(self, prompt: bytes) -> None:
-        self._prompt = prompt
+        self._first = max(len(prompt) - MAX_SOURCE_BYTES, 0)
+        source = prompt[self._first :]
+        self._texts = source.lower(), source.translate(SHAPES)
 
-    def rank(self, weights: dict[int, float]) -> list[tuple[float, int]]:
-        """Ranks the places in the prompt at which a value may start.
+    def rank(self, weights: dict[Mark, float], after: int) -> list[tuple[int, float]]:
+        """The offsets at which a value may start, with scores from 0 to 1, best first.
 
-        Scores from 0 to 1 and offsets, best first. A mark that many words have says little of each.
+        A mark that many words have says little of each, and most of the first from `after` on.
         """
-        scores: dict[int, float] = defaultdict(float)
-        total = sum(weights.values())
-        for mark, weight in weights.items():
-            for start in (starts := self._starts_by_mark.get(mark, ())):
-                scores[start] += weight / total / len(starts)
-        return sorted(((score, start) for start, score in scores.items()), reverse=True)
+        scores: dict[int, float] = {}
+        total, after = sum(weights.values()), after - self._first
+        for (is_shape, mark, shift), weight in islice(weights.items(), RANKING_MARKS):
+            text = self._texts[is_shape]
+            if not (count := text.count(mark)):
+                continue
+            share, found = weight / total / count, -1
+            for _ in range(count if count <= MAX_MATCHES else 0):
+                found = text.find(mark, found + 1)
+                scores[found + shift] = scores.get(found + shift, 0) + share
+            if count > 1 and (found := text.find(mark, max(after - shift, 0))) >= 0:
+                scores[found + shift] = scores.get(found + shift, 0) + share
+        ranked = sorted(scores.items(), key=itemgetter(1), reverse=True)
+        return [(start + self._first, score) for start, score in ranked] if self._first else ranked
 
-    def learn(self, weights: dict[int, float], start: int) -> dict[int, float]:
-        """The weights after one more value, which began at `start`."""
+    def learn(self, weights: dict[Mark, float], start: int) -> dict[Mark, float]:
+        """The weights after one more value, which began at `start`. The heaviest come first."""
+        (lowered, shapes), start = self._texts, start - self._first
+        if start < 1 or not (before := _LAST_WORDS.match(lowered[max(start - 32, 0) : start][::-1])):
+            return weights
+        marks = {(False, each[::-1], len(each)) for each in (before[0], before[1])}
+        marks.add((True, shapes[start - 1 : start + 6], 1))
+        if word := _WORD.match(lowered, start):
+            marks.add((False, lowered[start - 1 : word.end()], 1))
         weights = {mark: weight * RETENTION for mark, weight in weights.items()}
-        for mark in self._marks.get(start, ()):
+        for mark in sorted(marks):
             weights[mark] = weights.get(mark, 0) + 1
-        return dict(sorted(weights.items(), key=lambda entry: -entry[1])[:MAX_MARKS])
-
-    @cached_property
-    def _marks(self) -> dict[int, tuple[int, ...]]:
-        lowered, shapes = self._prompt.lower(), self._prompt.translate(SHAPES)
-        marks: dict[int, tuple[int, ...]] = {}
-        first = last = second_last = max(len(lowered) - MAX_SOURCE_BYTES, 0)
-        for word in _WORD.finditer(lowered, first):
-            start = word.start()
-            marks[start] = (
-                hash(lowered[last:start]),
-                hash(lowered[second_last:start]),
-                hash((word[0],)),
-                hash((shapes[start - 1 : start + 6], None)),
-            )
-            second_last, last = last, start
-        return marks
-
-    @cached_property
-    def _starts_by_mark(self) -> dict[int, list[int]]:
-        starts = defaultdict(list)
-        for start, marks in self._marks.items():
-            for mark in marks:
-                starts[mark].append(start)
-        return starts
+        return dict(sorted(weights.items(), key=itemgetter(1), reverse=True)[:MAX_MARKS])

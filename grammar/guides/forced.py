@@ -34,7 +34,11 @@ class Coalescer:
             return matcher.forced_bytes() if place is None else settled_text(probe, place)
 
     def encode(self, before: Sequence[int], text: bytes) -> tuple[int, ...]:
-        return self._retokenizer.encode(before[-CONTEXT_TOKENS:], text) if text else ()
+        if not text:
+            return ()
+        # A space starts a new word, so the value before it can be left out, and the cache has the answer.
+        is_new_word = text[0] == ord(" ") and before and self._vocabulary.pieces[before[-1]][-1:].strip()
+        return self._retokenizer.encode(before[-1 if is_new_word else -CONTEXT_TOKENS :], text)
 
     def run_over(self, matcher: Matcher, text: bytes, encoded: tuple[int, ...]) -> ForcedRun:
         """The start of a forced text's tokens that no longer token could span."""

@@ -8,7 +8,7 @@ from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.sites import site_of
 from formwork.grammar.json.watcher import JsonWatcher, Progress
-from formwork.grammar.protocols import Bitmask, ForcedRun, Value
+from formwork.grammar.protocols import NO_RUN, Bitmask, ForcedRun, Value
 from formwork.grammar.vocabulary.tokens import is_legal
 
 
@@ -83,7 +83,7 @@ class SchemaGuide(WatchedGuide[Progress]):
         if (memo := self._memos[-1]) is None:
             return super().matcher_run()
         if memo.in_free_string:
-            return ForcedRun([])
+            return NO_RUN
         place, coalescer = self.place(), self.coalescer
         if (text := memo.forced_texts.get(place)) is None:
             text = memo.forced_texts[place] = coalescer.forced_text(self.matcher, place)

@@ -33,6 +33,8 @@ class Site(NamedTuple):
 def site_of(state: Progress, text: bytearray) -> Site | None:
     """None where more of the text may matter: in a union of containers, or a bounded string or number."""
     scan, lexed = state.scan, state.lexed
+    if lexed.mode is Mode.DONE:
+        return Site((), lexed, bytes(text[state.offset :]), False, len(text) - state.offset)
     scalar, slot, in_free_string = b"", scan.frame.member, False
     if scan.scalar is not None:
         kind = "string" if lexed.mode is Mode.STRING else "number" if lexed.mode is Mode.NUMBER else None
@@ -43,7 +45,7 @@ def site_of(state: Progress, text: bytearray) -> Site | None:
         elif not (in_free_string := kind == "string"):
             scalar = _DIGITS.sub(b"1", text[scan.scalar :])
     size = len(scalar) + sum(map(_size, scan.frame.outwards()))
-    containers = None if lexed.mode is Mode.DONE or size > MAX_SITE_BYTES else _containers(scan.frame)
+    containers = None if size > MAX_SITE_BYTES else _containers(scan.frame)
     return None if containers is None else Site(containers, lexed, scalar, in_free_string, size)
 
 

@@ -20,12 +20,12 @@ class Retokenizer:
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._pieces = vocabulary.pieces
+        self.pieces = vocabulary.pieces
         self._special = vocabulary.special_tokens
         self._tokenizer = _spelling_out(vocabulary.tokenizer)
         # Of two tokens with the same bytes the later wins, as byte fallbacks come first.
         self._tokens = {
-            piece: token for token, piece in enumerate(self._pieces) if piece and token not in self._special
+            piece: token for token, piece in enumerate(self.pieces) if piece and token not in self._special
         }
         self.index = TokenIndex(vocabulary)
         self._encode = lru_cache(CACHE_ENTRIES)(self._encode_after)
@@ -49,20 +49,20 @@ class Retokenizer:
     def encode(self, before: Sequence[int], text: bytes) -> tuple[int, ...]:
         """Tokens for `text` after the tokens `before`, up to a partial character or a byte with no token."""
         context = b"".join(
-            b"\n" if token in self._special else self._pieces[token] for token in before[-CONTEXT_TOKENS:]
+            b"\n" if token in self._special else self.pieces[token] for token in before[-CONTEXT_TOKENS:]
         )
         # Without any context, SentencePiece would put a space before the text.
         return self._encode(context or b"\n", text)
 
     def _length(self, tokens: Sequence[int]) -> int:
-        return sum(len(self._pieces[token]) for token in tokens)
+        return sum(len(self.pieces[token]) for token in tokens)
 
     def _encode_after(self, context: bytes, text: bytes) -> tuple[int, ...]:
         decoded, whole = codecs.utf_8_decode(context + text, "replace", False)
         rest = text[: max(whole - len(context), 0)]
         tokens: list[int] = []
         for token in reversed(self._tokenizer.encode(decoded, add_special_tokens=False).ids):
-            piece = self._pieces[token]
+            piece = self.pieces[token]
             if not piece or token in self._special or not rest.endswith(piece):
                 break
             tokens.append(token)

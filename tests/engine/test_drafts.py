@@ -3,10 +3,14 @@ import json
 from random import Random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.core.sequence import Sequence
-from formwork.engine.speculative.cost_model import CostModel
+from formwork.engine.speculative.cost_model import CostModel, Prices
+from formwork.engine.speculative.fields import field_at_end, read_values
+from formwork.engine.speculative.proposer import Proposer
 from formwork.engine.thinking import Thinking
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintUnmet
@@ -42,8 +46,8 @@ def features(random):
 @pytest.fixture
 def eager(monkeypatch):
     """Makes the drafter feed every guess to the model, however doubtful."""
-    monkeypatch.setattr(CostModel, "pays", lambda *_: True)
-    monkeypatch.setattr(CostModel, "may_pay", lambda *_: True)
+    monkeypatch.setattr(Prices, "pays", lambda *_: True)
+    monkeypatch.setattr(CostModel, "prices", lambda *_: Prices(1, 1, 0, 0, 0))
 
 
 async def outcome(engine, request):
@@ -138,6 +142,16 @@ async def test_a_value_is_guessed_from_where_the_prompt_names_its_key(eager):
     assert b"47" in drafted
 
 
+async def test_a_value_that_repeats_another_of_its_reply_is_guessed_whole():
+    schema = record(price={"type": "string"}, total={"type": "string"})
+    prices = iter(["17,250", "9,400", "63,125", "48,375"])
+    async with scripted_engine(says(lambda _: json.dumps({"price": price, "total": price}))) as engine:
+        for price in prices:  # noqa: B007
+            result = await generate(engine, ask(constraint=schema))
+    total = result.tokens[[token.piece for token in result.tokens].index(b"total") :]
+    assert b"48,375" in b"".join(token.piece for token in total if token.origin == "drafted")
+
+
 async def test_free_text_is_guessed_from_the_prompt(eager):
     passage = "The tide comes in twice a day because the moon pulls on the sea as the planet turns."
     async with scripted_engine(says(passage)) as engine:
@@ -155,27 +169,87 @@ async def test_a_prediction_is_followed_past_an_edit_and_counted(eager):
     assert result.usage.rejected_prediction_tokens > 0
 
 
-def paced(fixed, per_token):
-    cost_model = CostModel()
+def paced(fixed, per_token, floor=0.0, step_tokens=256):
+    cost_model = CostModel(step_tokens)
     for tokens in list(range(1, 41)) * 2:
-        cost_model.observe(tokens, 1 + tokens % 3, fixed + per_token * tokens)
+        cost_model.observe(tokens, 1 + tokens % 3, max(floor, fixed + per_token * tokens))
     return cost_model
+
+
+def pays(cost_model, chance, tokens, sequences=1, known=1):
+    return cost_model.prices(known * sequences, sequences, sequences).pays(chance, tokens)
 
 
 def test_a_guess_must_be_likelier_under_load_and_where_tokens_are_dear():
     cheap, dear = paced(0.010, 0.0001), paced(0.010, 0.002)
-    assert cheap.pays(0.1, 1, sequences=1)
-    assert not dear.pays(0.1, 1, sequences=1)
-    assert dear.pays(0.5, 1, sequences=1)
-    assert not dear.pays(0.5, 1, sequences=16)
-    assert not dear.pays(0.5, 10, sequences=1)
-    assert dear.pays(0.9, 1, sequences=16)
+    assert pays(cheap, 0.2, 1)
+    assert not pays(dear, 0.2, 1)
+    assert pays(dear, 0.5, 1)
+    assert not pays(dear, 0.5, 1, sequences=16)
+    assert not pays(dear, 0.5, 10)
+    assert pays(dear, 0.9, 1, sequences=16)
+
+
+def test_a_doubtful_guess_is_fed_only_while_the_pass_waits_for_the_weights():
+    cost_model = paced(0.006, 0.005, floor=0.040)
+    assert pays(cost_model, 0.1, 1, known=2)
+    assert not pays(cost_model, 0.1, 1, known=8)
+    assert not pays(cost_model, 0.1, 8, known=2)
+
+
+@settings(max_examples=5)
+@given(seed=st.integers(0, 1000))
+def test_the_fit_outlasts_noise_stalls_a_run_of_like_steps_and_a_slower_machine(seed):
+    cost_model, random = CostModel(256), Random(seed)
+
+    def run(sizes, steps, slowdown=1):
+        for _ in range(steps):
+            tokens = random.choice(sizes)
+            noise = random.lognormvariate(0, 0.1) * (10 if random.random() < 0.02 else 1)
+            seconds = max(0.040, 0.006 + 0.005 * tokens) * slowdown * noise
+            cost_model.observe(tokens, random.randint(1, min(tokens, 8)), seconds)
+        assert cost_model.floor == pytest.approx(0.040 * slowdown, rel=0.2)
+        assert cost_model.per_token == pytest.approx(0.005 * slowdown, rel=0.2)
+        assert cost_model.fixed < 0.018 * slowdown
+
+    run([1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 64, 256], 400)
+    run([250, 256], 400)
+    run([9, 10], 400, slowdown=2)
+
+
+def test_full_steps_alone_are_not_taken_for_a_large_fixed_cost():
+    cost_model, random = CostModel(256), Random(0)
+    for tokens in [256, 256, 200, 256] * 4:
+        cost_model.observe(tokens, 1, (0.006 + 0.005 * tokens) * random.lognormvariate(0, 0.1))
+    assert cost_model.fixed < 20 * cost_model.per_token
 
 
 async def test_nothing_is_guessed_where_even_a_sure_guess_would_not_pay(monkeypatch):
-    assert paced(0.005, 0.00002).may_pay(sequences=32)
-    assert not paced(0.005, 0.00002).may_pay(sequences=512)
-    monkeypatch.setattr(CostModel, "may_pay", lambda *_: False)
+    assert paced(0.005, 0.00002, step_tokens=2048).prices(32, 32, 32)
+    assert not paced(0.005, 0.00002, step_tokens=2048).prices(512, 512, 512)
+    monkeypatch.setattr(CostModel, "prices", lambda *_: None)
     monkeypatch.delattr("formwork.engine.speculative.drafter.Proposer")
     async with scripted_engine(says("la la la la")) as engine:
         assert (await generate(engine, ask("la la la la"))).text == "la la la la"
+
+
+async def test_forecasts_rest_once_they_have_cost_more_than_a_guess_would_save(monkeypatch):
+    made, forecast = [], Proposer.forecast
+    monkeypatch.setattr(Proposer, "forecast", lambda *given: made.append(1) or forecast(*given))
+    monkeypatch.setattr(Prices, "patience", 3)
+    monkeypatch.setattr(Prices, "pays", lambda *_: False)
+    async with scripted_engine(says("la " * 40)) as engine:
+        await generate(engine, ask(max_tokens=30))
+    assert len(made) == 6
+
+
+@given(
+    st.lists(st.binary(max_size=6) | st.sampled_from([b'"', b'":', b' "', b",", b"12", b"\\"]), max_size=30)
+)
+def test_any_text_can_be_read_for_its_values_in_any_pieces(pieces):
+    text, offset, key = bytearray(), 0, b""
+    for piece in pieces:
+        text += piece
+        values, offset, key = read_values(text, offset, key)
+        assert all(text[: each.end].endswith(each.text) for each in values)
+        assert offset <= len(text) and len(field_at_end(text).value or b"") <= len(text)

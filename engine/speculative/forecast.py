@@ -1,0 +1,110 @@
+"""The chances of the tokens that are proposed at one position.
+
+A token's score is the sum of its cues' weights. A softmax over the scores, with a score of zero for any
+other token, gives the chances. Each real token then moves the weights by a step of gradient descent, which
+keeps the chances calibrated, and shows which cues to trust in which field.
+"""
+
+from collections.abc import Hashable
+from math import exp
+
+from formwork.engine.speculative.cues import MAX_WEIGHTS, Cue, Weights
+from formwork.engine.speculative.history import FieldHistory, History
+from formwork.grammar.protocols import Bitmask
+
+TENANT_RATE, FIELD_RATE = 0.05, 0.22
+NEGLIGIBLE_ERROR = 0.04
+MAX_SCORE = 30.0
+
+
+class Forecast:
+    __slots__ = (
+        "_history",
+        "_previews",
+        "_weights",
+        "chances",
+        "contexts",
+        "cues",
+        "field",
+        "place",
+        "predicted",
+    )
+
+    def __init__(
+        self, history: History, weights: Weights, field: FieldHistory, previews: dict[Hashable, int]
+    ) -> None:
+        self._history = history
+        self._weights = weights
+        self._previews = previews
+        self.field = field
+        self.cues: dict[int, list[Cue]] = {}
+        """By the proposed token."""
+        self.chances: list[tuple[float, int]] = []
+        """With their tokens, best first."""
+        self.contexts: list[int] = []
+        """Those whose followers were consulted, from general to specific."""
+        self.place: Hashable = None
+        """Names the position by what does not depend on earlier values."""
+        self.predicted: int | None = None
+        """The token of the request's `prediction`."""
+
+    def propose(self, token: int | None, *cues: Cue) -> None:
+        if token in self.cues:
+            self.cues[token] += cues
+        elif token is not None:
+            self.cues[token] = ["proposed", *cues]
+
+    def propose_followers(self, name: str, context: Hashable) -> None:
+        self.contexts.append(key := hash(context))
+        if followers := self._history.followers.get(key):
+            self.propose(followers.best, (name, followers.level))
+            if followers.second_count > 1:
+                self.propose(
+                    followers.second, (f"{name}, second", int(8 * followers.second_count / followers.total))
+                )
+
+    def weigh(self, mask: Bitmask | None) -> None:
+        """Turns the proposals into chances. Those that the mask rules out get none."""
+        general, own, total, odds = self._weights, self.field.weights, 1.0, []
+        for token, cues in self.cues.items():
+            if mask is None or mask.item(token >> 5) >> (token & 31) & 1:
+                score = 0.0
+                for cue in cues:
+                    score += general[cue] + own.get(cue, 0.0)
+                total += (each := exp(score if score < MAX_SCORE else MAX_SCORE))
+                odds.append((each, token))
+        odds.sort(reverse=True)
+        self.chances = [(each / total, token) for each, token in odds]
+
+    def rule_out_best(self) -> None:
+        """The constraint has refused the likeliest token, so the others share its chance."""
+        rest = max(1 - self.chances[0][0], 1e-9)
+        self.chances = [(min(chance / rest, 1), token) for chance, token in self.chances[1:]]
+
+    def has_come_before(self, token: int) -> bool:
+        """Whether a reply had this token in the most specific context."""
+        followers = self._history.followers.get(self.contexts[-1])
+        return followers is not None and token in (followers.best, followers.second)
+
+    def preview(self, token: int) -> None:
+        """Notes the token that the model chose here behind a wrong guess, to propose it later.
+
+        A wrong guess in one field seldom changes what the model writes in the next.
+        """
+        if self.place:
+            self._previews[self.place] = token
+
+    def learn(self, token: int | None) -> None:
+        if self._previews:
+            self._previews.pop(self.place, None)
+        general, own = self._weights, self.field.weights
+        for chance, proposed in self.chances:
+            error = (proposed == token) - chance
+            if not -NEGLIGIBLE_ERROR < error < NEGLIGIBLE_ERROR:
+                for cue in self.cues[proposed]:
+                    general[cue] += TENANT_RATE * error
+                    own[cue] = own.get(cue, 0.0) + FIELD_RATE * error
+        if len(own) > MAX_WEIGHTS:
+            own.clear()
+        if token is not None:
+            self._history.observe(self.contexts, token)
