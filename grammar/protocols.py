@@ -129,6 +129,12 @@ class Guide(Protocol):
     def known_mask(self) -> Bitmask | None:
         """What `fill_mask` would write, if that is at hand and not all zeros. It is shared, and read-only."""
 
+    def plain_tokens(self) -> Bitmask | None:
+        """In a string that may be anything, the tokens that only add to it.
+
+        After any of them this answer and the mask are the same, nothing is forced, and no more is held back.
+        """
+
     def accept(self, token: int) -> bool:
         """Advance, or return False and stay put if the token is illegal or fails a value check.
 

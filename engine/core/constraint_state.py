@@ -73,9 +73,8 @@ class ConstraintState:
 
     def settle(self) -> int:
         """How many tokens can't be taken back. They are final, and may be sent."""
-        return (
-            len(self.tokens) if self._driver is None else self._driver_start + self._driver.settle(self.ended)
-        )
+        driver = self._driver
+        return len(self.tokens) if driver is None else self._driver_start + driver.settle(self.ended)
 
     def sampling(self) -> tuple[SamplingParams, bool]:
         """Under a mask: how to sample, and whether to measure the probability that the mask leaves."""

@@ -130,13 +130,14 @@ class CostModel:
         return Prices(self.floor / sequences, self.fixed / sequences, per_token, per_row, spare)
 
     def choose_overlap(self, passes_saved: float, sequences: int) -> Overlap:
-        """By the device's time that each wastes while all sequences get as far as one drafted step goes."""
-        waste = {
-            Overlap.NONE: HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences,
-            Overlap.AHEAD: passes_saved * self._overhead(sequences),
-            Overlap.HALVES: self._overhead(sequences),
+        """By the overhead of each while all sequences get as far as one drafted step goes."""
+        device, host = self._overhead(sequences), HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
+        seconds = {
+            Overlap.NONE: device + host,
+            Overlap.AHEAD: (1 + passes_saved) * max(device, host),
+            Overlap.HALVES: max(2 * device, host + HOST_STEP_SECONDS),
         }
-        return min(waste, key=waste.__getitem__)
+        return min(seconds, key=seconds.__getitem__)
 
     def _line(self, tokens: float, rows: float) -> float:
         return self.fixed + self.per_token * tokens + self.per_row * rows

@@ -24,7 +24,7 @@ from formwork.grammar.guides.recovery import STOP
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
 from formwork.grammar.prefixes import common_prefix
-from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Value
+from formwork.grammar.protocols import NO_RUN, Bitmask, ForcedRun, Guide, Intervention, Value
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 from formwork.grammar.vocabulary.tokens import is_legal, mask_of, shared_union
@@ -38,6 +38,15 @@ class _Replacement(NamedTuple):
 
     start: int
     options: list[bytes]
+
+
+class _FreeString(NamedTuple):
+    """A string in which plain tokens change nothing but the text, so that the policies need not be asked."""
+
+    plain_tokens: Bitmask
+    mask: Bitmask
+    is_settled: bool
+    """Whether nothing is held back."""
 
 
 class Driver:
@@ -64,6 +73,8 @@ class Driver:
         self._revised: set[Hashable] = set()
         self._relaxed: tuple[JsonCursor | None, list[Relaxation]] = None, []
         """The last cursor that the policies were asked about, and their answer."""
+        self._free_string: _FreeString | None = None
+        self._settled = 0
         self._plain_sampling = request.sampling, False
         self.is_plain = not self._scores.are_wanted and self.is_idle()
         """Whether, at the last real token, the policies were idle and nothing wanted scores."""
@@ -133,17 +144,29 @@ class Driver:
 
     def known_mask(self) -> Bitmask | None:
         """What `fill_mask` would write, if the guide has its own part at hand. It must not be changed."""
+        if self._free_string:
+            return self._free_string.mask
         if self._reply.detours or (self._replacement and self._rests()):
             return None
-        if (mask := self._guide.known_mask()) is not None:
-            for relaxation in self._open_relaxations():
-                for extra in relaxation.extra_tokens():
-                    mask = shared_union(mask, extra)
+        if (mask := self._guide.known_mask()) is None:
+            return None
+        relaxations = self._open_relaxations()
+        is_steady = len(relaxations) == 1 and relaxations[0].is_steady if self._policies else True
+        for relaxation in relaxations:
+            for extra in relaxation.extra_tokens():
+                mask = shared_union(mask, extra)
+        if (
+            is_steady
+            and self.is_plain
+            and not self._revised
+            and (plain := self._guide.plain_tokens()) is not None
+        ):
+            self._free_string = _FreeString(plain, mask, self._settled == len(self._reply.tokens))
         return mask
 
     def forced_run(self) -> ForcedRun:
-        if self._reply.detours:
-            return ForcedRun([])
+        if self._free_string or self._reply.detours:
+            return NO_RUN
         if self._replacement and (rests := self._rests()):
             shared, position = _HEALED.sub(b"", common_prefix(rests)), self.position
             tokens = self._retokenizer.encode(self._reply.tokens, shared) if shared else None
@@ -152,13 +175,11 @@ class Driver:
             self.truncate(position)
             return ForcedRun(run)
         forced = self._guide.forced_run()
-        return (
-            ForcedRun([]) if (forced.tokens or forced.healing_text) and self._doubts_forced_run() else forced
-        )
+        return NO_RUN if (forced.tokens or forced.healing_text) and self._doubts_forced_run() else forced
 
     def draft(self) -> bytes:
         """Text that very likely comes next. Often empty."""
-        if self._reply.detours or self._rests():
+        if self._free_string or self._reply.detours or self._rests():
             return b""
         if self._doubts_forced_run():
             return b"".join(map(self._reply.piece, self._guide.forced_run().tokens)).removesuffix(STOP)
@@ -167,6 +188,8 @@ class Driver:
     def accept(self, token: int) -> bool:
         """Advance, or return False and stay put."""
         reply = self._reply
+        if self._free_string and not is_legal(self._free_string.plain_tokens, token):
+            self._free_string = None
         if reply.detours:
             relaxation, written, is_over = reply.detours[-1]
             if not is_over:
@@ -181,6 +204,7 @@ class Driver:
     def truncate(self, position: int) -> None:
         reply = self._reply
         if position < len(reply.tokens):
+            self._free_string = None
             del reply.detours[max(position - len(reply.offsets) + 1, 0) :]
             del reply.tokens[position:], reply.offsets[position + 1 :], reply.steps[position:]
             self._guide.truncate(len(reply.offsets) - 1)
@@ -206,7 +230,7 @@ class Driver:
         if self.is_idle():
             self.is_plain = not self._scores.are_wanted
             return False
-        self.is_plain = False
+        self.is_plain, self._free_string = False, None
         detours = self._reply.detours
         if (cursor := self._cursor()) is None or (detours and not detours[-1].is_over):
             return False
@@ -221,6 +245,7 @@ class Driver:
 
     def recover(self, refused: int | None) -> None:
         """Go back to where another choice can be made, after a refused token or a dead end (None)."""
+        self._free_string = None
         if self._replacement and self._rests():
             # The constraint has no room for the replacement, so the mask alone decides.
             self._ledger.abandon_last()
@@ -235,8 +260,12 @@ class Driver:
         """The position behind which nothing will change. The tokens up to it are given their final form."""
         if ended:
             return self._ledger.settle(len(self._reply.offsets) - 1)
-        self._hold()
-        return self._ledger.settle(max(self._guide.settled, self._num_given))
+        if self._free_string and self._free_string.is_settled:
+            self._settled = self._ledger.settle(len(self._reply.tokens))
+        else:
+            self._hold()
+            self._settled = self._ledger.settle(max(self._guide.settled, self._num_given))
+        return self._settled
 
     def _advance(self, token: int) -> bool:
         if not self._guide.accept(token):

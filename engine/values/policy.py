@@ -47,6 +47,8 @@ class Relaxation(ABC):
     """Once a revision has this key, the mask is exact there."""
     doubts_forced_run: bool
     """The source suggests that the model will leave the form here, so it must be asked."""
+    is_steady: bool = field(default=False, kw_only=True)
+    """It starts at the text's end, and so will one just like it after any of the guide's `plain_tokens`."""
 
     @abstractmethod
     def extra_tokens(self) -> Sequence[Bitmask]:
@@ -154,7 +156,8 @@ class ValuePolicy:
     def is_idle(self) -> bool:
         """True only if it wants no scores, and has nothing to revise since its last review, drafts included.
 
-        The driver then skips `wants_scores` until the next real token, and the review of that one.
+        The driver then skips `wants_scores` until the next real token, and that token's review. If it holds
+        nothing, the driver also skips `held` after the guide's `plain_tokens`.
         """
         return False
 

@@ -76,6 +76,9 @@ class ClosingGuide:
         else:
             mask[:] = mask_of(ending[:1], len(mask))
 
+    def plain_tokens(self) -> Bitmask | None:
+        return None
+
     def known_mask(self) -> Bitmask | None:
         return self._guide.known_mask() if self._rest_of_ending() is None else None
 

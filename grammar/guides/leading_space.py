@@ -61,6 +61,9 @@ class LeadingSpaceGuide:
         forbid(mask, spaced.tolist())
         mask |= mask_of(legal, len(mask))
 
+    def plain_tokens(self) -> Bitmask | None:
+        return None if self._first is None else self.inner.plain_tokens()
+
     def known_mask(self) -> Bitmask | None:
         return None if self._first is None else self.inner.known_mask()
 

@@ -56,6 +56,9 @@ class MatcherGuide:
     def fill_mask(self, mask: Bitmask) -> None:
         self.fill_matcher_mask(mask)
 
+    def plain_tokens(self) -> Bitmask | None:
+        return None
+
     def known_mask(self) -> Bitmask | None:
         return None
 

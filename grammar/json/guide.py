@@ -6,10 +6,13 @@ from formwork.grammar.guides.memos import DeferredMatcher, Memo, memos_for
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.json.cursor import JsonCursor
-from formwork.grammar.json.sites import site_of
+from formwork.grammar.json.lexer import LexerState
+from formwork.grammar.json.sites import Site, site_of
 from formwork.grammar.json.watcher import JsonWatcher, Progress
 from formwork.grammar.protocols import NO_RUN, Bitmask, ForcedRun, Value
 from formwork.grammar.vocabulary.tokens import is_legal
+
+_STOPPED = Site(None, LexerState(), b"", False, 0)
 
 
 class SchemaGuide(WatchedGuide[Progress]):
@@ -50,6 +53,11 @@ class SchemaGuide(WatchedGuide[Progress]):
             mask[:] = memo.mask
         self.watcher.narrow_by_values(state, self.text, mask)
 
+    def plain_tokens(self) -> Bitmask | None:
+        memo = self._memos[-1]
+        is_free = memo and memo.in_free_string and not self.may_quote and not self._dead.reach(len(self.text))
+        return self.watcher.lexer.plain if is_free else None
+
     def known_mask(self) -> Bitmask | None:
         memo = self._memos[-1]
         if memo is None or memo.mask is None or memo.is_dead_end or self._dead.reach(len(self.text)):
@@ -80,7 +88,7 @@ class SchemaGuide(WatchedGuide[Progress]):
             self._pool = None
 
     def matcher_run(self) -> ForcedRun:
-        if (memo := self._memos[-1]) is None:
+        if (memo := self._memos[-1]) is None or self.has_stopped:
             return super().matcher_run()
         if memo.in_free_string:
             return NO_RUN
@@ -120,5 +128,5 @@ class SchemaGuide(WatchedGuide[Progress]):
         return accepted
 
     def _memo_here(self) -> Memo | None:
-        site = None if self.has_stopped else site_of(self.states[-1], self.text)
+        site = _STOPPED if self.has_stopped else site_of(self.states[-1], self.text)
         return site and self._store.of((self.watcher.identity, site), site.in_free_string, site.size)

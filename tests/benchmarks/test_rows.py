@@ -2,13 +2,16 @@
 
 import json
 
+import pytest
+
 from benchmarks.rows import Costs, Recording, replay
+from formwork.engine.speculative.cost_model import CostModel
 from tests.engine.scripted import encode
 
 FIELDS = {"name": {"type": "string"}, "city": {"type": "string"}, "fax": {"type": ["string", "null"]}}
 SCHEMA = json.dumps({"type": "object", "properties": FIELDS, "required": [*FIELDS]})
 NAMES = ["Wendeline Oakhurst", "Bartholomew Quigley", "Ida van der Marsh", "Tomoko Yoshikawa"]
-CITIES = ["Saint Albans", "Newcastle upon Tyne", "Bad Reichenhall"]
+CITIES = ["Saint Albans", "Newcastle upon Tyne", "Bad Reichenhall", "Ouagadougou", "Port Moresby"]
 
 
 def recordings():
@@ -19,9 +22,12 @@ def recordings():
             yield Recording(encode(source), SCHEMA, source, encode(reply))
 
 
-async def test_one_client_saves_passes_and_eight_waste_few_rows(vocabulary):
+@pytest.mark.parametrize(("clients", "share"), [(1, 0.7), (8, 1.1)])
+async def test_drafts_save_one_client_much_and_cost_eight_little(vocabulary, monkeypatch, clients, share):
     replies, costs = list(recordings()), Costs(memory=40, fixed=6, row=5, logits=0.4)
-    alone, together = [await replay(replies, vocabulary, clients, costs) for clients in (1, 8)]
-    assert alone.tokens == together.tokens > 20 * len(replies)
-    assert alone.passes < alone.tokens / 4
-    assert together.rows - together.prompt_rows < 1.15 * together.tokens
+    drafted = await replay(replies, vocabulary, clients, costs)
+    monkeypatch.setattr(CostModel, "prices", lambda *_: None)
+    plain = await replay(replies, vocabulary, clients, costs)
+    assert drafted.tokens == plain.tokens > 20 * len(replies)
+    assert plain.rows - plain.prompt_rows < plain.tokens
+    assert drafted.milliseconds < share * plain.milliseconds

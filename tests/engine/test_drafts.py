@@ -12,6 +12,7 @@ from formwork.engine.speculative.cost_model import CostModel, Prices
 from formwork.engine.speculative.fields import field_at_end, read_values
 from formwork.engine.speculative.proposer import Proposer
 from formwork.engine.thinking import Thinking
+from formwork.engine.values.driver import Driver
 from formwork.grammar.constraints import Regex
 from formwork.grammar.errors import ConstraintUnmet
 from tests.engine.requests import PERSON, ask, assert_nothing_held, record
@@ -89,8 +90,12 @@ async def test_a_draft_that_is_confirmed_at_once_gives_the_same_tokens(eager, mo
         for seed in range(12)
     ]
     script = babbles([*WORDS, "\\", "\\h"])
-    async with scripted_engine(script, speculate=False) as plain:
-        expected = [await outcome(plain, request) for request in requests]
+    with monkeypatch.context() as patch:
+        # With no shortcut: every mask is filled, and every token is reviewed.
+        patch.setattr(Driver, "known_mask", lambda _: None)
+        patch.setattr(Driver, "is_idle", lambda _: False)
+        async with scripted_engine(script, speculate=False) as plain:
+            expected = [await outcome(plain, request) for request in requests]
     assert not confirmed
     async with scripted_engine(script) as drafting:
         for _ in range(2):

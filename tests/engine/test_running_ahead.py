@@ -131,7 +131,7 @@ def test_a_batch_drafts_whole_while_it_is_small_and_in_halves_once_the_host_is_s
     cost_model, savings = paced(0.006, 0.00002, step_tokens=2048), Savings()
 
     def chosen():
-        return [cost_model.choose_overlap(savings.passes, sequences) for sequences in (8, 256)]
+        return [cost_model.choose_overlap(savings.passes, sequences) for sequences in (8, 128)]
 
     assert chosen() == [Overlap.NONE, Overlap.HALVES]
     for _ in range(40):

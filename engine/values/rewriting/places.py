@@ -110,7 +110,9 @@ class Places:
     def _in_string(self, cursor: JsonCursor, passages: Passages, slot: Slot, start: int) -> list[OwnForm]:
         written, end = cursor.written, len(cursor.text)
         if slot.takes_any_string and not self._has_quotes and b"\\" not in written:
-            return [self._escape(cursor, end, start, self._tokens.unknown_escape)]
+            escape = self._escape(cursor, end, start, self._tokens.unknown_escape)
+            escape.is_steady = True
+            return [escape]
         is_listed = "string" not in slot.types
         shape = None if is_listed or slot.quotes else _shape(cursor, slot)
         if shape or (is_listed and len(slot.listed) > 1):
@@ -200,10 +202,7 @@ class Places:
         return body[-CONTEXT_BYTES:] + b'\\"' in passages.text and b'\\"' + body + b'\\"' not in passages.text
 
     def _escape(self, cursor: JsonCursor, start: int, string_start: int, starters: Bitmask) -> Escape:
-        # Most tokens of a reply come here, so the fields are given without `_slip`.
-        key, policy, tokens, source = ("Escape", start), self._policy, self._tokens, self._source
-        pointer, call = cursor.pointer, cursor.call
-        return Escape(policy, start, key, False, tokens, pointer, call, string_start, starters, source)
+        return Escape(*self._slip(cursor, Escape, start, string_start), starters, self._source)
 
     def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> _SlipFields:
         """The fields of `InString`."""
