@@ -13,7 +13,8 @@ typedef struct {
 
 static void run_read(Member member, void *arguments) {
     const ReadCall *call = arguments;
-    size_t stream_size = call->size / member.threads / STREAMS;
+    // Streams that lie a power of two apart would share one set of the caches.
+    size_t stream_size = ((call->size / member.threads / STREAMS / CACHE_LINE - 18) | 17) * CACHE_LINE;
     const char *start = call->memory + member.thread * STREAMS * stream_size;
     ints sum = {0};
     for (size_t offset = 0; offset + CACHE_LINE <= stream_size; offset += CACHE_LINE)

@@ -45,7 +45,8 @@ static void activate_panel(const Pass *pass, const Mlp *mlp, const Product *up, 
     }
 }
 
-// Line `r` of the gate's output gets one run of the hidden layer of `rows[r]`. `products` are the gate and up.
+// Line `r` of the gate's output gets one run of the hidden layer of `rows[r]`.
+// `products` are the gate and up.
 static void write_hidden_run(const Pass *pass, const Mlp *mlp, const Product *products, int run,
                              const int32_t *rows, int count) {
     _Alignas(CACHE_LINE) Sums gates[ROW_BLOCK];

@@ -1,7 +1,7 @@
 // Matrix products. A panel is read from memory once, a chunk at a time, and each chunk is multiplied
 // with all rows while it is in the L1 cache.
 
-#include "linear_tile.h"
+#include "linear_chunk.h"
 #include "quant_packing.h"
 
 INLINE void multiply(const FormatInfo format, const Matrix *matrix, int panel, Input input,
@@ -11,9 +11,12 @@ INLINE void multiply(const FormatInfo format, const Matrix *matrix, int panel, I
     chunk.codes = matrix->codes, chunk.stream_size = stream_bytes(format, matrix);
     // With a constant type and span, finding a chunk's scale takes no division.
     Factors by_chunk = {matrix->scales.coarse, .type = EXPONENT_FACTOR, .span = chunk_inputs(format)};
+    int is_consecutive = 1;
+    for (int r = 1; r < count; r++) is_consecutive &= rows[r] == rows[0] + r;
     memset(sums, 0, count * sizeof sums[0]);
     for (int first = 0; first < matrix->inputs; first += chunk_inputs(format)) {
         chunk.groups = MIN(chunk_inputs(format), matrix->inputs - first) / format.group;
+        chunk.is_regular = is_consecutive && first + chunk_inputs(format) <= matrix->inputs;
         chunk.first_group = ((size_t)panel * matrix->inputs + first) / format.group;
         chunk.records = chunk_records(format, input, first);
         if (is_scaled_by_chunk(format))

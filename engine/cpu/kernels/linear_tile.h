@@ -5,8 +5,7 @@
 #include "prefetch.h"
 #include "quant_inputs.h"
 
-#define PREFETCH_BYTES 4096
-#define FETCHING_TILES 8
+#define MAX_TILE 12  // The rows whose products would fill the registers of AVX-512.
 #define MAX_CHUNK_GROUPS (CHUNK_BYTES / 16)
 
 typedef struct {
@@ -16,15 +15,17 @@ typedef struct {
     const char *codes, *records;
     size_t stream_size, first_group;
     int groups;
+    int is_regular;  // It has the full length, and the rows are consecutive.
 } Chunk;
 
 // Where a tile gets its levels: it unpacks them, and may keep them in the chunk, where others reuse them.
 typedef enum { UNPACKS, KEEPS, REUSES } Role;
 
-// AVX-512 runs short of loads and stores before it runs short of arithmetic. Its spare registers hold the
-// rows' scaled sums, or more rows if there are no such sums.
-INLINE int holds_sums(FormatInfo format) { return LANES == 16 && !is_scaled_by_chunk(format); }
-INLINE int tile_rows(FormatInfo format) { return is_scaled_by_chunk(format) ? WIDE_TILE : TILE; }
+// AVX-512 runs short of loads and stores before it runs short of arithmetic. So the registers that a tile's
+// products leave free hold the scaled sums of this many of its rows.
+INLINE int held_rows(FormatInfo format, int count) {
+    return LANES == 16 && !is_scaled_by_chunk(format) ? MIN(count, MAX_TILE - count) : 0;
+}
 
 // A group is multiplied in runs of up to 8 words. Longer runs would only take longer to compile.
 INLINE int group_runs(FormatInfo format) { return operand_bytes(format); }
@@ -65,22 +66,25 @@ INLINE void multiply_tile(const int count, const FormatInfo format, const Role r
                           const int32_t *rows, floats sums[][2], Prefetch ahead) {
     const int words = format.group * operand_bytes(format) / 4;
     const int run = words / group_runs(format), turns = run_turns(format, role);
-    const int unpacks = role != REUSES || is_stored_unpacked(format);
-    const char *records[WIDE_TILE], *const matrix_codes = chunk->codes;
+    const int unpacks = role != REUSES || is_stored_unpacked(format), holds = held_rows(format, count);
+    const char *records[MAX_TILE], *const matrix_codes = chunk->codes;
     const size_t row_bytes = chunk->groups * record_bytes(format), stream_size = chunk->stream_size;
+    const size_t full_row_bytes = chunk_inputs(format) / format.group * record_bytes(format);
     const bytes table = chunk->table;
     ints(*levels)[2] = chunk->levels;
     floats(*factors)[2] = chunk->factors, (*const end)[2] = factors + chunk->groups;
-    ints products[WIDE_TILE][2] = {0};
-    floats held[WIDE_TILE][2];
+    ints products[MAX_TILE][2] = {0};
+    floats held[MAX_TILE][2];
     const char *last_turn = ahead.address + (STREAMS - TURN_LINES) * ahead.spacing;
     ahead.pace = (ahead.pace + turns - 1) / turns;
     UNROLLED for (int r = 0; r < count; r++) records[r] = chunk->records + rows[r] * row_bytes;
-    if (holds_sums(format))
-        UNROLLED for (int r = 0; r < count; r++) BOTH held[r][half] = sums[r][half];
+    UNROLLED for (int r = 0; r < holds; r++) BOTH held[r][half] = sums[r][half];
     for (size_t group = chunk->first_group; factors < end; group++, factors++) {
-        if (!holds_sums(format)) OPAQUE(sums);
+        if (holds < count) OPAQUE(sums);
         const char *codes = matrix_codes + group_offset(format, stream_size, group);
+        // The largest tile has no registers for its rows' addresses, so it is for regular chunks alone.
+        if (count == MAX_TILE)
+            UNROLLED for (int r = 1; r < count; r++) records[r] = records[r - 1] + full_row_bytes;
         if (!is_scaled_by_chunk(format))
             UNROLLED for (int r = 0; r < count; r++)
                 BOTH products[r][half] =
@@ -106,73 +110,14 @@ INLINE void multiply_tile(const int count, const FormatInfo format, const Role r
             if (run < words) records[r] -= 4 * words;
             if (!is_scaled_by_chunk(format))
                 add_group(format, products[r], trailer_of(format, records[r]), scales,
-                          factors[MAX_CHUNK_GROUPS], holds_sums(format) ? held[r] : sums[r]);
+                          factors[MAX_CHUNK_GROUPS], r < holds ? held[r] : sums[r]);
             records[r] += record_bytes(format);
-            OPAQUE(records[r]);
+            if (!r || count < MAX_TILE) OPAQUE(records[r]);
         }
     }
-    if (holds_sums(format))
-        UNROLLED for (int r = 0; r < count; r++) BOTH sums[r][half] = held[r][half];
+    UNROLLED for (int r = 0; r < holds; r++) BOTH sums[r][half] = held[r][half];
     if (is_scaled_by_chunk(format))
         UNROLLED for (int r = 0; r < count; r++)
             add_group(format, products[r], trailer_of(format, records[r] - row_bytes), chunk->factors[0],
                       NULL, sums[r]);
-}
-
-typedef struct {
-    Role role;
-    int count;
-} Tile;
-
-// `next_tile` chooses among few kinds of tile, since each takes time to compile for each format.
-#if LANES == 16
-#define TILES(X) X(UNPACKS, 1) X(UNPACKS, 2) X(UNPACKS, 3) X(UNPACKS, 4) X(UNPACKS, 5) X(UNPACKS, 6) \
-    X(UNPACKS, 7) X(UNPACKS, 8) X(KEEPS, 4) X(REUSES, tile_rows(format))
-
-INLINE Tile next_tile(FormatInfo format, int done, int total) {
-    const int most = tile_rows(format), left = total - done;
-    // Keeping the levels takes stores, which only several tiles repay.
-    const int is_cheap = has_raised_levels(format) || is_stored_unpacked(format);
-    if (total > (is_cheap ? 4 : 2) * most) {
-        if (!done) return is_stored_unpacked(format) ? (Tile){UNPACKS, most} : (Tile){KEEPS, 4};
-        if (left >= most) return (Tile){REUSES, most};
-    }
-    return (Tile){UNPACKS, left <= most ? left : MIN(left / 2, most)};
-}
-#else
-#define TILES(X) X(UNPACKS, 1) X(UNPACKS, 2) X(KEEPS, 3) X(KEEPS, 4) X(REUSES, 2) X(REUSES, 4) X(REUSES, 6)
-
-// Unpacking takes registers, so the first tile is the smaller.
-INLINE Tile next_tile(FormatInfo format, int done, int total) {
-    if (done) return (Tile){REUSES, total - done == 8 ? 4 : MIN(total - done, TILE)};
-    return total <= 2 ? (Tile){UNPACKS, total} : (Tile){KEEPS, 4 - total % 2};
-}
-#endif
-
-INLINE void multiply_chunk(const FormatInfo format, Chunk *chunk, const int32_t *rows, int total,
-                           floats sums[][2]) {
-    const size_t row_bytes = chunk->groups * record_bytes(format);
-    // The first few tiles each fetch their share of the next chunk, so that memory is busy all the while.
-    // The rest fetch the next tile's inputs.
-    const uint32_t first = next_tile(format, 0, total).count, most = tile_rows(format);
-    const uint32_t fetching = MIN(1 + (total - first + most - 1) / most, FETCHING_TILES);
-    const uint32_t whole = run_bytes(format) / TURN_LINES;
-    uint32_t share = whole / fetching;
-    if (fetching > 1 && next_tile(format, first, total).role == REUSES) share = MIN(share, CACHE_LINE);
-    size_t lead = MAX(group_bytes(format), fetching > 1 ? chunk->groups * group_bytes(format) / STREAMS : 0);
-    lead += (chunk->first_group * group_bytes(format) + PREFETCH_BYTES) / STREAMS;
-    Prefetch ahead = {chunk->codes + lead, chunk->stream_size, whole - share * (fetching - 1)};
-    for (int done = 0, index = 0; done < total; index++) {
-        Tile tile = next_tile(format, done, total);
-        if (index >= fetching)
-            ahead = (Prefetch){chunk->records + (rows[done] + most) * row_bytes, most * row_bytes / STREAMS,
-                               most * record_bytes(format) / group_runs(format) / TURN_LINES};
-#define TRY(its_role, size)                                             \
-    if (size <= tile_rows(format) && tile.role == its_role && tile.count == size) \
-        multiply_tile(size, format, its_role, chunk, rows + done, sums + done, ahead);
-        TILES(TRY)
-        ahead.address += chunk->groups * group_runs(format) * ahead.pace * TURN_LINES / STREAMS;
-        ahead.pace = share;
-        done += tile.count;
-    }
 }

@@ -49,8 +49,8 @@ INLINE int level_bias(FormatInfo format) {
     return format.level_bits == 5 ? 16 : format.level_bits == 6 ? 32 : 0;
 }
 
-// Whether bytes are stored and int16 multiplied. A word's bytes are then its inputs 0, 2, 1 and 3.
-INLINE int is_widened(FormatInfo format) { return format.level_bits == 8 && operand_bytes(format) == 2; }
+// Whether stored bytes are sign-extended to int16. A word's bytes are then its inputs 0, 2, 1 and 3.
+INLINE int is_extended(FormatInfo format) { return format.level_bits == 8 && operand_bytes(format) == 2; }
 
 INLINE int is_stored_unpacked(FormatInfo format) { return format.bits == 8 * operand_bytes(format); }
 
@@ -59,8 +59,10 @@ INLINE int has_raised_levels(FormatInfo format) {
     return BYTE_DOT && UNSIGNED_WEIGHTS && format.bits == 4 && format.level_bits == 4;
 }
 
-// What 1 is worth in a half's unpacked levels.
-INLINE float level_unit(FormatInfo format, int half) { return half && has_raised_levels(format) ? 0x1p-4f : 1; }
+// The factor that turns a half's unpacked bytes into its levels.
+INLINE float level_unit(FormatInfo format, int half) {
+    return half && has_raised_levels(format) ? 1.0f / 16 : 1;
+}
 
 // Whether weights and inputs have one scale for a whole chunk. 16 bits are precise enough for that, and
 // scaling each group would take an eighth of the time.
@@ -69,14 +71,15 @@ INLINE int is_scaled_by_chunk(FormatInfo format) { return format.level_bits == 1
 INLINE size_t group_bytes(FormatInfo format) { return format.group * PANEL * format.bits / 8; }
 
 // A matrix's groups, counted through all its panels, are dealt in turn to several streams, because a
-// core reads four distant ranges of memory almost half again as fast as one, and sixteen a sixth faster again.
-// A machine with narrower vectors has fewer, as it has less time to spare for prefetching them.
+// core reads four distant ranges of memory almost half again as fast as one, and sixteen a sixth faster
+// again. Narrower vectors leave less time for prefetching, so they get fewer streams.
 #define STREAMS LANES
 
 INLINE size_t stream_bytes(FormatInfo format, const Matrix *matrix) {
     size_t groups = (size_t)matrix->panels * (matrix->inputs / format.group);
     // An odd number of lines keeps the streams in different sets of the caches.
-    return (((groups / STREAMS + 1) * group_bytes(format) / CACHE_LINE + 1) | 17) * CACHE_LINE;
+    size_t lines = ((groups + STREAMS - 1) / STREAMS * group_bytes(format) + CACHE_LINE - 1) / CACHE_LINE;
+    return (lines | (64 / STREAMS + 1)) * CACHE_LINE;
 }
 
 INLINE size_t group_offset(FormatInfo format, size_t stream_size, size_t group) {
@@ -109,9 +112,9 @@ INLINE ints unpack(FormatInfo format, const char *group, int word, int half, byt
     }
     if (has_raised_levels(format))
         return (ints)(AT(bytes, group + word * VECTOR_BYTES) & (uint8_t)(0x0F << 4 * half));
-    bytes levels = join_planes(format, group, 2 * (is_widened(format) ? word / 2 : word) + half);
+    bytes levels = join_planes(format, group, 2 * (is_extended(format) ? word / 2 : word) + half);
     if (format.is_table) levels = look_up(table, levels);
-    if (!is_widened(format)) return (ints)levels;
+    if (!is_extended(format)) return (ints)levels;
     return (ints)((shorts)(word % 2 ? (unsigned_shorts)levels : (unsigned_shorts)levels << 8) >> 8);
 }
 
@@ -152,17 +155,30 @@ INLINE void expand_factors(Factors factors, int group, int inputs, int panel, in
     }
 }
 
+// With constants for the K-quants, finding their factors takes no division.
+static void expand_any_factors(const Factors *factors, int group, int inputs, int panel, int first, int count,
+                               floats target[][2]) {
+    Factors usual = {factors->coarse, factors->fine, FLOAT16_FACTOR, 256};
+    int is_usual = factors->type == usual.type && factors->span == usual.span;
+    if (is_usual && group == GRAIN)
+        expand_factors(usual, GRAIN, inputs, panel, first, count, target);
+    else if (is_usual && group == GRAIN / 2)
+        expand_factors(usual, GRAIN / 2, inputs, panel, first, count, target);
+    else
+        expand_factors(*factors, group, inputs, panel, first, count, target);
+}
+
 // Finds the scales and minimums by which a weight is scale * (level - center) - minimum.
 static void expand_scales(const Matrix *matrix, int panel, int first, int count, floats scales[][2],
                           floats minimums[][2]) {
     FormatInfo format = formats[matrix->format];
     if (matrix->scales.coarse)
-        expand_factors(matrix->scales, format.group, matrix->inputs, panel, first, count, scales);
+        expand_any_factors(&matrix->scales, format.group, matrix->inputs, panel, first, count, scales);
     else
         for (int g = 0; g < count; g++) scales[g][0] = scales[g][1] = splat(1);
     if (!format.has_minimums) return;
     if (matrix->minimums.coarse)
-        expand_factors(matrix->minimums, format.group, matrix->inputs, panel, first, count, minimums);
+        expand_any_factors(&matrix->minimums, format.group, matrix->inputs, panel, first, count, minimums);
     else
         memset(minimums, 0, count * sizeof minimums[0]);
     if (matrix->zero == format.center) return;

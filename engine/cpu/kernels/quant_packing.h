@@ -39,7 +39,7 @@ static void pack_group(FormatInfo format, const uint8_t *codes, size_t row_bytes
     for (int output = 0; output < PANEL; output++)
         for (int word = 0; word < words; word++)
             memcpy(&transposed[word * PANEL + output], codes + output * row_bytes + 4 * word, 4);
-    if (is_widened(format))
+    if (is_extended(format))
         for (int i = 0; i < words * PANEL; i++)
             transposed[i] = (transposed[i] & 0xFF0000FF) | (__builtin_bswap32(transposed[i]) & 0x00FFFF00);
     // Whole bytes are stored as they are multiplied.

@@ -124,7 +124,6 @@ INLINE floats exp_nonpositive(floats x) {
 
 // A tile is up to TILE rows by two vectors of sums, all of them in registers.
 #define TILE 6
-#define WIDE_TILE (LANES == 16 ? 8 : TILE)  // Where registers hold nothing else.
 #define PANEL (2 * LANES)
 
 // Calls an inlined `function` with its row count as a constant, so that its loops over rows unroll.

@@ -136,7 +136,8 @@ static void start_query(Query *query, const float *vector, int dim, float scale,
     memset(query->output, 0, dim * sizeof(float));
 }
 
-// `next` is what this thread will probably read afterwards. `is_fetched` says that `reach` was that last time.
+// `next` is what this thread will probably read afterwards, and its start is prefetched. `is_fetched` says
+// that the last call did so for `reach`.
 static void attend_group(Query *queries, int count, const Reach *reach, const Reach *next, int is_fetched) {
     const History *history = &reach->history;
     const char *upcoming[CHUNK / BLOCK];
