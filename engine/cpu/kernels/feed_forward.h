@@ -5,7 +5,7 @@
 
 // A task reads up to so many panels of the gate, then as many of the up matrix. Changing between the two
 // at every panel costs a pass of one row about 5%.
-#define RUN_PANELS 8
+#define RUN_PANELS 4
 
 INLINE floats activate(const Mlp *mlp, floats gate, floats up) {
     floats slope = splat(1.0f);
