@@ -14,12 +14,15 @@ from formwork.engine.cpu.packed.packer import Packer
 from formwork.engine.cpu.packed.readers import GRAIN, Precision
 from formwork.engine.cpu.threads import load_threaded
 
+HEAD_GRAIN = 8
+
 ffi = FFI()
 ffi.cdef((KERNELS / "linear_api.h").read_text())
 ffi.cdef("""
 void multiply_rows(const Matrix *, const void *, int, const void *, int, void *, void *, int);
 int block_rows(void);
-void attend_all(const void *, const void *, const void *, void *, int, int, int, float, void *, size_t, int);
+void attend_all(const void *, const void *, const void *, void *, int, int, int, float, void *, int);
+size_t attention_room(int, int);
 """)
 
 
@@ -41,7 +44,7 @@ class PackedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self._gelu, self._packer = gelu, packer
-        self._matrix = packer.pack("", _whole_grains(weight.detach()))
+        self._matrix = packer.pack("", _padded(weight.detach()))
         self._bias = torch.zeros(self._matrix.panels * _kernels().panel_outputs())
         if bias is not None:
             self._bias[: len(bias)] = bias.detach()
@@ -52,7 +55,7 @@ class PackedLinear(nn.Module):
         if states.dtype != torch.float32 or states.shape[-1] != self.weight.shape[1]:
             raise ValueError(f"{states.dtype} {list(states.shape)} doesn't fit {list(self.weight.shape)}")
         matrix, threads = self._matrix, torch.get_num_threads()
-        inputs = _whole_grains(states)
+        inputs = _padded(states)
         outputs = torch.empty(*states.shape[:-1], len(self._bias))
         room = torch.empty(threads, _kernels().block_rows(), matrix.inputs)
         bias, source, target, scratch = map(address, (self._bias, inputs, outputs, room))
@@ -66,15 +69,15 @@ class PackedLinear(nn.Module):
 def attend_all(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Attention in which every token sees every other. All four tensors are [tokens, heads, dim]."""
     tokens, heads, dim = query.shape
-    states = [_whole_grains(each) for each in (query, key, value)]
+    states = [_padded(each, HEAD_GRAIN) for each in (query, key, value)]
     output, padded_dim = torch.empty(states[0].shape), states[0].shape[-1]
-    room = torch.zeros(heads, (tokens // GRAIN + 2) * GRAIN, padded_dim + 2)
+    room = torch.empty(heads, _kernels().attention_room(tokens, padded_dim))
     sizes, threads = (tokens, heads, padded_dim, scale), torch.get_num_threads()
-    _kernels().attend_all(*map(address, (*states, output)), *sizes, address(room), room[0].nbytes, threads)
+    _kernels().attend_all(*map(address, (*states, output)), *sizes, address(room), threads)
     return output[..., :dim]
 
 
-def _whole_grains(states: Tensor) -> Tensor:
-    """Contiguous, and padded with zeros to a width that the kernels take."""
-    missing = -states.shape[-1] % GRAIN
+def _padded(states: Tensor, grain: int = GRAIN) -> Tensor:
+    """Contiguous, and padded with zeros to a width that is a multiple of `grain`."""
+    missing = -states.shape[-1] % grain
     return (pad(states, (0, missing)) if missing else states).contiguous()

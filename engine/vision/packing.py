@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.activations import GELUTanh
@@ -39,6 +40,9 @@ def pack_tower(model: PreTrainedModel) -> None:
     packer = new_packer("16-bit")
     model.set_attn_implementation({"vision_config": ATTENTION})
     for parent in list(model.modules()):
+        if isinstance(parent, nn.Conv2d):
+            # The patches then come out token by token. Every later sum and norm inherits their layout.
+            parent.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear and not child.weight.is_meta:
                 if gelu := isinstance(getattr(parent, GELU_AFTER.get(name, ""), None), GELUTanh):

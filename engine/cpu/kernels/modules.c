@@ -1,6 +1,6 @@
 // Products and attention for modules.py, from the parts of the fused CPU layers.
 
-#include "softmax.h"
+#include "unmasked.h"
 
 #define ROWS (16 * TILE)  // A block's encoded rows stay in the core's cache while all panels go by.
 
@@ -19,6 +19,12 @@ typedef struct {
     int gelu, rows;
 } MultiplyCall;
 
+// The rows in a block, so that every thread gets as many blocks as the others.
+static int even_block(int rows, int threads) {
+    int blocks = threads * MAX(1, (rows + threads * ROWS - 1) / (threads * ROWS));
+    return MAX(1, (rows + 8 * blocks - 1) / (8 * blocks)) * 8;
+}
+
 static void run_multiply(Member member, void *arguments) {
     const MultiplyCall call = *(MultiplyCall *)arguments;
     const Matrix *matrix = call.matrix;
@@ -26,7 +32,7 @@ static void run_multiply(Member member, void *arguments) {
     float *outputs = call.outputs;
     int32_t all[ROWS];
     for (int row = 0; row < ROWS; row++) all[row] = row;
-    SHARED_CHUNKS(&member, block, call.rows, ROWS) {
+    SHARED_CHUNKS(&member, block, call.rows, even_block(call.rows, member.threads)) {
         int first = block.first, count = block.end - first;
         Input input = {call.room + (size_t)member.thread * 4 * ROWS * matrix->inputs, count};
         for (int row = 0; row < count; row++)
@@ -35,7 +41,7 @@ static void run_multiply(Member member, void *arguments) {
             _Alignas(CACHE_LINE) Sums sums[ROWS];
             multiply_panel(matrix, panel, input, all, count, sums);
             for (int row = 0; row < count; row++) {
-                floats *target = (floats *)(outputs + ((size_t)(first + row) * matrix->panels + panel) * PANEL);
+                floats *target = (floats *)outputs + ((size_t)(first + row) * matrix->panels + panel) * 2;
                 for (int half = 0; half < 2; half++) {
                     floats sum = sums[row][half] + AT(floats, bias + panel * PANEL + half * LANES);
                     target[half] = call.gelu ? gelu_tanh(sum) : sum;
@@ -55,9 +61,7 @@ int block_rows(void) { return ROWS; }
 
 typedef struct {
     const float *queries, *keys, *values;
-    float *outputs;
-    char *room;
-    size_t room_bytes;
+    float *outputs, *room;
     int tokens, heads, dim;
     float scale;
 } AttendCall;
@@ -65,33 +69,28 @@ typedef struct {
 static void run_attend(Member member, void *arguments) {
     const AttendCall call = *(AttendCall *)arguments;
     int tokens = call.tokens, dim = call.dim;
-    int32_t blocks[tokens / BLOCK + 1];
-    for (int block = 0; block <= tokens / BLOCK; block++) blocks[block] = block;
-    SHARED_FOR(&member, head, call.heads) {
-        History history = {.start = call.room + head * call.room_bytes, .blocks = blocks, .dim = dim,
-                           .heads = 1, .block_bytes = sizeof(Block) + 2 * dim * BLOCK * sizeof(number)};
-        size_t start = (size_t)head * dim, stride = (size_t)call.heads * dim;
-        for (int token = 0; token < tokens; token++) {
-            size_t at = start + token * stride;
-            store_position(&history, token, call.keys + at, call.values + at);
-        }
-        for (int first = 0; first < tokens; first += GROUP) {
-            Query group[GROUP];
-            int count = MIN(GROUP, tokens - first);
-            for (int q = 0; q < count; q++) {
-                size_t at = start + (first + q) * stride;
-                group[q].first = 0, group[q].last = tokens - 1, group[q].output = call.outputs + at;
-                start_query(group + q, call.queries + at, dim, call.scale, NULL);
-            }
-            attend_group(group, count, &history);
-        }
+    int slabs = (tokens + KEYS - 1) / KEYS, panels = (tokens + PANEL - 1) / PANEL;
+    size_t stride = (size_t)call.heads * dim;
+    SHARED_FOR(&member, task, call.heads * slabs) {
+        int head = task % call.heads, first = task / call.heads * KEYS;
+        size_t at = first * stride + head * dim;
+        Slab slab = slab_at(call.room + (head * slabs + first / KEYS) * slab_words(dim), dim);
+        fill_slab(slab, call.keys + at, call.values + at, stride, MIN(KEYS, tokens - first), dim);
+    }
+    SHARED_FOR(&member, task, call.heads * panels) {
+        int head = task / panels, first = task % panels * PANEL;
+        size_t at = first * stride + head * dim;
+        attend_panel(call.queries + at, call.outputs + at, stride, MIN(PANEL, tokens - first), call.scale,
+                     call.room + head * slabs * slab_words(dim), tokens, dim);
     }
 }
 
-// Every token sees every other. All four are [token][head][dim], and `dim` is whole panels.
-// `room` has `room_bytes` for each head, at least 4 * (dim + 2) * (tokens + BLOCK).
+// The floats of `room` that `attend_all` needs for each head.
+size_t attention_room(int tokens, int dim) { return (tokens + KEYS - 1) / KEYS * slab_words(dim); }
+
+// Every token sees every other. All four are [token][head][dim], and `dim` is a multiple of 8.
 void attend_all(const float *queries, const float *keys, const float *values, float *outputs, int tokens,
-                int heads, int dim, float scale, char *room, size_t room_bytes, int threads) {
-    AttendCall call = {queries, keys, values, outputs, room, room_bytes, tokens, heads, dim, scale};
+                int heads, int dim, float scale, float *room, int threads) {
+    AttendCall call = {queries, keys, values, outputs, room, tokens, heads, dim, scale};
     run_team(threads, run_attend, &call);
 }

@@ -25,9 +25,14 @@ def test_rows_of_another_width_are_refused():
         PackedLinear(new_packer("16-bit"), torch.ones(8, 64))(torch.ones(3, 32))
 
 
-@pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 32), (50, 3, 72), (600, 2, 64)])
+@pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 32), (50, 3, 72), (129, 2, 20), (601, 2, 64)])
 def test_attention_is_torchs(tokens, heads, dim):
     torch.manual_seed(0)
     states = torch.randn(3, tokens, heads, dim)
     expected = functional.scaled_dot_product_attention(*states.transpose(1, 2), scale=0.2).transpose(0, 1)
-    assert error(attend_all(*states, 0.2), expected) < 5e-3
+    assert error(attend_all(*states, 0.2), expected) < 2e-3
+
+
+def test_attentions_sums_hold_when_every_weight_and_value_is_at_its_largest():
+    same = torch.full((256, 1, 16), -3.0)
+    assert error(attend_all(same, same, same, 0.25), same) < 1e-3
