@@ -26,7 +26,7 @@ from formwork.engine.options import DEFAULT_MODEL
 
 Json = dict[str, Any]
 Ask = Callable[[httpx.Client, Json], list[Json]]
-"""Gives a reply's calls, each with its `name` and its `arguments` as an object."""
+"""A function that asks a server for a row's calls, each with its `name` and its `arguments`."""
 CONTENDERS = ("formwork", "unconstrained", "llama.cpp")
 GREEDY = {"temperature": 0, "max_tokens": 256}
 WARM_UP = {"messages": [{"role": "user", "content": "What time is it?"}], "max_tokens": 4}
@@ -45,7 +45,7 @@ def ask_with_tools(client: httpx.Client, row: Json) -> list[Json]:
 
 
 def ask_unconstrained(client: httpx.Client, row: Json) -> list[Json]:
-    """The same prompt with no mask. Any JSON object with a name and arguments counts as a call."""
+    """Asks for a row's tool calls with no mask. Any JSON object with a name and arguments counts."""
     body = {"messages": row["messages"], "tools": row["tools"]}
     prompt = client.post("/tokenize", json=body).raise_for_status().json()["tokens"]
     reply = client.post("/v1/completions", json=GREEDY | {"prompt": prompt}).raise_for_status().json()
@@ -87,7 +87,7 @@ def _is_acceptable(call: Json, wanted: Json) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """Strings compare without case, spaces and punctuation."""
+    """Normalizes a value for comparison: strings lose their case, spaces and punctuation."""
     match value:
         case str():
             return "".join(character for character in value.lower() if character.isalnum())

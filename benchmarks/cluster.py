@@ -25,7 +25,7 @@ CLIENTS = 6
 TENANTS = 16
 REQUESTS = 8 * TENANTS
 KV_CACHE_TOKENS = 2048
-"""Room for the prompts of most tenants, but not of all."""
+"""Each replica's KV cache: room for the prompts of most tenants, but not of all."""
 RECOVERY_SECONDS = 200
 WORDS = "harbour crate tide ledger ferry cargo permit anchor signal customs berth pilot".split()  # noqa: SIM905
 
@@ -40,7 +40,7 @@ class Result:
 
 
 def workload() -> Iterator[Body]:
-    """Each tenant has its own instructions and schema, and sends requests at random."""
+    """Yields random requests from tenants that each have their own instructions and schema."""
     rng = random.Random(0)
     rules = [" ".join(rng.choices(WORDS, k=80)) for _ in range(TENANTS)]
     for number in itertools.count():

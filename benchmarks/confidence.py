@@ -32,13 +32,13 @@ CLIENTS = 32
 MAX_TOKENS = 512
 CALIBRATION_BINS = 5
 PENALTY = 1
-"""On the weights' squares, against the loss of one value."""
+"""The L2 penalty on the regression's weights, relative to the loss of one value."""
 
 app = typer.Typer(add_completion=False)
 
 
 class Judged(NamedTuple):
-    """One value of a reply."""
+    """One value of a reply, with its signals and whether it is right."""
 
     model: str
     quote: bool
@@ -46,13 +46,13 @@ class Judged(NamedTuple):
     row: int
     signals: Signals
     right: bool
-    """An array's item is compared with the labelled item that it has most in common with."""
+    """Whether the value is right. An array's item is compared with the most similar labelled one."""
     item_right: bool
     """Whether the whole array item that holds it is right, which is how F1 counts."""
 
 
 def judge(document: Any, expected: Any, keys: Keys) -> tuple[bool, bool]:
-    """`right` and `item_right` for the value at `keys`."""
+    """Returns whether the value at `keys` is right, and whether the array item that holds it is."""
     item_right = None
     for key in keys:
         document = document[key]
@@ -111,7 +111,7 @@ def read_values(paths: list[Path]) -> Iterator[Judged]:
 
 
 def fitted(values: list[Judged]) -> dict[str, float]:
-    """Each set counts the same. A touched value is left out, since its confidence is capped."""
+    """Fits the confidence weights, with each set counting the same. Repaired values are left out."""
     values = [each for each in values if each.signals.presence and not each.signals.intervention]
     inputs = np.array([[terms(each.signals)[name] for name in WEIGHTS] for each in values], float)
     right, sizes = np.array([each.right for each in values]), Counter(each.set for each in values)

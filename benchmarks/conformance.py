@@ -70,7 +70,7 @@ def backend_alone(name: BackendName, schema: str, backends: Backends) -> Matcher
 
 
 def judge(case: Case, build: Callable[[str], MatcherGrammar], tally: Tally) -> tuple[str, str]:
-    """The case's outcome, and what shows it."""
+    """Runs one conformance case, and returns its outcome and what shows it."""
     started = time.perf_counter()
     try:
         grammar = build(json.dumps(case["schema"]))

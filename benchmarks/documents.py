@@ -69,7 +69,7 @@ def _output(*command: str | Path) -> bytes:
 
 
 def _peer_text(path: Path, converted: Path) -> str:
-    """What another reader sees. `converted` has LibreOffice's conversions."""
+    """Returns a file's text as another reader sees it. `converted` has LibreOffice's conversions."""
     if path.suffix == ".pdf":
         return _output("pdftotext", path, "-").decode()
     if _CONVERSIONS.get(path.suffix) == "pdf":
@@ -129,7 +129,7 @@ def words(files: list[Path]) -> None:
 
 
 def _extract(inputs: Iterable[Path], schema: Any, flags: list[str]) -> list[Any]:
-    """The rows of `formwork extract`."""
+    """Runs `formwork extract`, and returns its output's rows."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "schema.json").write_text(json.dumps(schema))
         command = [sys.executable, "-m", "formwork", "extract", *(str(path.resolve()) for path in inputs)]
@@ -153,7 +153,7 @@ def _summary(fields: dict[str, Counts]) -> dict[str, Any]:
 
 @app.command()
 def invoices(folder: Path, url: str = "http://127.0.0.1:8000") -> None:
-    """Header fields and the amounts of line items, on PDFs that have invoice2data's labels beside them."""
+    """Scores header fields and line items' amounts, on PDFs with invoice2data's labels beside them."""
     files = sorted(folder.glob("*.pdf"))
     schema = {"type": "object", "properties": _INVOICE, "required": [*_INVOICE]}
     flags = [f"--url={url}", "--instructions=Extract the invoice.", "--max-tokens=512"]

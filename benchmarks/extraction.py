@@ -52,7 +52,7 @@ def _labelled(cases: list[Case]) -> list[Labelled]:
 
 
 def _task_of(cases: list[Case]) -> tuple[str, dict[str, Any]]:
-    """The instructions and the schema."""
+    """Returns the instructions and the schema that a workload's requests share."""
     assert cases[0].json_schema is not None
     return cases[0].messages[0]["content"], cases[0].json_schema
 

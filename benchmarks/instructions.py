@@ -33,7 +33,7 @@ from formwork.engine.gpu.packed.matrix import STEP, Format, PackedMatrix
 from formwork.engine.gpu.packed.pairs import scale_exponent
 
 MOST = 4.0
-"""For a 4-bit weight. An H100 can issue 5.6 instructions in the time that it takes to read one."""
+"""The most instructions for a 4-bit weight. An H100 can issue 5.6 while it reads one."""
 FORMATS = {
     "awq": (Format("integer", 4, 128), 2),
     "q4_k": (Format("integer", 4, 32), 2),
@@ -45,7 +45,7 @@ FORMATS = {
     "q8_0": (Format("integer", 8, 32), 1),
     "fp8": (Format("fp8", 8, 128), 2),
 }
-"""Each with the number of factors in a group. GPTQ is packed like `awq`, `--quantize int4` like `q4_k`."""
+"""The formats that are counted, each with its factors in a group. GPTQ is like `awq`, int4 `q4_k`."""
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)(.*);")
 
 

@@ -20,7 +20,7 @@ FORMWORK = Path(sys.executable).with_name("formwork")
 START_SECONDS = 280
 STOP_SECONDS = 60
 PORTS = range(20000, 32768)
-"""Between Ray's worker ports and the ephemeral ones, which any socket may get before a server starts."""
+"""The ports for test servers: between Ray's worker ports and the ephemeral ones."""
 
 
 class NotStarted(RuntimeError):
@@ -52,7 +52,7 @@ class Launched:
         return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
 
     def metric(self, name: str) -> float:
-        """Summed over its labels."""
+        """Returns one of the server's metrics, summed over its labels."""
         values = [sample.value for sample in self.samples() if sample.name == f"formwork_{name}"]
         if not values:
             raise KeyError(name)
@@ -68,7 +68,7 @@ def free_port() -> int:
 
 @contextmanager
 def launch(*arguments: str, cwd: Path | None = None, program: Path = FORMWORK) -> Iterator[Launched]:
-    """`formwork ARGUMENTS` on a free loopback port, once it is healthy."""
+    """Starts `formwork ARGUMENTS` on a free loopback port, and yields it once it is healthy."""
     port = free_port()
     command = [program, *arguments, f"--port={port}", "--log-level=warning"]
     server = Launched(f"http://127.0.0.1:{port}", psutil.Popen(command, cwd=cwd, stdin=subprocess.DEVNULL))

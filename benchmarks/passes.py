@@ -30,7 +30,7 @@ from formwork.engine.weights.modules import streamed_model
 class Variant(NamedTuple):
     settings: dict[str, Any]
     weight_bits: float
-    """In memory, with the scales."""
+    """The bits that a weight takes in memory, with the scales."""
     product_bits: int
     """The weights' size that sets how fast the machine can multiply."""
 
@@ -46,7 +46,10 @@ PRODUCT_BITS = (4, 8, 16, 32)
 
 
 class Shape(NamedTuple):
-    """Each of `sequences` adds `rows` tokens to its `context`, and wants logits for `logit_rows` of them."""
+    """The shape of a pass: each of `sequences` adds `rows` tokens to its `context`.
+
+    It wants logits for `logit_rows` of them.
+    """
 
     sequences: int
     rows: int
@@ -76,11 +79,11 @@ CACHE_TOKENS = 2304
 
 
 class Limits(NamedTuple):
-    """Each is a rate a second."""
+    """The machine's peak rates of reading memory and of multiplying, each for a second."""
 
     bytes: float
     products: dict[int, float]
-    """By the bits of a weight."""
+    """The machine's peak rate of multiplying, by the bits of a weight."""
 
 
 def seconds(action: Callable[[], object], budget: float) -> list[float]:
@@ -93,7 +96,7 @@ def seconds(action: Callable[[], object], budget: float) -> list[float]:
 
 
 def measure_limits(before: Limits | None = None) -> Limits:
-    """A shared machine's speed drifts, and a limit is the best that it did."""
+    """Measures the machine's peak rates. Each is the best so far, since a shared machine drifts."""
     threads = torch.get_num_threads()
     library = load_threaded([Path(__file__).with_name("limits.c")], [], ctypes.CDLL)
     library.multiply_registers.restype = ctypes.c_double
@@ -109,7 +112,7 @@ def measure_limits(before: Limits | None = None) -> Limits:
 
 
 class Work:
-    """What a pass can't do without."""
+    """The memory reads and multiplications that a pass can't do without."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         config = model.config

@@ -21,7 +21,7 @@ from formwork.engine.cpu.packed.readers import Precision
 OUTPUTS, INPUTS, GROUP = 32768, 2048, 32
 ROWS = (1, 4, 16, 256)
 Product = Callable[[Tensor], Callable[[], object]]
-"""Makes rows of inputs ready, and returns the action to time."""
+"""A function that prepares rows of inputs, and returns the matrix product to time."""
 
 
 def packed(precision: Precision, weight: Tensor) -> Product:
@@ -49,7 +49,7 @@ def packed(precision: Precision, weight: Tensor) -> Product:
 
 
 def onednn_int8(weight: Tensor) -> Product:
-    """It has one scale for each output, so it could not hold a quantized file's values."""
+    """Builds oneDNN's int8 product. With one scale an output, it can't hold a quantized file's values."""
     reordered = torch.ops.onednn.qlinear_prepack((weight * 20).to(torch.int8), None)
     scales, zeros = torch.ones(OUTPUTS), torch.zeros(OUTPUTS, dtype=torch.int64)
     rest: tuple[object, ...] = (1.0, 0, reordered, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")

@@ -81,7 +81,7 @@ def has_free_string(schema: Any) -> bool:
 
 
 class Run:
-    """One set, with or without quotes."""
+    """The replies to one data set, with or without quotes."""
 
     def __init__(self, llm: LLM, rows: list[Json], quote: bool, max_tokens: int) -> None:
         self._llm, self._rows = llm, rows
@@ -146,7 +146,7 @@ def print_totals(runs: list[Run]) -> None:
 def main(
     sets: list[str], model: str = DEFAULT_MODEL, quantize: str | None = None, save: Path | None = None
 ) -> None:
-    """`--save` writes every reply, by set and by the policy that was off."""
+    """Prints each set's F1 with and without each policy. `--save` writes every reply."""
     print_row("Set", "Rows", "F1", *(f"Without {policy.__name__}" for policy in policies.POLICIES))
     print("|---" * (3 + len(policies.POLICIES)) + "|")
     runs: list[Run] = []

@@ -66,7 +66,7 @@ AMBIGUOUS = {
 
 
 def ask(client: httpx.Client, schema: str, max_tokens: int, seed: int = 0) -> httpx.Response:
-    """The schema is spliced in as text, since some nest too deeply for an encoder."""
+    """Asks a server for a reply under a schema, spliced in as text since some nest too deeply."""
     body = {
         "model": "any",
         "messages": [{"role": "user", "content": "Reply with one short example in JSON."}],
@@ -80,7 +80,7 @@ def ask(client: httpx.Client, schema: str, max_tokens: int, seed: int = 0) -> ht
 
 
 def ask_at_length(client: httpx.Client, grammar: str) -> httpx.Response:
-    """An ambiguous grammar's masks grow slower with every token."""
+    """Asks for a long reply under a grammar. An ambiguous one's masks grow slower with every token."""
     body = {
         "messages": [{"role": "user", "content": "Tell a story."}],
         "structured_outputs": {"grammar": grammar},

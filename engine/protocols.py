@@ -16,7 +16,7 @@ from formwork.grammar.protocols import Bitmask
 @dataclass(frozen=True)
 class RunnerInfo:
     description: str
-    """For the start-up message: the path, device and precision."""
+    """The runner's path, device and precision, for the start-up message."""
     vocab_size: int
     max_context: int
     block_size: int
@@ -35,7 +35,10 @@ class Segment(NamedTuple):
 
     tokens: list[int]
     start: int
-    """The position of `tokens[0]`. Earlier positions have their KV in `blocks`."""
+    """The position of the segment's first token in its sequence.
+
+    Earlier positions have their KV in `blocks`.
+    """
     blocks: list[int]
     """The sequence's KV blocks, perhaps with spare ones.
 
@@ -45,7 +48,7 @@ class Segment(NamedTuple):
     logit_offsets: list[int]
     """Ascending indexes into `tokens` whose next-token logits are wanted. It may be empty."""
     window_blocks: tuple[list[int], ...] = ()
-    """A table like `blocks` for each of `RunnerInfo.windows`."""
+    """The sequence's block table in each sliding window's pool."""
     state: StatePlan | None = None
     """What the pass does with the sequence's recurrent state, if the runner has recurrent layers."""
     adapter: int | None = None

@@ -19,7 +19,7 @@ from formwork.engine.protocols import Runner, Segment
 from formwork.engine.weights.checkpoint import open_checkpoint
 
 PROMPT_TOKENS = {1: 256, 8: 64}
-"""For each sequence, by the number of sequences."""
+"""Each sequence's prompt length in tokens, by the number of sequences."""
 DECODE_PASSES = 16
 VERIFY_AFTER, VERIFIED, REJECTED = 32, 8, 4
 CONTEXT = 512
@@ -38,11 +38,11 @@ class Figures(NamedTuple):
     """The time of a pass that verifies a draft, over that of a pass of one token."""
     dense_verify_cost: float
     resident_bytes: int
-    """After the run of one sequence, its caches included, beyond the process with its modules imported."""
+    """The memory after a run of one sequence, caches included, beyond that of the idle process."""
 
 
 class _Sequence:
-    """It has blocks, a slot and a ring of its own."""
+    """A synthetic sequence for timing passes, with blocks, a state slot and a ring of its own."""
 
     def __init__(self, runner: Runner, index: int) -> None:
         self._info, self._index = runner.info, index
@@ -51,7 +51,7 @@ class _Sequence:
         self._computed = self._committed = 0
 
     def next(self, count: int, rejected: int = 0) -> Segment:
-        """With `rejected`, all tokens but the first are a draft, of which so many are then taken back."""
+        """Returns the sequence's next segment. With `rejected`, it is a draft of which so many are undone."""
         start, state = self._computed, None
         commit = start + 1 if rejected else start + count
         if self._info.recurrent:
@@ -64,7 +64,7 @@ class _Sequence:
 
 
 def measure_formwork(gguf: Path, dense_gguf: Path, threads: int) -> Figures:
-    """Call it in a fresh process."""
+    """Measures Formwork's speed and memory on a GGUF file. Call it in a fresh process."""
     torch.set_num_threads(threads)
     idle = psutil.Process().memory_info().rss
     runner = _load(gguf)
@@ -104,7 +104,7 @@ def _seconds(runner: Runner, passes: Iterable[list[Segment]]) -> float:
 
 
 def _verify_costs(runner: Runner) -> Iterator[float]:
-    """On a recurrent model, each verifying pass replays the tokens that the one before it kept."""
+    """Yields the time of a pass that verifies a draft, relative to a pass of one token."""
     plain, drafting = _Sequence(runner, 0), _Sequence(runner, 1)
     _seconds(runner, [[plain.next(VERIFY_AFTER), drafting.next(VERIFY_AFTER)]])
     for _ in range(DECODE_PASSES):
@@ -112,7 +112,7 @@ def _verify_costs(runner: Runner) -> Iterator[float]:
 
 
 def measure_peer(binary: Path, gguf: Path, threads: int) -> dict[int, Speeds]:
-    """`binary` is llama.cpp's llama-batched-bench."""
+    """Measures llama.cpp's speed on a GGUF file. `binary` is its llama-batched-bench."""
     speeds = {}
     for count, length in PROMPT_TOKENS.items():
         flags = (

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tensors = dict[str, tuple[int, int] | NDArray[np.float32]]
-"""A matrix is given by its shape, as (outputs, inputs). Small tensors are given whole."""
+"""A model's tensors by name. A matrix is given by its shape (outputs, inputs), and a small one whole."""
 PATTERN_WEIGHTS = 1_000_003
-"""Matrices repeat so many random weights, which is as good for timing and far quicker to make."""
+"""How many random weights a matrix repeats, which is as good for timing and far quicker to make."""
 
 
 class Shape(NamedTuple):

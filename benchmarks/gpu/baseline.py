@@ -14,7 +14,7 @@ from benchmarks.gpu.workload import MAX_DOCUMENT_TOKENS, Plan, count_valid, rand
 def baseline_documents_a_second(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, plan: Plan, batch: int
 ) -> float:
-    """Valid documents, in the best round after one to warm up."""
+    """Measures transformers' valid documents a second, in the best round after one to warm up."""
     stop = tokenizer.eos_token_id
     info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=plan.vocab_size, stop_token_ids=stop)
     grammar = xgrammar.GrammarCompiler(info).compile_json_schema(

@@ -20,7 +20,7 @@ class Figure:
 
     @property
     def missed(self) -> bool:
-        """A figure that could not be measured misses its floor."""
+        """Whether a figure misses its floor, as one that could not be measured does."""
         return (self.at_least is not None and not self.value >= self.at_least) or (
             self.at_most is not None and not self.value <= self.at_most
         )
@@ -43,7 +43,7 @@ class Report:
 
     path: Path
     part: str = ""
-    """The part of the run under whose name it writes."""
+    """The name of the part of the run that this report writes for."""
 
     def add(self, figure: Figure) -> None:
         print(figure, flush=True)
@@ -55,7 +55,7 @@ class Report:
 
     @contextmanager
     def catching_faults(self) -> Iterator[None]:
-        """An error within it is noted, so that the next measurement still runs."""
+        """Records an error in the block as a fault, so that the next measurement still runs."""
         try:
             yield
         except Exception as error:
@@ -63,14 +63,14 @@ class Report:
             self.add_fault(f"{type(error).__name__}: {error}".splitlines()[0])
 
     def figures(self) -> list[tuple[str, Figure]]:
-        """Those of all parts so far, each with its part."""
+        """Returns the figures of all parts so far, each with its part's name."""
         lines = [line for line in self._read() if "fault" not in line]
         for line in lines:
             line["value"] = math.nan if line["value"] is None else line["value"]
         return [(line.pop("part"), Figure(**line)) for line in lines]
 
     def value(self, part: str, name: str) -> float:
-        """NaN if that part has not measured it."""
+        """Returns a part's figure by name, or NaN if that part has not measured it."""
         return {(owner, each.name): each.value for owner, each in self.figures()}.get((part, name), math.nan)
 
     def conclude(self) -> int:

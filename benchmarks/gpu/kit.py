@@ -29,7 +29,7 @@ UNUSED = {
     "scipy",  # It fits confidences.
     *("hf-xet", "requests", "watchfiles", "websockets"),  # For downloads, reloading and WebSockets.
 }
-"""What the checks don't import. A test runs the benchmark without them."""
+"""The dependencies that the GPU checks don't import, and that the kit leaves out."""
 
 
 def needed_packages() -> set[str]:
@@ -38,7 +38,7 @@ def needed_packages() -> set[str]:
 
 
 def with_dependencies(requirements: Iterable[str], left_out: set[str]) -> set[str]:
-    """Their names, and those of all that they need, by the metadata of the packages installed here."""
+    """Returns the names of some packages and all that they need, by the metadata installed here."""
     found: set[str] = set()
 
     def add(lines: Iterable[str], extras: Iterable[str]) -> None:
@@ -65,7 +65,7 @@ def download_wheels(folder: Path) -> list[Path]:
 
 
 def repack(wheels: list[Path], archive: Path) -> None:
-    """Wheels compress each file alone. As one stream they are a third smaller."""
+    """Repacks wheels as one compressed stream, which is a third smaller than the wheels."""
     with tarfile.open(archive, "w:xz", preset=3) as packed:
         for path in wheels:
             with zipfile.ZipFile(path) as wheel:

@@ -20,7 +20,7 @@ from formwork.engine.options import EngineOptions
 from formwork.engine.weights.modules import whole_model
 
 REFERENCE = "bf16"
-"""The part with which the others are compared."""
+"""The part of the GPU benchmark with which the others are compared."""
 
 
 async def _bf16(plan: Plan, report: Report) -> None:
@@ -102,7 +102,7 @@ PARTS: dict[str, Callable[[Plan, Report], Coroutine[None, None, None]]] = {
 async def _loaded(
     plan: Plan, checkpoint: RandomCheckpoint, report: Report, **options: Any
 ) -> AsyncIterator[Subject]:
-    """As the server loads a model, with no device named."""
+    """Loads an engine for a measurement as the server does, with no device named."""
     memory_speed = bytes_a_second(plan.probe_bytes)
     report.add(Figure("the card's memory, terabytes a second", memory_speed / 1e12))
     options |= {"max_running": plan.batches[-1], "step_tokens": plan.step_tokens}
@@ -127,7 +127,7 @@ async def _collect(report: Report, *measurements: AsyncIterator[Figure]) -> None
 async def _with_speed_up(
     figures: AsyncIterator[Figure], report: Report, floor: float | None = None
 ) -> AsyncIterator[Figure]:
-    """A measurement's first figure is a rate. This adds its ratio to the reference's."""
+    """Passes a measurement's figures on, and adds the ratio of its rate to the reference part's."""
     yield (rate := await anext(figures))
     name = f"speed-up over {REFERENCE}: {rate.name}"
     yield _ratio(name, rate.value, report.value(REFERENCE, rate.name), floor)

@@ -25,7 +25,7 @@ STAGES = {
 """Each stage's parts. The most telling come first."""
 PART_SECONDS = {"bench": 300, "serve": 480, "tests": 540}
 GRACE_SECONDS = 15
-"""Before the limit a part is interrupted, so that it can still say what it has found."""
+"""How long before its time limit a part is interrupted, so that it can still report."""
 # A machine's other plugins may be written for another pytest.
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 DESCRIBE = """
@@ -50,7 +50,7 @@ def arguments_of(part: str, report: Path, tiny: bool) -> list[str]:
 
 
 def run_part(command: list[str], log: Path, seconds: float) -> str | None:
-    """Copies its output to ours and to the log. Returns its fault, if it has one."""
+    """Runs one part's command, copying its output to ours and the log. Returns its fault, if any."""
     process = subprocess.Popen(
         ["sh", "-c", GUARD, "sh", *command],
         cwd=ROOT,

@@ -46,7 +46,7 @@ async def measure_constrained(subject: Subject, batch: int) -> AsyncIterator[Fig
 
 
 async def measure_busy(subject: Subject, batch: int) -> AsyncIterator[Figure]:
-    """A short run, as each step leaves a thousand events to read."""
+    """Measures the share of time that the card is busy, over a short run with torch's profiler."""
     plan = subject.plan
     prompts = random_prompts(plan, batch, plan.prompt_tokens)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
@@ -59,7 +59,7 @@ async def measure_busy(subject: Subject, batch: int) -> AsyncIterator[Figure]:
 async def _median_steps(
     subject: Subject, batch: int, tokens: int, constraints: list[JsonSchema | None]
 ) -> list[float]:
-    """Seconds under each constraint, over the rounds after one to warm up. Empty if the batch doesn't fit."""
+    """Returns the median step time under each constraint. Empty if the batch doesn't fit."""
     engine, plan = subject.engine, subject.plan
     blocks = batch * ((tokens + plan.steps) // engine.info.block_size + 1)
     if blocks > engine.info.block_count or batch > engine.scheduler.residency.max_running:
@@ -79,7 +79,7 @@ def _against(seconds: float, other: float) -> str:
 
 
 def _many_documents(plan: Plan) -> JsonSchema:
-    """Too long to end within the steps that are timed."""
+    """Returns a schema whose replies are too long to end within the steps that are timed."""
     return JsonSchema(
         json.dumps({"type": "array", "items": plan.schema, "minItems": 50}), whitespace="compact"
     )
@@ -107,7 +107,7 @@ async def arrivals(engine: Engine, request: Request) -> list[float]:
 
 
 def seconds_a_step(runs: list[list[float]]) -> float:
-    """From each sequence's times of arrival. NaN if at no time all were generating."""
+    """Computes a step's time from each sequence's token times. NaN if they never all ran at once."""
     start, end = max(times[0] for times in runs), min(times[-1] for times in runs)
     tokens = sum(start < moment <= end for times in runs for moment in times)
     return (end - start) * len(runs) / tokens if tokens else math.nan

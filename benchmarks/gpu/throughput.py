@@ -18,7 +18,7 @@ DOCUMENTS = "valid documents a second, short prompts, batch {}"
 
 
 async def measure_prompts(subject: Subject) -> AsyncIterator[Figure]:
-    """The median of the rounds after one to warm up. Each prompt is new, and gets one token."""
+    """Measures how fast new prompts are read: the median of the rounds after one to warm up."""
     plan, rates = subject.plan, []
     for _ in range(1 + plan.rounds):
         prompts = random_prompts(plan, plan.prompts_at_once, plan.long_prompt_tokens)
@@ -31,7 +31,7 @@ async def measure_prompts(subject: Subject) -> AsyncIterator[Figure]:
 
 
 async def measure_extraction(subject: Subject, batch: int) -> AsyncIterator[Figure]:
-    """Shared instructions, a new document for each request, and a short reply under a schema."""
+    """Measures extraction: shared instructions, a new document each time, and a short JSON reply."""
     plan, totals = subject.plan, subject.engine.totals
     (instructions,) = random_prompts(plan, 1, plan.instruction_tokens)
 
@@ -46,7 +46,7 @@ async def measure_extraction(subject: Subject, batch: int) -> AsyncIterator[Figu
 
 
 async def measure_documents(subject: Subject, batch: int) -> AsyncIterator[Figure]:
-    """The baseline's workload, and like it the best round after one to warm up."""
+    """Measures documents a second on the baseline's workload, in the best round after a warm-up."""
     plan = subject.plan
     prompts = partial(random_prompts, plan, batch, plan.prompt_tokens)
     rates = [await _documents_a_second(subject, prompts(), batch) for _ in range(1 + plan.rounds)]

@@ -11,7 +11,7 @@ from benchmarks.gpu.workload import CARD
 
 
 def bytes_a_second(size: int) -> float:
-    """The better of a plain read and a copy of so many bytes. A copy's reads and writes both count."""
+    """Measures the card's memory speed: the better of a read and a copy, whose writes count too."""
     source = torch.rand(size // 4, device=CARD)
     target = torch.empty_like(source)
     return size / min(device_time(source.sum), device_time(lambda: target.copy_(source)) / 2) * 1e6

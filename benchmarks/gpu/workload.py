@@ -40,9 +40,9 @@ class Architecture(NamedTuple):
     name: str
     model_type: str
     sizes: dict[str, Any]
-    """Fields of its config."""
+    """The fields of the model's config that set its size."""
     most_reads: float | None = None
-    """The floor of a free step, in reads of the weights and KV. A small model's is bound by its launches."""
+    """The longest that a free step may take, in reads of the weights and KV. None for a small model."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Plan:
     rounds: int = 3
     step_tokens: int | None = None
     probe_bytes: int = 1 << 30
-    """What the memory's speed is measured on: many times the card's cache."""
+    """The size of the buffer on which memory speed is measured: many times the card's cache."""
     working_bytes: int = 4 << 30
     """What a model needs beside its weights, for its passes and a small cache."""
     fields: tuple[str, ...] = tuple(_FIELDS)
@@ -129,7 +129,7 @@ TINY = Plan(
 
 
 class RandomCheckpoint(LazyCheckpoint):
-    """Each weight is drawn as it is read, so that loading takes the server's own way and no more memory."""
+    """A checkpoint of random weights, each drawn as it is read, so loading takes no extra memory."""
 
     fingerprint = None
 
@@ -173,7 +173,7 @@ class RandomCheckpoint(LazyCheckpoint):
         return {name: partial(self._draw, name) for name in self.shapes}
 
     def _draw(self, name: str) -> Tensor:
-        """The same at each read. Matrices are drawn on the card, which is far quicker."""
+        """Draws a random weight, the same at each read. Matrices are drawn on the card, for speed."""
         seed, shape = zlib.crc32(name.encode()), self.shapes[name]
         if len(shape) == 2:
             matrix = torch.empty(shape, dtype=self._plan.dtype, device=CARD)
@@ -227,7 +227,7 @@ def invented_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
 
 
 def random_prompts(plan: Plan, count: int, tokens: int) -> list[list[int]]:
-    """New ones at each call, so that no run finds its prompts in the prefix cache."""
+    """Makes new random prompts, so that no run finds its prompts in the prefix cache."""
     return torch.randint(1, plan.vocab_size, (count, tokens)).tolist()
 
 

@@ -18,7 +18,7 @@ from benchmarks.host.workload import SCHEMA, Exchange, conversations, orders
 from formwork.engine.process.worker import COLLECTOR_THRESHOLD
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
-"""It has Llama 3's 128,256 tokens."""
+"""The model whose tokenizer is used, which has Llama 3's 128,256 tokens."""
 STOP = "<|im_end|>"
 WORKLOADS = {"free": (conversations, None), "JSON": (orders, json.dumps(SCHEMA))}
 
@@ -42,7 +42,7 @@ def read(subject: Subject) -> Reading:
 
 
 async def measure(subject: Subject, work: list[Encoded], schema: str | None, clients: int) -> Reading:
-    """From when half of the first requests have ended until the last is sent: the batch is full."""
+    """Measures the host's time while the batch is full, until the last request is sent."""
     pending, ended, readings = iter(work), count(1), []
 
     async def client() -> None:

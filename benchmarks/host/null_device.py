@@ -18,7 +18,7 @@ from formwork.engine.sampling.device import DeviceSampler
 
 PASS_SECONDS = 0.006
 TOKEN_SECONDS = 25e-6
-"""With `PASS_SECONDS`, about what 8 billion 16-bit weights take by the data sheet of an H100."""
+"""The simulated time for each token. With `PASS_SECONDS`, it is about an 8B model's on an H100."""
 STEP_TOKENS = 2048
 BLOCK_SIZE = 16
 MAX_CONTEXT = 4096
@@ -45,11 +45,11 @@ class NullDevice:
         self._free_at = 0.0
 
     def expect(self, prompt: list[int], reply: list[int]) -> None:
-        """No other prompt may start with the same token."""
+        """Registers the reply to a prompt. No other prompt may start with the same token."""
         self._by_first_token[prompt[0]] = _Reply(len(prompt), reply, self._pieces)
 
     def run(self, segments: Sequence[Any], tokens: Tensor) -> Tensor:
-        """Each logit row's token. `tokens` is the device's copy of the pass."""
+        """Simulates a pass, and returns each logit row's token. `tokens` is the device's copy of it."""
         started, fed, first, chosen = time.thread_time(), tokens.tolist(), 0, []
         for segment in segments:
             if not segment.start:

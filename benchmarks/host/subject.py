@@ -20,7 +20,7 @@ from formwork.grammar.vocabulary import Vocabulary
 
 _CPU = torch.device("cpu")
 _TILING = Tiling(tokens=16, full_load=66)
-"""As for Llama 3.1 8B on an H100."""
+"""The attention tiling of Llama 3.1 8B on an H100."""
 _LOGIT_ROWS = 512
 
 
@@ -28,7 +28,7 @@ class Subject(NamedTuple):
     engine: Any
     device: NullDevice
     request: Callable[[list[int], str | None], Any]
-    """From a prompt, and a schema's text."""
+    """A function that builds a request from a prompt and a schema's text."""
 
 
 class _Runner:

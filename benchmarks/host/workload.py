@@ -44,7 +44,7 @@ def conversations(chance: random.Random) -> Iterator[Exchange]:
 
 
 def orders(chance: random.Random) -> Iterator[Exchange]:
-    """Every value but the summary is in the prompt."""
+    """Yields invented orders and their JSON replies. Every value but the summary is in the prompt."""
     while True:
         name, number = _passage(chance, 2, 2).title(), chance.randrange(10**5)
         items = [(_passage(chance, 1, 4), chance.randint(1, 20)) for _ in range(chance.randint(1, 3))]

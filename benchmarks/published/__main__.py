@@ -35,9 +35,9 @@ from tests.engine.models.tiny import run
 from tests.producers.running import producers_logits, run_producer
 
 FLOAT32_LIMIT = 1e-3
-"""For the position with the largest error, which is the norm of the difference over that of the logits."""
+"""The largest error of any position in float32, as the difference's norm over that of the logits."""
 DEFAULT_LIMIT = 0.1
-"""For the median position. Rounding may send a token to another expert. Unrelated logits are 1.4 off."""
+"""The largest error of the median position under default settings. Unrelated logits are 1.4 off."""
 DECODED = 8
 QUANT_CONFIG, INDEX = "hf_quant_config.json", "model.safetensors.index.json.gz"
 
@@ -88,7 +88,7 @@ def refusal(published: Published, folder: Path) -> str | None:
 
 
 def expected_logits(published: Published, folder: Path) -> Tensor:
-    """Leaves the checkpoint in the folder, under the published configs."""
+    """Writes a random checkpoint for a published config to the folder, and returns its right logits."""
     config = shrink(published.config)
     if published.modelopt:
         expected = producers_logits(folder)

@@ -77,7 +77,7 @@ def _keep_first_layers(text: Config) -> None:
 
 
 def _renumber_tokens(config: Config) -> None:
-    """Special tokens move to the upper half of the vocabulary, which the benchmark's prompt doesn't use."""
+    """Moves special tokens to the upper half of the small vocabulary, which the prompt doesn't use."""
 
     def moved(token: int) -> int:
         return token if token < VOCABULARY else VOCABULARY // 2 + token % (VOCABULARY // 2)

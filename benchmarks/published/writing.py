@@ -21,7 +21,7 @@ TOKENS = torch.randint(3, VOCABULARY // 2, (1, 40), generator=torch.Generator().
 WEIGHTS = "model.safetensors"
 PROJECTION = re.compile(r"(?!.*(vision|visual)).*layers\.\d+\..*_proj(_with_mqa)?\.weight")
 PRESETS = {"FP8": "FP8_DEFAULT_CFG", "NVFP4": "NVFP4_DEFAULT_CFG", "W4A16_NVFP4": "W4A16_NVFP4_CFG"}
-"""ModelOpt's, by `quant_algo`."""
+"""The names of ModelOpt's preset configs, by `quant_algo`."""
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 

@@ -1,4 +1,7 @@
-"""python -m benchmarks.soak [--tuned DIR]. Exits 1 on a fault, an unfilled store, or growing memory."""
+"""The soak's command: python -m benchmarks.soak [--tuned DIR].
+
+It exits with 1 on a fault, an unfilled store, or growing memory.
+"""
 
 from collections import Counter
 from pathlib import Path
@@ -19,7 +22,7 @@ FLAT = 0.01
 
 
 def fill_stores(soak: Soak, server: Launched) -> None:
-    """Each filler goes on until a batch adds nothing to its stores."""
+    """Fills the server's bounded stores. Each filler goes on until a batch adds nothing."""
     for filler in FILLERS:
         most, share = -1.0, 0.0
         while most < share < 1:

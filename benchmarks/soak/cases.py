@@ -42,7 +42,7 @@ class Case:
     """The statuses that are right when a refusal is demanded."""
     key: str = KEYS[0]
     may_be_cut: bool = False
-    """A reply that says `length` need not pass `is_right`."""
+    """Whether a reply that ends with `length` is excused from `is_right`."""
     leave_after: float | None = None
     method: str = "POST"
     then: "Callable[[Any, str], list[Case]] | None" = None
@@ -50,7 +50,7 @@ class Case:
 
 
 def word(rng: random.Random) -> str:
-    """One that no earlier request had."""
+    """Returns a random word, which no earlier request is likely to have had."""
     return "".join(rng.choices(string.ascii_lowercase, k=6))
 
 
@@ -172,14 +172,14 @@ def _varied(case: Case, seed: int, rng: random.Random) -> Case:
 
 
 def crowd(cache_tokens: int) -> Case:
-    """Choices that outgrow the cache together, so that one is preempted whatever the timing."""
+    """Makes a request whose choices outgrow the cache together, so that one must be preempted."""
     choices = 8
     length = cache_tokens // choices
     return Case("crowd", CHAT, chat("Tell a story.", n=choices, min_tokens=length, max_tokens=length), len)
 
 
 def leaving(rng: random.Random) -> Case:
-    """The delays catch requests while they are compiling, queued and running."""
+    """Makes a request whose client leaves early, while it is compiling, queued or running."""
     pattern = f"{rng.randrange(10**6)}[a-z ]{{400}}"
     constraint = rng.choice([{}, {"structured_outputs": {"regex": pattern}}])
     body = chat("Tell a story.", min_tokens=100, max_tokens=100, stream=rng.random() < 0.5, **constraint)

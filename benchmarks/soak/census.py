@@ -25,7 +25,7 @@ Fill = tuple[str, float, float]
 
 _MEMO = type(lru_cache(len))
 RULE_SHARE = 1 / 3
-"""xgrammar keeps the rest of its limit for whole grammars, which it doesn't store where masks are lazy."""
+"""The share of xgrammar's cache limit that rules can fill. The rest is for whole grammars."""
 _most_held: dict[memos.Memos, int] = {}
 
 
@@ -34,7 +34,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def _malloc_bytes() -> int:
-    """In use, by glibc's `mallinfo2`: its `hblkhd` and `uordblks`."""
+    """Returns the bytes that malloc has in use, by glibc's `mallinfo2`."""
     mallinfo2 = ctypes.CDLL(None).mallinfo2
     mallinfo2.restype = _MallocInfo
     counts = mallinfo2().counts
@@ -72,7 +72,7 @@ def _owners(objects: Iterable[Any]) -> list[Any]:
 
 @cache
 def _frozen_owners() -> list[Any]:
-    """The server froze its heap, which hides it from `get_objects`. No request has come yet."""
+    """Finds the stores that existed at start-up, which the server's frozen heap hides later."""
     gc.unfreeze()
     owners = _owners(gc.get_objects())
     gc.freeze()
@@ -80,7 +80,7 @@ def _frozen_owners() -> list[Any]:
 
 
 def census() -> dict[str, Any]:
-    """Of a store that exists many times, it gives the fullest."""
+    """Counts the process's stores, objects and memory. Of a repeated store it gives the fullest."""
     gc.collect()
     owners = _frozen_owners() + _owners(objects := gc.get_objects())
     fills = sorted(fill for owner in owners for fill in _fills(owner))

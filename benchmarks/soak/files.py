@@ -34,7 +34,7 @@ def chat_with_file(name: str, content: bytes, **fields: Any) -> dict[str, Any]:
 
 
 def _quote_from_file(route: str, rng: random.Random) -> Case:
-    """Each file has a text of its own, so a reply that quotes another request's file is a fault."""
+    """Makes a request that quotes its own file. A quote from another request's file is a fault."""
     text, suffix = f"{word(rng)} left {rng.choice(TOWNS)}.", rng.choice(list(WRITERS))
     name, content = f"note{suffix}", WRITERS[suffix](text)
     data, form = base64.b64encode(content).decode(), {"type": "json_schema", "schema": QUOTED_TOWN}

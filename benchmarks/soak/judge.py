@@ -11,11 +11,11 @@ from benchmarks.soak.cases import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Case
 
 
 class Fault(Exception):
-    """Neither a right answer nor a clear refusal."""
+    """A reply in the soak was neither a right answer nor a clear refusal."""
 
 
 def judge(case: Case, response: httpx.Response) -> str:
-    """Names the outcome, or raises `Fault`."""
+    """Names the outcome of a soak request from its reply, or raises `Fault`."""
     try:
         return _outcome(case, response)
     except (ValueError, LookupError, TypeError) as error:

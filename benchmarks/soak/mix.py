@@ -19,7 +19,7 @@ def _maybe_streamed(case: Case, rng: random.Random) -> Case:
 def mixed_cases(
     count: int, rng: random.Random, canaries: Mapping[str, str], tuned_schema: dict[str, Any] | None
 ) -> list[Case]:
-    """`count` requests. `canaries` gives, for each town, how the idle server's answer began."""
+    """Makes a round of `count` requests. `canaries` has the start of each town's idle answer."""
     tenth = count // 10
     cases = [leaving(rng) for _ in range(tenth)] + [malformed(rng) for _ in range(tenth)]
     while len(cases) < count - 1:

@@ -23,7 +23,7 @@ from formwork.server.manifest import require_manifest
 
 CLIENTS = 64
 TRIES = 300
-"""Clients retry a 429, or most requests would never reach the engine."""
+"""How often a client retries a 429. Without retries, most requests would never reach the engine."""
 HELD = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "grammar_matchers_checked_out")
 CLEAR_LEAD = 0.1
 """The lead in logprob that rounding in another batch shape cannot overturn."""
@@ -32,7 +32,7 @@ CLEAR_LEAD = 0.1
 @dataclass
 class Report:
     outcomes: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By kind of request and outcome."""
+    """The number of replies, by kind of request and outcome."""
     faults: list[str] = field(default_factory=list)
     overloaded: int = 0
 

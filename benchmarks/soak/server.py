@@ -13,21 +13,21 @@ import psutil
 from benchmarks.launch import Launched, free_port, running
 
 MAX_RUNNING = 16
-"""As many as a grammar keeps matchers for."""
+"""The soak server's `--max-running`: as many as a grammar keeps matchers for."""
 MAX_WAITING = 8
 PLACES = MAX_RUNNING + MAX_WAITING
 KV_CACHE_TOKENS = 384
 KEYS = ("first-key", "second-key", "third-key")
 FULL = 0.9
-"""A store of large entries evicts short of its bound: xgrammar's levels off at about 95%."""
+"""The share of its bound at which a store counts as full. xgrammar's levels off at about 95%."""
 
 
 @dataclass(frozen=True)
 class Census:
     stores: dict[str, tuple[float, float]]
-    """What each holds, and its bound."""
+    """What each of the server's bounded stores holds, and its bound."""
     objects: dict[str, int]
-    """Made since start-up, by type."""
+    """The number of Python objects made since start-up, by type."""
     python_blocks: int
     malloc_bytes: int
     server_megabytes: float
@@ -58,7 +58,7 @@ def soak_server(model: str, *flags: str) -> Iterator[Launched]:
 
 
 def take_census(server: Launched) -> Census:
-    """The server must be idle."""
+    """Asks the soak's server, which must be idle, for a census of its memory."""
     own = server.process.memory_info().rss / 2**20
     workers = server.resident_megabytes() - own
     server.process.stdin.write(b"\n")

@@ -39,7 +39,7 @@ class Filler(NamedTuple):
     stores: tuple[str, ...]
     make: Callable[[random.Random], Case]
     batch: int
-    """How many to send in one round."""
+    """How many of the filler's requests to send in one round."""
 
 
 def _check(kind: str, constraint: dict[str, Any], *texts: str) -> Case:
@@ -49,20 +49,20 @@ def _check(kind: str, constraint: dict[str, Any], *texts: str) -> Case:
 
 
 def _large_response(rng: random.Random) -> Case:
-    """A response is stored with its metadata, which the model never reads."""
+    """Makes a request that fills the store of responses with metadata, which the model never reads."""
     metadata = {"note": "x" * rng.randrange(500_000)}
     body = {"input": word(rng), "truncate_prompt_tokens": 2, "max_output_tokens": 1, "min_tokens": 1}
     return Case("large response", RESPONSES, body | {"metadata": metadata}, len, may_be_cut=True)
 
 
 def _large_file(rng: random.Random) -> Case:
-    """The file's text is cached when it is read, and then refused as too long for the context."""
+    """Makes a request whose large file is cached, and then refused as too long for the context."""
     text = f"{word(rng)} " * 300_000
     return Case("large file", CHAT, chat_with_file("log.txt", text.encode()))
 
 
 def _tenant(rng: random.Random) -> Case:
-    """A new tenant's reply copies a value that follows its key in the prompt."""
+    """Makes a new tenant's request, whose reply copies a value that follows its key in the prompt."""
     pattern = '"a":1,[0-9]'
     body = {"prompt": "a 1", "structured_outputs": {"regex": pattern}, "cache_salt": word(rng)}
     return Case("new tenant", COMPLETIONS, body, re.compile(pattern).fullmatch)
@@ -74,7 +74,7 @@ def _new_text(rng: random.Random) -> Case:
 
 
 def _too_short(kind: str, constraint: dict[str, Any]) -> Case:
-    """The search for the shortest ending fills the store, and the refusal spares the model."""
+    """Makes a request that is refused after a search for its shortest ending, which fills caches."""
     body = {"prompt": "a", "structured_outputs": constraint, "on_length": "close", "max_tokens": 1}
     return Case(kind, COMPLETIONS, body)
 
@@ -88,7 +88,7 @@ def _new_regex(rng: random.Random) -> Case:
 
 
 def _new_rules(rng: random.Random) -> Case:
-    """xgrammar keeps a mask for each state of a rule."""
+    """Makes a grammar with new rules, for each state of which xgrammar caches a mask."""
     banned = ["".join(rng.sample(string.ascii_lowercase[1:], 8)) for _ in range(8)]
     rules = [f"r{index} ::= [^{letters}.]*" for index, letters in enumerate(banned)]
     root = "root ::= " + " ".join(f'r{index} "."' for index in range(len(rules)))
@@ -96,7 +96,7 @@ def _new_rules(rng: random.Random) -> Case:
 
 
 def _deep_document(rng: random.Random) -> Case:
-    """The lexer has a state for each length of a number at each depth."""
+    """Makes a deeply nested document, for each depth of which the lexer caches new states."""
     numbers = [f"{rng.randrange(10**23, 10**24)}," for _ in range(16)]
     openers = ["["] * rng.randrange(MAX_DEPTH - len(numbers)) + [f"[{number}" for number in numbers]
     text = "".join(openers) + json.dumps("".join(word(rng) for _ in range(40))) + "]" * len(openers)
@@ -104,12 +104,12 @@ def _deep_document(rng: random.Random) -> Case:
 
 
 def _new_keys(rng: random.Random) -> Case:
-    """Each token of a new key is a new site."""
+    """Makes a document with new keys, each token of which is a new cached site."""
     return _check("new keys", {"json": {"type": "object"}}, json.dumps({word(rng): 1 for _ in range(32)}))
 
 
 def _new_patterns(rng: random.Random) -> Case:
-    """These are compiled in a worker."""
+    """Makes a schema with new patterns, which a worker compiles."""
     names = [word(rng) for _ in range(8)]
     properties = {name: {"type": "string", "pattern": f"^{name}[0-9]$"} for name in names}
     schema = {"type": "object", "properties": properties, "required": names}

@@ -1,4 +1,4 @@
-"""Whether a request fits the model, and how long its reply may be."""
+"""Checks that a request fits the model, and decides how long its reply may be."""
 
 from dataclasses import replace
 

@@ -15,7 +15,7 @@ from formwork.grammar.vocabulary.tokens import forbid
 
 
 class ConstraintState:
-    """Free thinking, if the request has any, and then the answer under its grammar, if it has one.
+    """A reply's progress through its free thinking, if any, and then through its grammar, if any.
 
     A position is a count of generated tokens. The driver counts the answer's, after any that were given.
     """
@@ -55,7 +55,7 @@ class ConstraintState:
 
     @property
     def is_in_form(self) -> bool:
-        """False while the model writes a value in its own form."""
+        """Whether the reply follows the schema now. False while the model writes a value in its own form."""
         return self.driver.is_in_form
 
     @property
@@ -95,7 +95,7 @@ class ConstraintState:
         return True
 
     def take(self, pick: Pick) -> Token | None:
-        """Accept a real token, and give what the client will get for it. None if it is refused."""
+        """Accepts a real token, and returns what the client will get for it. None if it is refused."""
         is_guided = self._is_guided(pick.token) if self._thinks else self.constrained
         token = self.driver.take(pick) if is_guided else self._scores.token(pick, None)
         if token:
@@ -103,7 +103,7 @@ class ConstraintState:
         return token
 
     def review(self) -> bool:
-        """After `take`. True if a policy has taken tokens back."""
+        """Lets the value policies see the token just taken. True if one of them took tokens back."""
         if self._driver is None or not self._driver.review():
             return False
         self._drop_tokens(self._driver_start + self._driver.position)
@@ -186,14 +186,14 @@ class ConstraintState:
 
 
 def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
-    """The given start of the answer, for a guide to read."""
+    """Tokenizes the start of the answer that the request gave, for a guide to read."""
     return retokenizer_for(vocabulary).fewest_tokens(request.written.encode()) if request.written else ()
 
 
 def start_driver(
     request: Request, grammar: Grammar, vocabulary: Vocabulary, written: tuple[int, ...], room: int
 ) -> Driver:
-    """A driver at the end of `written`, for an answer of at most `room` more tokens."""
+    """Starts a driver on the request's given text, for an answer of at most `room` more tokens."""
     limit = room + len(written)
     guide = grammar.guide(limit if request.close_on_length else None, request.source, request.leading_space)
     driver = Driver(guide, request, vocabulary, limit)

@@ -3,10 +3,10 @@
 from time import perf_counter, thread_time
 
 STEP_ALLOWANCE_SECONDS = 0.01
-"""About twenty times what a usual sequence takes in a step."""
+"""The host time that a sequence may take in a step: about twenty times the usual."""
 SLOW_OVERTIME_SECONDS = 0.04
 MAX_OVERTIME_SECONDS = 1.0
-"""Bounds how long a sequence stays slow after one very slow step: a hundred steps."""
+"""The most excess time that a sequence is charged, so it counts as slow for at most 100 steps."""
 NEGLIGIBLE_SECONDS = 0.0005
 
 
@@ -25,10 +25,10 @@ class HostTime:
 
 
 class Stopwatch:
-    """Charges sequences that one thread works on in turn.
+    """Charges host time to the sequences that one thread works on in turn.
 
-    Only the thread's own time counts, not its waits. That clock takes a system call, so it is read only
-    after a turn that was long by the wall clock.
+    Only the thread's own time counts, not its waits. That clock takes a system call, so it is read only after
+    a turn that was long by the wall clock.
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from formwork.engine.stats import Totals
 
 MASK_THREADS = min(1 + (os.cpu_count() or 1) // 4, 4)
 DEAR_MASK_SECONDS = 100e-6
-"""Only masks that take longer gain from more threads. Quick ones would mostly hand the GIL around."""
+"""How long a mask must take for more threads to help. Quick ones would only hand the GIL around."""
 
 
 class MaskFiller:
@@ -29,7 +29,7 @@ class MaskFiller:
         self._are_dear = False
 
     def start(self, batch: list[ScheduledRequest], rows: list[LogitRow]) -> Masks | None:
-        """`rows` are all the batch's logit rows."""
+        """Starts filling a batch's masks on other threads. `rows` are all of its logit rows."""
         if not (constrained := sum([row.constrained for row in rows])):
             return None
         self._totals.masks += constrained
@@ -65,7 +65,7 @@ class MaskFiller:
 
 
 def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
-    """A runner may skip blocked logits, so a row that measures its mask is shown to it as free."""
+    """Returns the masks by which the output head may skip logits. A row that measures its mask needs all."""
     if masks is None:
         return None
     return Masks(
@@ -74,7 +74,7 @@ def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
 
 
 def _fill(masks: Masks, share: list[tuple[ScheduledRequest, int]]) -> float:
-    """Each request comes with the end of its masks. Returns the processor time that it took."""
+    """Fills one thread's share of a step's masks, and returns the processor time that it took."""
     started, stopwatch = time.thread_time(), Stopwatch()
     for scheduled, index in share:
         sequence = scheduled.sequence

@@ -49,7 +49,7 @@ class FairPolicy:
         priority.deadline = self._clock + PATIENCE * sequence.num_uncomputed
 
     def order(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """The ordinary ones, with running streams before prompts, and the heavy ones."""
+        """Orders sequences for a step. Returns the ordinary ones, streams first, and the heavy ones."""
         streams: list[Sequence] = []
         prompts: list[Sequence] = []
         heavy: list[Sequence] = []

@@ -157,7 +157,7 @@ class Residency:
 
 
 def _common_prefix(ours: list[bytes], theirs: list[bytes]) -> int:
-    """Each hash covers those before it, so two lists never agree again once they differ."""
+    """Returns how many leading block hashes two lists share, by bisection: each covers those before."""
     return bisect_left(
         range(min(len(ours), len(theirs))), True, key=lambda index: ours[index] != theirs[index]
     )

@@ -11,21 +11,21 @@ from formwork.grammar.protocols import Bitmask
 
 
 class Learner(Protocol):
-    """What the drafter expected at one row."""
+    """The drafter's expectation at one row of a pass, which learns from the token that came."""
 
     def learn(self, token: int | None) -> None:
-        """This token came, or None if it led to a rollback."""
+        """Tells the drafter which token came, or None if it led to a rollback."""
 
     def preview(self, token: int) -> None:
-        """The model chose this token, but after an earlier guess that was wrong."""
+        """Tells the drafter the token that the model chose here after an earlier, wrong guess."""
 
 
 @dataclass(slots=True)
 class LogitRow:
-    """A place where a token is chosen, or a given one is scored."""
+    """A position in a pass at which a token is sampled, or a given one is scored."""
 
     position: int
-    """The reply's length there. It is negative within the prompt."""
+    """The reply's length at this row. It is negative within the prompt."""
     sample: SampleRow
     constrained: bool
     mask: Bitmask | None = None
@@ -51,14 +51,14 @@ class ScheduledRequest:
         """How many tokens the pass computes, with the draft."""
         self.start = start = sequence.allocation.num_computed
         self.end = end = start + num_scheduled_tokens
-        """Where the known tokens end."""
+        """The position at which this step's known tokens end, before any draft."""
         self.logit_rows = self._rows_to_score() if sequence.unscored else []
-        """The prompt's rows, and then `rows`."""
+        """All the request's logit rows in this pass: those that score the prompt, and then `rows`."""
         self.num_prompt_rows = len(self.logit_rows)
         self.chooses = end == len(sequence.tokens) and not sequence.state.ended
-        """False for a chunk that stops short of the last known token."""
+        """Whether this step samples a token. False for a chunk that stops short of the last known one."""
         self.rows: list[LogitRow] = []
-        """Where it chooses: after the known tokens, and after each guess with its forced run."""
+        """The rows that sample: after the known tokens, and after each guess with its forced run."""
         self.draft: Draft | None = None
         self.state_plan: StatePlan | None = None
         self.is_ahead = False
@@ -88,7 +88,7 @@ class ScheduledRequest:
             self.logit_rows += self.rows
 
     def catch_up(self, samples: list[Sample]) -> None:
-        """Its pass was launched before its sequence had taken these samples, which are the last pass's."""
+        """Reconciles a pass that was launched early with the last pass's samples, now that they are known."""
         sequence, fed = self.sequence, self._unsettled
         if fed and fed[-1] < 0:
             fed[-1] = samples[~fed[-1]].token
@@ -129,7 +129,7 @@ class ScheduledRequest:
         return count + next((index for index, token in enumerate(kept) if token != fed[index]), len(kept))
 
     def _drop_row(self) -> None:
-        """The pass may already hold the row, so it keeps its place, and its sample is ignored."""
+        """Marks the request's logit row as unused. It keeps its place, since the pass may hold it already."""
         self.logit_rows.append(_UNUSED_ROW)
 
     def _rows_to_score(self) -> list[LogitRow]:

@@ -13,7 +13,7 @@ from formwork.engine.stats import Totals
 
 @dataclass
 class Budget:
-    """What a pass still has room for."""
+    """The tokens and logit rows that a pass still has room for."""
 
     tokens: int
     logit_rows: int
@@ -33,7 +33,7 @@ class Scheduler:
         self._info = info
         self._cache = cache
         self._before_image: Sequence | None = None
-        """Its next image can't be split and did not fit the last step, so it goes first in this one."""
+        """The sequence whose next image can't be split and did not fit the last step, so it goes first."""
 
     def add(self, sequence: Sequence) -> None:
         self.residency.enqueue(sequence)

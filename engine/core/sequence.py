@@ -29,10 +29,10 @@ class SequenceStatus(Enum):
 
     NEW = auto()
     WAITING = auto()
-    """It has its opening forced run, and holds nothing in the caches."""
+    """The sequence is queued. It has its opening forced run, and holds nothing in the caches."""
     RUNNING = auto()
     IN_FLIGHT = auto()
-    """A step holds it, perhaps on another thread."""
+    """The sequence is held by a step, perhaps on another thread."""
     FINISHED = auto()
 
 
@@ -45,14 +45,14 @@ class Priority:
     """A sequence's place in the scheduling order. Only the policy changes it."""
 
     deadline: int = -1
-    """Negative until the sequence is queued."""
+    """When the sequence is due, counted in scheduled tokens. It is negative until it is queued."""
     is_prefilling: bool = False
-    """Whether it has its prompt to compute, or has been preempted since it last chose."""
+    """Whether the sequence has its prompt to compute, or has been preempted since it last sampled."""
     is_heavy: bool = False
 
 
 def keyed_uniform(seed: int, choice: int, position: int, retry: int) -> float:
-    """Randomness with no state, so that drafts, batching and preemption can't change a reply."""
+    """Hashes a seed and a position to a random number, so batching and drafts can't change a reply."""
     digest = blake2b(f"{seed} {choice} {position} {retry}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
@@ -85,16 +85,16 @@ class Sequence:
         self.pending_forced: deque[int] = deque()
         """The rest of a forced run, whose tokens wait for their logprobs."""
         self.healing_text = b""
-        """Forced text after those tokens, left to the model since a longer token could span its end."""
+        """Forced text after the forced tokens, left to the model since a longer token could span its end."""
         self.retries = 0
         """How often a value check has refused a token."""
         self.num_cuts = 0
-        """How often tokens were taken back, for that or any other reason."""
+        """How often the sequence's tokens were taken back, for any reason."""
         self.steps_unguessed = 0
         """How many steps in a row have had neither a draft nor a forced run. The drafter counts them."""
         self.host_time = HostTime()
         self.next_mask: Bitmask | None = None
-        """Filled ahead of its step, for a sequence whose constraint is slow."""
+        """The next token's mask, filled ahead of its step if the sequence's constraint is slow."""
         self.error: Exception | None = None
         self.unscored = (
             range(0) if request.score_from is None else range(request.score_from, len(request.prompt))
@@ -124,7 +124,7 @@ class Sequence:
         return self.allocation.hashes.up_to(self.tokens, min(length, self.num_settled))
 
     def reusable_hashes(self) -> list[bytes]:
-        """Those that may come from the prefix cache. A token whose logits are wanted is always computed."""
+        """Returns the block hashes that may come from the prefix cache: none whose logits are wanted."""
         return self.settled_hashes((self.unscored.start if self.unscored else len(self.tokens)) - 1)
 
     def sample_row(self, fixed: int | None) -> SampleRow:
@@ -237,7 +237,7 @@ class Sequence:
         self._cut()
 
     def _cut(self) -> None:
-        """Follow the constraint back. Penalties derive from the tokens, and caches follow after the step."""
+        """Drops the tokens that the constraint has taken back. The caches follow after the step."""
         self.num_cuts += 1
         self.pending_forced.clear()
         self.healing_text = b""

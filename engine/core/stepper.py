@@ -29,13 +29,17 @@ class Overlap(Enum):
     """How a step overlaps the host's work with the device's."""
 
     NONE = auto()
-    """The step waits for its samples, and the device is idle until the next one is launched."""
+    """No overlap: a step waits for its samples, and the device is idle until the next is launched."""
     AHEAD = auto()
-    """Overlap scheduling: a pass is launched before the last one's tokens have reached the host, and the
-    device feeds them in itself. There can be no drafts, and a forced run is computed one pass later."""
+    """Overlap scheduling: a pass is launched before the last one's tokens have reached the host.
+
+    The device feeds them in itself. There can be no drafts, and a forced run is computed one pass later.
+    """
     HALVES = auto()
-    """The halves of the batch take turns: the host verifies and drafts for one while the other's pass
-    runs. The weights are read once for each half."""
+    """The halves of the batch take turns: the host works for one while the other's pass runs.
+
+    The weights are read once for each half.
+    """
 
 
 class Speculator(Protocol):
@@ -43,10 +47,10 @@ class Speculator(Protocol):
         """Give each sequence that chooses its logit rows, and spend what is left of the budget on drafts."""
 
     def choose_overlap(self, sequences: int) -> Overlap:
-        """The one that would waste least of the device's time with so many sequences."""
+        """Chooses the overlap that would waste least of the device's time with so many sequences."""
 
     def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
-        """A step has ended, and took so long."""
+        """Tells the cost model how long a step took."""
 
 
 class _Launched(NamedTuple):
@@ -81,7 +85,7 @@ class Stepper:
         self._started = 0.0
 
     async def step(self) -> bool:
-        """Returns False if there was nothing to do."""
+        """Runs one step of the engine. Returns False if there was nothing to do."""
         residency = self._scheduler.residency
         sequences = min(len(residency.running) + len(residency.waiting), residency.max_running)
         overlap = self._speculator.choose_overlap(sequences) if self._ahead_runner else Overlap.NONE
@@ -156,7 +160,7 @@ class Stepper:
     def _whole_pass(
         self, batch: list[ScheduledRequest], rows: list[LogitRow], masks: Masks | None
     ) -> list[Sample]:
-        """One job, since each trip back to the loop leaves the device idle."""
+        """Runs a pass and samples it as one job, since each trip back to the loop leaves the device idle."""
         try:
             hidden = self._forward(batch)
         finally:

@@ -35,7 +35,7 @@ class Arena:
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
-    """A pass streams through all the weights, and would otherwise miss the TLB every 4 kB."""
+    """Asks for huge pages, since a pass streams through all weights and would miss the TLB often."""
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
 

@@ -28,7 +28,10 @@ class Batch:
     def __init__(
         self, segments: Sequence[Segment], info: RunnerInfo, adapter_count: int, tied_embeddings: bool
     ) -> None:
-        """Without `tied_embeddings`, the caller writes every row's embedding, and not only an image's."""
+        """Lays a pass's segments out for the kernels.
+
+        Without `tied_embeddings`, the caller writes every row's embedding, and not only an image's.
+        """
         self.tokens: list[int] = []
         self.images: list[ImageRows] = []
         self._arrays: list[Any] = []

@@ -1,4 +1,4 @@
-"""Builds the fused runner, or says why it can't be had."""
+"""Builds the fused CPU runner, or says why the model or the machine rules it out."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -21,9 +21,15 @@ from formwork.engine.weights.checkpoint import Checkpoint
 from formwork.engine.weights.modules import streamed_model
 
 QUANTIZED_TOLERANCE = 0.2
-"""Products below 16 bits round their inputs too. Unrelated logits are off by 1.4 of their spread."""
+"""The start-up check's tolerance for quantized weights, whose products round their inputs too.
+
+Unrelated logits are off by 1.4 of their spread.
+"""
 INT4_TOLERANCE = 0.7
-"""transformers' pass has the weights before rounding, and 4 bits move a small model's logits by 0.4."""
+"""The start-up check's tolerance for `--quantize int4`.
+
+transformers' pass has the weights before rounding, and 4 bits move a small model's logits by 0.4.
+"""
 SOURCES = [
     *(f"engine/{package}/**/*.py" for package in ("cache", "cpu", "families", "models", "weights")),
     "engine/cpu/kernels/*.[ch]",

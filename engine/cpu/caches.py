@@ -31,7 +31,7 @@ class CacheLayout:
         self._recurrences: list[Struct] = []
 
     def add_paged(self, window: int | None, token_bytes: int) -> Struct:
-        """A `Cache` in the window's pool, or in the main one."""
+        """Registers a paged cache in a window's pool, or in the main one, and returns its C struct."""
         pool = self._pools.setdefault(window, len(self._pools))
         if pool >= self._kernels.MAX_POOLS:
             raise NotFusable(f"the model's layers have more than {pool - 1} lengths of window")

@@ -41,7 +41,7 @@ def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[
 
 
 def describe_target() -> bytes:
-    """The compiler's command and its own macros, which name its version and every feature of this CPU."""
+    """Identifies the compiler and the CPU, by the compiler's command and its predefined macros."""
     return repr(_command()).encode() + _run([*_command(), "-dM", "-E", "-x", "c", os.devnull])
 
 
@@ -53,7 +53,7 @@ def _link(command: list[str], sources: Sequence[Path], flags: Sequence[str], cac
     machine = describe_target()
 
     def compile_unit(source: Path) -> str:
-        """Cached by its preprocessed text, so that a flag which it doesn't read costs nothing."""
+        """Compiles one C file. It is cached by its preprocessed text, so an unread flag costs nothing."""
         unit = [*command, *flags, str(source)]
         name = f"{source.stem}-{_digest(machine, _run([*unit, '-E', '-P']))}.o"
         return str(_build(cache / name, [*unit, "-c"]))
@@ -84,7 +84,7 @@ def _build(path: Path, command: list[str]) -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    """A power cut or a full disk can leave a file short, and loading such a library kills the process."""
+    """Whether a cached file matches its checksum. Loading a truncated library kills the process."""
     try:
         return _checksum_file(path).read_bytes() == _digest(path.read_bytes()).encode()
     except FileNotFoundError:

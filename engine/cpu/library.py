@@ -12,14 +12,14 @@ HEADERS = ("linear_api.h", "model.h", "batch.h", "decoder_api.h")
 UNITS = ("decoder.c", "linear.c")
 
 Struct: TypeAlias = Any
-"""A pointer to one of the headers' structs."""
+"""A cffi pointer to one of the structs in the kernels' C headers."""
 
 ffi = FFI()
 ffi.cdef("\n".join((KERNELS / header).read_text() for header in HEADERS))
 
 
 def load_kernels(float32_cache: bool = False) -> Any:
-    """The headers' functions and constants, as attributes. A call releases the GIL."""
+    """Compiles and loads the CPU kernels. A call of one of their functions releases the GIL."""
     flags = ["-DFLOAT32_CACHE"] if float32_cache else []
     return load_threaded([KERNELS / unit for unit in UNITS], flags, ffi.dlopen)
 

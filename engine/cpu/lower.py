@@ -31,7 +31,7 @@ class _Part(NamedTuple):
     kind: int
     struct: Node
     stateful: bool = False
-    """Whether it writes to a cache."""
+    """Whether this part of a layer writes to a cache."""
 
 
 def lower(model: "PreTrainedModel", kernels: Any) -> Plan:
@@ -59,7 +59,7 @@ class _Lowering:
         self._panel: int = kernels.panel_outputs()
         self._row_floats = 0
         self._ropes: dict[str | None, Node] = {}
-        """Layers of one type share theirs, so that a row's angles are found once."""
+        """The RoPE struct of each type of layer. They are shared, so a row's angles are found once."""
         self._last_caches: dict[int | None, PagedCache] = {}
         """The latest KV cache of each length of window."""
 
@@ -288,7 +288,7 @@ class _Lowering:
         return self._mlp(part.activation, gate=gate, up=up, down=linear("down_proj"))
 
     def _linears(self, least: Precision = "int4", **fields: parts.Projection | None) -> dict[str, Linear]:
-        """A `Linear` for each field that has a projection. None is rounded to less than `least`."""
+        """Packs each given projection as a C `Linear`, at a precision of at least `least`."""
         return {name: self._projection(each, least) for name, each in fields.items() if each}
 
     def _projection(self, projection: parts.Projection, least: Precision) -> Linear:

@@ -32,7 +32,7 @@ def _kernels() -> Any:
 
 
 def new_packer(precision: Precision) -> Packer:
-    """Holds the weights of any number of `PackedLinear`s. Raises `NotFusable` where C does not compile."""
+    """Makes a packer for the weights of `PackedLinear`s. Raises `NotFusable` if C does not compile."""
     return Packer(ffi, _kernels(), precision, cache_key=None)
 
 

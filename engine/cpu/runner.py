@@ -1,4 +1,4 @@
-"""The runner on the fused kernels. A row's result is the same, bit for bit, in any batch."""
+"""The model runner on the fused CPU kernels. A row's result is bit for bit the same in any batch."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ ROW_BUFFERS = "update query key value gate mixed rotations expert_outputs choice
 
 
 class _Table:
-    """Embeddings that no product reads. They stay in the checkpoint, so only rows in use take memory."""
+    """An embedding table that stays in the checkpoint's file, so only rows in use take memory."""
 
     def __init__(self, table: Table, checkpoint: Checkpoint, target: Tensor) -> None:
         self._matrix = checkpoint.matrix(table.weight)
@@ -100,7 +100,7 @@ class FusedRunner:
 
     @contextmanager
     def pinned(self, pins: Sequence[Pin]) -> Iterator[None]:
-        """See `PinningRunner`. The pins must cover every row of the pass."""
+        """Pins each layer's choice of experts for one pass. The pins must cover all of its rows."""
         sublayers, kind = self._model.sublayers[0 : self._model.sublayer_count], self._builder.kernels.MIXTURE
         mixtures = [ffi.cast("Mixture *", each.part) for each in sublayers if each.kind == kind]
         try:
@@ -114,7 +114,7 @@ class FusedRunner:
                 mixture.pinned_experts = mixture.pinned_weights = ffi.NULL
 
     def _allocate_workspace(self, layer_inputs: Tensor, threads: int) -> Struct:
-        """Every buffer is as large as the largest needs to be. Only the pages in use are committed."""
+        """Allocates the kernels' scratch buffers, all of the largest size. Unused pages cost nothing."""
         builder, arena = self._builder, self._builder.arena
         floats = len(layer_inputs)
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def load_threaded(sources: Sequence[Path], flags: Sequence[str], load: Callable[[str], T]) -> T:
-    """As `load_compiled`, for sources that call team.h's `run_team`."""
+    """Compiles and loads C sources that run on torch's threads through team.h's `run_team`."""
     try:
         # A lookup goes through the libraries that torch links. GNU's, LLVM's and Intel's OpenMP all have it.
         start = ctypes.CDLL(torch._C.__file__).GOMP_parallel

@@ -30,7 +30,10 @@ class Batch(NamedTuple):
     row_starts: Indexes
     """Each segment's first row. Segment `s` has the rows from `row_starts[s]` up to `row_starts[s + 1]`."""
     tables: Indexes
-    """Shape (blocks, pools): the block tables, one after another. A pool's shorter table ends in zeros."""
+    """All segments' block tables, one after another, of shape (blocks, pools).
+
+    A pool's shorter table ends in zeros.
+    """
     table_starts: Indexes
     """Where each segment's lines start in `tables`, with one more entry for the end."""
 
@@ -41,7 +44,7 @@ class Batch(NamedTuple):
         return np.array(adapters, np.int32)[self.row_segments]
 
     def slots(self, pool: int, segments: Indexes | int, positions: Indexes) -> Indexes:
-        """Where positions live in a pool: the block times the block size, plus the place in the block."""
+        """Returns the cache slots of positions in a pool: the block times its size, plus the place in it."""
         blocks, places = np.divmod(positions, self.block_size)
         return self.tables[self.table_starts[segments] + blocks, pool] * self.block_size + places
 
@@ -49,7 +52,7 @@ class Batch(NamedTuple):
         return self.slots(pool, self.row_segments, self.positions)
 
     def window_slots(self, pool: int, window: int) -> Indexes:
-        """Shape (rows, window): the slots of each row's window, its own last. -1 lies before the start."""
+        """Returns the cache slots of each row's window, its own last, of shape (rows, window)."""
         positions = self.positions[:, None] + np.arange(1 - window, 1, dtype=np.int32)
         slots = self.slots(pool, self.row_segments[:, None], positions.clip(0))
         return np.where(positions < 0, -1, slots)
@@ -74,7 +77,7 @@ class BlockTables:
         """The last pass's segments, kept so that no other list can take the id of one of theirs."""
 
     def update(self, segments: Sequence[Segment]) -> list[Indexes]:
-        """Each segment's table, of shape (blocks, pools)."""
+        """Returns each segment's block table as an array of shape (blocks, pools)."""
         pools = [[segment.blocks for segment in segments]]
         pools += map(list, zip(*[segment.window_blocks for segment in segments], strict=True))
         keys = list(zip(*(map(id, pool) for pool in pools), strict=True))
@@ -127,7 +130,10 @@ def pack(segments: Sequence[Segment], block_size: int, tables: BlockTables | Non
 
 
 def rope_positions(segment: Segment) -> Indexes:
-    """Shape (3, tokens): each token's position on the axes of M-RoPE. Without images, all are its index."""
+    """Returns each token's position on the three axes of M-RoPE, of shape (3, tokens).
+
+    Without images, all are its index.
+    """
     start, end = segment.start, segment.end
     if segment.images is None or segment.images.rope_positions is None:
         return np.tile(np.arange(start, end, dtype=np.int32), (3, 1))

@@ -108,7 +108,10 @@ class Reference:
 
 
 def lone_segment(info: RunnerInfo, tokens: list[int]) -> Segment:
-    """A whole sequence in the first blocks, with no logit rows. It changes no recurrent state."""
+    """Builds a segment for a whole sequence in the cache's first blocks, with no logit rows.
+
+    It changes no recurrent state.
+    """
     blocks = list(range(-(-len(tokens) // info.block_size)))
     return _segment(info, tokens, 0, blocks, StatePlan(None, 0, saves=(), ring=0, keep_from=len(tokens)))
 

@@ -66,7 +66,7 @@ class DeviceSampler(ABC):
     def _launch(
         self, logits: Tensor, rows: Sequence[SampleRow], masks: Masks | None, asking: list[int]
     ) -> Tensor:
-        """Every row's token, followed by the reports of the rows that ask for logprobs."""
+        """Starts sampling a batch. Returns each row's token, and then the logprobs that rows ask for."""
         bits = self._masks.upload(masks.bits) if masks and max(masks.rows) >= 0 else None
         table = self._settings(rows, masks)
         columns = Settings(*table.T)

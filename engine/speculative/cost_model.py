@@ -23,7 +23,7 @@ HOST_STEP_SECONDS = 300e-6
 HOST_SEQUENCE_SECONDS = 60e-6
 """About what the host takes between two passes that draft: for the step, and for each sequence."""
 HOPED_PASSES = 1.2
-"""What drafts are assumed to save until they are seen. Above 1, so that a batch of any size tries them."""
+"""The passes that drafts are assumed to save until measured. It is above 1, so any batch tries them."""
 
 
 class Savings:
@@ -36,7 +36,7 @@ class Savings:
         self.passes += (passes - self.passes) / 10
 
     def fade(self) -> None:
-        """A step that runs ahead shows nothing, so the estimate drifts back until drafts get another try."""
+        """Moves the estimate of drafts' savings back to its default, so that they get another try."""
         self.passes += (HOPED_PASSES - self.passes) / 1000
 
 

@@ -19,7 +19,7 @@ from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 
 MAX_ROWS = 24
-"""For one sequence in one pass."""
+"""The most logit rows that one sequence's draft may have in a pass."""
 REST_STEPS = 16
 """How long a sequence goes without forecasts once they have cost more than a right guess would save."""
 
@@ -92,7 +92,7 @@ class Drafter:
         max_rows: int,
         prices: Prices | None,
     ) -> tuple[list[LogitRow], Draft]:
-        """Leaves the constraint at the draft's end."""
+        """Builds one sequence's draft and its logit rows, and leaves the constraint at the draft's end."""
         state = sequence.state
         known = len(state.tokens)
         rows: list[LogitRow] = []

@@ -33,7 +33,7 @@ class Proposer:
         self._open: OpenValue | None = None
 
     def study(self, state: ConstraintState) -> None:
-        """Call while the reply holds no drafts."""
+        """Learns from the values that the reply has closed. Call it while the reply holds no drafts."""
         if state.constrained:
             self._values.study(state.text)
 

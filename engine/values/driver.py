@@ -34,7 +34,7 @@ _HEALED = re.compile(rb'(?<!\\)"$| $')
 
 
 class _Replacement(NamedTuple):
-    """The text from `start` on must begin with one of the options."""
+    """A replacement in progress: the reply's text from `start` on must begin with one of the options."""
 
     start: int
     options: list[bytes]
@@ -85,7 +85,7 @@ class Driver:
 
     @property
     def is_in_form(self) -> bool:
-        """False in a detour."""
+        """Whether the reply follows the schema now. False while the model writes a value in its own form."""
         return not self._reply.detours
 
     @property
@@ -186,7 +186,7 @@ class Driver:
         return self._guide.draft()
 
     def accept(self, token: int) -> bool:
-        """Advance, or return False and stay put."""
+        """Advances by a token, or returns False and stays put if the token is refused."""
         reply = self._reply
         if self._free_string and not is_legal(self._free_string.plain_tokens, token):
             self._free_string = None
@@ -210,7 +210,7 @@ class Driver:
             self._guide.truncate(len(reply.offsets) - 1)
 
     def take(self, pick: Pick) -> Token | None:
-        """Accept a real token, and give what the client will get for it. None if it is refused."""
+        """Accepts a real token, and returns what the client will get for it. None if it is refused."""
         value = None if self.is_plain else self._value()
         if not self.accept(pick.token):
             return None
@@ -283,7 +283,7 @@ class Driver:
             departures.popitem()
 
     def _cursor(self) -> JsonCursor | None:
-        """None where no policy acts: outside JSON, and in an ending that fits the token limit."""
+        """Returns the place in the JSON for the policies. None outside JSON, and in a forced ending."""
         if not self._policies or self._transcript is None or self._guide.cut_short:
             return None
         cursor = None if self._transcript.has_stopped else self._transcript.cursor()
@@ -348,7 +348,7 @@ class Driver:
         reply.detours.append(Detour(relaxation, written, is_over))
 
     def _in_layout(self, revision: Replace, cursor: JsonCursor) -> Replace:
-        """Without the space that a detour had before its value, if the layout has no room for one."""
+        """Strips the space before a replacement's value if the JSON layout has no room for one."""
         is_before_value = revision.start == len(self._reply.text) and cursor.scan.scalar is None
         if not (is_before_value and revision.options and revision.options[0].startswith(b" ")):
             return revision
@@ -358,7 +358,7 @@ class Driver:
         return revision._replace(options=[option.lstrip() for option in revision.options])
 
     def _replace(self, revision: Replace) -> None:
-        """Go back to the first token that the options don't all agree with."""
+        """Applies a replacement, going back to the first token that its options don't all agree with."""
         reply, start = self._reply, revision.start
         text, given = bytes(reply.text[start:]), bytes(reply.text[start : reply.offsets[self._num_given]])
         options = [each for each in revision.options if each.startswith(given) or given.startswith(each)]

@@ -14,7 +14,7 @@ from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 class _Entry:
     start: int
     position: int
-    """Of the token that held `start`."""
+    """The position of the token that held the replacement's first byte."""
     intervention: Intervention | None
     replaced: tuple[Token, ...]
     options: Sequence[bytes] = ()
@@ -26,17 +26,17 @@ class Ledger:
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
         self._entries: list[_Entry] = []
-        """In the order of the text."""
+        """The replacements that were made in the reply, in the order of the text."""
         self._num_settled = 0
-        """Of the entries."""
+        """How many of the ledger's entries are final."""
         self._num_sent = 0
-        """Of the tokens."""
+        """How many of the reply's tokens have been sent."""
         self._redactions: list[Redact] = []
-        """Those that have not settled."""
+        """The redactions whose tokens have not been sent yet."""
         self._redacted: list[Intervention] = []
 
     def note_replacement(self, revision: Replace) -> None:
-        """Call it before the reply goes back. What was done to the text that it replaces is forgotten."""
+        """Records a replacement, before the reply goes back. Entries for the replaced text are dropped."""
         start, options, _, intervention, slip = revision
         position = self._reply.position_of(start)
         replaced = self._tokens_from(position) if intervention and intervention.kind != "loop_ended" else ()
@@ -51,22 +51,22 @@ class Ledger:
         self._num_settled = min(self._num_settled, len(self._entries) - 1)
 
     def abandon_last(self) -> None:
-        """The last replacement can't be written."""
+        """Marks the last replacement as one that could not be written."""
         if self._entries:
             self._entries[-1].is_abandoned = True
 
     def note_redaction(self, redaction: Redact) -> None:
-        """One that begins in a token that has been sent is too late, and is ignored."""
+        """Records a redaction, unless it begins in a token that has been sent already."""
         if self._reply.position_of(redaction.start) >= self._num_sent:
             self._redactions.append(redaction)
 
     def truncate(self, position: int) -> None:
-        """The reply has gone back. A replacement outlasts that, since going back is how it begins."""
+        """Drops the redactions past a position that the reply went back to. Replacements stay."""
         end = self._reply.offsets[position]
         self._redactions = [each for each in self._redactions if each.end <= end]
 
     def forget_after(self, position: int) -> None:
-        """The guide has taken back the tokens from here on, and so the values that began later."""
+        """Drops the entries that began after a position, since the guide has taken those tokens back."""
         while self._entries and self._entries[-1].position > position:
             self._entries.pop()
         self._num_settled = min(self._num_settled, len(self._entries))
@@ -92,7 +92,7 @@ class Ledger:
         return position
 
     def interventions(self) -> tuple[Intervention, ...]:
-        """One for each value: the last."""
+        """Returns the reply's interventions: the last one for each value."""
         done: dict[tuple[int | None, str], Intervention] = {}
         slips: dict[int, list[_Entry]] = {}
         for entry in self._entries:
@@ -107,7 +107,7 @@ class Ledger:
         return tuple((done | {(each.call, each.pointer): each for each in self._redacted}).values())
 
     def _outcome(self, entry: _Entry) -> Intervention | None:
-        """A value that is none of its readings was chosen under the mask. Other such entries did nothing."""
+        """Returns an entry's intervention. A rewrite to none of its readings becomes a `mismatch`."""
         done = entry.intervention
         if done is None or done.kind == "mismatch" or self._written_option(entry) is not None:
             return done
@@ -121,7 +121,7 @@ class Ledger:
         return None
 
     def _original(self, string_start: int, entries: list[_Entry]) -> str:
-        """A whole string, with the model's own text at each slip."""
+        """Rebuilds a whole string as the model wrote it, by undoing each mended slip."""
         text = self._reply.text[string_start:]
         for entry in reversed(entries):
             if entry.slip and entry.slip.written is not None:
@@ -134,7 +134,7 @@ class Ledger:
         return tuple(replace(step.token) for step in reply.steps[position:]) if reply.request.evidence else ()
 
     def _redact(self, redaction: Redact) -> None:
-        """The tokens keep their number. The first gets the new text, and the last what followed the old."""
+        """Applies a redaction to the tokens that are sent, without changing their number."""
         reply, (start, end, text, intervention) = self._reply, redaction
         first, last = reply.position_of(start), reply.position_of(end - 1)
         tokens = [step.token for step in reply.steps[first : last + 1]]

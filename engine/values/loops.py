@@ -16,9 +16,9 @@ from formwork.grammar.schema.forms import ArrayForm, ObjectForm
 
 MAX_PERIOD = 8
 RUNAWAY_CYCLES, RUNAWAY_BYTES = 100, 4096
-"""Past both, a cycle is ended wherever the token limit is."""
+"""The repeats and bytes past which a cycle is ended, wherever the token limit is."""
 MIN_CYCLES, MIN_BYTES = 3, 64
-"""A cycle that reaches the limit is ended if it is past both, and takes half of the text."""
+"""The repeats and bytes past which a cycle that takes half of the text is ended at the token limit."""
 
 _STRING = re.compile(rb'("(?:[^"\\]|\\.)*+")(:?)')
 _NO_RUNS = ((0, 0),) * MAX_PERIOD
@@ -30,16 +30,16 @@ Runs = tuple[tuple[int, int], ...]
 class _Cycle(NamedTuple):
     period: int
     repeats: int
-    """The members after the first `period`."""
+    """How many members of the container repeat the cycle's first `period`."""
     start: int
-    """The offset of the comma before those."""
+    """The offset of the comma before the cycle's first repeated member."""
 
 
 class LoopEnding(ValuePolicy):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._runs: dict[int, tuple[Member, Runs]] = {}
-        """By each member's separator."""
+        """The runs of repeats that end at each member of a container, by the offset of its separator."""
         self._ended: set[tuple[int | None, str]] = set()
 
     def is_idle(self) -> bool:
@@ -73,7 +73,7 @@ class LoopEnding(ValuePolicy):
         return None
 
     def _cycles(self, frame: Frame) -> list[_Cycle]:
-        """Those that the container's last members follow, or that its unfinished item may begin."""
+        """Returns the cycles that a container's last members follow, or that its open item may begin."""
         assert frame.last
         text, runs = self.reply.text, self._runs_of(frame)
         if not frame.is_array or frame.has_value:
@@ -89,7 +89,7 @@ class LoopEnding(ValuePolicy):
         return cycles
 
     def _runs_of(self, frame: Frame) -> Runs:
-        """Each member is compared once with those before it."""
+        """Returns how long a container's last members have repeated, for each period."""
         member, unseen, runs = frame.last, [], _NO_RUNS
         while member:
             if (known := self._runs.get(member.separator)) and known[0] is member:
@@ -147,7 +147,7 @@ class LoopEnding(ValuePolicy):
 
 
 def _may_cycle(frame: Frame) -> bool:
-    """For an array that has an item, and an object that has more keys than the ones it declares."""
+    """Whether a container could be looping: an array with items, or an object with undeclared keys."""
     if frame.last is None or not frame.forms:
         return False
     form = frame.forms[0]

@@ -1,8 +1,8 @@
-"""Null in place of a quote that the model did not write, but the mask.
+"""Writes null in place of a quote that the mask chose, and not the model.
 
-Small models hardly ever choose `null` over an opening quotation mark, which stands for every string. The
-mask then turns what they were about to invent into some passage of the source. That shows in the *support*:
-the probability that the mask left the model, multiplied over the passage's first tokens.
+Small models hardly ever choose `null` over an opening quotation mark, which stands for every string. The mask
+then turns what they were about to invent into some passage of the source. That shows in the *support*: the
+probability that the mask left the model, multiplied over the passage's first tokens.
 
 Only the output changes. A small model that sees one null that it didn't choose writes null for every key.
 """
@@ -17,7 +17,7 @@ from formwork.grammar.json.frames import NOTHING_HELD
 from formwork.grammar.protocols import Intervention, Value
 
 HEAD_BYTES = 24
-"""A quote is judged by its start. A late slip in a long passage says little about the whole."""
+"""How many leading bytes a quote is judged by. A late slip says little about the whole."""
 MIN_SUPPORT = 0.15
 MIN_RECASED_SUPPORT = 0.5
 """A model that changes a word's case is not copying, so a passage must have been likelier than not."""
@@ -69,7 +69,7 @@ class Nulling(ValuePolicy):
         return Redact(start, start + len(written), b"null", nulled)
 
     def _is_unmeant(self, start: int) -> bool:
-        """For the string that starts at this offset, whose head has been written."""
+        """Whether the mask, and not the model, chose the quote that starts at this offset."""
         reply = self.reply
         first, last = reply.position_of(start), reply.position_of(start + HEAD_BYTES - 1)
         # A mended slip is judged by the token that the model chose, and not by the server's text for it.
@@ -107,5 +107,5 @@ def _may_be_nulled(value: Value | None) -> TypeGuard[Value]:
 
 
 def _is_judged(value: Value | None) -> bool:
-    """Whether the next token counts towards the support."""
+    """Whether the next token counts towards the decision to null a quote."""
     return _may_be_nulled(value) and len(value.written) < HEAD_BYTES

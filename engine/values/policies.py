@@ -14,7 +14,7 @@ from formwork.grammar.readings.locales import known_words
 from formwork.grammar.vocabulary import Vocabulary
 
 POLICIES: tuple[type[ValuePolicy], ...] = (Rewriting, CopiedBackslashes, LoopEnding, Nulling)
-"""After each token, the first that asks for a revision gets it."""
+"""The value policies, in order. After each token, the first that asks for a revision gets it."""
 
 _preparing = Lock()
 

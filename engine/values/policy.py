@@ -32,7 +32,7 @@ class Step(NamedTuple):
     value: Value | None
     """The value that the reply stood in or before. None in a detour or a replacement, or if all are idle."""
     token: Token
-    """What the client will get."""
+    """The token as the client will get it."""
 
 
 @dataclass
@@ -40,13 +40,13 @@ class Relaxation(ABC):
     """A place where the mask is wider than the schema. A token outside the schema starts a *detour*."""
 
     policy: "ValuePolicy"
-    """It alone reviews the detour, once that is over."""
+    """The policy that widened the mask. It alone reviews the detour, once that is over."""
     start: int
     """The offset from which the model's own text counts."""
     key: Hashable
-    """Once a revision has this key, the mask is exact there."""
+    """The identity of this place. Once a revision has the same key, the mask is no longer widened."""
     doubts_forced_run: bool
-    """The source suggests that the model will leave the form here, so it must be asked."""
+    """Whether the model must be asked despite a forced run, since the source suggests another form."""
     is_steady: bool = field(default=False, kw_only=True)
     """It starts at the text's end, and so will one just like it after any of the guide's `plain_tokens`."""
 
@@ -80,15 +80,15 @@ class Reply:
     request: Request
     vocabulary: Vocabulary
     limit: int
-    """The most tokens that it may have."""
+    """The most tokens that the answer may have."""
     text: bytearray
-    """As far as it follows the constraint, so without a detour."""
+    """The answer's text as far as it follows the constraint, so without a detour."""
     may_quote: bool
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=lambda: [0])
     """The length of the text at each position, up to a detour."""
     steps: list[Step] = field(default_factory=list)
-    """One for each token that is not a draft."""
+    """A record of each of the answer's tokens that is not a draft."""
     detours: list[Detour] = field(default_factory=list)
     """The detour as it stood after each of its tokens. Mostly empty."""
     departures: dict[int, Step] = field(default_factory=dict)
@@ -108,14 +108,14 @@ class Reply:
 
 
 class Replace(NamedTuple):
-    """Go back, and hold the text from `start` on to one of the options. The model picks among several."""
+    """A revision that takes text back from `start`, and has the model write one of some options."""
 
     start: int
     options: Sequence[bytes]
-    """With none, only a detour is taken back, and the model goes on under the mask."""
+    """The texts that may replace the old one. With none, the model goes on under the plain mask."""
     key: Hashable
     intervention: Intervention | None
-    """None where only a spelling changes."""
+    """The intervention to report for a replacement. None if only a spelling changes."""
     slip: "Slip | None" = None
 
 
@@ -128,7 +128,7 @@ class Slip(NamedTuple):
 
 
 class Redact(NamedTuple):
-    """Show the client `text` in place of the bytes from `start` to `end`. The model's context keeps them."""
+    """A revision that shows the client `text` in place of some bytes, which the model still sees."""
 
     start: int
     end: int
@@ -140,7 +140,7 @@ Revision = Replace | Redact
 
 
 class ValuePolicy:
-    """One way to revise a reply. The defaults do nothing.
+    """The base class of a policy that may revise a reply's values. The defaults do nothing.
 
     Drafts are tried through `relax` and `wants_scores`, so those two must leave no trace.
     """
@@ -170,9 +170,9 @@ class ValuePolicy:
         return 0
 
     def held(self, cursor: JsonCursor) -> int:
-        """The offset from which it may yet revise. No text from there on is streamed."""
+        """Returns the offset from which the policy may yet revise. No text from there on is streamed."""
         return NOTHING_HELD
 
     def review(self, cursor: JsonCursor) -> Revision | None:
-        """The reply has taken `reply.steps[-1]`. A detour that is over must be replaced."""
+        """Looks at the token just taken, and may return a revision. A finished detour must be replaced."""
         return None

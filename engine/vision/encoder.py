@@ -36,11 +36,11 @@ if TYPE_CHECKING:
     from formwork.engine.vision.tower import VisionTower
 
 CACHE_BYTES = 256 * 2**20
-"""For the embeddings of recent images, which a conversation sends again with every turn."""
+"""The size of the cache of recent images' embeddings, which a conversation sends with every turn."""
 MAX_REQUESTS = 64
 """How many requests may wait for their images at once."""
 TRIAL_SIDES = (4096, 2896, 2048, 1448, 1024, 512, 256, 64)
-"""In pixels. No supported processor keeps more than 4,096 by 4,096 by default."""
+"""The image sizes, in pixels, that are tried at start-up to find the largest that fits."""
 
 
 class _Blank(NamedTuple):
@@ -117,7 +117,7 @@ class ImageEncoder:
             self._require_room(length)
 
     async def _encode_in_turn(self, key: tuple[str, bytes], image: ImageSource, length: int) -> EncodedImage:
-        """Requests take turns, image by image."""
+        """Encodes one image on the encoder's thread. Requests take turns, image by image."""
         async with self._turn:
             tower = self._require_tower()
             if key not in self._recent:
@@ -156,7 +156,7 @@ class ImageEncoder:
 def open_encoder(
     checkpoint: Checkpoint, options: EngineOptions, progress: Callable[[str], None] = lambda _: None
 ) -> ImageEncoder | None:
-    """None for a model whose images are not supported. Raises `ModelRefused` if its files are at fault."""
+    """Opens a model's image encoder, or returns None if it takes no images. Raises `ModelRefused`."""
     weights: Any = checkpoint
     if isinstance(checkpoint, GgufCheckpoint):
         if not (weights := checkpoint.open_projector()):
@@ -203,7 +203,7 @@ def _clear_errors() -> Iterator[None]:
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
-    """Libraries wrap each other's errors, and torch has no type for an allocation that fails on the host."""
+    """Whether an error, or one that it wraps, is a failed allocation on the host or the device."""
     if error is None:
         return False
     return (

@@ -24,7 +24,7 @@ def _attend(
     attention_mask: Tensor | None,
     **settings: Any,
 ) -> tuple[Tensor, None]:
-    """As transformers' attention functions. The kernel takes one image, whose tokens all see each other."""
+    """Runs a vision tower's attention on the CPU kernel, as one of transformers' attention functions."""
     if attention_mask is not None or len(query) > 1 or not query.shape == key.shape == value.shape:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **settings)
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))

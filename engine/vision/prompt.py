@@ -15,16 +15,16 @@ from formwork.engine.images import ImageSpan, PromptImages
 class EncodedImage:
     digest: bytes
     tokens: list[int]
-    """What replaces its placeholder."""
+    """The tokens that replace the image's placeholder in the prompt."""
     features: Tensor
-    """Shape (levels, image tokens, width): the embeddings, and then each level of `ImageSpan.deepstack`."""
+    """The image's embeddings and deepstack features, of shape (levels, image tokens, width)."""
     rope_positions: Tensor | None
 
 
 def expand_prompt(
     family: ImageLayout, prompt: list[int], images: Sequence[EncodedImage]
 ) -> tuple[list[int], PromptImages]:
-    """The prompt has one placeholder for each image."""
+    """Replaces each placeholder in a prompt with its image's tokens, and returns their spans."""
     places = [index for index, token in enumerate(prompt) if token == family.placeholder]
     tokens, spans = prompt[: places[0]], []
     for image, place, end in zip(images, places, [*places[1:], len(prompt)], strict=True):
@@ -45,7 +45,7 @@ def expand_prompt(
 
 
 def _extend(family: ImageLayout, tokens: list[int], more: list[int]) -> None:
-    """Line breaks that meet are tokenized together, as they would be in one text."""
+    """Appends tokens to a prompt. Line breaks that meet are tokenized together, as in one text."""
     seam = family.tokenizer.decode([*tokens[-1:], *more[:1]])
     if tokens and more and set(seam) == {"\n"}:
         tokens[-1:] = [*family.tokenizer.encode(seam, add_special_tokens=False), *more[1:]]
@@ -54,7 +54,7 @@ def _extend(family: ImageLayout, tokens: list[int], more: list[int]) -> None:
 
 
 def _rope_positions(length: int, spans: list[ImageSpan], grids: list[Tensor]) -> Tensor:
-    """Text counts up on all three axes. An image starts where text would, and text resumes past it."""
+    """Computes a prompt's M-RoPE positions. Text counts up on all axes, and resumes past each image."""
     positions = torch.arange(length).repeat(3, 1)
     for span, grid in zip(spans, grids, strict=True):
         positions[:, span.start : span.end] = grid + positions[0, span.start]

@@ -37,7 +37,7 @@ class VisionTower:
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
     def __call__(self, inputs: BatchFeature) -> Tensor:
-        """One image's or part's `EncodedImage.features`, on the host."""
+        """Encodes one image, or one part of it, and returns its features on the host."""
         encode = self._model.get_image_features
         wanted = signature(encode).parameters
         with running_on(self._device), self._stream or nullcontext():

@@ -15,24 +15,26 @@ from formwork.engine.weights.repository import open_repository
 
 
 class Checkpoint(Protocol):
-    """Weights have the names in the `state_dict` of transformers' text-only causal LM for `config`.
+    """A model's config, tokenizer and weights, in any format of file.
 
-    A multimodal model's other weights keep the names that they have in the model for `outer_config`.
-    Nothing that is read stays in memory once the caller drops it. It may be a view of the file: don't
-    write to it, and copy what you keep, since each view holds a file descriptor.
-    A file that is missing, broken or not supported raises `ModelRefused`.
+    Weights have the names in the `state_dict` of transformers' text-only causal LM for `config`. A multimodal
+    model's other weights keep the names that they have in the model for `outer_config`.
+
+    Nothing that is read stays in memory once the caller drops it. It may be a view of the file: don't write
+    to it, and copy what you keep, since each view holds a file descriptor. A file that is missing, broken or
+    not supported raises `ModelRefused`.
     """
 
     name: str
     revision: str | None
-    """The commit on the hub at which its other files are to be fetched."""
+    """The commit on the hub at which the model's other files are to be fetched."""
     config: PreTrainedConfig
-    """The language model's. Like the tokenizer, it is there before any weights are downloaded."""
+    """The language model's config. Like the tokenizer, it is there before any weights are downloaded."""
     outer_config: PreTrainedConfig
-    """The multimodal model's, or else `config` itself."""
+    """The multimodal model's config, or for a text-only model the same as `config`."""
     trust_remote_code: bool
     quantized: bool
-    """Whether its matrices may be. This too is known before they are downloaded."""
+    """Whether the checkpoint's matrices may be quantized. This is known before they are downloaded."""
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase: ...
@@ -57,7 +59,7 @@ class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def tied(self, name: str, other: str) -> bool:
-        """Whether the two are one weight, as the embeddings and the head often are."""
+        """Whether two names refer to one weight, as the embeddings and the head often do."""
 
     def tensor(self, name: str) -> Tensor:
         """A weight in its parameter's shape: in its stored type, or in fp32 if it is quantized."""

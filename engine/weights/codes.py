@@ -7,24 +7,27 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Factors:
-    """A number for each group of a row's weights: `coarse`, times `fine` if there is one."""
+    """The scales or minimums of a matrix's groups of weights: `coarse`, times `fine` if there is one."""
 
     coarse: np.ndarray
-    """[outputs, spans], of float32, float16, or uint8 for the exponent bits of a float32."""
+    """The coarse factors, [outputs, spans], as float32, float16, or uint8 for a float32's exponent."""
     fine: np.ndarray | None = None
-    """[outputs, groups], of int8."""
+    """The fine factors that multiply the coarse ones, as int8 of shape [outputs, groups]."""
     span: int | None = None
     """The inputs that share a coarse factor, if the last span is short."""
 
 
 @dataclass(frozen=True)
 class Codes:
-    """A weight is `scale * (level - zero) - minimum`. Its level is its code, or that entry of `table`."""
+    """Quantized rows, as a code for each weight. A weight is `scale * (level - zero) - minimum`.
+
+    Its level is its code, or that entry of `table`.
+    """
 
     format: str
     """The name of one of the formats in `cpu/kernels/linear_api.h`."""
     values: np.ndarray
-    """[outputs, inputs], with at least a byte for each code."""
+    """The weights' codes, of shape [outputs, inputs], with at least a byte for each."""
     scales: Factors | None = None
     minimums: Factors | None = None
     zero: int = 0

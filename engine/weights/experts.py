@@ -17,11 +17,11 @@ from formwork.engine.weights.quantized import Matrix, concatenate, dense, interl
 ONE_EXPERT = re.compile(
     r"(?P<module>.*\.experts)\.(?:(\d+)\.(\w+_proj)|(\w+_proj)s\.(\d+))\.(?P<kind>weight|bias)"
 )
-"""A quantizer makes a linear module of each expert: experts.3.down_proj, or experts.down_projs.3."""
+"""Matches the name of one expert's module, such as experts.3.down_proj or experts.down_projs.3."""
 
 
 def group_experts(stored: Mapping[str, Reader]) -> dict[str, list[list[Reader]]]:
-    """By the name of each stack: the projections that it joins, each with a reader for every expert."""
+    """Groups the readers of separately stored experts by their stack, and then by their projection."""
     found: dict[tuple[str, str], dict[str, dict[int, Reader]]] = defaultdict(lambda: defaultdict(dict))
     for key, reader in stored.items():
         if match := ONE_EXPERT.fullmatch(key):

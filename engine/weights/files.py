@@ -13,12 +13,12 @@ LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 class Unreadable(Exception):
-    """Why a file can't be used, as the end of a sentence that `refusing` begins."""
+    """A model's file can't be used. The message completes a sentence that `refusing` begins."""
 
 
 @contextmanager
 def refusing(name: str) -> Iterator[None]:
-    """Raises `ModelRefused` for any failure: the hub and transformers raise many types for a broken model."""
+    """Turns any failure in the block into `ModelRefused`, with the model's name and what to do."""
     try:
         yield
     except ModelRefused:

@@ -50,7 +50,7 @@ def _digest(repository: Repository, file: str) -> str:
 
 
 def _digest_on_disk(path: Path) -> str:
-    """A file is read once. Its digest is kept under its inode and change time, which no program can set."""
+    """Returns a file's SHA-256. It is cached under the file's inode and change time, and so read once."""
     status = path.stat()
     state = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     note = (

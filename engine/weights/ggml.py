@@ -9,11 +9,11 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from formwork.engine.weights.codes import Codes, Factors
 
 Bytes = np.ndarray
-"""uint8, [blocks, bytes]."""
+"""The raw bytes of ggml's blocks, as uint8 of shape [blocks, bytes]."""
 
 
 def split_blocks(rows: np.ndarray, kind: GGMLQuantizationType) -> Codes:
-    """`rows` is uint8, [outputs, bytes of a row], and `kind` is one of `READERS`."""
+    """Splits rows of ggml's blocks, of shape [outputs, bytes of a row], into codes and scales."""
 
     def by_row(array: np.ndarray) -> np.ndarray:
         return array.reshape(len(rows), -1)
@@ -34,12 +34,12 @@ def split_blocks(rows: np.ndarray, kind: GGMLQuantizationType) -> Codes:
 
 
 def _cut(blocks: Bytes, *sizes: int) -> list[Bytes]:
-    """Each block's fields, in order."""
+    """Cuts ggml's blocks into their fields of the given sizes, in order."""
     return [np.ascontiguousarray(field) for field in np.split(blocks, np.cumsum(sizes[:-1]), axis=1)]
 
 
 def _unpack(field: Bytes, bits: int, run: int) -> Bytes:
-    """Each run of bytes gives the lowest `bits` of all of its bytes, then the next `bits`, and so on."""
+    """Unpacks ggml's bit fields. Each run of bytes gives all its lowest `bits`, then the next ones."""
     runs = field.reshape(-1, run)
     parts = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.concatenate(parts, axis=1).reshape(len(field), -1)

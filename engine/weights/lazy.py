@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Reader: TypeAlias = Callable[[], Matrix]
 COMPARED_ROWS = slice(64)
 LEAST_BITS = 4.0
-"""What is assumed of quantized weights whose size is not known."""
+"""The bits for each weight that are assumed of quantized weights whose size is not known."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Experts:
     count: int
     read: Callable[[int], Matrix]
     quantized_bytes: int = 0
-    """What they take in memory, if they are quantized."""
+    """The bytes that the experts take in memory, if they are quantized."""
 
 
 class _Outline(NamedTuple):
@@ -90,7 +90,7 @@ class LazyCheckpoint(ABC):
         return dict.fromkeys(self.shapes, LEAST_BITS) if self.quantized else {}
 
     def _check_complete(self, weights: dict[str, Reader | Experts]) -> None:
-        """This reads no weights."""
+        """Refuses a checkpoint that lacks a weight or has one of the wrong shape, without reading any."""
         ties = self._outline.ties.items()
         present = {*weights, *(name for pair in ties if not weights.keys().isdisjoint(pair) for name in pair)}
         if missing := sorted(self.shapes.keys() - present):

@@ -13,7 +13,7 @@ MAGIC = b"GGUF"
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-")
 ON_THE_HUB = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*(?:/[\w.-]+)?):(.+)")
-"""Ollama puts the hub's host in front."""
+"""Matches the name of a GGUF model on the hub, with the host that Ollama puts in front or not."""
 
 
 def is_gguf(name: str) -> bool:
@@ -64,7 +64,7 @@ def locate_projectors(repository: Repository, model: str) -> list[Path]:
 
 
 def _projectors(files: list[str]) -> list[str]:
-    """In 16 bits, as towers are trained, or else in 32, before any that is quantized."""
+    """Sorts the `mmproj` files by preference: 16 bits, then 32, and then the quantized ones."""
     projectors = [file for file in files if file.endswith(".gguf") and "mmproj" in file.lower()]
     return sorted(projectors, key=lambda file: ("f16" not in file.lower(), "f32" not in file.lower(), file))
 
@@ -82,7 +82,7 @@ def _cached_files(repository: Repository) -> list[str]:
 
 
 def _choose(files: list[str], wanted: str) -> list[str]:
-    """`wanted` is a file's name, or a whole word of it: F16 isn't BF16, and Q4_K isn't Q4_K_M."""
+    """Picks the GGUF file that has `wanted` as its name or as a whole word of it: F16 isn't BF16."""
     if wanted.endswith(".gguf"):
         matches = [file for file in files if f"/{file}".endswith(f"/{wanted}")]
     else:

@@ -39,12 +39,12 @@ LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model|text_model)(\.model)?\.
 
 @dataclass(frozen=True, eq=False)
 class LoraMatrix:
-    """Adds `scale * x @ a.T @ b.T` to a projection's output."""
+    """One LoRA update, which adds `scale * x @ a.T @ b.T` to a projection's output."""
 
     a: Tensor
-    """fp32, [rank, inputs]."""
+    """LoRA's down projection, in fp32, of shape [rank, inputs]."""
     b: Tensor
-    """fp32, [outputs, rank]."""
+    """LoRA's up projection, in fp32, of shape [outputs, rank]."""
     scale: float
 
 
@@ -52,11 +52,11 @@ class LoraMatrix:
 class Adapter:
     name: str
     matrices: dict[str, LoraMatrix]
-    """By the checkpoint's name of the weight, which is always that of a projection within a layer."""
+    """The adapter's updates, by the checkpoint's name of the weight that each applies to."""
 
 
 def load_adapters(options: EngineOptions, checkpoint: Checkpoint) -> list[Adapter]:
-    """In the order of `options.adapters`. It reads none of the checkpoint's weights."""
+    """Loads the LoRA adapters in the order of `options.adapters`, without reading the base weights."""
     return [_load_adapter(name, path, checkpoint) for name, path in options.adapters.items()]
 
 

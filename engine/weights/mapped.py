@@ -24,7 +24,7 @@ class StoredTensor(Protocol):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Returns the tensor's stored size in bytes."""
 
     def __call__(self) -> Tensor: ...
 
@@ -41,7 +41,7 @@ class FileTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __call__(self) -> Tensor:
-        """A view of a private mapping. Only the pages that are read are resident, until the view is freed."""
+        """Maps the tensor from its file. Only the pages that are read are resident, until it is freed."""
         if not self.size:
             return torch.empty(self.shape, dtype=self.dtype)
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY

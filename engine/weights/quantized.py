@@ -12,7 +12,7 @@ from torch import Tensor
 Rows: TypeAlias = slice | Tensor
 ALL_ROWS = slice(None)
 SLICE_WEIGHTS = 1 << 17
-"""So many weights in fp32 stay in the processor's cache."""
+"""How many weights are dequantized at once: as many as stay in the processor's cache in fp32."""
 FP4_LEVELS = [sign * magnitude for sign in (1, -1) for magnitude in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 """The values of the E2M1 format, by their codes."""
 
@@ -38,7 +38,7 @@ def slice_rows(inputs: int) -> int:
 
 
 def dense(matrix: Matrix) -> Tensor:
-    """A tensor as it is, and a quantized matrix in fp32."""
+    """Returns a matrix as a tensor, dequantizing it to fp32 if it is quantized."""
     return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
 
 
@@ -52,7 +52,7 @@ class GgmlMatrix(QuantizedMatrix):
     """ggml's blocks as a GGUF file holds them. MXFP4 from safetensors takes this form too."""
 
     blocks: Tensor
-    """uint8, [outputs, bytes of a row]."""
+    """The quantized blocks, as uint8 of shape [outputs, bytes of a row]."""
     type: gguf.GGMLQuantizationType
 
     @property
@@ -74,14 +74,14 @@ class GgmlMatrix(QuantizedMatrix):
 
 @dataclass(frozen=True, eq=False)
 class IntegerMatrix(QuantizedMatrix):
-    """A weight is `scale * (value - zero)`, with a scale and a zero point for each group of inputs."""
+    """A matrix of integers, where a weight is its group's `scale * (value - zero)`."""
 
     values: Tensor
-    """uint8, [outputs, inputs], each below `2**bits`."""
+    """The quantized values, each below `2**bits`, as uint8 of shape [outputs, inputs]."""
     scales: Tensor
-    """fp32, [outputs, groups]. The last group may be short."""
+    """The scale of each group, as fp32 of shape [outputs, groups]. The last group may be short."""
     zeros: Tensor
-    """int16, [outputs, groups]."""
+    """The zero point of each group, as int16 of shape [outputs, groups]."""
     group_size: int
     bits: int
 
@@ -104,12 +104,12 @@ class IntegerMatrix(QuantizedMatrix):
 
 @dataclass(frozen=True, eq=False)
 class Float8Matrix(QuantizedMatrix):
-    """A weight is `scale * value`. Scales by tensor, channel or block are all given for each row."""
+    """An FP8 matrix, where a weight is `scale * value`. Its scales are always given for each row."""
 
     values: Tensor
-    """One of torch's float8 types, [outputs, inputs]."""
+    """The weights in one of torch's float8 types, of shape [outputs, inputs]."""
     scales: Tensor
-    """fp32, [outputs, groups]. The last group may be short."""
+    """The scale of each group, as fp32 of shape [outputs, groups]. The last group may be short."""
     group_size: int
 
     @property
@@ -153,7 +153,7 @@ class ConcatenatedMatrix(QuantizedMatrix):
         return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
 
     def __getitem__(self, rows: Rows) -> Matrix:
-        """Rows that all lie in one part come in that part's form."""
+        """Returns some rows of the matrix. If they all lie in one part, they keep that part's form."""
         indices = torch.arange(self.shape[0])[rows]
         starts = torch.tensor([0, *(part.shape[0] for part in self.parts)]).cumsum(0)
         owners, counts = (torch.bucketize(indices, starts, right=True) - 1).unique_consecutive(

@@ -98,7 +98,7 @@ def _converted(
 
 
 def _transposed(read: Reader, step: Transpose, expected: Tensor) -> Tensor:
-    """A view, where transformers would copy all the experts to give one."""
+    """Reads stacked experts transposed, as a view, where transformers would copy them all."""
     tensor = dense(read())
     return (
         tensor

@@ -13,7 +13,7 @@ from formwork.engine.weights.mapped import FileTensor, StoredTensor, check_compl
 from formwork.engine.weights.repository import Repository
 
 MAX_HEADER_BYTES = 100_000_000
-"""The format's own limit."""
+"""The largest header that the safetensors format allows."""
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -71,7 +71,7 @@ def _dtype(tensor: str, name: str) -> torch.dtype:
 
 
 def _read_header(path: Path) -> dict[str, FileTensor]:
-    """The `safetensors` package maps a file whole, and doesn't say where a short one ends."""
+    """Reads a safetensors header. The `safetensors` package doesn't say where a short file ends."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:

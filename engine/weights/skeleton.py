@@ -42,7 +42,7 @@ def build_skeleton(
     multimodal: bool = False,
     **settings: str,
 ) -> "PreTrainedModel":
-    """The model has its own copy of the config."""
+    """Builds transformers' model without weights, on its own copy of the config."""
     causal = not multimodal or type(config) not in AutoModelForMultimodalLM._model_mapping
     with torch.device("meta"):
         model = (AutoModelForCausalLM if causal else AutoModelForMultimodalLM).from_config(
@@ -58,5 +58,5 @@ def decoder_prefix(outer: "PreTrainedModel") -> str:
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """Whether its weights are stacks of experts: transformers' `use_experts_implementation` marks those."""
+    """Whether a module's weights are stacks of experts, as transformers marks them."""
     return hasattr(module, "is_transposed")

@@ -19,7 +19,7 @@ class StreamedWeight(VirtualWeight):
 
     checkpoint: Checkpoint
     key: str
-    """Its name in the checkpoint."""
+    """The weight's name in the checkpoint."""
 
     def __new__(cls, checkpoint: Checkpoint, key: str, shape: torch.Size, transposed: bool) -> Self:
         weight = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))

@@ -16,7 +16,7 @@ class VirtualWeight(Tensor):
     """
 
     transposed: bool
-    """Whether it stacks experts as [experts, inputs, outputs]."""
+    """Whether the weight stacks experts as [experts, inputs, outputs]."""
     _is_param = True
 
     def _linear(self, states: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,7 +26,7 @@ class VirtualWeight(Tensor):
         raise NotImplementedError
 
     def _expert(self, index: int) -> Tensor:
-        """As [outputs, inputs]."""
+        """Returns one expert's matrix, as [outputs, inputs]."""
         raise NotImplementedError
 
     def _whole(self) -> Tensor:

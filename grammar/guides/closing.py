@@ -15,7 +15,7 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Transcr
 from formwork.grammar.vocabulary.tokens import mask_of
 
 FindEnding = Callable[[MatcherGuide, int], list[int] | None]
-"""A short valid ending from the guide's position, stop token included, without moving the guide.
+"""A function that finds a short valid ending for a guide, with its stop token, without moving it.
 
 It works harder while its best is longer than the given number of tokens.
 """
@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 class ClosingGuide:
     def __init__(self, guide: MatcherGuide, limit: int, find_ending: FindEnding) -> None:
-        """Takes over a guide at position 0, and releases it if it refuses."""
+        """Wraps a guide at position 0. If no ending fits the limit, it releases the guide and raises."""
         self._guide = guide
         self._limit = limit
         self._find_ending = find_ending
@@ -176,7 +176,10 @@ class ClosingGuide:
         return best
 
     def _values_in(self, closing: Checkpoint) -> Iterator[Intervention]:
-        """What an ending cuts off, and each value that it makes up. It moves the guide."""
+        """Yields an intervention for what an ending cuts off, and for each value that it makes up.
+
+        It moves the guide.
+        """
         guide, backends = self._guide, self._guide.backends
         cursor = guide.cursor()
         yield (

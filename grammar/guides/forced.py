@@ -12,7 +12,7 @@ from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS
 from formwork.grammar.vocabulary.tokens import are_legal, legal_tokens
 
 FEW_TOKENS = 8
-"""This many tokens are tried one by one first, which mostly spares filling a mask."""
+"""Up to this many candidate tokens are tried one by one, which mostly spares filling a mask."""
 
 
 class Coalescer:
@@ -65,7 +65,7 @@ class Coalescer:
         return len(longer) > FEW_TOKENS and bool(are_legal(self._mask(probe.matcher), longer).any())
 
     def _may_be_over(self, probe: Probe) -> bool:
-        """A quick test that spares a mask in the middle of a document, and in free text."""
+        """Whether the text may have to end here. This quick test mostly spares filling a mask."""
         return probe.allows(self._vocabulary.stop_tokens[0]) and not any(probe.legal_bytes(b"e"))
 
     def _only_token(self, matcher: Matcher) -> list[int]:

@@ -25,27 +25,27 @@ QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 class Container(NamedTuple):
     opener: bytes
     margin: bytes
-    """The line break and indent of the line on which it opens."""
+    """The line break and indent of the line on which the container opens."""
     padding: bytes | None
-    """The whitespace before its first member."""
+    """The whitespace before the container's first member."""
     parent: "Container | None"
 
 
 class Place(NamedTuple):
-    """A point in a JSON text, with the habits seen before it."""
+    """A point in a JSON text, with the layout that the text has had so far."""
 
     container: Container | None = None
     last: bytes = b""
     """The last byte outside strings and whitespace. A string's closing quote counts."""
     gap: bytes = b""
-    """The whitespace since then."""
+    """The whitespace since the last byte that was not whitespace."""
     in_string: bool = False
     escaped: bool = False
     is_key: bool = False
     margin: bytes = b"\n"
     after_colon: bytes | None = None
     after_comma: bytes | None = None
-    """Within one line."""
+    """The whitespace that the reply puts after a comma within one line, once that is known."""
 
     def after(self, text: bytes) -> "Place":
         place = self
@@ -92,7 +92,7 @@ class Place(NamedTuple):
 
 
 class Layout:
-    """Follows one reply as it grows and is rolled back, reading each byte once."""
+    """Tracks the JSON layout of one reply as it grows and is rolled back, reading each byte once."""
 
     def __init__(self) -> None:
         self._text = b""

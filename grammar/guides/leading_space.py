@@ -1,4 +1,4 @@
-"""For tokenizers that put a space before every text, as SentencePiece does."""
+"""Lets a reply start with a space, for tokenizers that put one before every text, as SentencePiece does."""
 
 from functools import lru_cache
 
@@ -14,14 +14,14 @@ from formwork.grammar.vocabulary.tokens import are_legal, forbid, mask_of
 
 
 class LeadingSpaceGuide:
-    """A space that starts the first token is no part of the text. The inner guide gets the rest of it."""
+    """A guide that strips a space from the start of the first token, and passes on the rest."""
 
     def __init__(self, inner: Guide, backends: Backends) -> None:
         self.inner = inner
         self._vocabulary = backends.vocabulary
         self._retokenizer = backends.retokenizer
         self._first: int | None = None
-        """How many tokens the first one became, once there is one."""
+        """How many tokens the reply's first token became without its space, once there is one."""
 
     @property
     def settled(self) -> int:
@@ -114,7 +114,7 @@ class LeadingSpaceGuide:
 
 @lru_cache(maxsize=4)
 def _spaced_tokens(vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
-    """The tokens of a space and more; the first token of each one's rest; and whether that is all of it."""
+    """Lists the tokens that start with a space, each rest's first token, and whether that is all of it."""
     retokenizer = retokenizer_for(vocabulary)
     spaced = retokenizer.index.longer_than(b" ").tolist()
     rests = {token: rest for token in spaced if (rest := retokenizer.split(vocabulary.pieces[token][1:]))}

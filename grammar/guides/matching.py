@@ -12,11 +12,11 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, 
 
 SLOW_MASK_SECONDS = 0.02
 MAX_OVERRUN_SECONDS = 2.0
-"""What one reply's masks may take in all, beyond `SLOW_MASK_SECONDS` each."""
+"""How long one reply's masks may take in all, beyond `SLOW_MASK_SECONDS` for each."""
 
 
 class MatcherGuide:
-    """For a constraint that the masks enforce in full, so that nothing is ever taken back."""
+    """The guide of a constraint that masks enforce in full, so that nothing is ever taken back."""
 
     cut_short = False
     interventions: tuple[Intervention, ...] = ()

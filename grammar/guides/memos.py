@@ -13,7 +13,7 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
 
 MAX_BYTES = 32 << 20
 ENTRY_BYTES = 400
-"""About what a state, or any answer but a mask, takes."""
+"""The estimated memory of a cached state, or of any cached answer but a mask."""
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class Memo:
     """Tokens that the matcher accepts, and the state after each."""
     forced_texts: dict[Place | None, bytes] = field(default_factory=dict)
     forced_runs: dict[tuple[bytes, tuple[int, ...]], ForcedRun] = field(default_factory=dict)
-    """By the forced text and its tokens."""
+    """The forced runs found in this state, by the forced text and its tokens."""
 
 
 class Memos:
@@ -48,7 +48,7 @@ class Memos:
         return memo
 
     def keep(self, mask: Bitmask) -> Bitmask:
-        """A copy, which the many states with this mask share."""
+        """Returns a cached copy of a mask, which all states with an equal mask share."""
         content = mask.tobytes()
         if (kept := self._masks.get(content)) is None:
             self.charge(len(content))

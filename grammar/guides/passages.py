@@ -15,7 +15,7 @@ from formwork.grammar.prefixes import common_prefix
 Result = TypeVar("Result")
 
 SORTED_BYTES = 64
-"""Suffixes are sorted by this many bytes. Past them, the few that are left are compared one by one."""
+"""How many bytes the source's suffixes are sorted by. Longer matches are compared one by one."""
 
 _UNIT = regex.compile(r"(?:\p{LC}[\p{M}\u200c\u200d]*)+|\p{N}+| |\X")
 """What a passage can't split: a word of a script that has case, a run of digits, or else one character.
@@ -48,7 +48,7 @@ class Passages:
 
     @cached_property
     def starts(self) -> list[int]:
-        """Sorted by the text that follows."""
+        """Returns the offsets at which a passage can start, sorted by the text that follows."""
         text = self.text
         return sorted(
             (start for start, _ in self._units), key=lambda start: text[start : start + SORTED_BYTES]
@@ -65,7 +65,7 @@ class Passages:
         return frozenset(end - 1 for end in accumulate(len(_escape(line)) + 1 for line in lines[:-1]))
 
     def starting_where(self, keep: Callable[[int], bool]) -> "Passages":
-        """Only the passages whose start is kept."""
+        """Returns a copy that has only the passages whose start `keep` accepts."""
         kept = Passages(self.source)
         kept.text, kept.ends, kept.starts = self.text, self.ends, list(filter(keep, self.starts))
         return kept

@@ -7,7 +7,7 @@ from formwork.grammar.vocabulary.retokenizer import Retokenizer
 
 
 class Probe:
-    """A context manager that leaves the matcher where it found it."""
+    """Tries text on a matcher, as a context manager that leaves the matcher where it found it."""
 
     def __init__(self, matcher: Matcher, retokenizer: Retokenizer) -> None:
         self.matcher = matcher

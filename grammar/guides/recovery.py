@@ -8,9 +8,9 @@ from formwork.grammar.protocols import Bitmask
 from formwork.grammar.vocabulary.tokens import forbid
 
 STOP = b"\xff"
-"""Stands for a stop token. No UTF-8 text holds this byte."""
+"""The byte that stands for a stop token in a text. No UTF-8 text holds it."""
 _ENDS_CONTAINER = WHITESPACE + b"]}"
-"""After a value, whitespace can lead only to a closing bracket."""
+"""The bytes that commit a container to ending: after a value, whitespace can lead only to that."""
 
 
 class DeadPrefixes:
@@ -22,16 +22,16 @@ class DeadPrefixes:
         self._longest = 0
 
     def add(self, prefixes: set[bytes], floor: int) -> None:
-        """Those that end within the first `floor` bytes can't matter again."""
+        """Adds prefixes that no reply may start with, and drops those within the first `floor` bytes."""
         self._prefixes = {prefix for prefix in self._prefixes | prefixes if len(prefix) > floor}
         self._longest = max(map(len, self._prefixes), default=0)
 
     def reach(self, length: int) -> bool:
-        """Whether any of them is longer than a text of this length."""
+        """Whether any forbidden prefix is longer than a text of this length."""
         return length < self._longest
 
     def cover(self, text: bytes | bytearray, start: int) -> bool:
-        """Whether the bytes from `start` on complete one of them."""
+        """Whether the text's bytes from `start` on complete a forbidden prefix."""
         return start < self._longest and any(map(text.startswith, self._prefixes))
 
     def narrow(self, text: bytearray, mask: Bitmask) -> None:

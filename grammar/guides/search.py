@@ -15,13 +15,13 @@ from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.vocabulary.tokens import is_legal
 
 Move = tuple[int, ...]
-"""The tokens of one step. The last step is a stop token."""
+"""The tokens of one step in the search for an ending. The last step is a stop token."""
 
 FEW_TRIES = 2_000
 MAX_TRIES = 20_000
 """Tokens tried in one stage of the search. Both orders get a few before either gets many."""
 MAX_SECONDS = 0.4
-"""For each stage, on a grammar whose tokens are slow to try."""
+"""The time limit of each stage of the search, for a grammar whose tokens are slow to try."""
 TRIES_A_MASK = 20
 MAX_ALTERNATIVES = 16
 MAX_PADDING = 4096
@@ -45,7 +45,10 @@ _CLASSES = bytes.maketrans((string.digits + string.ascii_letters).encode(), b"0"
 def search_ending(
     guide: MatcherGuide, enough: int, markers: Sequence[int] = (), example: bytes = b""
 ) -> list[int] | None:
-    """`markers` are the special tokens that the grammar uses, and `example` is a text that may end it."""
+    """Searches for a short valid ending from a guide's position, or returns None.
+
+    `markers` are the special tokens that the grammar uses, and `example` is a text that may end it.
+    """
     start = len(guide.tokens)
     try:
         for tries, closers in product((FEW_TRIES, MAX_TRIES), (_CLOSERS, [])):
@@ -63,7 +66,7 @@ class _Search:
     ) -> None:
         self._guide = guide
         self._closers = closers
-        """Taken whenever they are legal. That suits nested text, and loops on some patterns."""
+        """Closing texts that are taken whenever they are legal. That suits nested text, but can loop."""
         self._vocabulary = guide.backends.vocabulary
         self._retokenizer = guide.backends.retokenizer
         self._stop = (self._vocabulary.stop_tokens[0],)
@@ -115,7 +118,7 @@ class _Search:
         return self._tries_left > 0 and thread_time() < self._deadline
 
     def _legal_moves(self, path: list[Move]) -> Iterator[Move]:
-        """Each is taken while it is yielded."""
+        """Yields the steps that the guide accepts here. Each stays accepted while it is yielded."""
         position = len(self._guide.tokens)
         tried = set()
         for move in self._candidates(path):

@@ -18,7 +18,7 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Transcript
 from formwork.grammar.vocabulary.tokens import is_legal
 
 MAX_RETRIES = 64
-"""For one span that is held back. The count starts again once the span has settled."""
+"""The most retries for one span that is held back. The count starts again once it has settled."""
 
 
 class WatchedGuide(MatcherGuide, Generic[State]):
@@ -44,7 +44,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         self._pieces = backends.vocabulary.pieces
         self._dead = DeadPrefixes(backends)
         self._foreseen: list[tuple[State, int, State]] = []
-        """What the watcher made of the last forced run: a state, a token and the next state. Last first."""
+        """The watcher's steps over the last forced run, last first: a state, a token and the next state."""
         self._floor = 0
         self._retries = 0
         self._failures: dict[tuple[str | None, int], int] = {}
@@ -168,7 +168,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return self.watcher.advance(state, self.text, len(self.text))
 
     def _diagnose(self, refused: int | None) -> tuple[Violation, bytes]:
-        """What went wrong, and the text that shows it."""
+        """Returns the violation behind a refused token or a dead end, and the text that shows it."""
         if refused is None:
             return self._dead_end(len(self.text)), bytes(self.text)
         with Probe(self.matcher, self.backends.retokenizer) as probe:

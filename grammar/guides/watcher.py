@@ -24,7 +24,7 @@ class Cursor(Protocol):
 
     @property
     def pointer(self) -> str:
-        """Of the value that is being read or comes next, or else of the container that is open."""
+        """Returns the JSON pointer of the present or next value, or else of the open container."""
 
     @property
     def call(self) -> int | None: ...
@@ -45,13 +45,13 @@ class Watcher(Protocol[State]):
     """
 
     def begin(self, offset: int, passages: Passages | None) -> State:
-        """Without `passages`, a quote is an ordinary string."""
+        """Returns the watcher's first state. Without `passages`, a quote is an ordinary string."""
 
     def advance(self, state: State, text: bytearray, end: int) -> State | Violation:
-        """Read on from the state's offset to `end`."""
+        """Reads the text from the state's offset to `end`, and returns the new state or a violation."""
 
     def finish(self, state: State, text: bytearray) -> Violation | None:
-        """The document ends at the state's offset."""
+        """Runs the checks that are due when the document ends at the state's offset."""
 
     def narrow(self, state: State, text: bytearray, mask: Bitmask) -> None:
         """Take tokens that can't succeed out of the matcher's mask."""
@@ -60,7 +60,7 @@ class Watcher(Protocol[State]):
         """The offset from which a later violation may take text back."""
 
     def cursor(self, state: State, text: bytearray) -> Cursor | None:
-        """None where the text is not JSON."""
+        """Returns the place in the JSON document, or None if the text is not JSON."""
 
     def between_values(self, state: State) -> bool:
         """Whether this is JSON outside a string, where whitespace means nothing."""

@@ -74,7 +74,7 @@ class JsonCursor:
             yield from self._after_gap(frame, b"]" if frame.is_array else b"}")
 
     def _ways_on(self, frame: Frame, written: bytes) -> Iterator[bytes]:
-        """Between values: the container's end, or a key that it still needs.
+        """Yields ways to go on between values: the container's end, or a key that it still needs.
 
         Where an object is open, single bytes would only lead from one made-up key to the next.
         """
@@ -87,7 +87,7 @@ class JsonCursor:
                 yield from [key[len(written) :]] if written else self._after_gap(frame, key)
 
     def _after_gap(self, frame: Frame, text: bytes) -> Iterator[bytes]:
-        """A key or a closing bracket: bare, and behind what is left of its line break and indent."""
+        """Yields a key or a closing bracket, both bare and after the rest of its line break and indent."""
         yield text
         depth = sum(1 for _ in frame.outwards()) - 1 - (text in b"]}")
         gap, tail = b"\n" + b"  " * depth, bytes(self.text[-2 * depth - 2 :])

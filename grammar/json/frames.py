@@ -22,12 +22,12 @@ class Member(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """An open container. The document itself is a frame with one member and no forms."""
+    """An open JSON array or object. The document itself is a frame with one member and no forms."""
 
     parent: "Frame | None"
     slot: Slot
     forms: tuple[Form, ...]
-    """Those of the slot's forms that the text may still be following."""
+    """The forms of the container's slot that its text may still be following."""
     start: int
     held_outside: int
     member: Slot | None
@@ -35,9 +35,9 @@ class Frame(NamedTuple):
     separator: int
     """Where the present member's comma is, or the byte after the opener."""
     deferred: bool = False
-    """The forms disagreed on a member, so the container is validated whole."""
+    """Whether the container is validated whole when it closes, since its forms disagreed on a member."""
     in_listed: bool = False
-    """The container is, or is inside, a value that the schema lists."""
+    """Whether the container is, or is inside, a value that the schema lists."""
     members: int = 0
     seen: frozenset[Hashable] = frozenset()
     key: str = ""
@@ -59,7 +59,7 @@ class Frame(NamedTuple):
 
     @property
     def unique(self) -> Blame | None:
-        """The keyword, if each item is checked against the earlier ones."""
+        """Returns the `uniqueItems` keyword, if each item is checked against the earlier ones."""
         form = self.forms[0] if len(self.forms) == 1 and not self.deferred else None
         return form.unique if isinstance(form, ArrayForm) else None
 
@@ -89,11 +89,11 @@ class Frame(NamedTuple):
 
     @property
     def pointer(self) -> str:
-        """Of the container itself."""
+        """Returns the JSON pointer of the container itself."""
         return self.parent.member_pointer() if self.parent else ""
 
     def member_pointer(self, index: int | None = None) -> str:
-        """Of the present member, or in an array of the item at `index`."""
+        """Returns the JSON pointer of the present member, or in an array of the item at `index`."""
         if self.parent is None:
             return ""
         return child_pointer(
@@ -110,15 +110,15 @@ class Frame(NamedTuple):
 class Scan(NamedTuple):
     frame: Frame
     offset: int
-    """Reading goes on from here."""
+    """The offset in the text from which scanning goes on."""
     passages: Passages | None
-    """None where quotes are not enforced."""
+    """The source's passages that quotes must be among. None if quotes are not enforced."""
     scalar: int | None = None
     """Where the string, number or literal that is being read starts."""
 
     @property
     def slot(self) -> Slot | None:
-        """Of the value that is being read, or that comes next."""
+        """Returns the slot of the value that is being read, or that comes next."""
         return None if self.frame.has_value else self.frame.member
 
     @property

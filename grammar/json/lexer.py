@@ -21,10 +21,10 @@ from formwork.grammar.schema.forms import MAX_DEPTH
 from formwork.grammar.vocabulary.tokens import is_legal, legal_tokens, mask_of
 
 MAX_EXPONENT_DIGITS = 2
-"""Few enough that every number is finite as a double."""
+"""The most digits of an exponent: few enough that every number is finite as a double."""
 MAX_LINE_BREAKS = 2
 MAX_BLANKS = 4
-"""In a row within a line. A new line may start with this many for each level, and for two more."""
+"""The most blanks in a row within a line. A new line may have this many for each level, plus two."""
 MASK_CACHE_BYTES = 24 << 20
 
 _ESCAPE = re.compile(rb"\\(?:[^u]|u(?:d[89ab]..\\ud[c-f]..|(?!d[89a-f])....))", re.DOTALL)
@@ -33,7 +33,7 @@ _PLAIN = re.compile(r'[^"\\\x00-\x1f\ud800-\udfff]+')
 
 
 class Mode(IntEnum):
-    """Outside a string, what came last."""
+    """The kind of JSON text that the lexer is in, or outside a string the kind that came last."""
 
     START = auto()
     OPENER = auto()
@@ -49,7 +49,7 @@ class LexerState(NamedTuple):
     mode: Mode = Mode.START
     depth: int = 0
     run: bytes = b""
-    """The unfinished whitespace, digits, escape or character, with its details levelled."""
+    """The unfinished whitespace, digits, escape or character, normalized so that like states are equal."""
 
 
 class Lexer:
@@ -63,7 +63,7 @@ class Lexer:
         plain = [token for token, piece in enumerate(self._pieces) if _is_plain(piece)]
         self._plain = self._stops | mask_of(plain, words)
         self.plain = self._plain & ~mask_of(list(backends.vocabulary.special_tokens), words)
-        """The tokens that any string holds as they are."""
+        """The mask of tokens that any JSON string can hold without an escape."""
         self._unspaced = ~mask_of(
             [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )
@@ -94,7 +94,7 @@ class Lexer:
         return ~known, np.full_like(known, -1)
 
     def _forbid_idle_whitespace(self, state: LexerState, mask: Bitmask) -> None:
-        """Whitespace is legal only where the byte that it must lead to is."""
+        """Masks whitespace out if the byte that it would have to lead to is illegal."""
         if state.mode in (Mode.VALUE, Mode.NUMBER) and state.depth:
             following = b"}]"
         elif state.mode is Mode.OPENER and self._whitespace == "indent":
@@ -105,7 +105,7 @@ class Lexer:
             mask &= self._unspaced
 
     def _after(self, state: LexerState, text: bytes) -> LexerState | None:
-        """None if the text breaks a rule. Any text may follow a finished document."""
+        """Returns the lexer's state after a text, or None if the text breaks one of its rules."""
         step = self._step
         for byte in text:
             following = step(state, byte)
@@ -195,5 +195,5 @@ def _in_string(state: LexerState, byte: int) -> LexerState | None:
 
 
 def _is_plain(text: bytes) -> bool:
-    """Whole characters that a string holds as they are."""
+    """Whether a text is whole characters that a JSON string can hold without an escape."""
     return bool(_PLAIN.fullmatch(text.decode(errors="surrogateescape")))

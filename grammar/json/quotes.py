@@ -17,7 +17,10 @@ DRAFT_BYTES = 96
 LOOKAHEAD_BYTES = 256
 """How far a passage is followed to see whether it can meet a pattern. One that still can is kept."""
 MAX_LOOKAHEAD_STEPS = 100_000
-"""For one source and pattern. Later starts are kept unseen, and a dead end among them is taken back."""
+"""The most steps spent looking for passages that can meet a pattern, for one source.
+
+Later starts are kept unseen, and a dead end among them is taken back.
+"""
 
 
 class Quotes:
@@ -101,7 +104,7 @@ class Quotes:
         return mask_of(tokens, self._words)
 
     def _fitting(self, passages: Passages, slot: Slot) -> Passages:
-        """Without the starts from which no passage meets the string's lengths and patterns."""
+        """Returns the passages without those that can't meet the string's lengths and patterns."""
         if not is_restricted(slot):
             return passages
         return passages.memo(slot, lambda: self._filter(passages, slot))
@@ -145,5 +148,5 @@ def is_restricted(slot: Slot) -> bool:
 
 
 def _may_be_empty(passages: Passages, slot: Slot) -> bool:
-    """A passage is never empty. An empty source leaves no other string, unless the value can be null."""
+    """Whether a quote may be empty, as it may only if the source is, and nothing else is allowed."""
     return not passages.text and not slot.listed

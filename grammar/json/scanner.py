@@ -49,7 +49,7 @@ class Scanner:
         )
 
     def read(self, scan: Scan, text: bytearray, end: int) -> Scan:
-        """Raises `Failed`."""
+        """Scans a document's text up to `end`, and raises `Failed` if a value fails its check."""
         frame, index, passages, scalar = scan
         while index < end:
             if scalar is not None:
@@ -79,7 +79,7 @@ class Scanner:
         return scan
 
     def finish(self, scan: Scan, text: bytearray, end: int) -> None:
-        """A number or literal at the root has nothing after it to close it."""
+        """Closes a number or literal at the root, which has nothing after it to do so."""
         if scan.scalar is not None:
             self._close_scalar(scan.frame, text, scan.scalar, end)
 
@@ -143,7 +143,9 @@ class Scanner:
         return frame._replace(forms=forms or frame.forms, member=member, deferred=deferred)
 
     def _merge_slots(self, numbers: frozenset[int]) -> Slot:
-        """A slot with the values and forms of all. It has no checks: the container is validated whole."""
+        """Merges several slots' values and forms into one without checks: its container is
+        validated whole.
+        """
         slots = [self._slots[number] for number in sorted(numbers)]
         values = [value for slot in slots for value in slot.values]
         return Slot((), values, [form for slot in slots for form in slot.forms])

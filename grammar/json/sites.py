@@ -14,9 +14,9 @@ from formwork.grammar.json.watcher import Progress
 from formwork.grammar.schema.forms import ArrayForm, Slot
 
 MAX_SITE_BYTES = 8192
-"""A larger site, as in a map with many keys, is unlikely to be met again."""
+"""The largest site that is cached. A larger one, as in a map with many keys, seldom recurs."""
 _PART_BYTES = 80
-"""About what a container or a key takes, beside its text."""
+"""The estimated memory of a container or a key in a site, beside its text."""
 _DIGITS = re.compile(rb"(?<=\.)\d+|[1-9]\d*")
 
 
@@ -27,11 +27,14 @@ class Site(NamedTuple):
     """The key or value that is being read, as far as its text matters."""
     in_free_string: bool
     size: int
-    """Roughly, in bytes."""
+    """The site's estimated memory, in bytes."""
 
 
 def site_of(state: Progress, text: bytearray) -> Site | None:
-    """None where more of the text may matter: in a union of containers, or a bounded string or number."""
+    """Returns the site of a place in a document, or None if more of its text may matter.
+
+    That is so in a union of containers, and in a bounded string or number.
+    """
     scan, lexed = state.scan, state.lexed
     if lexed.mode is Mode.DONE:
         return Site((), lexed, bytes(text[state.offset :]), False, len(text) - state.offset)

@@ -28,17 +28,17 @@ class Progress(NamedTuple):
     start: int
     offset: int
     loose: int
-    """Digits and whitespace can lead to a dead end. The run of them that the text ends in starts here."""
+    """The offset at which the text's final run of digits or whitespace starts. It may be a dead end."""
     lexed: LexerState
     scan: Scan
 
 
 class JsonWatcher:
-    """A `Watcher` for one plan. It stops reading where a string or a container at the root closes."""
+    """The `Watcher` of one schema. It stops reading where a string or a container at the root closes."""
 
     def __init__(self, plan: Plan, backends: Backends) -> None:
         self.identity = object()
-        """Names the plan without keeping it alive."""
+        """An object that identifies the schema's plan in caches, without keeping it alive."""
         self.has_quotes = any(slot.quotes for slot in plan.slots)
         self._slots = plan.slots
         self._tokens = backends.tokens
@@ -110,7 +110,7 @@ class JsonWatcher:
         return state.lexed.mode not in (Mode.STRING, Mode.DONE)
 
     def _forbid_repeats(self, frame: Frame, written: bytes, mask: Bitmask) -> None:
-        """In a set of listed strings, mask each one that is taken from where it parts from all the others."""
+        """Masks out the enum strings that a `uniqueItems` array already has."""
         if frame.member is None or not frame.unique or not frame.member.is_listed:
             return
         taken = {json_string(item) for item in frame.seen if isinstance(item, str)}

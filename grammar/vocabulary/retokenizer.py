@@ -35,7 +35,7 @@ class Retokenizer:
         return self._tokens.get(piece)
 
     def covers(self, text: bytes) -> bool:
-        """Whether `split` covers all of `text`: some vocabularies lack a few bytes."""
+        """Whether the vocabulary has a token for every byte of a text."""
         return self._length(self.split(text)) == len(text)
 
     def fewest_tokens(self, text: bytes) -> tuple[int, ...]:

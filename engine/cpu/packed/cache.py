@@ -34,7 +34,7 @@ SOURCES = (
     "families/**/*.py",
     "weights/**/*.py",
 )
-"""The code that decides what a packed matrix holds. Another version of it has other files."""
+"""The source files that decide what a packed matrix holds. A change to them invalidates the cache."""
 
 
 class WeightCache:
@@ -96,7 +96,7 @@ class WeightCache:
         return memory
 
     def _append(self, *parts: bytes | memoryview, is_last: bool = False) -> int | None:
-        """Returns where the parts begin, or None if no file is being written."""
+        """Appends to the cache file. Returns where the parts begin, or None if none is being written."""
         if not self._is_writing:
             return None
         try:
@@ -135,7 +135,7 @@ class WeightCache:
                 self._draft.close()
 
     def _evict(self) -> None:
-        """A server that has mapped a deleted file keeps it."""
+        """Deletes the oldest cache files past the limit. A server that has mapped one keeps it."""
         files = []
         for path in self._path.parent.iterdir():
             with suppress(FileNotFoundError):
@@ -149,7 +149,7 @@ class WeightCache:
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """A writer locks its draft, and the lock ends with its process, also if that is killed."""
+    """Deletes half-written cache files whose writer has gone, as shown by their free lock."""
     for path in folder.glob("*.draft"):
         with suppress(OSError), path.open("r+b") as draft:
             fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)

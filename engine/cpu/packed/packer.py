@@ -57,7 +57,7 @@ class Packer:
 
     @property
     def is_cached(self) -> bool:
-        """Whether an earlier start got as far as `finish`, with this checkpoint and precision."""
+        """Whether an earlier start cached this checkpoint's packed weights at this precision."""
         return self._cache is not None and self._cache.is_mapped
 
     @property
@@ -73,7 +73,10 @@ class Packer:
         outputs: slice = ALL_ROWS,
         precision: Precision | None = None,
     ) -> Any:
-        """A C `Matrix`. `name` is its key in the cache. `precision` overrides the packer's."""
+        """Packs a weight as a C `Matrix`, or takes it from the cache under `name`.
+
+        `precision` overrides the packer's.
+        """
         precision = precision or self._precision
         name = f"{name} {precision}"
         packed = self._cache.get(name) if self._cache else None
@@ -88,7 +91,7 @@ class Packer:
         return matrix
 
     def finish(self) -> None:
-        """Makes the matrices so far available to later starts."""
+        """Completes the cache file, so that later starts can use the matrices packed so far."""
         if self._cache:
             self._cache.commit()
 
@@ -152,7 +155,7 @@ class Packer:
         return matrix
 
     def _in_panels(self, array: np.ndarray) -> np.ndarray:
-        """[panel, output, column], padded with zeros."""
+        """Reshapes a matrix to [panel, output, column], padded with zeros."""
         if missing := -len(array) % self._panel:
             array = np.pad(array, ((0, missing), (0, 0)))
         return np.ascontiguousarray(array).reshape(-1, self._panel, array.shape[1])

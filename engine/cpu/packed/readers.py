@@ -112,7 +112,10 @@ def _float8(weight: Float8Matrix) -> Reader | None:
 
 
 def _nvfp4(weight: Float8Matrix) -> Reader | None:
-    """FP8 values that are all FP4's. The table has their doubles, which are whole numbers."""
+    """Returns a reader of NVFP4 weights that are held as FP8, or None if some value is not FP4's.
+
+    The table has the values' doubles, which are whole numbers.
+    """
     code_of = np.full(256, len(FP4_LEVELS), np.uint8)
     code_of[torch.tensor(FP4_LEVELS).to(weight.values.dtype).view(torch.uint8).numpy()] = range(
         len(FP4_LEVELS)

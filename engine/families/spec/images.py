@@ -34,7 +34,7 @@ class ImageLayout(ABC):
 
     @property
     def whole_tokens(self) -> int:
-        """The most tokens that one pass must hold together."""
+        """Returns the most tokens of an image that can't be split between passes."""
         return 1
 
     @abstractmethod
@@ -43,7 +43,10 @@ class ImageLayout(ABC):
 
     @abstractmethod
     def count_tokens(self, width: int, height: int) -> int:
-        """The length of `tokens` for an image of this size, without any pixels. May raise `ValueError`."""
+        """Returns how many tokens an image of this size becomes, without needing its pixels.
+
+        May raise `ValueError`.
+        """
 
     def parts(self, inputs: BatchFeature) -> list[BatchFeature]:
         """Splits a processed image into parts that the tower takes one at a time, to save memory."""

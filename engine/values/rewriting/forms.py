@@ -18,9 +18,9 @@ from formwork.grammar.schema.forms import Slot
 from formwork.grammar.schema.reading.values import json_string
 
 MAX_DETOUR_TOKENS = 32
-"""A value that the model has not ended by then is a mismatch."""
+"""The most tokens of a value in the model's own form. A longer one is a mismatch."""
 MAX_ESCAPES = 128
-"""Up to this many `\\uXXXX` escapes don't count towards that, at six tokens each."""
+r"""How many `\uXXXX` escapes, at six tokens each, don't count towards a detour's length."""
 
 _BARE_NUMBER = re.compile(rb'\s*((?:[^,"}\]\n\xff]|,(?=[0-9-]))*+)(,?)')
 _ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
@@ -28,7 +28,7 @@ _ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
 
 @dataclass
 class OwnForm(Relaxation):
-    """A relaxation of `Rewriting`."""
+    """A place where the model may write a value in its own form, to be rewritten afterwards."""
 
     tokens: FreeTokens
     pointer: str
@@ -39,7 +39,7 @@ class OwnForm(Relaxation):
 
     @abstractmethod
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
-        """`written` is the detour's text, which may have been cut off."""
+        """Returns the replacement for a value that the model wrote in its own form, perhaps cut off."""
 
 
 @dataclass
@@ -65,11 +65,11 @@ class FreeValue(OwnForm):
 
 @dataclass
 class FreeString(FreeValue):
-    """A listed string, or one with a `Shape`."""
+    """A place where the model may write an enum's string, a date or a time in its own form."""
 
     shape: Shape | None
     is_open: bool
-    """False before its opening quote, which one token may hold together with the first character."""
+    """Whether the string's opening quote has been written. One token may hold it and more."""
 
     def extra_tokens(self) -> list[Bitmask]:
         if self.is_open:
@@ -103,7 +103,7 @@ class FreeNumber(FreeValue):
     rests: list[bytes] | None
     """What the source has after the same digits. None before the first digit."""
     is_open: bool = False
-    """Whether its last byte is a digit, after which an operator may come."""
+    """Whether the number's last byte is a digit, after which an operator may come."""
 
     def extra_tokens(self) -> list[Bitmask]:
         if self.rests is None:

@@ -27,9 +27,9 @@ from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.forms import Slot
 
 CONTEXT_BYTES = 24
-"""A string is taken to be copying the source where this much of its end is there."""
+"""How many of a string's last bytes must be in the source for it to count as a copy."""
 MAX_RESTS = 32
-"""Of the source's numbers or words that start alike, this many are followed."""
+"""The most numbers or words with the same start that are followed in the source."""
 
 _HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.IGNORECASE)
 _EARLY_HOUR = re.compile(rb'"(?:0[1-9]|1[0-2])(?::\d\d){0,2}')
@@ -75,7 +75,7 @@ class Places:
 
     @cached_property
     def _numbers(self) -> list[bytes]:
-        """The source's, sorted."""
+        """Returns the numbers in the source, as sorted texts."""
         source = self._source.replace("\xa0", " ").replace("\u202f", " ")
         return sorted({number.encode(errors="replace") for number in _NUMBER.findall(source)})
 
@@ -205,27 +205,27 @@ class Places:
         return Escape(*self._slip(cursor, Escape, start, string_start), starters, self._source)
 
     def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> _SlipFields:
-        """The fields of `InString`."""
+        """Returns the constructor arguments of an `InString` relaxation at the cursor."""
         return *self._place(cursor, start, (kind.__name__, start), False, cursor.pointer), string_start
 
     def _value(self, cursor: JsonCursor, slot: Slot, start: int, pointer: str, doubt: bool) -> _ValueFields:
-        """The fields of `FreeValue`. A value is rewritten once at most, wherever it leaves the form."""
+        """Returns the constructor arguments of a `FreeValue`. A value is rewritten once at most."""
         place = self._place(cursor, start, (cursor.call, pointer), doubt, pointer)
         return *place, slot, partial(_admits, cursor, slot)
 
     def _place(self, cursor: JsonCursor, start: int, key: Hashable, doubt: bool, pointer: str) -> _Fields:
-        """The fields of `OwnForm`."""
+        """Returns the constructor arguments of an `OwnForm` relaxation at the cursor."""
         return self._policy, start, key, doubt, self._tokens, pointer, cursor.call
 
 
 def _last_pointer(cursor: JsonCursor) -> str:
-    """Of the member that has just ended."""
+    """Returns the JSON pointer of the member that has just ended."""
     frame = cursor.scan.frame
     return frame.member_pointer(frame.members - 1)
 
 
 def _admits(cursor: JsonCursor, slot: Slot, value: Any) -> bool:
-    """A slot that unites several has no subschemas, so only its mask can judge what it doesn't list."""
+    """Whether a slot admits a value. A merged slot has no subschemas, so its mask decides the rest."""
     if isinstance(value, str) and "string" not in slot.types:
         return value in slot.values
     return not slot.nodes or cursor.validator.admits(slot.nodes, value)

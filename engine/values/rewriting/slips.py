@@ -1,4 +1,4 @@
-"""Slips inside a string. Each is mended at once, and the model goes on from there."""
+"""Mends slips inside a string, such as a bare quote or a bad escape, as soon as they are written."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ MAX_WORD_TOKENS = 64
 MAX_WORD_BYTES = 96
 
 _WORD = regex.compile(r" ?[^\p{L}\s\\\"\ufffd]{0,3}\p{LC}[\p{LC}\p{M}]*")
-"""Letters that have case, after the space and the signs that their first token may hold too."""
+"""Matches a word in a script with case, after the space and signs that its first token may hold."""
 _HIGH, _LOW = rb"u[dD][89abAB][0-9a-fA-F]{2}", rb"u[dD][c-fC-F][0-9a-fA-F]{2}"
 _ESCAPE = re.compile(rb"\\(?:%s\\%s|u[0-9a-fA-F]{4}|.)" % (_HIGH, _LOW), re.DOTALL)
 _UNFINISHED = rb"\\(?:u[0-9a-fA-F]{0,3})?"
@@ -42,7 +42,7 @@ class InnerQuote(InString):
     """A `"` that may belong to the text of a string, and not end it."""
 
     before: bytes
-    """The string up to `start`."""
+    """The string's text before the doubtful quotation mark."""
     after: bytes | None
     """The text since the quote, once it has been taken to close the string."""
 

@@ -14,7 +14,7 @@ from formwork.grammar.readings.locales import normalized
 from formwork.grammar.readings.numbers import read_number
 
 YEARS = range(min(CENTURIES), max(CENTURIES) + 100)
-"""Those that the model may choose from, where it wrote none."""
+"""The years that the model may choose from, for a date that it wrote without one."""
 
 # A hyphen beside a digit may be a sign or a range, so it stays.
 _WORD_GAP = regex.compile(r"[\s_]+|(?<=\p{L})-(?=\p{L})|(?<=\p{Ll})(?=\p{Lu})")
@@ -22,7 +22,7 @@ _YEAR = regex.compile(r"(?<![0-9])[12][0-9]{3}(?![0-9])")
 
 
 class Shape(Enum):
-    """What a string's format or pattern stands for. Each has an example."""
+    """The kind of value, such as a date or a time, that a string's format or pattern stands for."""
 
     DATE = "2026-03-14"
     DATE_TIME = "2026-03-14T14:30:00Z"
@@ -39,7 +39,7 @@ class Shape(Enum):
 class Spellings(NamedTuple):
     texts: list[str]
     is_whole: bool
-    """Whether each is all that the model wrote, and a whole value but for a time's zone.
+    """Whether each spelling is a whole value, but for a time's zone, with all that the model wrote.
 
     If not, they are only the starts from which the model chooses again.
     """
@@ -73,7 +73,7 @@ def spell(text: str, shape: Shape, locale: str | None) -> Spellings:
 
 
 def json_number(number: Decimal) -> str:
-    """A whole number has no fraction, so that an integer's mask takes it."""
+    """Writes a number as JSON. A whole one has no fraction, so that an integer's mask takes it."""
     return str(int(number)) if number == number.to_integral_value() else f"{number:f}"
 
 
@@ -88,7 +88,7 @@ def _words(text: str) -> list[str]:
 
 
 def _dates(moment: Moment, shape: Shape) -> list[str]:
-    """Each stops where the text leaves the rest open."""
+    """Spells a date in a schema's form. Each spelling stops where the text leaves the rest open."""
     days = [f"{moment.day:02}" if moment.day else ""]
     if moment.clock is not None and shape is Shape.DATE_TIME:
         days = [f"{days[0]}T{each}" for each in _times(moment.clock, shape)]
@@ -106,6 +106,6 @@ def _times(clock: time, shape: Shape) -> list[str]:
 
 
 def _holds(shape: Shape, clock: time) -> bool:
-    """Whether a shape has room for all of a time."""
+    """Whether a date or time format can hold all parts of a time."""
     lost = clock.tzinfo or clock.microsecond or (shape is Shape.CLOCK and clock.second)
     return shape is Shape.TIME or not lost

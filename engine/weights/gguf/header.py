@@ -42,18 +42,18 @@ NUMBER_FORMATS = {
 LENGTH = struct.Struct("<Q")
 FIRST_PREVIEW_BYTES = 4 << 20
 MAX_PREVIEW_BYTES = 256 << 20
-"""A header with 262,144 tokens and their merges takes 16 MB."""
+"""The most bytes that are fetched for a GGUF header. One with 262,144 tokens takes 16 MB."""
 
 
 @dataclass(frozen=True)
 class GgufTensor:
     data: FileTensor
-    """The values, or else the blocks, with a row's bytes in the last dimension."""
+    """The tensor's stored values, or its quantized blocks with a row's bytes in the last dimension."""
     type: GGMLQuantizationType
 
     @property
     def count(self) -> int:
-        """The number of its weights."""
+        """Returns the number of weights in the tensor."""
         weights, size = gguf.GGML_QUANT_SIZES[self.type]
         return self.data.size // size * weights
 
@@ -68,7 +68,7 @@ class GgufTensor:
 
 
 Header: TypeAlias = tuple[dict[str, Any], dict[str, GgufTensor]]
-"""The metadata, and the tensors by their names."""
+"""A GGUF file's header: its metadata, and its tensors by name."""
 NewTensor: TypeAlias = Callable[[int, torch.dtype, tuple[int, ...]], FileTensor]
 
 
@@ -103,7 +103,7 @@ def _check_magic(path: Path, start: bytes) -> None:
 
 
 def _parse(data: mmap.mmap | bytes, new_tensor: NewTensor) -> Header | None:
-    """None if the data holds no whole header."""
+    """Parses a GGUF header, or returns None if the data does not hold all of it."""
     try:
         metadata, entries, end = _Parser(data).header()
     except (struct.error, KeyError, OverflowError, RecursionError):

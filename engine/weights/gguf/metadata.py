@@ -28,7 +28,7 @@ NEUTRAL_VALUES = {
 
 
 class Metadata:
-    """Implements `families.spec.gguf.Metadata`."""
+    """A GGUF file's keys and tensors, with a record of which keys have been read."""
 
     def __init__(self, values: dict[str, Any], tensors: dict[str, GgufTensor]) -> None:
         self.architecture: str = values.get("general.architecture", "not stated")

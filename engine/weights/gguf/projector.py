@@ -28,14 +28,14 @@ SPARE_KEYS = (
     *("has_", "audio.", "use_gelu", "vision.attention.", "vision.block_count", "vision.feed_forward_length"),
     *("vision.image_size", "vision.image_mean", "vision.image_std", "vision.projection_dim"),
 )
-"""The converter writes these for every tower, also where they mean nothing or repeat a tensor's shape."""
+"""The `mmproj` keys that may go unread. The converter writes them even where they mean nothing."""
 AUDIO_TENSORS = ("a.", "mm.a.")
 SECOND_FRAME = ".1"
 """The suffix of the second half of a convolution over two frames, which the converter splits."""
 
 
 class ProjectorCheckpoint(LazyCheckpoint):
-    """It has the weights of the multimodal model that are neither the language model's nor for audio."""
+    """The checkpoint of an `mmproj` file: a multimodal model's weights for images."""
 
     def __init__(self, path: Path, language: LanguageModel) -> None:
         self._metadata = metadata = Metadata(*read_header(path))
@@ -77,7 +77,7 @@ class ProjectorCheckpoint(LazyCheckpoint):
 
 
 def find_projector(repository: Repository, file: str, language: LanguageModel) -> Path | None:
-    """None if no file beside the model fits it. Raises `Unreadable` if it isn't clear which one does."""
+    """Finds the `mmproj` file that fits a model, or None. Raises `Unreadable` if several do."""
     architecture = language.metadata["general.architecture"]
     kinds = [
         kind
@@ -103,7 +103,7 @@ def find_projector(repository: Repository, file: str, language: LanguageModel) -
 
 
 def _kind(metadata: Metadata) -> str:
-    """A file with an audio tower as well has a type for each."""
+    """Returns the type of an `mmproj` file's vision tower. A file with an audio tower has two types."""
     return metadata.get("vision.projector_type", metadata.get("projector_type"))
 
 
@@ -115,7 +115,7 @@ def _gguf_name(parameter: str, names: Mapping[str, str]) -> str:
 
 
 def _mend_swapped_mlps(metadata: Metadata) -> None:
-    """Early converters gave each MLP's first matrix the name of its second, and the second the first's."""
+    """Swaps the names of each MLP's two matrices back, in a file from an early converter."""
     second = metadata.tensors.get("v.blk.0.ffn_down.weight")
     if second and second.data.shape[0] != metadata["vision.embedding_length"]:
         swapped = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}

@@ -17,7 +17,7 @@ DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
 @dataclass(frozen=True)
 class Splitting:
     patterns: tuple[str, ...]
-    """Each splits the pieces that the one before left."""
+    """The regexes that split text into words. Each splits the pieces that the one before left."""
     whole_words: bool = False
     """Whether a word that is a token is taken as it is, whatever the merges would make of it."""
     adds_bos: bool = False

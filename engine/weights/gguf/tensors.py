@@ -75,7 +75,7 @@ def _match(
     config: PreTrainedConfig,
     shapes: dict[str, tuple[int, ...]],
 ) -> dict[str, Source]:
-    """Every tensor must be accounted for: one that is left over, such as a scale, would change the model."""
+    """Finds each parameter's GGUF tensors, and refuses a file with one left over, such as a scale."""
     names = {name: _gguf_name(name, {**NAMES, **layout.names}) for name in shapes}
     rows = {names[name]: shape[0] for name, shape in shapes.items()}
     unused = dict(tensors)

@@ -84,7 +84,7 @@ def stop_tokens(metadata: Metadata) -> list[int]:
 
 
 def _tokens(metadata: Metadata) -> tuple[list[str], list[int]]:
-    """Without the padding that fills the vocabulary up to the embeddings' size."""
+    """Returns a GGUF vocabulary's tokens and their types, without the padding at its end."""
     tokens = metadata[PREFIX + "tokens"]
     types = metadata.get(PREFIX + "token_type") or [TokenType.NORMAL] * len(tokens)
     size = len(tokens)
@@ -127,7 +127,7 @@ def _sentencepiece(
 def _merges_by_score(
     metadata: Metadata, vocabulary: dict[str, int], types: list[int]
 ) -> list[tuple[str, str]]:
-    """SentencePiece joins the pair that makes the piece of highest score, or of lowest id among equals."""
+    """Derives BPE merges from SentencePiece's scores: the highest first, and among equals the lowest id."""
     scores = metadata.get(PREFIX + "scores") or [0.0] * len(types)
     pieces = {
         token: -scores[index] for token, index in vocabulary.items() if types[index] == TokenType.NORMAL

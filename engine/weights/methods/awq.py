@@ -1,4 +1,4 @@
-"""AWQ, in AutoAWQ's GEMM layout."""
+"""Reads AWQ checkpoints, in AutoAWQ's GEMM layout."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ class Awq:
 
 
 def _by_output(words: Tensor) -> Tensor:
-    """A word holds eight outputs of one input: first the even ones, then the odd."""
+    """Unpacks AWQ's words to [outputs, inputs]. A word holds eight outputs: the even, then the odd."""
     return (
         unpack(words, BITS).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).reshape(-1, len(words)).contiguous()
     )

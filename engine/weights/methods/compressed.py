@@ -77,7 +77,7 @@ class CompressedTensors:
         return float8_matrix(values, scales, self._heights, self._widths)
 
     def _integers(self, parts: dict[str, Tensor]) -> Matrix:
-        """Values and zero points are signed. Packed, they are stored with half of their range added."""
+        """Decodes a matrix of signed integers. Packed ones are stored with half of their range added."""
         values = parts["values"]
         if values.dtype == torch.int8:
             bits, values = 8, values.view(torch.uint8) ^ 0x80

@@ -45,14 +45,14 @@ def float8_matrix(
 
 
 def nvfp4_matrix(packed: Tensor, scales: Tensor) -> Float8Matrix:
-    """Two values a byte, low bits first, with a scale for every 16. FP8 holds each value exactly."""
+    """Decodes NVFP4 to FP8, which holds each value exactly. It has two values a byte, low bits first."""
     levels = torch.tensor(FP4_LEVELS, device=packed.device).to(torch.float8_e4m3fn).view(torch.uint8)
     values = levels[unpack(packed, 4).int()].view(torch.float8_e4m3fn)
     return float8_matrix(values, scales, (), ())
 
 
 def in_group_order(matrix: IntegerMatrix, groups: Tensor | None) -> Matrix:
-    """With activation order, `groups` names each input's group, and the columns are sorted by it."""
+    """Sorts a matrix's columns by the group that `groups` names for each, under activation order."""
     if groups is None or (groups < 0).all():
         return matrix
     in_order, inputs = groups.long().sort(stable=True)

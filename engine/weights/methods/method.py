@@ -16,9 +16,9 @@ from formwork.engine.weights.mapped import StoredTensor
 from formwork.engine.weights.quantized import Matrix
 
 STACK = re.compile(r"(.*\.experts\.\w*?_proj)(?:[._](.+))?")
-"""Stacked experts are a bare parameter, and not a module's weight, so the endings are added to its name."""
+"""Matches a tensor of stacked experts, whose ending is added to a bare parameter's name."""
 NOT_OF_THE_WEIGHTS = re.compile(r"bias|(input|output|activation|act|[qkv])_(global_)?(scale|zero_point|bias)")
-"""A module's other tensors. Activations and the KV cache are not rounded as the checkpoint asks."""
+"""Matches a module's tensors that are not part of its quantized weight, such as activation scales."""
 COMMON_KEYS = {
     "quant_method",
     # Which modules are quantized, as their tensors tell too.
@@ -55,7 +55,7 @@ class Method(Protocol):
     """Whether stacked experts are [experts, inputs, outputs], where the shapes don't tell."""
 
     def decode(self, parts: dict[str, Tensor]) -> Matrix:
-        """The tensors may be on any device, and the matrix is on the same."""
+        """Builds a quantized matrix from its stored tensors, on the device that they are on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class StoredMatrix:
 
     @property
     def size(self) -> int:
-        """In bytes, once loaded. NVFP4's 8-bit scales are multiplied by the matrix's, and then take 16."""
+        """Returns the matrix's bytes once loaded. NVFP4's 8-bit scales then take 16 bits."""
         scales = self.parts["scales"]
         growth = scales.size if scales.dtype == torch.float8_e4m3fn else 0
         return sum(part.size for part in self.parts.values()) + growth
@@ -128,7 +128,7 @@ def gather_matrices(
 
 
 def check_keys(section: Mapping[str, Any], known: Collection[str]) -> None:
-    """A key that is not known may change what the tensors mean, unless its value is empty or false."""
+    """Refuses a quantization config with an unknown key, unless its value is empty or false."""
     if unknown := [key for key, value in section.items() if value and key not in {*known, *COMMON_KEYS}]:
         raise Unreadable(f"its quantization config sets {', '.join(unknown)}, whose effect is not known")
 

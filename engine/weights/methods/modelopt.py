@@ -11,7 +11,7 @@ from formwork.engine.weights.methods.method import check_keys
 from formwork.engine.weights.quantized import Float8Matrix
 
 CONFIG_FILE = "hf_quant_config.json"
-"""Some repositories state their quantization only here."""
+"""The file in which some ModelOpt repositories alone state their quantization."""
 ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4")
 KEYS = {
     *("quant_algo", "quantized_layers", "config_groups", "exclude_modules", "producer", "quant_library"),

@@ -23,7 +23,7 @@ class Mxfp4:
 
 
 def mxfp4_matrix(values: Tensor, scales: Tensor) -> GgmlMatrix:
-    """A stored byte holds two neighbours. In ggml's block, it holds one value of each half."""
+    """Converts MXFP4 from safetensors, with neighbours in a byte, to ggml's blocks, which pair halves."""
     low, high = unpack(values, 4).view(*scales.shape, 2, 16).unbind(-2)
     blocks = torch.cat([scales.view(torch.uint8)[..., None], low | high << 4], -1)
     return GgmlMatrix(blocks.flatten(1), GGMLQuantizationType.MXFP4)

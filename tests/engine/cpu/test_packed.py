@@ -29,7 +29,7 @@ def kernels():
 
 
 def ggml_matrix(kind, outputs=OUTPUTS):
-    """Random blocks, less those whose scales are of no use."""
+    """Makes a ggml matrix of random blocks, without those whose scales are of no use."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     count = outputs * INPUTS // weights
     blocks = np.random.default_rng(0).integers(0, 256, (60 * count, size), np.uint8)

@@ -27,7 +27,7 @@ MANY_EXPERTS = {
 
 
 def with_close_scores(model):
-    """Each router's rows are nearly equal, so that rounding decides between the experts."""
+    """Makes each router's rows nearly equal, so that rounding decides between the experts."""
     generator = torch.Generator().manual_seed(0)
     for part in describe(model).parts:
         if isinstance(part, Moe):
