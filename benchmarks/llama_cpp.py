@@ -23,12 +23,12 @@ COMMON_FLAGS = "--host 127.0.0.1 --jinja --no-context-shift --cache-ram 0"
 class Peer(NamedTuple):
     name: str
     own_flag: str
-    """Only this peer's `--help` has it. Both programs are called llama-server."""
+    """A flag that only this peer's `--help` has, which tells the two llama-server programs apart."""
     settings: dict[str, str]
     drafts_in_batches: bool
 
     def flags(self, setting: str, clients: int) -> str | None:
-        """None if the peer has no such setting, or none for so many clients."""
+        """Returns the peer's flags for a setting, or None if it has none for so many clients."""
         flags = self.settings.get(setting)
         if clients > 1 and not self.drafts_in_batches and "--spec-type" in (flags or ""):
             return None
@@ -98,7 +98,7 @@ def launch_peer(
 
 
 def instruction_sets(binary: Path, gguf: Path) -> str:
-    """From the peer's `system_info` line. A build without the machine's vector instructions is no peer."""
+    """Returns the instruction sets that a peer was built for, and exits if it has no vector ones."""
     command = [binary.absolute(), "-m", gguf, "--host", "127.0.0.1", "--port", str(free_port()), "--verbose"]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     with psutil.Popen(command, stdin=subprocess.DEVNULL, **output) as process:

@@ -53,7 +53,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Bench:
-    """What all runs share."""
+    """The configuration that all runs of the benchmark share."""
 
     gguf: Path
     threads: int
@@ -108,7 +108,7 @@ class Bench:
 
 
 def trial_rank(report: Report) -> tuple[int, float]:
-    """The fewest broken replies, then the most tokens a second.
+    """Ranks a peer's setting by its trial: the fewest broken replies, then the most tokens a second.
 
     Settings round differently, so on a few documents it is luck which replies are short, or are cut off.
     """
@@ -117,14 +117,14 @@ def trial_rank(report: Report) -> tuple[int, float]:
 
 
 def settings_to_try(peer: Peer, row: Row, chosen: list[str]) -> list[str]:
-    """The peer's among those chosen for this row, or else for all rows, or else all that it has."""
+    """Returns the peer's settings to try: those chosen for this row, or for all rows, or else all."""
     usable = [setting for setting in peer.settings if peer.flags(setting, row.clients) is not None]
     for_row = [setting for setting in usable if f"{row.name}={setting}" in chosen]
     return for_row or [setting for setting in usable if setting in chosen] or usable
 
 
 def table_row(row: Row, ours: Run, peers: dict[str, Run]) -> str:
-    """`peers` has each peer's run, by its setting."""
+    """Formats a row of the results table. `peers` has each peer's run, by its setting."""
     runs = [ours, *peers.values()]
 
     def each(figure: Callable[[Run], float | None], digits: int) -> str:

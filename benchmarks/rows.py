@@ -40,7 +40,7 @@ HEADER = (
 
 
 class Costs(NamedTuple):
-    """In milliseconds."""
+    """The modelled costs of a pass, in milliseconds."""
 
     memory: float
     fixed: float
@@ -132,7 +132,7 @@ async def reply_to(engine: Any, request: Request) -> list[int]:
 
 
 async def replay(recordings: list[Recording], vocabulary: Vocabulary, clients: int, costs: Costs) -> Count:
-    """On an engine that has seen no request, as in `benchmarks.peer`."""
+    """Replays recorded replies on an engine that has seen no request, as in `benchmarks.peer`."""
     runner: Any = Replay(vocabulary, costs)
     no_tokenizer: Any = None
     engine = Engine(runner, lambda: runner, no_tokenizer, vocabulary, EngineOptions())
@@ -180,7 +180,7 @@ async def record(model: str, workloads: list[Path], count: int, folder: Path) ->
 
 
 def table_row(name: str, clients: int, replies: int, count: Count, costs: Costs) -> str:
-    """A reply's floor is one row for each of its tokens."""
+    """Formats a row of the results table. A reply's floor is one row for each of its tokens."""
     prompts = costs.row * count.prompt_rows
     rest, rows = count.milliseconds - prompts, count.rows - count.prompt_rows
     cells = (

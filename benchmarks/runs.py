@@ -19,7 +19,7 @@ from formwork.server.bench.report import Report
 from formwork.server.bench.workload import Case
 
 SAME_PROMPTS = {"show_schema": False}
-"""Formwork would otherwise add the schema to the prompt, which the peers don't."""
+"""The request fields that keep Formwork from adding the schema to the prompt, as the peers don't."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Journal:
             path.touch()
 
     def once(self, conditions: dict[str, Any], make: Callable[[], Run]) -> Run:
-        """`conditions` are all that the run's result depends on."""
+        """Makes a run unless the journal has it. `conditions` are all that its result depends on."""
         key = json.dumps(conditions)
         if key not in self._runs:
             self._runs[key] = make()

@@ -72,7 +72,10 @@ def _build_from_modules(
     device: torch.device,
     join: Callable[[PreTrainedModel], ExitStack] = lambda _: ExitStack(),
 ) -> Runner:
-    """`join` hooks a shard to the other ranks'. It is done twice, since packing replaces modules."""
+    """Builds a runner on transformers' own modules.
+
+    `join` hooks a shard to the other ranks'. That is done twice, since packing replaces modules.
+    """
     on_cpu, half = device.type == "cpu", options.dtype != "float32"
     if on_cpu:
         check_fits(

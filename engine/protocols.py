@@ -96,7 +96,7 @@ class Runner(Protocol):
 
 @runtime_checkable
 class OverlapRunner(Protocol):
-    """Its passes queue on a device, so one can be launched before the last one's tokens are read."""
+    """A runner whose passes queue on a device, so one can start before the last one's tokens are read."""
 
     def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
         """As `Runner.forward`, but a token may be a placeholder: `~row` stands for `sampled[row]`.

@@ -75,7 +75,7 @@ class Transcript(Protocol):
 
     @property
     def may_quote(self) -> bool:
-        """False where no string of the text can be a quote."""
+        """Whether any string of the text can be a quote from the source."""
 
     def cursor(self) -> object | None:
         """The place in the JSON document that is being written, if one is."""
@@ -127,7 +127,7 @@ class Guide(Protocol):
         """
 
     def known_mask(self) -> Bitmask | None:
-        """What `fill_mask` would write, if that is at hand and not all zeros. It is shared, and read-only."""
+        """Returns the next token's mask if it is cached and not empty. It is shared, and read-only."""
 
     def plain_tokens(self) -> Bitmask | None:
         """In a string that may be anything, the tokens that only add to it.

@@ -15,7 +15,7 @@ Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list type that reports only its first invalid item, since a long list could hold millions."""
 _PROMPT_FIELDS = ("messages", "input", "system", "instructions", "tools", "prompt", "state", "prediction")
 _FEW_VALUES = 50_000
-"""A text with no more values than this is quick to parse, whatever its size."""
+"""The most values of a JSON text that is quick to parse, whatever its size."""
 
 
 class Wire(BaseModel):
@@ -52,7 +52,7 @@ def parse_json(text: bytes, param: str | None = None) -> Any:
 
 
 def _check_structure(text: bytes) -> None:
-    """The parser holds the GIL, so these limits bound how long one body can stall all streams."""
+    """Refuses a body with too much JSON structure, whose parsing would hold the GIL for long."""
     if sum(map(text.count, b"[{,")) <= _FEW_VALUES:
         return
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

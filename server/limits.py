@@ -4,7 +4,7 @@ BODY_BYTES = 48 * 2**20
 STRUCTURE_BYTES = 8 * 2**20
 """The most bytes that a request's body may have outside its strings."""
 CONTAINERS = 1_000_000
-"""The arrays and objects of a body."""
+"""The most arrays and objects in a request's body."""
 MESSAGES = 10_000
 TOOLS = 512
 CHOICES = 128

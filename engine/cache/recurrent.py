@@ -15,7 +15,7 @@ class RecurrentState:
     position: int
     """How many tokens the recurrent state has absorbed. The ring has the inputs of those computed since."""
     source: int | None
-    """Where that state is: in `slot`, or before the first pass in a snapshot, or nowhere."""
+    """The slot that holds the sequence's state: its own, a snapshot before its first pass, or None."""
     snapshots: list[tuple[int, bytes]] = field(default_factory=list)
     """The slots that the pass in flight fills, each with its hash."""
 

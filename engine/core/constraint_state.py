@@ -142,7 +142,7 @@ class ConstraintState:
                 mask[:] = others
 
     def known_mask(self) -> Bitmask | None:
-        """What `fill_mask` would write, if that is at hand. It must not be changed."""
+        """Returns the next token's mask if it is cached, or else None. It must not be changed."""
         length = len(self.tokens)
         if not self.constrained or length < self._request.min_tokens or (self._thinks and not length):
             return None

@@ -29,7 +29,7 @@ class LogitRow:
     sample: SampleRow
     constrained: bool
     mask: Bitmask | None = None
-    """If it was at hand when the row was made. Many rows share one. Any other is filled during the pass."""
+    """The row's token mask, if it was cached. Otherwise it is filled during the pass."""
     forecast: Learner | None = None
 
 

@@ -34,7 +34,7 @@ SOURCES = [
     *(f"engine/{package}/**/*.py" for package in ("cache", "cpu", "families", "models", "weights")),
     "engine/cpu/kernels/*.[ch]",
 ]
-"""The code that has a part in a plan, or in either side of the start-up check."""
+"""The source files that can change a model's plan, or the outcome of the start-up check."""
 LIBRARIES = ("cffi", "gguf", "numpy", "torch", "transformers")
 SETTINGS = {
     *("tensor_parallel", "fused", "dtype", "quantize", "kv_cache_dtype", "max_context"),
@@ -60,7 +60,7 @@ class Receipt:
 
     @cached_property
     def plan(self) -> Plan | None:
-        """None also if the weights no longer fit the free memory."""
+        """Returns the cached plan, or None if there is none or the weights no longer fit the memory."""
         with suppress(NotFusable):
             if (
                 (passed := self._entry.read())

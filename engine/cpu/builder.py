@@ -95,7 +95,7 @@ class _Linking:
         return struct
 
     def _value(self, value: Any, c_type: Any) -> Any:
-        """What a field of this type holds for a value of the plan."""
+        """Converts a value of the plan to what a C field of this type holds."""
         match value:
             case np.ndarray():
                 return self._builder.floats(torch.tensor(value))
@@ -129,7 +129,7 @@ class _Linking:
         return struct
 
     def _check_experts(self, experts: Sequence[Struct]) -> None:
-        """The kernels encode a row once for all of a layer's experts."""
+        """Raises `NotFusable` if a layer's experts are quantized differently: a row is encoded once."""
         same_encoding, first = self._builder.kernels.same_encoding, experts[0]
         for other in experts:
             for a, b in (first.gate, other.gate), (first.up, other.up), (first.down, other.down):

@@ -40,7 +40,7 @@ def lower(model: "PreTrainedModel", kernels: Any) -> Plan:
 
 
 def _node(struct: str, **fields: Any) -> Node:
-    """A tensor among the fields is copied as floats, and None is a null pointer."""
+    """Builds a plan's node. A tensor among its fields is copied as floats, and None is a null pointer."""
     given = {name: value for name, value in fields.items() if value is not None}
     return Node(
         struct, {name: _floats(each) if isinstance(each, Tensor) else each for name, each in given.items()}

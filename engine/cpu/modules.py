@@ -78,6 +78,6 @@ def attend_all(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tenso
 
 
 def _padded(states: Tensor, grain: int = GRAIN) -> Tensor:
-    """Contiguous, and padded with zeros to a width that is a multiple of `grain`."""
+    """Makes states contiguous, and pads them with zeros to a width that is a multiple of `grain`."""
     missing = -states.shape[-1] % grain
     return (pad(states, (0, missing)) if missing else states).contiguous()

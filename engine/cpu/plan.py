@@ -25,14 +25,14 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """Some outputs of one of the checkpoint's matrices."""
+    """A projection in the plan: some outputs of one of the checkpoint's matrices."""
 
     weight: str
     expert: int | None
     outputs: slice
     bias: np.ndarray | None
     least: Precision
-    """The fewest bits that it may be rounded to."""
+    """The lowest precision that the matrix may be rounded to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class PagedCache:
 
 
 class Table(NamedTuple):
-    """Embeddings that no product reads."""
+    """An embedding table that stays in the checkpoint's file, since no matrix product reads it."""
 
     weight: str
     scale: float
@@ -55,7 +55,7 @@ class Table(NamedTuple):
 class Plan(NamedTuple):
     model: Node
     row_floats: int
-    """The most that one row needs in any buffer of the workspace."""
+    """The most floats that one row needs in any buffer of the workspace."""
     embeddings: Table | None
-    """None where the kernels read them from the head."""
+    """The token embeddings' table, or None if the kernels read them from the tied output head."""
     layer_inputs: Table | None

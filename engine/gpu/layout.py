@@ -77,7 +77,7 @@ class PassBuffers:
         self._upload([(0, _SPLIT_STEP)], ())
 
     def load(self, batch: Batch, sampled: Tensor | None = None) -> None:
-        """`sampled` has the tokens that the batch's placeholders stand for: see `OverlapRunner`."""
+        """Uploads a batch to the input buffers. `sampled` has the tokens that its placeholders stand for."""
         if batch.tables.size > len(self.tables):
             raise MemoryError("The pass holds more sequences than its block tables have room for")
         window = self._layers.convolution_window

@@ -15,7 +15,7 @@ CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/
 HOST_SHARE = 0.25
 """The share of the host's free memory that caches may take, since other programs and replicas need some."""
 HOST_STEP_TOKENS = 256
-"""A row costs no less in a larger pass, and running streams would wait longer."""
+"""The default token budget of a CPU pass. A larger one is no cheaper, and would delay streams."""
 
 SizeCaches = Callable[[CacheCosts, EngineOptions, int, int, int], CacheSizes]
 """A function that sizes a runner's caches, such as `host_cache_sizes`."""

@@ -43,7 +43,7 @@ class DeviceSampler(ABC):
         self._vocab_size = vocab_size
         self._masks = MaskBuffer(device, vocab_size)
         self._parameters: deque[dict[int, tuple[SamplingParams, bytes]]] = deque([{}, {}], 2)
-        """Of the last two steps, since the halves of a batch may take turns."""
+        """The cached sampling settings of the last two steps, since a batch's halves may take turns."""
         self.sampled: Tensor | None = None
 
     @abstractmethod

@@ -10,7 +10,7 @@ from formwork.engine.speculative.word_starts import WordStarts
 MAX_GAP_BYTES = 8
 MAX_OCCURRENCES = 32
 SURE_BYTES = 4
-"""A value that has matched this much of a passage is not looked for elsewhere."""
+"""How many bytes of a passage a value must match before it is no longer looked for elsewhere."""
 
 _WORD_BREAK = re.compile(rb"[_-]|(?<=[a-z])(?=[A-Z])")
 _PUNCTUATION = re.compile(rb"\W*")
@@ -29,7 +29,10 @@ class Copier:
         self._word_starts = WordStarts(prompt)
 
     def starts(self, key: bytes, field: FieldHistory, after: int) -> Starts:
-        """`after` is the end of the last value that was copied, or of the prompt."""
+        """Guesses where in the prompt a field's value starts.
+
+        `after` is the end of the last value that was copied, or of the prompt.
+        """
         starts: Starts = []
         gap = self._tenant.key_gap
         if gap and (end := self._after_key(key, gap, after)) >= 0:
@@ -49,7 +52,7 @@ class Copier:
         return self._lowered.startswith(text.lower(), offset)
 
     def find(self, value: bytes, starts: Starts, after: int, whole: bool = False) -> tuple[int, str]:
-        """Where a value starts, or -1, and how it was found."""
+        """Returns where a value starts in the prompt, or -1, and how it was found."""
         value = value.lower()
         for start, _ in starts:
             if self._lowered.startswith(value, start):
@@ -57,7 +60,7 @@ class Copier:
         return self._locate(value, after, whole), "copy found"
 
     def resume(self, value: bytes, near: int) -> tuple[int, str]:
-        """Where the last words of a value that has left the prompt end there, or -1, and how many."""
+        """Finds the last words of a value that no longer follows the prompt. Returns their end, or -1."""
         tail = value[-32:].lower()
         last = tail.rfind(b" ", 0, -1) + 1
         if not last:

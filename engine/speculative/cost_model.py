@@ -8,15 +8,15 @@ from formwork.engine.core.stepper import Overlap
 
 REFIT_STEPS = 8
 CELL_MEMORY = 32
-"""How many of its latest steps a size's mean time follows."""
+"""How many recent steps the mean time for one size of step follows."""
 FULL_WEIGHT_STEPS = 4
 LARGEST_SURPRISE = 1.5
-"""A step may have stalled, so it counts as at most this many times slower or faster than usual."""
+"""The most times slower or faster than usual that a step counts as, since it may have stalled."""
 DRIFT_RATE = 0.1
 NOISE = 0.1
 """The usual relative error of a step's time."""
 USUAL_FIXED_SHARE = 1 / 8
-"""Of a full step. It takes steps of clearly different sizes to show a larger fixed cost."""
+"""The usual fixed cost, as a share of a full step. Only steps of varied sizes can show a larger."""
 GUESS_SECONDS = 25e-6
 """About what the host takes to forecast one position."""
 HOST_STEP_SECONDS = 300e-6
@@ -46,7 +46,7 @@ class Prices:
 
     floor: float
     fixed: float
-    """One sequence's share of each, as in `CostModel`."""
+    """One sequence's share of a pass's fixed cost, as in `CostModel`."""
     per_token: float
     per_row: float
     free_tokens: float
@@ -74,7 +74,7 @@ class Prices:
 
 @dataclass(slots=True)
 class _Cell:
-    """The mean of the steps of about one size."""
+    """The mean time of the steps of about one size."""
 
     tokens: float
     rows: float
@@ -92,11 +92,11 @@ class CostModel:
 
     def __init__(self, step_tokens: int) -> None:
         self._caution = NOISE * np.array([1 / (USUAL_FIXED_SHARE * step_tokens), 1e-3, 2])
-        """How firmly the fit holds each of the line's terms near zero."""
+        """How firmly the fit of step times holds each of the line's terms near zero."""
         self.floor, self.fixed, self.per_token, self.per_row = 0.0, 4.0, 1.0, 0.0
         self._cells: dict[tuple[int, int], _Cell] = {}
         self._drift = 1.0
-        """How many times as long steps take now as the cells say."""
+        """How many times longer steps take now than their recorded means."""
         self._steps = 0
 
     def observe(self, tokens: int, rows: int, seconds: float) -> None:
@@ -122,7 +122,7 @@ class CostModel:
             self._fit()
 
     def prices(self, tokens: int, rows: int, sequences: int) -> Prices | None:
-        """For a pass of this size before drafts. None where even a sure guess would not pay."""
+        """Returns what guesses save and cost in a pass of this size. None if not even a sure one pays."""
         if self._overhead(sequences) <= GUESS_SECONDS * sequences:
             return None
         per_token, per_row = self.per_token, self.per_row + GUESS_SECONDS
@@ -130,7 +130,7 @@ class CostModel:
         return Prices(self.floor / sequences, self.fixed / sequences, per_token, per_row, spare)
 
     def choose_overlap(self, passes_saved: float, sequences: int) -> Overlap:
-        """By the overhead of each while all sequences get as far as one drafted step goes."""
+        """Chooses the overlap with the least overhead, for the progress of one drafted step."""
         device, host = self._overhead(sequences), HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
         seconds = {
             Overlap.NONE: device + host,

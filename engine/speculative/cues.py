@@ -1,10 +1,10 @@
 """The reasons for proposing a token, and what each is worth before any reply has been seen."""
 
 Cue = str | tuple[str, int | bytes]
-"""A name, perhaps with a level, or with the shape of some text."""
+"""A reason for proposing a token: a name, perhaps with a level or with the shape of some text."""
 
 MAX_WEIGHTS = 512
-"""For a tenant, or a field. Past that they are forgotten."""
+"""The most cue weights that are kept for a tenant or a field. Past that they are forgotten."""
 
 PRIORS: dict[str, tuple[float, float]] = {
     "proposed": (-0.6, 0),
@@ -57,7 +57,9 @@ PRIORS: dict[str, tuple[float, float]] = {
     "same value": (0.5, 0.3),
     "same value, second": (-0.4, 0.3),
 }
-"""By name: the log of the odds that a cue gives, and how much more for each level. Any other gives none.
+"""The initial weight of each cue by name: its log odds, and how much more for each level.
+
+Any other gives none.
 
 Most of those for JSON were fitted to a small model's replies, and to the labels of five public sets.
 """

@@ -16,17 +16,17 @@ class Field(NamedTuple):
     key: bytes
     """The last key in the reply."""
     value: bytes | None = None
-    """The string or number so far. None outside of one."""
+    """The text so far of the string or number that the reply is writing. None outside of one."""
     quoted: bool = False
 
 
 class Closed(NamedTuple):
-    """A finished string or number."""
+    """A string or number that the reply has finished."""
 
     key: bytes
     text: bytes
     end: int
-    """Its offset in the reply, before any closing quote."""
+    """The offset in the reply at which the value ends, before any closing quote."""
 
 
 def field_at_end(text: bytearray) -> Field:

@@ -29,7 +29,7 @@ class Followers:
         self.best, self.second = token, -1
         self.best_count, self.second_count, self.total = 1.0, 0.0, 1.0
         self.level = 1
-        """About twice the log of the best one's odds."""
+        """Rates how reliably the best follower came: about twice the log of its odds."""
 
     def observe(self, token: int) -> None:
         if token == self.best:
@@ -51,22 +51,22 @@ class Followers:
 class TenantHistory:
     weights: Weights = field(default_factory=Weights)
     key_gap: bytes = b""
-    """What its prompts put between a key's name and the value."""
+    """The text that the tenant's prompts put between a key's name and its value."""
 
 
 @dataclass(slots=True)
 class FieldHistory:
-    """Of one key under one schema."""
+    """What the drafter has learned about the values of one key under one schema."""
 
     identity: int
     weights: dict[Cue, float] = field(default_factory=dict)
-    """They are added to the tenant's."""
+    """The field's own cue weights, which are added to the tenant's."""
     marks: dict[Mark, float] = field(default_factory=dict)
-    """How often each was at the start of its value in the prompt."""
+    """How often each feature of a word marked the start of the field's value in the prompt."""
     repeats: bytes | None = None
-    """The key whose value it last repeated."""
+    """The key of the other field whose value this one last repeated."""
     closer: bytes = b""
-    """The text of the token that last ended its value."""
+    """The text of the token that last ended the field's value."""
 
 
 class History:
@@ -74,7 +74,7 @@ class History:
         self.tenants: LRUCache[int, TenantHistory] = LRUCache(MAX_TENANTS)
         self.fields: LRUCache[int, FieldHistory] = LRUCache(MAX_FIELDS)
         self.followers: OrderedDict[int, Followers] = OrderedDict()
-        """By the hash of a context, least recent first. An `LRUCache` is too slow for every token."""
+        """The tokens that followed each context, by its hash. An `LRUCache` is too slow for every token."""
 
     def tenant(self, identity: int) -> TenantHistory:
         if (known := self.tenants.get(identity)) is None:

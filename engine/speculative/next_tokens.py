@@ -8,7 +8,7 @@ from formwork.grammar.vocabulary.retokenizer import Retokenizer
 CACHED_WORDS = 8192
 
 _PIECE = re.compile(rb"( ?[A-Za-z\x80-\xff]+)| ?[0-9]{1,3}| ?[^\w\s]+|.", re.DOTALL)
-"""About as tokenizers split a text before they merge its bytes."""
+"""Matches the pieces into which tokenizers roughly split a text before they merge its bytes."""
 _LETTERS = bytes([*range(65, 91), *range(97, 123), *range(128, 256)])
 
 
@@ -18,7 +18,7 @@ class NextTokens:
         self._within = lru_cache(CACHED_WORDS)(self._token_within)
 
     def of(self, before: bytes, text: bytes) -> int | None:
-        """`before` is the text that it continues, which may end inside a word."""
+        """Returns the token that a text would start with, after `before`, which may end inside a word."""
         if not (match := _PIECE.match(text)):
             return None
         piece, head = match[0], b""

@@ -38,7 +38,7 @@ class Proposer:
             self._values.study(state.text)
 
     def forecast(self, state: ConstraintState, healing_text: bytes, mask: Bitmask | None) -> Forecast:
-        """`mask` is that of the position, if it is known."""
+        """Forecasts the reply's next token. `mask` is that of the position, if it is known."""
         forecast = self._in_answer(state, healing_text) if state.constrained else self._in_free_text(state)
         if self._prediction and not state.thinking.active:
             self._propose_prediction(forecast, state)

@@ -8,7 +8,7 @@ from itertools import islice
 from operator import itemgetter
 
 MAX_SOURCE_BYTES = 4096
-"""Only the prompt's end is searched, which bounds the work for each value."""
+"""How many bytes at the prompt's end are searched for a value, which bounds the work."""
 MAX_MARKS = 40
 RANKING_MARKS = 10
 MAX_MATCHES = 4
@@ -18,10 +18,10 @@ SHAPES = bytes.maketrans(
 )
 _WORD = re.compile(rb"\w{1,24}")
 _LAST_WORDS = re.compile(rb"(\W*\w*)\W*\w*")
-"""For text that is reversed."""
+"""Matches the last words before a position, in text that is reversed."""
 
 Mark = tuple[bool, bytes, int]
-"""Whether it is a shape, its text, and how far into that the word starts."""
+"""A feature of a word's place: whether it is a shape, its text, and where in that the word starts."""
 
 
 class WordStarts:
@@ -51,7 +51,7 @@ class WordStarts:
         return [(start + self._first, score) for start, score in ranked] if self._first else ranked
 
     def learn(self, weights: dict[Mark, float], start: int) -> dict[Mark, float]:
-        """The weights after one more value, which began at `start`. The heaviest come first."""
+        """Returns a field's weights of marks, the heaviest first, updated for a value at `start`."""
         (lowered, shapes), start = self._texts, start - self._first
         if start < 1 or not (before := _LAST_WORDS.match(lowered[max(start - 32, 0) : start][::-1])):
             return weights

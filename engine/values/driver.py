@@ -46,15 +46,15 @@ class _FreeString(NamedTuple):
     plain_tokens: Bitmask
     mask: Bitmask
     is_settled: bool
-    """Whether nothing is held back."""
+    """Whether none of the string's text is held back from the stream."""
 
 
 class Driver:
-    """One answer's tokens under a guide. With no policies, it passes every call on.
+    """Runs the value policies for one answer, above its guide. With no policies, it passes every call on.
 
-    `accept` and `truncate` try drafts, and leave no trace. A real token goes through `take`, and then
-    through `review`, or `recover` if it was refused. While the reply `is_plain`, `confirm` makes a draft's
-    tokens real as they stand.
+    `accept` and `truncate` try drafts, and leave no trace. A real token goes through `take`, and then through
+    `review`, or `recover` if it was refused. While the reply `is_plain`, `confirm` makes a draft's tokens
+    real as they stand.
     """
 
     def __init__(self, guide: Guide, request: Request, vocabulary: Vocabulary, limit: int) -> None:
@@ -143,7 +143,7 @@ class Driver:
                     mask |= extra
 
     def known_mask(self) -> Bitmask | None:
-        """What `fill_mask` would write, if the guide has its own part at hand. It must not be changed."""
+        """Returns the next token's mask if the guide has its part cached. It must not be changed."""
         if self._free_string:
             return self._free_string.mask
         if self._reply.detours or (self._replacement and self._rests()):
@@ -219,7 +219,7 @@ class Driver:
         return token
 
     def confirm(self, picks: Sequence[Pick]) -> list[Token]:
-        """`take` and `review` for the tokens that `accept` has been given. The policies must be idle."""
+        """Makes accepted draft tokens real, as `take` and `review` would. The policies must be idle."""
         pieces = self._vocabulary.pieces
         tokens = [Token(pick.token, pick.origin, pieces[pick.token]) for pick in picks]
         self._reply.steps += map(Step, picks, repeat(None), tokens)

@@ -20,7 +20,7 @@ HEAD_BYTES = 24
 """How many leading bytes a quote is judged by. A late slip says little about the whole."""
 MIN_SUPPORT = 0.15
 MIN_RECASED_SUPPORT = 0.5
-"""A model that changes a word's case is not copying, so a passage must have been likelier than not."""
+"""The least support of a quote in which the model changed a word's case, and so was not copying."""
 
 
 class Nulling(ValuePolicy):

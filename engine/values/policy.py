@@ -48,7 +48,7 @@ class Relaxation(ABC):
     doubts_forced_run: bool
     """Whether the model must be asked despite a forced run, since the source suggests another form."""
     is_steady: bool = field(default=False, kw_only=True)
-    """It starts at the text's end, and so will one just like it after any of the guide's `plain_tokens`."""
+    """Whether this place starts at the text's end, and recurs after any of the guide's `plain_tokens`."""
 
     @abstractmethod
     def extra_tokens(self) -> Sequence[Bitmask]:
@@ -150,11 +150,11 @@ class ValuePolicy:
 
     @staticmethod
     def suits(reply: Reply) -> bool:
-        """False spares a reply the cost of a policy that can't act on it."""
+        """Whether the policy can act on a reply at all. False spares the reply its cost."""
         return True
 
     def is_idle(self) -> bool:
-        """True only if it wants no scores, and has nothing to revise since its last review, drafts included.
+        """Whether the policy wants no scores and has nothing to revise, drafts included.
 
         The driver then skips `wants_scores` until the next real token, and that token's review. If it holds
         nothing, the driver also skips `held` after the guide's `plain_tokens`.

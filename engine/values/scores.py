@@ -25,7 +25,7 @@ class Scores:
         self._evidence = request.evidence
         self._pieces = pieces
         self.are_wanted = request.evidence or request.sampling.logprobs is not None
-        """By the request itself, whatever its policies want."""
+        """Whether the request itself needs scores from the sampler, whatever its policies want."""
 
     @cached_property
     def _with_logprobs(self) -> SamplingParams:

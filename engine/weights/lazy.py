@@ -63,7 +63,7 @@ class LazyCheckpoint(ABC):
 
     @cached_property
     def _outline(self) -> _Outline:
-        """Kept for later starts, which can then read weights without importing transformers' models."""
+        """Returns the weights that the config asks for. It is cached, to spare later starts an import."""
         if self.trust_remote_code or not type(self.config).__module__.startswith("transformers."):
             return _outline_of(self._skeleton)
         inputs = type(self).__name__, self.config.to_json_string()

@@ -29,7 +29,7 @@ class JsonCursor:
     validator: Validator
     _value: Value | None = field(default=None, init=False)
     _pointer: tuple[Frame, str] | None = None
-    """With its frame. It outlasts a move within that."""
+    """The cached JSON pointer of the cursor, with the frame for which it holds."""
 
     def moved_to(self, scan: Scan) -> "JsonCursor":
         return JsonCursor(scan, self.text, self.call, self.slots, self.quotes, self.validator, self._pointer)

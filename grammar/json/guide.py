@@ -103,7 +103,7 @@ class SchemaGuide(WatchedGuide[Progress]):
         return run
 
     def _append_plain(self, token: int, memo: Memo) -> None:
-        """Plain text in a free string can fail no check, so the watcher reads it later."""
+        """Appends a plain token to a free string. It can fail no check, so the watcher reads it later."""
         self.text += self._pieces[token]
         end, (start, _, _, lexed, scan) = len(self.text), self.states[-1]
         self.tokens.append(token)

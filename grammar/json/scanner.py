@@ -143,9 +143,7 @@ class Scanner:
         return frame._replace(forms=forms or frame.forms, member=member, deferred=deferred)
 
     def _merge_slots(self, numbers: frozenset[int]) -> Slot:
-        """Merges several slots' values and forms into one without checks: its container is
-        validated whole.
-        """
+        """Merges several slots into one without checks, since its container is validated whole."""
         slots = [self._slots[number] for number in sorted(numbers)]
         values = [value for slot in slots for value in slot.values]
         return Slot((), values, [form for slot in slots for form in slot.forms])

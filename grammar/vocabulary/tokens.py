@@ -15,7 +15,7 @@ from formwork.grammar.vocabulary import Vocabulary
 MAX_UNIONS = 256
 
 _unions: dict[tuple[int, int], tuple[Bitmask, Bitmask, Bitmask]] = {}
-"""By the ids of two masks. An entry holds them, so that no other can take the id of one."""
+"""The cached unions of masks, by the two masks' ids. An entry holds both, so the ids stay theirs."""
 
 
 def is_legal(mask: Bitmask, token: int) -> bool:

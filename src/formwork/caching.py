@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 PACKAGE = Path(__file__).parent
 MAX_ENTRIES = 64
-"""Of each kind. The least recently used go first."""
+"""The most cache entries of each kind. The least recently used go first."""
 CHECKSUM_BYTES = 16
 
 

@@ -47,7 +47,7 @@ class CustomCall(Wire):
 
     @property
     def function(self) -> CalledFunction:
-        """The call as the model sees it."""
+        """Returns a custom tool's call as the model sees it: a function call with one argument."""
         return CalledFunction(name=self.custom.name, arguments=custom_arguments(self.custom.input))
 
 
