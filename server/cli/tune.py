@@ -52,7 +52,7 @@ def tune(
         bar.close()
         say(line, err=True)
 
-    def on_step(step: int, steps: int, loss: float) -> None:
+    def on_step(step: int, steps: int) -> None:
         if not advances:
             advances.append(bar.enter_context(progress(steps, step - 1)))
         advances[0]()

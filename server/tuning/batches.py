@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import chain, count
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,11 +17,11 @@ from formwork.server.tuning.rows import Row
 from formwork.server.tuning.variations import Variations
 
 PROMPT = "Extract."
-"""An adapter learns its task from the labels, so instructions and descriptions would only cost time."""
+"""A tuned adapter's system message. The labels teach it its task, so more words would only cost time."""
 MAX_TOKENS = 8192
 """The most tokens of a training row's prompt and reply."""
 _BATCH_TOKENS = 280
-"""Enough to keep a CPU's matrix units busy. With little time, more and smaller steps learn more."""
+"""A batch's tokens: just enough to keep a CPU busy. With little time, more and smaller steps learn more."""
 _MAX_BATCH = 8
 _SORTED_BATCHES = 12
 """So many batches' rows are sorted by length together, which saves padding."""
@@ -29,6 +29,8 @@ _MARK = "\ufffc"
 
 
 class Example(NamedTuple):
+    """A training row as tokens."""
+
     place: str
     prompt: list[int]
     reply: list[int]
@@ -39,6 +41,8 @@ class Example(NamedTuple):
 
 
 class Batches:
+    """The endless series of training batches for one base model's tokenizer."""
+
     def __init__(self, model: str, rows: Sequence[Row], form: ShortForm, seed: int) -> None:
         checkpoint = open_checkpoint(EngineOptions(model=model))
         self._tokenizer, self._form, self._seed = checkpoint.tokenizer, form, seed
@@ -53,34 +57,39 @@ class Batches:
         if not self._rows:
             raise ExtractionError(f"every document has more than {self._limit} tokens, the limit for tuning")
         self._variations = Variations([row for row, _ in self._rows], form.schema)
-        self.row_tokens = fmean(example.length for _, example in self._rows)
+        self._first_epoch = self._epoch(0)
+        self.row_tokens = fmean(example.length for example in self._first_epoch)
+        self.document_tokens = fmean(example.length for _, example in self._rows)
+        """The mean tokens of a whole row. `row_tokens` is that of a row as it is trained on."""
         self.longest_reply = max(len(example.reply) for _, example in self._rows)
         self.size = min(max(round(_BATCH_TOKENS / self.row_tokens), 1), _MAX_BATCH)
         self.epoch_steps = -(-len(self._rows) // self.size)
 
     def __iter__(self) -> Iterator[list[Example]]:
-        """Without end, and the same for one seed. The first epoch has the rows as they are."""
-        for epoch in count():
-            chance = random.Random(f"{self._seed} {epoch}")
-            rows = chance.sample(self._rows, len(self._rows))
-            for first in range(0, len(rows), self.size * _SORTED_BATCHES):
-                examples = [
-                    (epoch and self.example(self._variations.vary(row, chance))) or example
-                    for row, example in rows[first : first + self.size * _SORTED_BATCHES]
-                ]
-                examples.sort(key=lambda example: example.length)
+        """Yields batches without end, and the same ones for one seed."""
+        chance = random.Random(self._seed)
+        for epoch in chain([self._first_epoch], map(self._epoch, count(1))):
+            for first in range(0, len(epoch), self.size * _SORTED_BATCHES):
+                examples = sorted(epoch[first:][: self.size * _SORTED_BATCHES], key=lambda each: each.length)
                 batches = [
                     examples[start : start + self.size] for start in range(0, len(examples), self.size)
                 ]
                 yield from chance.sample(batches, len(batches))
 
     def typical(self) -> list[Example]:
-        """A batch of rows of the median length."""
-        ordered = sorted((example for _, example in self._rows), key=lambda example: example.length)
-        return ordered[max(len(ordered) - self.size, 0) // 2 :][: self.size]
+        """A batch of rows of about the mean length."""
+        return sorted(self._first_epoch, key=lambda each: abs(each.length - self.row_tokens))[: self.size]
+
+    def _epoch(self, number: int) -> list[Example]:
+        """Every row once, shuffled and varied. The first epoch swaps no values."""
+        chance, examples = random.Random(f"{self._seed} {number}"), []
+        for row, whole in chance.sample(self._rows, len(self._rows)):
+            varied = self._variations.vary(row, chance) if number else row
+            examples.append(self.example(self._variations.shorten(varied, chance)) or whole)
+        return examples
 
     def example(self, row: Row) -> Example | None:
-        """None for a row that is too long."""
+        """A row as tokens, or None if it is too long."""
         try:
             prompt = prompt_tokens(self._prompter, PROMPT, row.text)
         except PromptTooLong:
@@ -91,7 +100,7 @@ class Batches:
         return example if example.length <= self._limit else None
 
     def _end_of_turn(self) -> int:
-        """The server ends a complete record itself, but whoever loads the adapter with PEFT needs this."""
+        """The token that ends a reply. The server needs none after a record, but PEFT's `generate` does."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
         tail = self._tokenizer.apply_chat_template(messages, tokenize=False).rpartition(_MARK)[2].strip()
         return [*self._tokenizer.encode(tail, add_special_tokens=False), self._tokenizer.eos_token_id][0]

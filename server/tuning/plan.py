@@ -10,32 +10,39 @@ from formwork.server.tuning.batches import Batches
 
 
 class Base(NamedTuple):
+    """A model that `tune` may pick to train an adapter for."""
+
     name: str
     parameters: float
+    least_steps: float
+    """The model is picked only if there is time for so many steps, or for all that it would take."""
 
 
+USUAL = Base(DEFAULT_MODEL, 352e6, 100)
 BASES = (
-    Base("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6),
-    Base(DEFAULT_MODEL, 352e6),
-    Base("HuggingFaceTB/SmolLM2-1.7B-Instruct", 1711e6),
+    Base("HuggingFaceTB/SmolLM2-1.7B-Instruct", 1711e6, math.inf),
+    USUAL,
+    Base("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6, 0),
 )
-"""From the smallest up. A larger one is chosen only if it has time for all its steps."""
-_WANTED_ROWS = 2400
-_EPOCHS = 4, 16
-_RUNGS_TO_DOUBLE = 6
+"""The base models, in order of preference."""
+_WANTED_ROWS = 1600
+_EPOCHS = 3, 12
+_RUNGS_TO_DOUBLE = 12
 """A number of steps that time limits is rounded down to a rung, so that noise seldom changes it."""
 _CHECKING_SECONDS = 25
-"""For starting an engine and writing the report."""
-_CHECKING_COST = 0.3
-"""Of reading a token with the engine, as a share of training on it."""
+"""The time for starting an engine and writing the report."""
+_CHECKING_COST = 0.45
+"""The engine's time for a token, as a share of the time to train on it."""
 _SLACK = 0.95
 
 
 class Plan(BaseModel):
+    """The base model and the length of a training run."""
+
     model: str
     steps: int
     wanted_steps: int
-    """How many there would be with time enough."""
+    """The number of steps with time enough."""
     seconds: float
     """The time for training."""
 
@@ -46,8 +53,8 @@ def wanted_steps(batches: Batches) -> int:
 
 
 def plan_for(model: str, batches: Batches, speed: float, seconds: float, checked_rows: int) -> Plan:
-    """`speed` is in tokens a second. Within `seconds`, `checked_rows` must also be run through the result."""
-    checking = _CHECKING_SECONDS + _CHECKING_COST * checked_rows * batches.row_tokens / speed
+    """Plans a run at `speed` tokens a second. `seconds` must also cover extracting `checked_rows`."""
+    checking = _CHECKING_SECONDS + _CHECKING_COST * checked_rows * batches.document_tokens / speed
     training = max(seconds - checking, seconds / 2, 1)
     fitting = max(_SLACK * training * speed / (batches.size * batches.row_tokens), 1)
     rung = 2 ** (math.floor(math.log2(fitting) * _RUNGS_TO_DOUBLE) / _RUNGS_TO_DOUBLE)
@@ -57,12 +64,11 @@ def plan_for(model: str, batches: Batches, speed: float, seconds: float, checked
     )
 
 
-def largest_base(batches: Batches, speed: float, seconds: float, checked_rows: int) -> str:
-    """`batches` and `speed` are those of the smallest."""
-    for base in reversed(BASES[1:]):
-        plan = plan_for(
-            base.name, batches, speed * BASES[0].parameters / base.parameters, seconds, checked_rows
-        )
-        if plan.steps == plan.wanted_steps:
-            return base.name
-    return BASES[0].name
+def best_base(batches: Batches, speed: float, seconds: float, checked_rows: int) -> str:
+    """The first of the base models that there is time for. `batches` and `speed` are the usual one's."""
+
+    def fits(base: Base) -> bool:
+        plan = plan_for(base.name, batches, speed * USUAL.parameters / base.parameters, seconds, checked_rows)
+        return plan.steps >= min(plan.wanted_steps, base.least_steps)
+
+    return next(filter(fits, BASES)).name

@@ -24,7 +24,7 @@ from formwork.server.tuning.batches import PROMPT, Batches
 from formwork.server.tuning.choices import FittedHead, answers_of
 from formwork.server.tuning.evaluation import Untuned, score, suspects, tuned_records, untuned_records
 from formwork.server.tuning.page import PAGE, page
-from formwork.server.tuning.plan import BASES, Plan, largest_base, plan_for
+from formwork.server.tuning.plan import USUAL, Plan, best_base, plan_for
 from formwork.server.tuning.report import Comparison, Report
 from formwork.server.tuning.rows import Row, Split
 from formwork.server.tuning.training import Progress, Trainer
@@ -32,18 +32,20 @@ from formwork.server.tuning.workspace import Workspace
 from formwork.version import VERSION
 
 _UNTUNED_SHARE = 0.08
-"""Of the time, for the untuned model with examples."""
+"""The share of the time in which the untuned model, with examples, answers held-out rows."""
 _MIN_UNTUNED_SECONDS = 3
 _SEEN_SHARE = 0.25
-"""So many training rows for each held-out one are checked twice over: some at random, and the oddest."""
+"""For each held-out row, so many random training rows are extracted too, and as many surprising ones."""
 _REPLY_ROOM = 4
 """A reply is given up at so many times the longest label's tokens."""
 _HEAD_SHARE = 0.15
-"""Of the time, kept for fitting and checking a head."""
+"""The share of the time that is kept for fitting and checking a head."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """The checked rows and the options of a tuning run."""
+
     schema: RecordSchema
     form: ShortForm
     split: Split
@@ -57,7 +59,7 @@ class Job:
     seed: int
 
     def digest(self) -> str:
-        """Of all that decides the training. The precision is not part of it."""
+        """A hash of all that decides the training, which tells whether an interrupted run may go on."""
         rows = [[row.text, row.record] for row in (*self.split.training, *self.split.held_out)]
         flags = self.instructions, self.locale, self.model, self.minutes, self.seed
         return hashlib.sha256(json.dumps([VERSION, self.schema.definition, rows, flags]).encode()).hexdigest()
@@ -65,9 +67,9 @@ class Job:
 
 class Run:
     def __init__(
-        self, job: Job, started: float, say: Callable[[str], None], on_step: Callable[[int, int, float], None]
+        self, job: Job, started: float, say: Callable[[str], None], on_step: Callable[[int, int], None]
     ) -> None:
-        """`on_step` gets the step, the number of steps and the loss."""
+        """`say` is told of each stage. `on_step` gets each step's number, and the number of steps."""
         self._job, self._started, self._say, self._on_step = job, started, say, on_step
         self._device = choose_device(job.device)
         self._answers = answers_of(job.schema)
@@ -170,9 +172,9 @@ class Run:
             seconds = job.minutes * 60 * (1 - _HEAD_SHARE * bool(self._answers))
             return batches, speed, seconds - (time.perf_counter() - self._started), checked
 
-        first = job.model or BASES[0].name
+        first = job.model or USUAL.name
         found = measured(first)
-        model = job.model or largest_base(*found)
+        model = job.model or best_base(*found)
         return plan_for(model, *(found if model == first else measured(model)))
 
     def _load(self, model: str) -> tuple[Trainer, Batches]:
@@ -188,7 +190,7 @@ class Run:
         return self._loaded[1:]
 
     def _train(self, plan: Plan, workspace: Workspace) -> tuple[Progress, list[str], int]:
-        """Also returns the rows that were too long, and the tokens of the longest reply."""
+        """Trains and saves the adapter. Returns the progress, the overlong rows and the longest reply."""
         trainer, batches = self._load(plan.model)
         self._say(f"Training for {plan.steps} steps, which are {plan.steps / batches.epoch_steps:.1f} epochs")
         started = time.perf_counter()
@@ -197,7 +199,7 @@ class Run:
             plan.steps,
             plan.seconds,
             workspace,
-            lambda each: self._on_step(each.step, plan.steps, each.losses[-1]),
+            lambda each: self._on_step(each.step, plan.steps),
         )
         # An interrupted run's time counts too.
         self._started -= max(progress.seconds - (time.perf_counter() - started), 0)

@@ -36,7 +36,7 @@ def tune(
     locale: str | None = None,
     password: str | None = None,
     say: Callable[[str], None] = lambda line: None,
-    on_step: Callable[[int, int, float], None] = lambda step, steps, loss: None,
+    on_step: Callable[[int, int], None] = lambda step, steps: None,
 ) -> Report:
     """Trains an adapter on labelled rows, and writes it to the folder `output`. Raises `ExtractionError`.
 
