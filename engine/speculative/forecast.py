@@ -18,18 +18,6 @@ MAX_SCORE = 30.0
 
 
 class Forecast:
-    __slots__ = (
-        "_history",
-        "_previews",
-        "_weights",
-        "chances",
-        "contexts",
-        "cues",
-        "field",
-        "place",
-        "predicted",
-    )
-
     def __init__(
         self, history: History, weights: Weights, field: FieldHistory, previews: dict[Hashable, int]
     ) -> None:

@@ -1,5 +1,6 @@
 """Proposes the next token of a string or a number: from the prompt, from an earlier value, or its end."""
 
+import re
 from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
@@ -10,26 +11,14 @@ from formwork.engine.speculative.fields import Closed, Field, read_values
 from formwork.engine.speculative.forecast import Forecast
 from formwork.engine.speculative.history import FieldHistory, History, TenantHistory
 from formwork.engine.speculative.next_tokens import NextTokens
+from formwork.engine.speculative.word_starts import SHAPES
 
 LOOKAHEAD_BYTES = 24
 MAX_EARLIER = 12
 MAX_KEYS = 256
 LEAD_BYTES = 48
 
-_KINDS = bytes(
-    ord(
-        "0"
-        if c.isdigit()
-        else "a"
-        if c.isalpha() or c > "~"
-        else "\n"
-        if c in "\n<"
-        else c
-        if c in " .,"
-        else "-"
-    )
-    for c in map(chr, range(256))
-)
+_KINDS = re.sub(rb"[^0a\n .,]", b"-", re.sub(rb"[A\x80-\xff]", b"a", SHAPES).replace(b"<", b"\n"))
 """Each byte's class. A `<` counts as a line break, since that is how the markup after a message starts."""
 _NAMES = dict(zip(b"0a\n .,-", ("digit", "letter", "line", "space", "sign", "sign", "sign"), strict=True))
 _COPY, _CLOSE = (
@@ -96,7 +85,8 @@ class ValueProposer:
 
     def open(self, text: bytearray, at: Field) -> OpenValue:
         self._read_values(text, learn=False)
-        field, start, earlier = self.field(at.key), len(text) - len(at.value or b""), []
+        field, start = self.field(at.key), len(text) - len(at.value or b"")
+        earlier: list[tuple[bytes, Cue]] = []
         after = self._closed[-1][1] if self._closed else len(self.prompt)
         for closed, _ in reversed(self._closed):
             if closed.key == field.repeats:

@@ -26,7 +26,7 @@ from formwork.engine.request import Request, SamplingParams
 from formwork.engine.speculative.cost_model import CostModel
 from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.modules import whole_model
-from formwork.grammar.constraints import Regex
+from formwork.grammar.constraints import JsonSchema, Regex
 from tests import stand_in
 from tests.engine.devices import NEEDS_GPU, NEEDS_STAND_IN
 from tests.engine.gpu.test_fused import FAMILIES, ONE_LAYER
@@ -193,7 +193,10 @@ async def test_an_image(name, tmp_path):
 @pytest.mark.slow
 async def test_every_way_to_overlap_steps_gives_the_same_replies(tmp_path, monkeypatch):
     save_tiny_model("llama", tmp_path, **ONE_LAYER)
-    requests = [Request([5, n], SamplingParams(seed=n), Regex(PATTERN), max_tokens=9) for n in range(6, 9)]
+    requests = [Request([5, n], SamplingParams(seed=n), Regex(PATTERN), max_tokens=9) for n in range(6, 8)]
+    # These come to share their masks.
+    flags = JsonSchema('{"type": "array", "items": {"type": "boolean"}, "minItems": 9}', whitespace="compact")
+    requests += [Request([5, n], SamplingParams(seed=n), flags, max_tokens=9) for n in range(8, 10)]
     replies = []
     async with load(tmp_path, dtype="float32", device=f"cuda:{torch.cuda.device_count() - 1}") as engine:
         for overlap in Overlap:
@@ -201,7 +204,8 @@ async def test_every_way_to_overlap_steps_gives_the_same_replies(tmp_path, monke
             replies.append(
                 [each.text for each in await asyncio.gather(*(generate(engine, r) for r in requests))]
             )
-    assert all(re.fullmatch(PATTERN, text) for text in replies[0])
+    assert all(re.fullmatch(PATTERN, text) for text in replies[0][:2])
+    assert all(text.startswith(("[true,", "[false,")) for text in replies[0][2:])
     assert replies == [replies[0]] * len(Overlap)
 
 
