@@ -200,7 +200,7 @@ def main(
     costs: Annotated[
         tuple[float, float, float, float],
         typer.Option(help="Milliseconds to read the weights; and for a pass, a row, and a row's logits."),
-    ] = (40, 6, 5, 0.4),
+    ] = (43, 24, 5, 0.4),
 ) -> None:
     if missing := [path for path in workloads if not (replies / f"{path.stem}.json").exists()]:
         asyncio.run(record(model, missing, count, replies))
