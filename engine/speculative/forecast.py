@@ -26,15 +26,15 @@ class Forecast:
         self._previews = previews
         self.field = field
         self.cues: dict[int, list[Cue]] = {}
-        """By the proposed token."""
+        """The cues that speak for each proposed token."""
         self.chances: list[tuple[float, int]] = []
-        """With their tokens, best first."""
+        """The proposed tokens with their chances, best first."""
         self.contexts: list[int] = []
-        """Those whose followers were consulted, from general to specific."""
+        """The contexts whose history was consulted for this forecast, from general to specific."""
         self.place: Hashable = None
-        """Names the position by what does not depend on earlier values."""
+        """A key for this position in the reply that does not depend on earlier values."""
         self.predicted: int | None = None
-        """The token of the request's `prediction`."""
+        """The token that the request's `prediction` has at this position."""
 
     def propose(self, token: int | None, *cues: Cue) -> None:
         if token in self.cues:

@@ -38,22 +38,22 @@ class OpenValue:
     field: FieldHistory
     starts: Starts
     earlier: list[tuple[bytes, Cue]]
-    """Values of this reply that it may repeat. The likeliest come first."""
+    """The reply's earlier values that this one may repeat, the likeliest first."""
     after: int
     """Where the last copied value ends in the prompt."""
     matched: bytes = b""
     """The value as it was last looked for in the prompt."""
     source: tuple[int, str] = (-1, "")
-    """Where that ended there, or -1, and how it was found."""
+    """Where the value last matched in the prompt, as its end or -1, and how it was found."""
 
 
 class ValueProposer:
-    """For one reply."""
+    """Proposes the next token of one reply's strings and numbers."""
 
     def __init__(
         self, prompt: list[int], history: History, tenant: TenantHistory, schema: int, next_tokens: NextTokens
     ) -> None:
-        """`schema` is a hash of the tenant and the constraint."""
+        """Starts proposing values for a reply. `schema` is a hash of the tenant and the constraint."""
         pieces = list(map(next_tokens.retokenizer.pieces.__getitem__, prompt))
         self.prompt = b"".join(pieces)
         self._prompt_tokens, self._prompt_offsets = prompt, list(accumulate(map(len, pieces), initial=0))
@@ -108,7 +108,7 @@ class ValueProposer:
             forecast.propose(first_token(b"", text), cue)
 
     def propose_rest(self, forecast: Forecast, open_value: OpenValue, value: bytes) -> bool:
-        """Returns whether the value seems to be copied from the prompt."""
+        """Proposes how an open value goes on. Returns whether it seems to be copied from the prompt."""
         field, level, token_of = (
             open_value.field,
             min(len(value).bit_length(), 4),
@@ -157,7 +157,7 @@ class ValueProposer:
         return source
 
     def _copied_token(self, value: bytes, offset: int, following: bytes) -> int | None:
-        """Past a value's first word, the prompt's own tokens are those that a model copies."""
+        """Returns the next token of a value that is being copied: past its first word, the prompt's own."""
         if b" " in value or following[0] == 32:
             offsets = self._prompt_offsets
             index = bisect_left(offsets, offset)
