@@ -28,13 +28,16 @@ INLINE int lone_rows(FormatInfo format) {
     X(REUSES, tile_rows(format))
 
 INLINE Tile next_tile(FormatInfo format, const Chunk *chunk, int done, int total) {
-    const int most = MIN(tile_rows(format), lone_rows(format)), left = total - done;
+    const int most = MIN(tile_rows(format), lone_rows(format));
     // Keeping the levels takes stores, which only several tiles repay.
     const int is_cheap = has_raised_levels(format) || is_stored_unpacked(format);
-    if (total > (is_cheap ? 4 : 2) * TILE) {
+    int left = total - done;
+    if (is_scaled_by_chunk(format)) {
+        // The odd rows go first.
+        if (chunk->is_regular && total > 2 * most && !(left %= MAX_TILE)) return (Tile){REUSES, MAX_TILE};
+    } else if (total > (is_cheap ? 4 : 2) * TILE) {
         if (!done && !is_stored_unpacked(format)) return (Tile){KEEPS, 4};
-        if (done && left >= tile_rows(format) && (chunk->is_regular || tile_rows(format) < MAX_TILE))
-            return (Tile){REUSES, tile_rows(format)};
+        if (done && left >= TILE) return (Tile){REUSES, TILE};
     }
     return (Tile){UNPACKS, left <= lone_rows(format) ? left : MIN(left / 2, most)};
 }
@@ -60,7 +63,8 @@ INLINE void multiply_chunk(const FormatInfo format, Chunk *chunk, const int32_t 
     // The pace of a tile that fetched it all, with one turn for each run.
     const uint32_t whole = run_bytes(format) / TURN_LINES;
     uint32_t share = whole / fetching;
-    if (next_tile(format, chunk, first, total).role == REUSES) share = MIN(share, CACHE_LINE);
+    if (next_tile(format, chunk, first, total).role == REUSES)
+        share = MIN(share, CACHE_LINE * run_turns(format, REUSES));
     // A stream's next group is read at once, so it must have arrived whole.
     size_t lead = MAX(group_bytes(format), fetching > 1 ? chunk->groups * group_bytes(format) / STREAMS : 0);
     lead += (chunk->first_group * group_bytes(format) + PREFETCH_BYTES) / STREAMS;

@@ -32,9 +32,10 @@ INLINE int group_runs(FormatInfo format) { return operand_bytes(format); }
 
 INLINE size_t run_bytes(FormatInfo format) { return group_bytes(format) / group_runs(format); }
 
-// How often a run prefetches. A small tile may be the only one, and must then keep up with its own reads.
+// How often a run prefetches. A tile that unpacks may be the only one, and must then keep up with its reads.
 INLINE int run_turns(FormatInfo format, Role role) {
-    return role == REUSES ? 1 : (run_bytes(format) + TURN_BYTES - 1) / TURN_BYTES;
+    if (role == REUSES) return LANES == 16 && is_scaled_by_chunk(format) ? 2 : 1;
+    return (run_bytes(format) + TURN_BYTES - 1) / TURN_BYTES;
 }
 
 INLINE void add_word_products(FormatInfo format, ints sums[2], const ints levels[2], const void *word) {
