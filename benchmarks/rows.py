@@ -174,7 +174,8 @@ async def record(model: str, workloads: list[Path], count: int, folder: Path) ->
             for case in load_workload(path)[:count]:
                 body = json.dumps({"model": model, "messages": case.messages}).encode()
                 prompt, schema = await service.prompt_tokens(CHAT, body), case.json_schema
-                each = Recording(prompt, schema and json.dumps(schema), case.messages[-1]["content"], [])
+                text = None if schema is None else json.dumps(schema)
+                each = Recording(prompt, text, case.messages[-1]["content"], [])
                 recordings.append(each._replace(reply=await reply_to(service.engine, each.request())))
             (folder / f"{path.stem}.json").write_text(json.dumps(recordings))
 

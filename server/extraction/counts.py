@@ -55,7 +55,8 @@ def count_values(given: Any, expected: Any) -> Counts:
     extra, lacking = (
         Counter(field for field, _ in each.elements()) for each in (said - wanted, wanted - said)
     )
-    return Counts(*map(Counter.total, (said & wanted, extra & lacking, extra - lacking, lacking - extra)))
+    wrong, invented, missed = extra & lacking, extra - lacking, lacking - extra
+    return Counts((said & wanted).total(), wrong.total(), invented.total(), missed.total())
 
 
 def values_of(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:

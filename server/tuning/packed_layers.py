@@ -33,7 +33,7 @@ def pack_frozen_layers(model: Any) -> None:
         if isinstance(layer, LoraLinear) and type(layer.base_layer) is nn.Linear:
             _pack(layer.base_layer, packer)
             layer.base_layer.weight.data = torch.full((), torch.nan).expand_as(layer.base_layer.weight)
-            layer.forward = partial(_adapted, layer)
+            layer.forward = partial(_adapted, layer)  # type: ignore[method-assign]
     if type(head := model.get_output_embeddings()) is nn.Linear:
         _pack(head, packer)
 
