@@ -121,7 +121,7 @@ async def lose_a_replica(server: Launched, victim: psutil.Process) -> bool:
 
 @contextmanager
 def two_nodes() -> Iterator[tuple[str, psutil.Process]]:
-    """The cluster's address, and the process that parents the second node's workers."""
+    """Starts a Ray cluster of two nodes. Yields its address, and the second node's parent process."""
     with loopback_only():
         cluster = Cluster()
         try:

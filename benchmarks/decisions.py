@@ -96,7 +96,7 @@ def day_parts(cases: list[Case]) -> Iterator[Example]:
 
 
 def in_turn(examples: Iterable[Example]) -> Iterator[Example]:
-    """One of each label in turn, so that a bias towards any option can't gain."""
+    """Yields examples with one of each label in turn, so that a bias towards any option can't gain."""
     by_label = defaultdict(list)
     for example in examples:
         by_label[example.label].append(example)

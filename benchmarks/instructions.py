@@ -83,7 +83,7 @@ def read_binary(kernel: Any, tool: str, *flags: str) -> str:
 
 
 def main_loop(listing: str) -> list[str]:
-    """The opcodes from the target of a backward branch to that branch."""
+    """Returns the opcodes of a kernel's main loop: from a backward branch's target to that branch."""
     opcodes: list[str] = []
     labels, loops = {}, []
     for line in listing.splitlines():

@@ -43,7 +43,7 @@ class Launched:
         return total / 2**20
 
     def peak_megabytes(self) -> float:
-        """The most that each process has had resident since it started, mapped files included."""
+        """Returns the sum of the server's processes' peak resident memory, mapped files included."""
         pages = (Path(f"/proc/{process.pid}/status").read_text() for process in self.family())
         return sum(int(page.partition("VmHWM:")[2].split()[0]) for page in pages) * 1024 / 1e6
 

@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     weight_bits: float
     """The bits that a weight takes in memory, with the scales."""
     product_bits: int
-    """The weights' size that sets how fast the machine can multiply."""
+    """The width in bits of the weights as they are multiplied, which sets the machine's peak rate."""
 
 
 VARIANTS = {

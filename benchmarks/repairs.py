@@ -45,7 +45,7 @@ class Score(NamedTuple):
 
 
 def f1(scores: Iterable[Score]) -> float:
-    """1 where neither the replies nor the labels have a value."""
+    """Returns the F1 of some scores, or 1 if neither the replies nor the labels have a value."""
     total = sum((score.counts for score in scores), Counts()).f1
     return 1.0 if total is None else total
 
@@ -61,7 +61,7 @@ def scored(row: Json, choice: Json) -> Score:
 
 
 def without_nulls(choice: Json) -> Json:
-    """A reply with each passage back that the server nulled."""
+    """Returns a reply with the model's passage back in each value that the server nulled."""
     if choice["finish_reason"] == "length":
         return choice
     document = json.loads(choice["message"]["content"])

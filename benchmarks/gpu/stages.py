@@ -22,7 +22,7 @@ STAGES = {
     "serve": ("server",),
     "tests": ("tests",),
 }
-"""Each stage's parts. The most telling come first."""
+"""The parts of each stage of the GPU checks. The most telling come first."""
 PART_SECONDS = {"bench": 300, "serve": 480, "tests": 540}
 GRACE_SECONDS = 15
 """How long before its time limit a part is interrupted, so that it can still report."""

@@ -114,7 +114,10 @@ def seconds_a_step(runs: list[list[float]]) -> float:
 
 
 def busy_share(spans: list[tuple[float, float]]) -> float:
-    """How much of the middle half of their extent the spans cover. That leaves out the run's two ends."""
+    """Returns the share of a run's middle half during which the card was busy.
+
+    That leaves out the run's two ends.
+    """
     if not spans:
         return math.nan
     first, last = min(start for start, _ in spans), max(end for _, end in spans)

@@ -23,7 +23,7 @@ def device_time(launch: Callable[[], object]) -> float:
 
 
 def wall_time(call: Callable[[], object]) -> float:
-    """Median microseconds, over about a fifth of a second."""
+    """Returns a call's median wall time in microseconds, over about a fifth of a second."""
     call()
     repeats = 1 + int(0.2 / timeit.timeit(call, number=1))
     return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=repeats))

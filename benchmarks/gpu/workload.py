@@ -64,7 +64,7 @@ class Plan:
     probe_bytes: int = 1 << 30
     """The size of the buffer on which memory speed is measured: many times the card's cache."""
     working_bytes: int = 4 << 30
-    """What a model needs beside its weights, for its passes and a small cache."""
+    """The memory that a model needs beside its weights, for its passes and a small cache."""
     fields: tuple[str, ...] = tuple(_FIELDS)
 
     @property

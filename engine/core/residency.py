@@ -69,7 +69,10 @@ class Residency:
         return True
 
     def preempt(self, sequence: Sequence) -> None:
-        """Take a sequence's place. When its turn comes again, it recomputes what the caches have lost."""
+        """Preempts a running sequence, and frees its part of the caches.
+
+        When its turn comes again, it recomputes what the caches have lost.
+        """
         self.requeue(sequence)
         self._totals.preemptions += 1
 

@@ -44,7 +44,10 @@ class Scheduler:
             self.residency.remove(sequence)
 
     def schedule(self, most_rows: int | None = None) -> tuple[list[ScheduledRequest], Budget]:
-        """The next batch, and what it leaves for drafts. `most_rows` limits the logit rows before drafts."""
+        """Chooses the next pass's batch, and returns it with the budget that is left for drafts.
+
+        `most_rows` limits the logit rows before drafts.
+        """
         residency, heavy_tokens = self.residency, self._policy.heavy_tokens
         residency.secure()
         budget = self._next_budget()

@@ -111,7 +111,10 @@ class Sequence:
 
     @property
     def num_stable(self) -> int:
-        """How many tokens will not be computed again. To choose anew, a value check reruns the one before."""
+        """How many of the sequence's tokens will not be computed again.
+
+        To choose anew, a value check reruns the one before.
+        """
         return self.num_settled - (self.state.grammar is not None)
 
     @property

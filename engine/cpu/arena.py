@@ -1,4 +1,4 @@
-"""Memory for the kernels."""
+"""Allocates memory at fixed addresses for the CPU kernels."""
 
 import math
 import mmap

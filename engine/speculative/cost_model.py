@@ -18,7 +18,7 @@ NOISE = 0.1
 USUAL_FIXED_SHARE = 1 / 8
 """The usual fixed cost, as a share of a full step. Only steps of varied sizes can show a larger."""
 GUESS_SECONDS = 25e-6
-"""About what the host takes to forecast one position."""
+"""About how many seconds the host takes to forecast one position of a draft."""
 HOST_STEP_SECONDS = 300e-6
 HOST_SEQUENCE_SECONDS = 60e-6
 """About what the host takes between two passes that draft: for the step, and for each sequence."""

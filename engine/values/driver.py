@@ -377,7 +377,7 @@ class Driver:
         self._replacement = _Replacement(kept, [lead + each for each in options]) if options else None
 
     def _rests(self) -> list[bytes]:
-        """What may come next, while a replacement is being written."""
+        """Returns the texts that may come next, while a replacement is being written."""
         if self._replacement is None:
             return []
         (start, options), reply = self._replacement, self._reply

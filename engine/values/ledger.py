@@ -114,7 +114,7 @@ class Ledger:
         return replace(done, kind="mismatch") if done.kind == "rewritten" and not entry.slip else None
 
     def _written_option(self, entry: _Entry) -> bytes | None:
-        """The option that the text has, as far as the text goes."""
+        """Returns the option of a replacement that the reply's text has followed so far, if any."""
         for option in () if entry.is_abandoned else entry.options:
             if option.startswith(self._reply.text[entry.start : entry.start + len(option)]):
                 return option

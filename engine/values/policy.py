@@ -72,7 +72,7 @@ class Detour(NamedTuple):
 
 @dataclass(slots=True)
 class Reply:
-    """One answer so far. Only the driver changes it.
+    """The tokens and text of one answer so far, as the value policies see it. Only the driver changes it.
 
     A *position* counts its tokens, and an *offset* the bytes of its text.
     """
@@ -86,7 +86,7 @@ class Reply:
     may_quote: bool
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=lambda: [0])
-    """The length of the text at each position, up to a detour."""
+    """The length of the answer's text after each token, up to a detour."""
     steps: list[Step] = field(default_factory=list)
     """A record of each of the answer's tokens that is not a draft."""
     detours: list[Detour] = field(default_factory=list)

@@ -11,7 +11,7 @@ from formwork.grammar.protocols import Value
 RIVALS = 24
 """How many alternatives are kept for a token that chooses among listed values."""
 FREE_RIVALS = 8
-"""How many are kept, for evidence, at any other token."""
+"""How many alternative tokens are kept, for evidence, outside a choice among listed values."""
 
 
 class Scores:

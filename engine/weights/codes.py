@@ -14,7 +14,7 @@ class Factors:
     fine: np.ndarray | None = None
     """The fine factors that multiply the coarse ones, as int8 of shape [outputs, groups]."""
     span: int | None = None
-    """The inputs that share a coarse factor, if the last span is short."""
+    """How many inputs share a coarse factor, where the last span is short."""
 
 
 @dataclass(frozen=True)

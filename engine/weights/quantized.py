@@ -129,7 +129,7 @@ class PermutedMatrix(QuantizedMatrix):
 
     stored: QuantizedMatrix
     inputs: Tensor
-    """int64: the input that each of the stored columns multiplies."""
+    """The index of the input that each of the stored columns multiplies, as int64."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -169,7 +169,7 @@ class ConcatenatedMatrix(QuantizedMatrix):
 
 
 def concatenate(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix with the rows of all. Parts of one format are really joined."""
+    """Joins matrices row-wise into one. Parts of one format are really joined."""
     if len(parts) == 1:
         return parts[0]
     if len(dense := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
@@ -183,7 +183,10 @@ def concatenate(parts: Sequence[Matrix]) -> Matrix:
 
 
 def interleave(even: Matrix, odd: Matrix) -> Matrix:
-    """One matrix that takes its rows from the two in turn. Parts of different formats are dequantized."""
+    """Joins two matrices into one whose rows alternate between them.
+
+    Parts of different formats are dequantized.
+    """
     joined = concatenate([even, odd])
     order = torch.arange(joined.shape[0]).view(2, -1).T.flatten()
     return (joined.dequantize() if isinstance(joined, ConcatenatedMatrix) else joined)[order]

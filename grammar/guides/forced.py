@@ -23,7 +23,10 @@ class Coalescer:
         self._retokenizer = backends.retokenizer
 
     def run(self, matcher: Matcher, tokens: Sequence[int], place: Place | None = None) -> ForcedRun:
-        """The run after the accepted `tokens`. With a `place`, it also continues the layout of JSON."""
+        """Returns the forced run that follows the accepted `tokens`.
+
+        With a `place`, it also continues the layout of JSON.
+        """
         if tokens and tokens[-1] in self._vocabulary.stop_tokens:
             return ForcedRun([])
         text = self.forced_text(matcher, place)
@@ -41,7 +44,7 @@ class Coalescer:
         return self._retokenizer.encode(before[-1 if is_new_word else -CONTEXT_TOKENS :], text)
 
     def run_over(self, matcher: Matcher, text: bytes, encoded: tuple[int, ...]) -> ForcedRun:
-        """The start of a forced text's tokens that no longer token could span."""
+        """Returns the forced run for a text: its tokens, up to an end that a longer token could span."""
         run: list[int] = []
         with Probe(matcher, self._retokenizer) as probe:
             for token in encoded:

@@ -122,7 +122,7 @@ def settled_text(probe: Probe, place: Place) -> bytes:
 
 
 def _layout_step(probe: Probe, place: Place) -> bytes:
-    """The rest of the usual whitespace here, and the byte after it if only one is legal."""
+    """Returns the whitespace that the reply's layout has here, and the next byte if only one is legal."""
     container = place.container
     if place.in_string or container is None:
         return b""

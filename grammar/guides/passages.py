@@ -71,7 +71,7 @@ class Passages:
         return kept
 
     def after(self, prefix: bytes) -> list[int]:
-        """For each passage that starts with `prefix`, the offset at which that prefix ends."""
+        """Returns the offsets in the source at which each passage's start with `prefix` ends."""
         return [start + len(prefix) for start in self._starting_with(prefix)]
 
     def has_prefix(self, prefix: bytes) -> bool:

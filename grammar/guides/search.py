@@ -76,7 +76,7 @@ class _Search:
         self._start_stage(tries)
 
     def complete(self, path: list[Move]) -> list[Move] | None:
-        """Extend a path, at whose end the guide stands and will stand, to a stop token."""
+        """Extends a partial ending to a stop token, or returns None. The guide stands at the path's end."""
         position = len(self._guide.tokens)
         path = list(path)
         choices = [self._legal_moves(path)]
@@ -174,7 +174,7 @@ class _Search:
                 yield from (split(b'a%ca"' % byte) for byte in _PREFERRED)
 
     def _padded_end(self) -> Move:
-        """The fewest dots after which a string is long enough to close, and its quote."""
+        """Pads a string with the fewest dots that meet its minimum length, and closes it."""
         split = self._retokenizer.split
 
         def enough_or_too_many(count: int) -> bool:
@@ -189,7 +189,7 @@ class _Search:
         return text[max((text.rfind(closer) for closer in self._closers), default=-1) + 1 :]
 
     def _retokenize(self, path: list[Move]) -> list[int]:
-        """The path in the fewest tokens that the guide accepts."""
+        """Re-encodes an ending in the fewest tokens that the guide accepts."""
         stepwise = [token for move in path for token in move]
         joined: list[int] = []
         for special, run in groupby(stepwise, self._vocabulary.special_tokens.__contains__):

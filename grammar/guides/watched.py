@@ -38,7 +38,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         self.states = [watcher.begin(0, passages)]
         """The watcher's state at each position."""
         self.offsets = [0]
-        """The length of the text at each position."""
+        """The length of the reply's text after each token."""
         self.held_from = sys.maxsize
         self._layout = layout
         self._pieces = backends.vocabulary.pieces

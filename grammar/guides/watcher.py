@@ -12,9 +12,12 @@ State = TypeVar("State")
 
 class Violation(NamedTuple):
     error: GrammarError
-    """What to raise if no retry succeeds. Anything but `ConstraintUnmet` is raised without a retry."""
+    """The error to raise if no retry of the failed value succeeds.
+
+    Anything but `ConstraintUnmet` is raised without a retry.
+    """
     end: int
-    """No valid reply starts with this many bytes of the text."""
+    """The length of the text's shortest prefix with which no valid reply can start."""
     retreats: tuple[int, ...] = ()
     """Offsets from which to choose again, for the first failure, the second, and so on round."""
 

@@ -33,7 +33,7 @@ class Frame(NamedTuple):
     member: Slot | None
     """The slot of the present value. None while a key is awaited."""
     separator: int
-    """Where the present member's comma is, or the byte after the opener."""
+    """The offset of the present member's comma, or of the byte after the container's opener."""
     deferred: bool = False
     """Whether the container is validated whole when it closes, since its forms disagreed on a member."""
     in_listed: bool = False
@@ -76,7 +76,7 @@ class Frame(NamedTuple):
 
     @property
     def held(self) -> int:
-        """Where text may be taken back from, on account of this container or one around it."""
+        """Returns the offset from which checks on this container, or one around it, may take text back."""
         if self.held_outside < NOTHING_HELD or not self.forms:
             return self.held_outside
         if self.slot.has_checks and (len(self.forms) > 1 or self.is_validated):

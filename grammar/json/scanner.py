@@ -133,7 +133,7 @@ class Scanner:
         )
 
     def _enter(self, frame: Frame, members: list[int | None]) -> Frame:
-        """Go on with the forms that have this member, into its slot if they agree on one."""
+        """Enters a container's next member, keeping only the forms that allow it."""
         forms = tuple(form for form, member in zip(frame.forms, members, strict=True) if member is not None)
         slots = frozenset(member for member in members if member is not None)
         if len(slots) == 1:

@@ -60,7 +60,7 @@ class WeightCache:
         return self._memory is not None
 
     def get(self, name: str) -> tuple[np.ndarray, Any] | None:
-        """The bytes and the description that were put under this name."""
+        """Returns the bytes and the description of a cached matrix by its name, or None."""
         if self._memory is None or name not in self._index:
             return None
         offset, size, description = self._index[name]

@@ -23,7 +23,7 @@ Precision: TypeAlias = Literal["float32", "16-bit", "int8", "int4"]
 Reader: TypeAlias = Callable[[slice], Codes]
 
 GRAIN = 32
-"""Every packed matrix has a multiple of this many inputs."""
+"""The multiple of inputs to which every packed matrix is padded."""
 NVFP4_GROUP = 16
 INTEGER_FORMATS = ("UINT2", "UINT3", "UINT4", "UINT5", "UINT8", "UINT8_ASYMMETRIC")
 

@@ -56,7 +56,10 @@ class CopiedBackslashes(ValuePolicy):
 
 
 def _literal_words(source: str) -> set[bytes]:
-    r"""Those outside double quotes. Inside, as in code or JSON, `\n`, `\r` and `\t` are escapes there too."""
+    r"""Returns the source's words with a backslash, except escapes inside double quotes.
+
+    Inside, as in code or JSON, `\n`, `\r` and `\t` are escapes there too.
+    """
     words, is_quoted = set(), False
     for found in _IN_SOURCE.finditer(source):
         if word := found[1]:

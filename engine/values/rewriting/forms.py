@@ -101,7 +101,7 @@ class FreeString(FreeValue):
 @dataclass
 class FreeNumber(FreeValue):
     rests: list[bytes] | None
-    """What the source has after the same digits. None before the first digit."""
+    """What the source's numbers have after the digits written so far. None before the first digit."""
     is_open: bool = False
     """Whether the number's last byte is a digit, after which an operator may come."""
 
@@ -125,7 +125,10 @@ def _own_text(written: bytes) -> tuple[str, bool]:
 
 
 def _bare_number(written: bytes) -> tuple[str, bool]:
-    """The text up to what ends a value, and whether that has come. A comma before a digit ends none."""
+    """Returns an unquoted number's text up to what ends a value, and whether that has come.
+
+    A comma before a digit ends none.
+    """
     found = _BARE_NUMBER.match(written)
     assert found
     return found[1].decode(errors="replace").strip(), found.end() < len(written)

@@ -44,7 +44,7 @@ class InnerQuote(InString):
     before: bytes
     """The string's text before the doubtful quotation mark."""
     after: bytes | None
-    """The text since the quote, once it has been taken to close the string."""
+    """The text since the doubtful quotation mark, once that has been taken to close the string."""
 
     def extra_tokens(self) -> list[Bitmask]:
         if self.after == b"" and has_open_quote(self.before):
@@ -57,7 +57,7 @@ class InnerQuote(InString):
 
 @dataclass
 class OtherCase(InString):
-    """A passage's next word in another case.
+    """A place where the model may write a quoted passage's next word in another case.
 
     The model finishes the word first, since `Me` may begin `Mexican` as well as stand for the source's `ME`.
     """

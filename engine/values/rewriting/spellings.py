@@ -78,7 +78,7 @@ def json_number(number: Decimal) -> str:
 
 
 def same_words(text: str, options: Iterable[str]) -> list[str]:
-    """The options that differ from the text only in case, and in what parts their words."""
+    """Returns the options that differ from a text only in case, and in the separators between words."""
     options, words = list(options), _words(text)
     return [text] if text in options else [option for option in options if _words(option) == words]
 

@@ -103,7 +103,7 @@ def _gguf_name(parameter: str, names: dict[str, str]) -> str:
 
 
 def _sources(name: str, tensors: dict[str, GgufTensor], rows: dict[str, int]) -> tuple[list[str], slice]:
-    """The stored tensors to concatenate, and the rows to take of that."""
+    """Returns the GGUF tensors to concatenate for a parameter, and the rows to take of the result."""
     if name in tensors:
         return [name], slice(None)
     stem = _split(TENSOR, name)[1]

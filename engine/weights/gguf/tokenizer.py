@@ -25,7 +25,7 @@ TURN_ENDS = {
 }
 """A file has room for one end-of-sequence token where a model has several, so the rest go by their text."""
 KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
-"""Phi-3's other added tokens swallow the whitespace that follows them."""
+"""The added tokens of Phi-3 that keep the whitespace after them. Its others swallow it."""
 
 
 class GgufTokenizer(TokenizersBackend):

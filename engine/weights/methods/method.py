@@ -47,7 +47,7 @@ def decoding_on(device: torch.device) -> Iterator[None]:
 
 class Method(Protocol):
     parts: dict[str, str]
-    """What each of a matrix's tensors is, by what stands in its name in place of `weight`.
+    """Maps the name endings of a quantized matrix's tensors to their roles, such as "scales".
 
     A matrix is quantized if it has "scales", and then it must have "values".
     """
@@ -134,7 +134,7 @@ def check_keys(section: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def _split(key: str) -> tuple[str, str]:
-    """The name of the plain weight, and the tensor's ending."""
+    """Splits a quantized tensor's name into the plain weight's name and the ending."""
     if match := STACK.fullmatch(key):
         # A stack's "scale" is renamed, since other modules have weights of that name.
         return match[1], "weight_scale" if match[2] == "scale" else match[2] or "weight"
