@@ -65,6 +65,8 @@ def load_engine(
     options = with_default_max_running(options, device)
     progress(f"Loading {options.model}")
     checkpoint = checkpoint or open_checkpoint(options)
+    # The fingerprint and other ranks must read the same commit, even if its branch moves on.
+    options = options.model_copy(update={"revision": checkpoint.revision})
     receipt = _prepare(checkpoint, options, progress)
     tokenizer = checkpoint.tokenizer
     if options.chat_template:

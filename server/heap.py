@@ -5,19 +5,17 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-START_THRESHOLD = 200_000
-"""New objects between collections, where Python's default is some hundreds."""
-
 
 @contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """For a start: imports make many objects and little garbage, so collections only waste time."""
-    usual = gc.get_threshold()
-    gc.set_threshold(START_THRESHOLD)
+def importing() -> Iterator[None]:
+    """Imports make many objects that last, and little garbage. The collector visits none of them."""
+    gc.disable()
     try:
         yield
     finally:
-        gc.set_threshold(*usual)
+        gc.freeze()
+        atexit.register(gc.unfreeze)
+        gc.enable()
 
 
 def freeze_heap() -> None:

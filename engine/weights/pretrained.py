@@ -1,12 +1,15 @@
 """A checkpoint in transformers' layout: a folder or a repository with config.json and safetensors."""
 
 import math
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HTTPError
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -26,6 +29,10 @@ from formwork.engine.weights.safetensors import list_tensors, preview_tensors
 from formwork.engine.weights.skeleton import build_skeleton, language_config
 
 CONNECTIONS = 8
+TOKENIZER_FILES = re.compile(
+    r"(tokenizer[^/]*|special_tokens_map|added_tokens)\.json"
+    r"|(chat_template|additional_chat_templates/.*)\.jinja"
+)
 
 
 class PretrainedCheckpoint(LazyCheckpoint):
@@ -45,10 +52,14 @@ class PretrainedCheckpoint(LazyCheckpoint):
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        repository = self._repository
+        # transformers would make several requests, for files that the repository doesn't have.
+        is_local = repository.has_at_hand(TOKENIZER_FILES) and bool(repository.at_hand("tokenizer.json"))
+        source = self._source | {"local_files_only": is_local and not self.trust_remote_code}
         with refusing(f"the tokenizer of {self.name}"):
             # Where mistral-common is installed, transformers prefers its tokenizer, which grammars can't use.
             try:
-                tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._source)
+                tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **source)
             except Exception as error:
                 if "mistral-common" not in str(error):
                     raise
@@ -57,6 +68,8 @@ class PretrainedCheckpoint(LazyCheckpoint):
                 ) from None
             if not hasattr(tokenizer, "backend_tokenizer"):
                 raise Unreadable("it has no tokenizer.json, which constraints need")
+        with suppress(OSError, HTTPError):
+            repository.listing  # noqa: B018  It is saved for the next start.
         return tokenizer
 
     @cached_property

@@ -1,8 +1,9 @@
 """A model's files, in a folder or in a repository of the Hugging Face hub. This module needs no torch."""
 
 import json
+import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
@@ -18,10 +19,12 @@ from huggingface_hub import (
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
+from formwork.caching import CacheEntry
 from formwork.engine.errors import ModelRefused
 from formwork.engine.weights.files import Unreadable
 
 CONFIG = "config.json"
+COMMIT = re.compile(r"[0-9a-f]{40}")
 LFS_POINTER = b"version https://git-lfs"
 WEIGHT_FILES = (
     "model.safetensors",
@@ -44,7 +47,20 @@ class Repository:
     @cached_property
     def listing(self) -> list[str]:
         """The names of the files on the hub. A folder has nothing more to fetch."""
-        return [] if self.is_folder else list_repo_files(self.name, revision=self.revision)
+        if self.is_folder:
+            return []
+        ask = partial(list_repo_files, self.name, revision=self.revision)
+        return self._saved_listing.get(ask) if COMMIT.fullmatch(self.revision or "") else ask()
+
+    @property
+    def _saved_listing(self) -> CacheEntry[list[str]]:
+        """A commit's files never change, so the hub is asked for them once."""
+        return CacheEntry("listings", (constants.ENDPOINT, constants.HF_HUB_CACHE, self.name, self.revision))
+
+    def has_at_hand(self, files: re.Pattern[str]) -> bool:
+        """Whether the hub is known to have no such file that this machine lacks. This makes no request."""
+        listing = self._saved_listing.read()
+        return listing is not None and all(map(self.at_hand, filter(files.fullmatch, listing)))
 
     def at_hand(self, file: str) -> Path | None:
         """The file, if it is on this machine. This makes no request."""
@@ -65,6 +81,8 @@ class Repository:
 
     def fetch_optional(self, file: str) -> Path | None:
         """None also if the hub can't be asked for it, so that a later start needs no network or token."""
+        if self.has_at_hand(re.compile(re.escape(file))):
+            return self.at_hand(file)
         try:
             return self.fetch(file)
         except (Unreadable, EntryNotFoundError):

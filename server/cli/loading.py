@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, NoReturn
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.opening import open_engine
-from formwork.server.heap import collecting_rarely, freeze_heap
+from formwork.engine.opening import import_libraries, open_engine
+from formwork.server.heap import freeze_heap, importing
 from formwork.server.observability.logs import report
 from formwork.server.settings import EngineSettings
 
@@ -17,9 +17,10 @@ def fail(message: str) -> NoReturn:
     raise SystemExit(1)
 
 
-@collecting_rarely()
 def load(settings: EngineSettings) -> "EngineFront":
     report("Starting Formwork")
+    with importing():
+        import_libraries()
     try:
         engine = open_engine(settings.engine_options(), progress=report)
     except ModelRefused as error:

@@ -118,3 +118,9 @@ def test_entries_are_limited_in_number_and_need_no_writable_folder(cache):
     assert len(list((cache / "kind").iterdir())) == caching.MAX_ENTRIES
     (cache / "file").touch()
     assert CacheEntry("file", 1, [], []).get(lambda: "value") == "value"
+
+
+def test_an_entry_is_named_by_its_inputs():
+    CacheEntry("kind", ("model", 1)).write("value")
+    assert CacheEntry("kind", ("model", 1)).read() == "value"
+    assert CacheEntry("kind", ("model", 2)).read() is CacheEntry("other", ("model", 1)).read() is None

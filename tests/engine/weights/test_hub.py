@@ -251,3 +251,15 @@ class TestFingerprint:
         )
         output = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
         assert output.split() == ["0cfa24a2f735f1a9ea8d22c472b3c6fe3da57a057d102af519d867b1e9b59369", "False"]
+
+
+def test_a_later_start_asks_the_hub_only_for_tokenizer_files_that_are_gone(hub, tmp_path):
+    language_model("llama").save_pretrained(tmp_path / "main")
+    tiny_tokenizer().save_pretrained(tmp_path / "main")
+    hub.publish(NAME, tmp_path / "main")
+    template, later = opened(NAME).tokenizer.chat_template, opened(NAME)
+    hub.failure = AssertionError("The hub was asked.")
+    assert template and later.tokenizer.chat_template == template
+    hub.failure = None
+    next((tmp_path / "hub").rglob("chat_template.jinja")).unlink()
+    assert opened(NAME).tokenizer.chat_template == template
