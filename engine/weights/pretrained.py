@@ -128,7 +128,7 @@ class PretrainedCheckpoint(LazyCheckpoint):
 
 
 def _take_quantization(config: PreTrainedConfig) -> dict[str, Any] | None:
-    """Left in the config, it would have transformers expect quantized modules."""
+    """Removes and returns a config's quantization, so that transformers expects plain modules."""
     outer, inner = (
         vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())
     )
@@ -136,7 +136,7 @@ def _take_quantization(config: PreTrainedConfig) -> dict[str, Any] | None:
 
 
 def _open_step_limit(config: PreTrainedConfig) -> None:
-    """JSON has no infinity, so Mamba's limit may be written as 1e308, which torch can't clamp float32 to."""
+    """Sets a Mamba time-step limit beyond float32's range to infinity, which JSON can't hold."""
     limits = getattr(config, "time_step_limit", None)
     if limits and limits[1] > torch.finfo(torch.float32).max:
         config.time_step_limit = limits[0], math.inf
