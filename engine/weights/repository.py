@@ -37,7 +37,7 @@ WEIGHT_FILES = (
 @dataclass(frozen=True)
 class Repository:
     name: str
-    """A folder's path, or an id on the hub."""
+    """The repository's name: a folder's path, or an id on the hub."""
     revision: str | None = None
 
     @property
@@ -80,7 +80,7 @@ class Repository:
             raise Unreadable(f"its file {file} is missing") from None
 
     def fetch_optional(self, file: str) -> Path | None:
-        """None also if the hub can't be asked for it, so that a later start needs no network or token."""
+        """Fetches a file that may be missing. It also returns None if the hub can't be asked for it."""
         if self.has_at_hand(re.compile(re.escape(file))):
             return self.at_hand(file)
         try:
@@ -114,7 +114,7 @@ class Repository:
         return bytes(data[:size])
 
     def fetch_all(self, patterns: list[str]) -> Path:
-        """Returns the folder in which the files lie."""
+        """Downloads the files that match the patterns, and returns the folder in which they lie."""
         if self.is_folder:
             return Path(self.name)
         return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
@@ -140,7 +140,7 @@ class Repository:
 
 
 def _unless_pointer(path: Path) -> Path:
-    """Without Git LFS, a clone has a few lines of text in place of each large file."""
+    """Returns a file's path, or raises `Unreadable` if it is only a Git LFS pointer."""
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise Unreadable(f"{path.name} is only a Git LFS pointer. Run `git lfs pull` in its folder")
