@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NoReturn
 
 from formwork.engine.errors import ModelRefused
-from formwork.engine.opening import import_libraries, open_engine
+from formwork.engine.opening import open_engine
 from formwork.server.heap import freeze_heap, importing
 from formwork.server.observability.logs import report
 from formwork.server.settings import EngineSettings
@@ -20,7 +20,8 @@ def fail(message: str) -> NoReturn:
 def load(settings: EngineSettings) -> "EngineFront":
     report("Starting Formwork")
     with importing():
-        import_libraries()
+        import torch  # noqa: F401
+        import transformers.models  # noqa: F401
     try:
         engine = open_engine(settings.engine_options(), progress=report)
     except ModelRefused as error:
