@@ -62,7 +62,9 @@ class Launched:
 def free_port() -> int:
     while True:
         port = secrets.choice(PORTS)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        # Without SO_REUSEADDR: not every server can bind a port whose connections still linger.
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
             return port
 
 

@@ -44,7 +44,8 @@ def run(server: AbstractContextManager[Launched], cases: list[Case], clients: in
     with server as started:
         start_seconds = time.perf_counter() - before
         with busy_process() if busy else nullcontext():
-            options = BenchOptions(concurrency=clients, stream=True, extra=SAME_PROMPTS)
+            # The fork closes a connection after a stream, and would lose a request that is already on it.
+            options = BenchOptions(concurrency=clients, stream=True, keep_alive=False, extra=SAME_PROMPTS)
             report = asyncio.run(measure(started.url, cases, options))
         return Run(report, started.peak_megabytes(), start_seconds)
 

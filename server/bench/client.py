@@ -27,6 +27,7 @@ class BenchOptions:
     api_key: str | None = None
     temperature: float = 0
     stream: bool = False
+    keep_alive: bool = True
     extra: dict[str, Any] = field(default_factory=dict)
     """Fields that are added to every request, or replace its own."""
 
@@ -35,6 +36,8 @@ async def measure(
     url: str, cases: Sequence[Case], options: BenchOptions, on_reply: Callable[[], None] = lambda: None
 ) -> Report:
     async with _client(url, options) as client:
+        if not options.keep_alive:
+            client.headers["Connection"] = "close"
         model = options.model or await _first_model(client)
 
         # Not one of the cases, so that it leaves nothing in a cache for them.
