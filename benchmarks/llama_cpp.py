@@ -86,9 +86,10 @@ def launch_peer(
     if (own_flags := peer.flags(setting, clients)) is None:
         raise SystemExit(f"{peer.name} has no setting {setting} for {clients} clients.")
     flags = f"--port {port} -t {threads} -tb {threads} -np {clients} -c {clients * context}"
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        command = [binary.absolute(), "-m", gguf, *f"{flags} {COMMON_FLAGS} {own_flags}".split()]
-        process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    # The fork writes llama.log into its working directory.
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
+        command = [binary.absolute(), "-m", gguf.absolute(), *f"{flags} {COMMON_FLAGS} {own_flags}".split()]
+        process = psutil.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             with running(Launched(f"http://127.0.0.1:{port}", process)) as server:
                 yield server
@@ -99,9 +100,21 @@ def launch_peer(
 
 def instruction_sets(binary: Path, gguf: Path) -> str:
     """Returns the instruction sets that a peer was built for, and exits if it has no vector ones."""
-    command = [binary.absolute(), "-m", gguf, "--host", "127.0.0.1", "--port", str(free_port()), "--verbose"]
+    command = [
+        binary.absolute(),
+        "-m",
+        gguf.absolute(),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(free_port()),
+        "--verbose",
+    ]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    with psutil.Popen(command, stdin=subprocess.DEVNULL, **output) as process:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        psutil.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, **output) as process,
+    ):
         info = next((line for line in process.stdout if "system_info" in line), "")
         process.kill()
     found = re.findall(r"\b([A-Z][A-Z0-9_]+) = 1\b", info)

@@ -114,6 +114,9 @@ async def _ask(client: httpx.AsyncClient, body: dict[str, Any]) -> Reply:
         reply.error = "not a chat completion"
     if reply.error is None and reply.finish_reason is None:
         reply.error = "ended without a finish_reason"
+    # ik_llama.cpp's streams say "stop" at the token limit too.
+    if reply.tokens is not None and reply.tokens == body["max_tokens"]:
+        reply.finish_reason = "length"
     reply.seconds = time.perf_counter() - started
     return reply
 
