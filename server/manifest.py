@@ -1,5 +1,6 @@
 """`formwork.json`, the file that makes a PEFT adapter's folder a tuned one. docs/tuning.md has its format."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,6 +40,8 @@ class Head(BaseModel):
 
 
 class Manifest(BaseModel):
+    """What a tuned folder says beyond its adapter: the base model, the task and the calibration."""
+
     format: int = FORMAT
     model: str
     revision: str | None = None
@@ -52,11 +55,26 @@ class Manifest(BaseModel):
     precision: float
     values: Calibration | None = None
     nulls: Calibration | None = None
+    digests: dict[str, str] = {}
+    """The SHA-256 of each file of weights, by its name."""
     training: dict[str, int] = {}
     """The training run's seed and its numbers of steps and rows. They are only for information."""
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+    def check_weights(self, folder: Path) -> None:
+        """Raises `ModelRefused` unless the folder has the weights that the confidence was fitted for."""
+        found = weight_digests(folder)
+        for name, digest in self.digests.items():
+            if found.get(name) != digest:
+                raise ModelRefused(
+                    f"{folder / name} is not the file that `tune` wrote: copy the folder again."
+                )
+
+
+def weight_digests(folder: Path) -> dict[str, str]:
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.glob("*.safetensors")}
 
 
 class _Versioned(BaseModel):

@@ -22,6 +22,7 @@ from formwork.server.cli.terminal import (
     say,
 )
 from formwork.server.extraction.records import ExtractionError, Record
+from formwork.server.manifest import require_manifest
 from formwork.server.settings import TUNED, EngineSettings
 
 if TYPE_CHECKING:
@@ -84,8 +85,14 @@ def extract(
         Path | None, Option(exists=True, dir_okay=False, help="The right records, to score the output by.")
     ] = None,
     precision: Annotated[
-        float, Option(min=0, max=1, help="With --labels, find the confidence above which this holds.")
-    ] = 0.9,
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="With --labels, find the confidence above which this holds.",
+            show_default="0.9",
+        ),
+    ] = None,
     max_tokens: Annotated[
         int | None, Option(min=1, help="The limit of one reply.", show_default="2048")
     ] = None,
@@ -131,6 +138,8 @@ def extract(
     try:
         if tuned and not url:
             settings, fields = settings.with_tuned(tuned), fields | {"model": TUNED}
+        if tuned and not labels and precision not in (None, certified := require_manifest(tuned).precision):
+            give_up(f"{tuned} marks values for review at a precision of {certified}: for another, tune again")
         record_schema = task_schema(schema, tuned, instructions, examples is not None)
         target = Output(output, record_schema, columns.kept, reviewed=tuned is not None)
         own_files += [
@@ -177,7 +186,7 @@ def extract(
         say(f"Interrupted. {RESUME}")
         raise typer.Exit(INTERRUPTED)
     if scorer:
-        print_scores(scorer, precision, task)
+        print_scores(scorer, 0.9 if precision is None else precision, task)
     if job.tally.failed:
         raise typer.Exit(FOUND_FAULTS)
 

@@ -1,7 +1,7 @@
 """Rows whose right record is known: examples to show to the model, or labels to score it by."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -100,11 +100,16 @@ class LabelIndex:
 
 
 def read_labelled(
-    path: Path, schema: RecordSchema, columns: InputColumns, locale: str | None = None
+    path: Path,
+    schema: RecordSchema,
+    columns: InputColumns,
+    locale: str | None = None,
+    objection: Callable[[Labelled], str | None] = lambda label: None,
 ) -> list[Labelled]:
     """Reads a file of examples or labels. A row has its record in `expected`, or a column for each field.
 
-    Raises one `ExtractionError` that lists the rows that can't be read or that break the schema.
+    Raises one `ExtractionError` that lists the rows that can't be read, that break the schema, or to
+    which the caller has an `objection`.
     """
     check_locale(locale)
     names = [*dict.fromkeys([*columns.text, "text", columns.id or "id", "id"])]
@@ -125,6 +130,8 @@ def read_labelled(
             name = row_id(row) if "id" in row.cells else row_id(row, columns.id)
             text = _text(row, columns, is_json)
             labelled.append(Labelled(place, name, text, expected, _passages(row), _contexts(row)))
+            if fault := objection(labelled[-1]):
+                faults.append(f"{place} {fault}")
     refuse_rows(faults)
     return labelled
 

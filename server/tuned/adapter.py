@@ -31,6 +31,7 @@ def prompt_tokens(prompter: Prompter, system: str, text: str, field: str = "mess
 
 class TunedAdapter:
     def __init__(self, name: str, manifest: Manifest, folder: Path) -> None:
+        manifest.check_weights(folder)
         self.name = name
         self.manifest = manifest
         self.form = ShortForm(manifest.record_schema)
@@ -68,6 +69,8 @@ class TunedTask:
     text: str
     probabilities: list[float] = field(default_factory=list)
     """Of each of a head's answers, once it has chosen."""
+    is_sampled: bool = False
+    """Whether the temperature is above 0, where no threshold is certified."""
     listed: int | None = None
     """How many alternatives the request itself asked for beside each logprob."""
 
@@ -85,6 +88,7 @@ class TunedTask:
             sampling = replace(sampling, logprobs=max(self.listed or 0, ALTERNATIVES))
         if not has_temperature:
             sampling = replace(sampling, temperature=0)
+        self.is_sampled = sampling.temperature > 0
         return replace(request, sampling=sampling, locale=request.locale or self.adapter.manifest.locale)
 
     def chosen_by_head(self, request: Request) -> Request:

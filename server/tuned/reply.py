@@ -18,7 +18,7 @@ from formwork.server.updates import Update
 class TunedReply:
     """Completes one choice of a tuned adapter's reply.
 
-    One choice. Its text is held until it ends, since the keys change places.
+    Its text is held until it ends, since the keys change places.
     """
 
     def __init__(self, task: TunedTask, pieces: Sequence[bytes]) -> None:
@@ -79,7 +79,7 @@ class TunedReply:
                     unit, sum(bool(each["span"]) for each in stated) / max(len(stated), 1)
                 )
             touched = [each["confidence"] for each in items if each.get("intervention")]
-            yield item | _verdict(signals, calibration, touched)
+            yield item | _verdict(signals, calibration, touched, self._task.is_sampled)
 
     def _shares(self, pointer: str) -> dict[str, float]:
         assert self._task.adapter.classifier
@@ -88,10 +88,15 @@ class TunedReply:
         return {name: round(share, 6) for name, share in zip(names, self._task.probabilities, strict=True)}
 
 
-def _verdict(signals: Signals, calibration: Calibration | None, touched: list[float]) -> Json:
-    """`touched` has the model's own confidence in each part of the value that the server changed."""
+def _verdict(
+    signals: Signals, calibration: Calibration | None, touched: list[float], is_sampled: bool
+) -> Json:
+    """A value's `confidence` and `review`. `touched` has the confidence of each part that was repaired."""
     if calibration is None:
         # Only `formwork tune` serves an adapter before it is calibrated, and this is what it fits.
         return {"signals": signals}
     confidence = min([calibration.confidence(signals), *touched])
-    return {"confidence": confidence, "review": bool(touched) or calibration.needs_review(confidence)}
+    return {
+        "confidence": confidence,
+        "review": bool(touched) or is_sampled or calibration.needs_review(confidence),
+    }

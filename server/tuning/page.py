@@ -70,16 +70,17 @@ def page(report: Report) -> str:
 
 def _fields(axes: Axes, report: Report) -> None:
     names = sorted(report.fields, key=lambda name: report.fields[name].expected)[-_PLOTTED_FIELDS:]
-    before = f"Untuned, {report.comparison.rows} rows", report.comparison.before, 0.2, "darkgrey"
-    for label, fields, shift, colour in (
-        before,
-        (f"Tuned, {report.held_out_rows} rows", report.fields, -0.2, "C0"),
-    ):
+    comparison = report.comparison
+    bars = [(f"Tuned, all {report.held_out_rows} rows", report.fields, "C0")]
+    if comparison.rows:
+        bars.append((f"Tuned, {comparison.rows} rows", comparison.after, "lightskyblue"))
+        bars.append((f"Untuned, the same {comparison.rows}", comparison.before, "darkgrey"))
+    for shift, (label, fields, colour) in zip((-0.28, 0, 0.28), bars, strict=False):
         scores = [fields.get(name, Counts()).f1 or 0 for name in names]
-        axes.barh(np.arange(len(names)) + shift, scores, 0.4, label=label, color=colour)
+        axes.barh(np.arange(len(names)) + shift, scores, 0.28, label=label, color=colour)
     axes.set_yticks(range(len(names)), [name[:30] for name in names], parse_math=False)
     axes.set_xlim(0, 1)
-    axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
 
 
 def _passing(axes: Axes, report: Report) -> None:

@@ -6,11 +6,14 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from formwork.server.extraction.certification import RISK, Outcome, certify
+from formwork.server.extraction.certification import RISK, Outcome, certify, documents_needed, why_uncertified
 from formwork.server.extraction.counts import Counts
+from formwork.server.tuning.rows import labels_needed
 
 PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 _LISTED = 5
+_TRAINED_SHARE = 1 / 3
+"""The share of its steps by which a run has seen every training row."""
 _MOST_GROWTH = 4
 """The advice is for at most so many times the minutes, since the first steps teach the most."""
 
@@ -20,7 +23,7 @@ class Comparison(BaseModel):
 
     model: str
     rows: int
-    """There may be time for only some of the held-out rows, or for none."""
+    """How many held-out rows the untuned model had time for, which may be none."""
     before: dict[str, Counts]
     after: dict[str, Counts]
 
@@ -36,6 +39,8 @@ class Suspect(BaseModel):
 
 
 class Report(BaseModel):
+    """The figures of one tuning run."""
+
     folder: Path
     model: str
     uses_head: bool
@@ -52,17 +57,17 @@ class Report(BaseModel):
     seconds: float
     allowed_minutes: float
     fields: dict[str, Counts]
-    """On all held-out rows."""
+    """Each field's score on all held-out rows."""
     right_documents: int
     seen: Counts
-    """On a sample of the training rows."""
+    """The score on a sample of the training rows."""
     comparison: Comparison
     precision: float
     outcomes: list[Outcome]
-    uncertified: str | None
-    """Why no value is spared review, if none is."""
+    is_certified: bool
+    """Whether the held-out rows certify a threshold, above which values need no review."""
     nulls_need_review: bool
-    """Nulls have a threshold of their own, and none was certified."""
+    """Whether no threshold was certified for nulls, which have their own."""
     suspects: list[Suspect]
 
     @property
@@ -101,7 +106,7 @@ class Report(BaseModel):
         )
         before, after = (total(each).f1 or 0 for each in (self.comparison.before, self.comparison.after))
         untuned = f"{self.comparison.model} with your rows as examples"
-        figures = f"{after:.2f} to {before:.2f}, on the {self.comparison.rows} rows that there was time for"
+        figures = f"F1 is {after:.2f} tuned and {before:.2f} untuned, on {self.comparison.rows} of those rows"
         if not self.comparison.rows:
             yield f"There was no time to compare it with {untuned}."
         elif after <= before:
@@ -111,15 +116,15 @@ class Report(BaseModel):
         else:
             yield f"It beats {untuned}: {figures}."
         if self.repeats:
-            yield f"{self.repeats} rows repeat an earlier one, and were counted once."
+            yield f"{self.repeats} rows repeat another, and were counted once."
         if self.too_long:
             yield f"{len(self.too_long)} rows were too long to train on: {_some(self.too_long)}."
         if self.failed:
             yield f"{len(self.failed)} held-out rows got no record: {_some(self.failed)}"
 
     def _review(self) -> Iterator[str]:
-        if self.uncertified:
-            yield f"Every value is marked for review. {self.uncertified}"
+        if not self.is_certified:
+            yield f"Every value is marked for review. {self._why_uncertified()}"
         else:
             yield (
                 f"{self.share_passing(self.precision):.0%} of the values need no review. With {1 - RISK:.0%} "
@@ -132,6 +137,14 @@ class Report(BaseModel):
         )
         yield f"The share that needs none, by precision: {', '.join(shares)}."
 
+    def _why_uncertified(self) -> str:
+        if (needed := documents_needed(self.outcomes, self.precision)) is None:
+            return why_uncertified(self.outcomes, self.precision)
+        return (
+            f"{self.held_out_rows} held-out rows are too few to certify a precision of {self.precision}. "
+            f"It would take about {needed}, which are {labels_needed(needed)} labelled rows in all."
+        )
+
     def _advice(self) -> Iterator[str]:
         seen, held_out = self.seen.f1 or 0, total(self.fields)
         gap = f"F1 is {seen:.2f} on rows that it trained on, and {self.f1:.2f} on others"
@@ -141,8 +154,10 @@ class Report(BaseModel):
             yield f"More time is likely to help: {steps}. Try --minutes {math.ceil(more)}."
         if seen - self.f1 > _noise(self.seen, held_out) / 2:
             yield f"More labels are likely to help: {gap}."
-        else:
+        elif self.uses_head or self.steps >= self.wanted_steps * _TRAINED_SHARE:
             yield f"More labels are unlikely to raise F1 much by themselves: {gap}."
+        else:
+            yield f"The run was too short to tell whether more labels would help: {gap}."
 
     def _suspects(self) -> Iterator[str]:
         for first, second in self.conflicts:

@@ -5,7 +5,7 @@ import random
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,51 +16,65 @@ from formwork.server.tuned.short_form import ShortForm
 
 MIN_ROWS = 10
 HELD_OUT_SHARE = 0.25
-MAX_HELD_OUT = 160
-"""More would take time from training, and add little to the bound."""
+ENOUGH_HELD_OUT = 160
+"""Past so many rows, only `LEAST_HELD_OUT_SHARE` is held out, since checking takes time from training."""
+LEAST_HELD_OUT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Row:
+    """A labelled document. `place` says where the user's file has it."""
+
     place: str
     text: str
     record: Any
-    """Valid under the schema."""
 
 
 @dataclass(frozen=True)
 class Split:
+    """The rows to train on, and those to check and calibrate the result on."""
+
     training: list[Row]
     held_out: list[Row]
     repeats: int
-    """How many rows were left out because an earlier one has the same text and record."""
+    """How many rows were left out because they repeat another."""
     conflicts: list[tuple[str, str]]
     """The places of rows that give one text different records."""
 
 
-def checked_rows(labelled: Iterable[Labelled], schema: RecordSchema, form: ShortForm) -> list[Row]:
+def row_fault(label: Labelled, schema: RecordSchema, form: ShortForm) -> str | None:
+    """Says why a row can't be learned from, if so. One with an id may yet get its text from a document."""
+    if not (label.text.strip() if label.text else label.id is not None):
+        return "has no text"
+    record = _whole_record(label, form)
+    fault = schema.label_fault(record) or schema.objection(record)
+    return fault and f"does not follow the schema: {fault}"
+
+
+def checked_rows(labelled: Sequence[Labelled], schema: RecordSchema, form: ShortForm) -> list[Row]:
     """Raises one `ExtractionError` that lists every row that can't be learned from."""
-    rows, faults = [], []
-    for each in labelled:
-        if not (each.text and each.text.strip()):
-            faults.append(f"{each.place} has no text")
-            continue
-        record = json.loads(form.complete(form.write(each.expected, each.text)))
-        if fault := schema.label_fault(record) or schema.objection(record):
-            faults.append(f"{each.place} does not follow the schema: {fault}")
-        rows.append(Row(each.place, each.text, record))
-    refuse_rows(faults)
-    return rows
+    faults = ((each, row_fault(each, schema, form) if each.text else "has no text") for each in labelled)
+    refuse_rows([f"{each.place} {fault}" for each, fault in faults if fault])
+    return [Row(each.place, each.text or "", _whole_record(each, form)) for each in labelled]
+
+
+def _whole_record(label: Labelled, form: ShortForm) -> Any:
+    return json.loads(form.complete(form.write(label.expected, label.text or "")))
+
+
+def labels_needed(held_out: int) -> int:
+    """How many labelled documents it takes for so many to be held out."""
+    return round(held_out / (HELD_OUT_SHARE if held_out <= ENOUGH_HELD_OUT else LEAST_HELD_OUT_SHARE))
 
 
 def split_rows(rows: list[Row], seed: int) -> Split:
-    """Rows whose texts differ only in case, spacing or punctuation stay on one side."""
+    """Splits the rows. Texts that differ only in case, spacing or marks outside numbers stay on one side."""
     groups: dict[str, list[Row]] = defaultdict(list)
     seen, conflicts = set(), []
     for row in rows:
         if (key := (row.text, comparable(row.record))) not in seen:
             seen.add(key)
-            group = groups[re.sub(r"\W+", "", unicodedata.normalize("NFKC", row.text).casefold())]
+            group = groups[re.sub(r"\s|\W(?!\d)", "", unicodedata.normalize("NFKC", row.text).casefold())]
             conflicts += [(each.place, row.place) for each in group if each.text == row.text][:1]
             group.append(row)
     if len(groups) < MIN_ROWS:
@@ -70,7 +84,11 @@ def split_rows(rows: list[Row], seed: int) -> Split:
         )
     ordered = [groups[key] for key in sorted(groups)]
     random.Random(seed).shuffle(ordered)
-    count = min(round(len(ordered) * HELD_OUT_SHARE), MAX_HELD_OUT)
+    count = round(
+        min(len(ordered) * HELD_OUT_SHARE, max(ENOUGH_HELD_OUT, len(ordered) * LEAST_HELD_OUT_SHARE))
+    )
     # One row for each held-out group, since the bound counts documents as independent.
     training = [row for group in ordered[count:] for row in group]
-    return Split(training, [group[0] for group in ordered[:count]], len(rows) - len(seen), conflicts)
+    return Split(
+        training, [group[0] for group in ordered[:count]], len(rows) - len(training) - count, conflicts
+    )

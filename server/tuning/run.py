@@ -13,10 +13,9 @@ from safetensors import SafetensorError
 
 from formwork.engine.models.device import choose_device
 from formwork.engine.options import DEFAULT_MODEL
-from formwork.server.extraction.certification import why_uncertified
 from formwork.server.extraction.records import ExtractionError, Record
 from formwork.server.extraction.schema import RecordSchema
-from formwork.server.manifest import Manifest
+from formwork.server.manifest import Manifest, weight_digests
 from formwork.server.tuned.head import WEIGHTS
 from formwork.server.tuned.short_form import ShortForm
 from formwork.server.tuning import calibration
@@ -117,10 +116,10 @@ class Run:
         values = calibration.fit(list(calibration.value_cases(scorer, held_out)), job.precision)
         nulls = calibration.fit(list(calibration.null_cases(split.held_out, held_out)), job.precision)
         manifest.values, manifest.nulls = values.calibration, nulls.calibration
+        manifest.digests = weight_digests(workspace.result)
         manifest.write(workspace.result)
 
         compared = [score(split.held_out, each[: len(untuned)]).fields for each in (untuned, held_out)]
-        is_certified = values.calibration.threshold is not None
         return Report(
             folder=job.output,
             model=plan.model,
@@ -146,7 +145,7 @@ class Run:
             ),
             precision=job.precision,
             outcomes=values.outcomes,
-            uncertified=None if is_certified else why_uncertified(values.outcomes, job.precision),
+            is_certified=values.calibration.threshold is not None,
             nulls_need_review=bool(nulls.outcomes) and nulls.calibration.threshold is None,
             suspects=suspects(rows, records, manifest),
         )

@@ -14,7 +14,7 @@ from formwork.server.extraction.schema import RecordSchema, SchemaSource
 from formwork.server.library.inputs import AnyPath, ExampleRows, examples_of, input_columns
 from formwork.server.tuned.short_form import ShortForm
 from formwork.server.tuning.report import Report
-from formwork.server.tuning.rows import checked_rows, split_rows
+from formwork.server.tuning.rows import checked_rows, row_fault, split_rows
 
 _EXTRA = ("peft", "sklearn", "matplotlib")
 
@@ -51,15 +51,16 @@ def tune(
     if not 0 < precision < 1:
         raise ExtractionError(f"precision must be between 0 and 1, such as 0.9, but is {precision}")
     record_schema, columns = RecordSchema(schema), input_columns(column, id_column, ())
+    form = ShortForm(record_schema.definition)
     if isinstance(examples, str | os.PathLike):
         names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
         documents = find_documents(names, columns, skip=[path := Path(examples)])
-        labelled = with_texts(
-            read_labelled(path, record_schema, columns, locale), documents, path.parent, password
+        labelled = read_labelled(
+            path, record_schema, columns, locale, lambda label: row_fault(label, record_schema, form)
         )
+        labelled = with_texts(labelled, documents, path.parent, password)
     else:
         labelled = list(examples_of(examples, record_schema, columns, locale, password))
-    form = ShortForm(record_schema.definition)
     split = split_rows(checked_rows(labelled, record_schema, form), seed)
 
     from formwork.server.tuning.run import Job, Run

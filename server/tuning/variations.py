@@ -10,6 +10,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from formwork.server.tuning.rows import Row
@@ -18,6 +19,10 @@ SWAPPED_SHARE = 0.5
 SHORTENED_SHARE = 0.7
 _KEPT_SHARE = 0.25
 """The share of the lines without a value that stay, so that the model still has to choose among lines."""
+_COPIED_SHARE = 0.8
+"""A field counts as copied if so many of its labels stand in their texts. Fewer may be there by chance."""
+
+Field = tuple[str, ...]
 
 
 class _Slot(NamedTuple):
@@ -31,14 +36,22 @@ class _Slot(NamedTuple):
 
 
 class Variations:
-    """Makes altered copies of training rows, whose records are still right for their texts."""
+    """Makes altered copies of training rows, whose records are still right for their texts.
+
+    A value that is not copied from its text, such as a count or a date in another form, could depend on any
+    part of it. A row that has one is never altered.
+    """
 
     def __init__(self, rows: Sequence[Row], schema: Any) -> None:
         self._options = set(_options(schema))
         self._values: dict[Hashable, list[str]] = defaultdict(list)
+        found: dict[Field, list[bool]] = defaultdict(list)
         for row in rows:
             for slot in self._slots(row):
                 self._values[slot.kind].append(row.text[slot.start : slot.end])
+            for field, value in _scalars(row.record):
+                found[field].append(bool(_places(value, row.text)))
+        self._copied_fields = {field for field, each in found.items() if fmean(each) >= _COPIED_SHARE}
 
     def vary(self, row: Row, chance: random.Random) -> Row:
         """The row with some of its values swapped for other rows' values of the same field."""
@@ -50,26 +63,29 @@ class Variations:
                     holder = holder[key]
                 holder[slot.keys[-1]] = value
                 text = text[: slot.start] + value + text[slot.end :]
-        return Row(row.place, text, record)
+        varied = Row(row.place, text, record)
+        return varied if self._is_copied(row) and self._is_copied(varied) else row
 
     def shorten(self, row: Row, chance: random.Random) -> Row:
-        """The row with fewer lines. It stays whole unless its text shows where every value comes from."""
-        values, lines = list(_scalars(row.record)), row.text.split("\n")
-        if not values or any(map(self._is_choice, values)) or chance.random() >= SHORTENED_SHARE:
+        """The row with fewer lines. One with a choice stays whole, since any line could decide that."""
+        values = [value for _, value in _scalars(row.record)]
+        may_shorten = values and self._is_copied(row) and not any(map(self._is_choice, values))
+        if not may_shorten or chance.random() >= SHORTENED_SHARE:
             return row
-        letters = [_letters(line) for line in lines]
-        line_of = [number for number, each in enumerate(letters) for _ in each]
-        text, needed = "".join(letters), set[int]()
-        for value in (_letters(str(value)) for value in values):
-            if not (value and value in text):
-                return row
-            for found in re.finditer(f"(?={value})", text):
-                # The line before a value often names it.
-                needed.update(range(line_of[found.start()] - 1, line_of[found.start() + len(value) - 1] + 1))
-        kept = (
-            line for number, line in enumerate(lines) if number in needed or chance.random() < _KEPT_SHARE
-        )
+        needed = set[int]()
+        for place in (place for value in values for place in _places(value, row.text)):
+            first, last = (row.text.count("\n", 0, offset) for offset in place)
+            # The line before a value often names it.
+            needed.update(range(first - 1, last + 1))
+        lines = enumerate(row.text.split("\n"))
+        kept = (line for number, line in lines if number in needed or chance.random() < _KEPT_SHARE)
         return Row(row.place, "\n".join(kept), row.record)
+
+    def _is_copied(self, row: Row) -> bool:
+        return all(
+            self._is_choice(value) or (field in self._copied_fields and _places(value, row.text))
+            for field, value in _scalars(row.record)
+        )
 
     def _slots(self, row: Row) -> list[_Slot]:
         found, taken = [], []
@@ -87,13 +103,12 @@ class Variations:
     def _strings(
         self, value: Any, keys: tuple[Any, ...], choices: tuple[Any, ...]
     ) -> Iterator[tuple[Any, str, Any]]:
-        if isinstance(value, dict):
-            own = tuple((key, each) for key, each in value.items() if self._is_choice(each))
-            for key, member in value.items():
-                yield from self._strings(member, (*keys, key), choices + own)
-        elif isinstance(value, list):
-            for index, item in enumerate(value):
-                yield from self._strings(item, (*keys, index), choices)
+        """Yields each free string with its keys, and the choices of the items and record around it."""
+        if not keys or isinstance(keys[-1], int):
+            choices += tuple(each for each in _scalars(value, in_lists=False) if self._is_choice(each[1]))
+        if isinstance(value, dict | list):
+            for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from self._strings(member, (*keys, key), choices)
         elif isinstance(value, str) and value and not self._is_choice(value):
             yield keys, value, choices
 
@@ -101,17 +116,24 @@ class Variations:
         return isinstance(value, bool) or (isinstance(value, str) and value in self._options)
 
 
-def _letters(text: str) -> str:
-    return re.sub(r"\W", "", text)
+def _places(value: Any, text: str) -> list[tuple[int, int]]:
+    """Where the text has the value's letters and digits, whatever parts them, and not in a longer number."""
+    letters = re.sub(r"\W", "", str(value))
+    before, after = r"(?<!\d)" * letters[:1].isdigit(), r"(?!\d)" * letters[-1:].isdigit()
+    pattern = before + r"\W*".join(letters) + "0*" * isinstance(value, float) + after
+    return [each.span() for each in re.finditer(pattern, text)] if letters else []
 
 
-def _scalars(value: Any) -> Iterator[Any]:
-    """A record's values that are not null."""
-    if isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _scalars(member)
-    elif value is not None:
-        yield value
+def _scalars(value: Any, field: Field = (), in_lists: bool = True) -> Iterator[tuple[Field, Any]]:
+    """Yields each of a record's values that is not null or empty, with its field."""
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from _scalars(member, (*field, key), in_lists)
+    elif isinstance(value, list):
+        for item in value if in_lists else ():
+            yield from _scalars(item, field)
+    elif value not in (None, ""):
+        yield field, value
 
 
 def _options(node: Any) -> Iterator[str]:

@@ -91,6 +91,8 @@ class Workspace:
     def publish(self) -> None:
         """Replaces the output by the result. Files that the user keeps in it stay."""
         for path in self.result.iterdir():
+            # safetensors writes files that only their owner can read.
+            shutil.copymode(self.path / _KEY, path)
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         if self._output.exists():

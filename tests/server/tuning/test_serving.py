@@ -5,8 +5,9 @@ import pytest
 from pydantic import BaseModel
 
 from formwork.engine.errors import ModelRefused
-from formwork.server.manifest import MANIFEST, read_manifest
+from formwork.server.manifest import MANIFEST, read_manifest, weight_digests
 from formwork.server.settings import EngineSettings
+from formwork.server.tuned.adapter import load_tuned
 from tests.engine.scripted import ScriptedRunner, believes, scripted_engine
 from tests.model import MODEL
 from tests.server.harness import serving
@@ -50,6 +51,21 @@ def test_doubt_about_a_key_falls_on_its_value_and_on_the_null_that_it_nearly_fil
         ("/time", near, True),
     ]
     assert not any(each["top_logprobs"] for each in choice["logprobs"]["content"])
+
+
+def test_a_sampled_reply_needs_review_throughout(server):
+    assert all(
+        item["review"] for item in server.choice(**BOOKING, evidence=True, temperature=0.5)["evidence"]
+    )
+
+
+def test_weights_that_were_not_copied_whole_are_refused(tmp_path):
+    (weights := tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
+    write_folder(tmp_path, digests=weight_digests(tmp_path))
+    assert load_tuned({"booker": tmp_path})
+    weights.write_bytes(b"weig\0\0\0")
+    with pytest.raises(ModelRefused, match="copy the folder again"):
+        load_tuned({"booker": tmp_path})
 
 
 def test_the_sdk_parses_a_reply_on_both_routes_with_no_other_setting(server):

@@ -68,3 +68,18 @@ def test_a_text_stays_whole_if_any_of_it_could_decide_a_value(record, is_shorten
     row = Row("", "\n".join(LINES), record)
     variations = Variations([row], {"enum": ["Leeds", "York"]})
     assert any(variations.shorten(row, random.Random(seed)) != row for seed in range(9)) == is_shortened
+
+
+@given(st.integers())
+def test_a_value_that_is_derived_from_the_text_is_never_made_wrong(seed):
+    def altered(rows, schema):
+        variations, chance = Variations(rows, schema), random.Random(seed)
+        return variations.shorten(variations.vary(rows[0], chance), chance)
+
+    cities = {"Paris": "FR", "Tokyo": "JP"}
+    rows = [
+        Row("", f"Ship to {city}", {"city": city, "to": {"country": code}}) for city, code in cities.items()
+    ]
+    assert altered(rows, {}) == altered(rows, {"enum": [*cities.values()]}) == rows[0]
+    counted = [Row("", f"Room {room}\nAnn\nBo\nCy", {"guests": 3}) for room in (3, 4, 5)]
+    assert altered(counted, {}) == counted[0]

@@ -20,7 +20,7 @@ from formwork.server.tuned.short_form import ShortForm
 from formwork.server.tuning import calibration, training
 from formwork.server.tuning.batches import Batches
 from formwork.server.tuning.evaluation import Untuned
-from formwork.server.tuning.rows import Row, split_rows
+from formwork.server.tuning.rows import Row, labels_needed, split_rows
 from formwork.server.tuning.variations import Variations
 from formwork.server.tuning.workspace import Workspace
 from tests.engine.scripted import load_tokenizer
@@ -68,13 +68,13 @@ def command(*arguments):
 
 def test_bad_labels_are_all_listed_before_any_training():
     Path("labels.csv").write_text(
-        "text,item,quantity\nTwo pens,pens,two\nInk,,1\nTape,Tape,1\nClips,clips,1.5\n"
+        "text,item,quantity\nTwo pens,pens,two\nInk,,1\nTape,Tape,1\nClips,clips,1.5\n,Glue,1\n"
     )
     flags = "tune", "--examples=labels.csv", f"--schema={EXAMPLES / 'order.schema.json'}", "--output=out"
     result = command(*flags)
     assert result.exit_code == 2 and "line 2 of" in result.stderr and "line 5 of" in result.stderr
-    Path("labels.csv").write_text("text,item,quantity\nInk,,1\nTape,Tape,1\n")
-    assert "line 2 of labels.csv does not follow the schema" in command(*flags).stderr
+    assert "line 3 of labels.csv does not follow the schema" in result.stderr
+    assert "line 6 of labels.csv has no text" in result.stderr
     Path("labels.csv").write_text("text,item\nTape,Tape\n")
     assert "at least 10" in command(*flags).stderr
     assert [path.name for path in Path().iterdir()] == ["labels.csv"]
@@ -93,7 +93,7 @@ def test_no_text_is_on_both_sides_of_the_split(repeats, seed):
     held_out = [row.record for row in split.held_out]
     assert len(set(held_out)) == len(held_out) >= 3
     assert set(held_out).isdisjoint(row.record for row in split.training)
-    assert split.repeats == len(texts) - len(set(texts))
+    assert len(texts) - len(set(texts)) <= split.repeats == len(texts) - len(split.training) - len(held_out)
 
 
 @given(st.integers())
@@ -106,6 +106,24 @@ def test_a_variation_is_labelled_as_its_text_says_and_keeps_each_value_with_its_
     varied = Variations(rows, {"enum": ["city", "dish"]}).vary(rows[0], random.Random(seed))
     assert varied.text == " in ".join(item["name"] for item in varied.record)
     assert all(kinds[item["name"]] == item["kind"] for item in varied.record)
+
+
+def test_texts_that_differ_in_a_number_are_no_repeats():
+    rows = [Row("", f"pay {form}".format(n), n) for n in range(1, 10) for form in ("{}5", "{}.5", "-{}5")]
+    assert split_rows(rows, 0).repeats == 0
+
+
+@given(st.integers(3, 400))
+def test_the_labels_that_the_report_asks_for_are_enough(held_out):
+    rows = [Row("", str(number), number) for number in range(labels_needed(held_out))]
+    assert len(split_rows(rows, 0).held_out) == held_out
+
+
+def test_extract_refuses_a_precision_that_the_folder_was_not_certified_for(tmp_path):
+    result = command(
+        "extract", "in.csv", f"--tuned={write_folder(tmp_path)}", "--precision=0.99", "-o", "o.csv"
+    )
+    assert result.exit_code == 2 and "at a precision of 0.9:" in result.stderr
 
 
 def test_calibration_corrects_a_model_that_is_too_sure():
@@ -181,6 +199,8 @@ def test_the_loop_on_a_trained_model_and_peft_writes_what_the_server_does(monkey
         "tune", "--examples=labels.jsonl", "--schema=schema.json", "-o", "made", f"--model={MODEL}"
     )
     assert result.exit_code == 0 and "too few to certify" in result.stdout
+    assert len({path.stat().st_mode for path in Path("made").iterdir()}) == 1
+    assert list(read_manifest("made").digests) == ["adapter_model.safetensors"]
     assert Path("made/report.html").read_text().count("<img") == 4
 
     folder = str(Path("made").rename("moved").resolve())
