@@ -63,15 +63,6 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
 
-    def check_weights(self, folder: Path) -> None:
-        """Raises `ModelRefused` unless the folder has the weights that the confidence was fitted for."""
-        found = weight_digests(folder)
-        for name, digest in self.digests.items():
-            if found.get(name) != digest:
-                raise ModelRefused(
-                    f"{folder / name} is not the file that `tune` wrote: copy the folder again."
-                )
-
 
 def weight_digests(folder: Path) -> dict[str, str]:
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.glob("*.safetensors")}
@@ -92,7 +83,11 @@ def read_manifest(folder: str | Path) -> Manifest | None:
         text = path.read_text(encoding="utf-8-sig")
         if _Versioned.model_validate_json(text).format > FORMAT:
             raise ModelRefused(f"{folder} was tuned by a later release of Formwork: upgrade.")
-        return Manifest.model_validate_json(text)
+        manifest, found = Manifest.model_validate_json(text), weight_digests(path.parent)
+        for name, digest in manifest.digests.items():
+            if found.get(name) != digest:
+                raise ModelRefused(f"{path.parent / name} is not as `tune` wrote it: copy the folder again.")
+        return manifest
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise ModelRefused(f"{path} is damaged: {'.'.join(map(str, error['loc']))} {error['msg']}.") from None

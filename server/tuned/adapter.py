@@ -31,7 +31,6 @@ def prompt_tokens(prompter: Prompter, system: str, text: str, field: str = "mess
 
 class TunedAdapter:
     def __init__(self, name: str, manifest: Manifest, folder: Path) -> None:
-        manifest.check_weights(folder)
         self.name = name
         self.manifest = manifest
         self.form = ShortForm(manifest.record_schema)

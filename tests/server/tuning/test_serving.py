@@ -7,7 +7,6 @@ from pydantic import BaseModel
 from formwork.engine.errors import ModelRefused
 from formwork.server.manifest import MANIFEST, read_manifest, weight_digests
 from formwork.server.settings import EngineSettings
-from formwork.server.tuned.adapter import load_tuned
 from tests.engine.scripted import ScriptedRunner, believes, scripted_engine
 from tests.model import MODEL
 from tests.server.harness import serving
@@ -62,10 +61,10 @@ def test_a_sampled_reply_needs_review_throughout(server):
 def test_weights_that_were_not_copied_whole_are_refused(tmp_path):
     (weights := tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
     write_folder(tmp_path, digests=weight_digests(tmp_path))
-    assert load_tuned({"booker": tmp_path})
+    assert read_manifest(tmp_path)
     weights.write_bytes(b"weig\0\0\0")
     with pytest.raises(ModelRefused, match="copy the folder again"):
-        load_tuned({"booker": tmp_path})
+        read_manifest(tmp_path)
 
 
 def test_the_sdk_parses_a_reply_on_both_routes_with_no_other_setting(server):
