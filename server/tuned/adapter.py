@@ -41,7 +41,7 @@ class TunedAdapter:
             self.classifier = head.Classifier(manifest.head, folder)
 
     def task(self, messages: list[Json], schema: JsonSchema, field: str) -> "TunedTask | None":
-        """None for a conversation that is not one document of text: the adapter is then a plain one."""
+        """Returns a conversation's tuned task, or None unless it is one document of text."""
         turns = [message for message in messages if message["role"] != "system"]
         if [message["role"] for message in turns] != ["user"] or turns[0].get("images"):
             return None
@@ -60,14 +60,14 @@ class TunedAdapter:
 
 @dataclass
 class TunedTask:
-    """One request's document and schema."""
+    """A request to a tuned adapter: its document, its schema, and what is noted while it is answered."""
 
     adapter: TunedAdapter
     form: ShortForm
     schema: JsonSchema
     text: str
     probabilities: list[float] = field(default_factory=list)
-    """Of each of a head's answers, once it has chosen."""
+    """The classifier's probability of each of its answers, once it has chosen one."""
     is_sampled: bool = False
     """Whether the temperature is above 0, where no threshold is certified."""
     listed: int | None = None
@@ -81,7 +81,7 @@ class TunedTask:
         )
 
     def adjusted(self, request: Request, has_temperature: bool) -> Request:
-        """The request as it was when the adapter was calibrated, where it doesn't say otherwise."""
+        """Returns the request with the sampling and locale of the calibration, unless it sets its own."""
         sampling, self.listed = request.sampling, request.sampling.logprobs
         if request.evidence:
             sampling = replace(sampling, logprobs=max(self.listed or 0, ALTERNATIVES))
@@ -99,7 +99,7 @@ class TunedTask:
 
 
 def load_tuned(adapters: Mapping[str, str]) -> dict[str, TunedAdapter]:
-    """Those of an engine's adapters that `formwork tune` wrote, by name."""
+    """Loads those of an engine's adapters that `formwork tune` wrote, by name."""
     return {
         name: TunedAdapter(name, manifest, Path(path).expanduser())
         for name, path in adapters.items()

@@ -18,7 +18,7 @@ _BATCH = 16
 
 
 class SentenceEncoder:
-    """A text's vector is the mean over all its tokens. A long text is read in windows, and not cut."""
+    """Embeds a text as the mean of its tokens' vectors. A long text is read in windows, and not cut."""
 
     def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
         with refusing(name):

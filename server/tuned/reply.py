@@ -22,14 +22,14 @@ class TunedReply:
     """
 
     def __init__(self, task: TunedTask, pieces: Sequence[bytes]) -> None:
-        """`pieces` has the text of each token id."""
+        """Starts on a tuned adapter's reply. `pieces` has the text of each token id."""
         self._task = task
         self._pieces = pieces
         self._written = ""
         self._steps: list[Step] = []
 
     def revise(self, update: Update, evidence: list[Json] | None) -> None:
-        """Changes the update and, with the last one, the choice's evidence."""
+        """Holds back an update's text. The last gets the whole record, and the evidence is calibrated."""
         self._written += "".join(part.text for part in update.parts if isinstance(part, Content))
         update.parts = [part for part in update.parts if not isinstance(part, Content)]
         for token, _, _ in update.pieces:

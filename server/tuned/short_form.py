@@ -21,12 +21,12 @@ _DEPENDS_ON_PLACE = re.compile(
 )
 _NULL = {"type": "null"}
 _MAX_NODES = 2000
-"""Past this many subschemas, the rest keep their nulls. Following references could double them each time."""
+"""The most subschemas that are shortened, since references can multiply them. The rest keep their nulls."""
 
 
 @dataclass
 class _Shape:
-    """What is known of one place in a record."""
+    """One place in a record: its members or items, and which of its keys the adapter must write."""
 
     members: dict[str, "_Shape"] = field(default_factory=dict)
     items: "_Shape | None" = None
@@ -46,7 +46,7 @@ class ShortForm:
         self._nodes_left = 0 if _DEPENDS_ON_PLACE.search(json.dumps(schema)) else _MAX_NODES
         self._shape = _Shape()
         self.schema = self._shortened(schema, self._shape, ())
-        """What the adapter's own text follows."""
+        """The schema that the adapter writes under, in which nullable keys are optional."""
         if isinstance(schema, dict) and self.schema is not schema:
             self.schema |= {name: schema[name] for name in ("$schema", *_DEFINITIONS) if name in schema}
 
@@ -132,7 +132,7 @@ def _with_nulls(value: Any, shape: _Shape) -> Any:
 
 
 def _dumped(value: Any, line: str) -> str:
-    """`line` is what starts a line at this depth, or empty for compact JSON."""
+    """Writes a value as JSON. `line` is what starts a line at this depth, or empty for compact JSON."""
     if not (value and isinstance(value, dict | list)):
         return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
     inner = line and f"{line}  "

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from formwork.grammar.pointers import child_pointer
 
 ALTERNATIVES = 5
-"""How many of the likeliest tokens are needed at each place."""
+"""How many top logprobs the calibration needs for each token of a reply."""
 PRIOR = "prior"
 """The signal that is the adapter's own belief in the value, as log-odds."""
 _LIMIT = 1e-4
-"""Probabilities are kept this far from 0 and 1."""
+"""How far a probability is kept from 0 and 1, so that its log-odds are finite."""
 _KEY = re.compile(rb'[{,]"([^"\\]*)\Z')
 _KEY_BYTES = 200
 
@@ -41,13 +41,13 @@ class _Unit:
     start: int
     end: int
     key: float = 0
-    """The logprob of all that lies between the unit before it and its own start."""
+    """The logprob of the key and punctuation that lead up to a value."""
     value: float = 0
 
 
 @dataclass
 class ReplySignals:
-    """The signals of one reply in its short form."""
+    """Computes the calibration's inputs for each value and null of a tuned adapter's reply."""
 
     written: str
     steps: Sequence[Step]
@@ -78,7 +78,7 @@ class ReplySignals:
         self._whole = sum(step.logprob for step in self.steps)
 
     def unit_of(self, pointer: str) -> str | None:
-        """The pointer of the unit that a leaf belongs to. None for a null that the adapter left out."""
+        """The pointer of the value or list item that holds a leaf. None for a null that was left out."""
         steps = pointer.split("/")
         starts = ("/".join(steps[:count]) for count in range(1, len(steps) + 1))
         return next((start for start in starts if start in self._units), None)
@@ -113,7 +113,7 @@ class ReplySignals:
 
 
 def choice_signals(probabilities: Sequence[float]) -> Signals:
-    """The signals of a head's answer, which is its likeliest one."""
+    """The calibration's inputs for the answer that a classifier found likeliest."""
     *_, second, first = sorted([0, *probabilities])
     return {PRIOR: log_odds(first), "margin": log_odds(first / (first + second))}
 
@@ -129,7 +129,7 @@ def _logprob_of_start(step: Step, start: bytes) -> float:
 
 
 def _units(written: str) -> list[_Unit]:
-    """In order, with offsets in bytes. `written` is compact JSON."""
+    """Finds the member values and list items of compact JSON, in order, with their offsets in bytes."""
     decoder = json.JSONDecoder(parse_int=str)
 
     def walk(start: int, pointer: str) -> Iterator[Any]:

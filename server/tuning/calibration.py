@@ -18,7 +18,7 @@ from formwork.server.tuning.rows import Row
 
 _FOLDS = 10
 _PRIOR_VALUES = 10
-"""The adapter's own probabilities count as so many labelled values. With few labels, they prevail."""
+"""The weight of the adapter's own probabilities in the fit, as a number of labelled values."""
 _INVERSE_PENALTY = 0.3
 
 
@@ -29,7 +29,7 @@ class Case(NamedTuple):
     signals: Signals
     right: bool
     touched: bool
-    """The server changed it, so it needs review at any confidence."""
+    """Whether the server repaired the value, which then needs review at any confidence."""
 
 
 class Fit(NamedTuple):
@@ -39,7 +39,7 @@ class Fit(NamedTuple):
 
 
 def value_cases(scorer: Scorer, records: Sequence[Record]) -> Iterator[Case]:
-    """`scorer` has scored just these records, in this order."""
+    """Yields each value's signals and whether it is right. `scorer` has scored just these records."""
     for document, _, right, place in scorer.outcomes:
         items = list(evidence_under(records[document].evidence, place))
         if items and items[0].signals:

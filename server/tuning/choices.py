@@ -15,7 +15,7 @@ from formwork.server.tuning.rows import Row
 
 ENCODER = "sentence-transformers/all-mpnet-base-v2"
 _INVERSE_PENALTY = 100
-"""The vectors have a length of 1, so their weights need to be large."""
+"""The logistic regression's C. It is large, since the embeddings have a length of 1."""
 
 
 def answers_of(schema: RecordSchema) -> list[Any]:
@@ -31,7 +31,7 @@ def answers_of(schema: RecordSchema) -> list[Any]:
 
 class FittedHead:
     def __init__(self, answers: list[Any], rows: Sequence[Row], device: torch.device) -> None:
-        """Each option's own name is one more row, so that one with no label can still be chosen."""
+        """Fits the classifier. Each option's name is one more row, so one with no label can be chosen."""
         self._encoder = SentenceEncoder(ENCODER, None, device)
         self._answers = answers
         known = [row for row in rows if row.record in answers]

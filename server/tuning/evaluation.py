@@ -17,7 +17,7 @@ from formwork.server.tuning.report import Suspect
 from formwork.server.tuning.rows import Row, Split
 
 _UNTUNED_RUNNING = 2
-"""Few at a time, so that little is half done when the time is up."""
+"""How many rows the untuned model reads at once: few, so that little is half done when the time is up."""
 _SURE = 0.8
 _SUSPECTS = 20
 _SHOWN_CHARACTERS = 120
@@ -25,7 +25,7 @@ _SHOWN_CHARACTERS = 120
 
 class Untuned(BaseModel):
     records: list[Record]
-    """For the first of the held-out rows."""
+    """The untuned model's records, for as many of the held-out rows as it had time for."""
 
 
 def untuned_records(model: str, device: str, manifest: Manifest, split: Split, seconds: float) -> Untuned:
@@ -57,7 +57,7 @@ def tuned_records(folder: Path, device: str, rows: Sequence[Row], max_tokens: in
 
 
 def score(rows: Sequence[Row], records: Sequence[Record]) -> Scorer:
-    """Of the rows that have a record. Each goes by its index."""
+    """Scores each record against the label of the row with its index."""
     scorer = Scorer(Labelled(row.place, index, None, row.record) for index, row in enumerate(rows))
     scorer.labelled_keys |= {key for each in records if isinstance(each.value, dict) for key in each.value}
     for index, record in enumerate(records):

@@ -24,7 +24,7 @@ class Muon:
         for parameter in parameters:
             self._by_shape[parameter.shape].append(parameter)
         self.momenta = [torch.zeros_like(torch.stack(each)) for each in self._by_shape.values()]
-        """All that must be kept to resume."""
+        """The running means of the gradients, which an interrupted run needs to go on."""
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

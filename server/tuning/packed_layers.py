@@ -27,7 +27,7 @@ class _Product(torch.autograd.Function):
 
 
 def pack_frozen_layers(model: Any) -> None:
-    """Changes a PEFT model in float32, whose output head is frozen. Raises `NotFusable` with no compiler."""
+    """Makes a PEFT model's frozen linear layers use the packed products. Raises `NotFusable`."""
     packer = new_packer("16-bit")
     for layer in model.modules():
         if isinstance(layer, LoraLinear) and type(layer.base_layer) is nn.Linear:

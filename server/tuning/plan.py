@@ -28,7 +28,7 @@ BASES = (
 _WANTED_ROWS = 1600
 _EPOCHS = 3, 12
 _RUNGS_TO_DOUBLE = 12
-"""A number of steps that time limits is rounded down to a rung, so that noise seldom changes it."""
+"""How many step counts a plan can have within a factor of 2. With few, timing noise seldom changes a plan."""
 _CHECKING_SECONDS = 25
 """The time for starting an engine and writing the report."""
 _CHECKING_COST = 0.45

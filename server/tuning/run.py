@@ -36,7 +36,7 @@ _MIN_UNTUNED_SECONDS = 3
 _SEEN_SHARE = 0.25
 """For each held-out row, so many random training rows are extracted too, and as many surprising ones."""
 _REPLY_ROOM = 4
-"""A reply is given up at so many times the longest label's tokens."""
+"""The token limit of a reply while checking, as a multiple of the longest label's tokens."""
 _HEAD_SHARE = 0.15
 """The share of the time that is kept for fitting and checking a head."""
 
@@ -68,7 +68,7 @@ class Run:
     def __init__(
         self, job: Job, started: float, say: Callable[[str], None], on_step: Callable[[int, int], None]
     ) -> None:
-        """`say` is told of each stage. `on_step` gets each step's number, and the number of steps."""
+        """Prepares a run. `say` is told of each stage, and `on_step` of each step and their number."""
         self._job, self._started, self._say, self._on_step = job, started, say, on_step
         self._device = choose_device(job.device)
         self._answers = answers_of(job.schema)

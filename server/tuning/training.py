@@ -24,13 +24,13 @@ from formwork.server.tuning.workspace import Workspace
 
 RANK = 16
 _RATE_TIMES_WIDTH = 0.55
-"""The best learning rate falls with a model's width, and slowly with the steps past `_SHORT_RUN`."""
+"""The peak learning rate times the model's width. It falls slowly with the steps past `_SHORT_RUN`."""
 _SHORT_RUN = 64
 _SCALE_PER_WEIGHT = 12
 """An adapter's scale, over the typical size of the base's weights, which differs tenfold between families."""
 _WARM_UP_SHARE = 0.05
 _RECOMPUTED_TOKENS = 2048
-"""A longer batch recomputes its activations in the backward pass, to save memory."""
+"""The batch size in tokens past which activations are recomputed in the backward pass, to save memory."""
 _PROBE_SECONDS = 4
 _PROBE_STEPS = 5
 _SAVE_SECONDS = 30

@@ -28,7 +28,7 @@ class Workspace:
     """
 
     def __init__(self, output: Path, key: str) -> None:
-        """`key` is a digest of the rows and the flags. Progress that was saved under another is dropped."""
+        """Names the folder. `key` digests the rows and flags: progress saved under another is dropped."""
         self._output = output.resolve()
         self._key = key
         self.path = self._output.with_name(f".{self._output.name}.tuning")
@@ -68,7 +68,7 @@ class Workspace:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
-        """The file gets its name only once it is whole."""
+        """Opens a file for writing, which gets its name only once it is whole."""
         scratch = self.path / f"{name}.part"
         try:
             with scratch.open("wb") as file:
