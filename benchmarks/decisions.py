@@ -41,7 +41,7 @@ class Example(NamedTuple):
     state: str
     question: dict[str, Any]
     label: str
-    """The right option."""
+    """The option that is the right answer to the example's question."""
 
 
 def text_of(case: Case) -> str:

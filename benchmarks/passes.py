@@ -126,7 +126,7 @@ class Work:
         self._attention = 2 * self._layers * config.num_attention_heads * head_dim
 
     def floor(self, shape: Shape, variant: Variant, limits: Limits) -> float:
-        """The seconds that reading memory or multiplying takes, whichever is longer."""
+        """The least seconds that a forward pass can take: those of its memory reads or its products."""
         cache_bytes = (
             shape.sequences * shape.context * self._cached * (4 if variant.product_bits == 32 else 2)
         )

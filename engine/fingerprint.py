@@ -52,7 +52,7 @@ def _files_beside_weights(options: EngineOptions) -> str:
 
 
 def _projector(options: EngineOptions) -> str | None:
-    """The digest of the `mmproj` file that a GGUF model takes. Where none can be chosen, it serves text."""
+    """Returns the digest of a GGUF model's vision file (`mmproj`), or None if none can be chosen."""
     from formwork.engine.weights.gguf.checkpoint import GgufCheckpoint  # It imports torch.
 
     with suppress(ModelRefused), refusing(options.model):

@@ -117,7 +117,7 @@ class SampleRow:
     fixed: int | None = None
     """A forced token, which is returned with its logprobs in place of a choice."""
     measures_mask: bool = False
-    """Whether to report `Logprobs.legal`. The row then asks for logprobs, and its masked logits are real."""
+    """Whether the sampler reports the legal tokens' total probability. It needs logprobs and all logits."""
 
 
 NO_LEGAL_TOKEN = -1

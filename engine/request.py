@@ -68,14 +68,14 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     """Tokens that end the reply as stop strings do: under a constraint, only where it is complete."""
     ignore_eos: bool = False
-    """Go on past the model's own stop tokens. Not under a constraint, where nothing can follow them."""
+    """Whether to generate past the model's stop tokens. It has no effect under a constraint."""
     score_from: int | None = None
     """Report the logprobs of the prompt's tokens from this position on, which is at least 1.
 
     `sampling.logprobs` says how many alternatives. With it, `max_tokens` may be 0.
     """
     evidence: bool = False
-    """Give the tokens of the answer's values their `Token.belief`."""
+    """Whether to report the model's unmasked probabilities for the tokens of the answer's JSON values."""
     repair: bool | None = None
     """Whether the server may revise the values of a JSON answer. None leaves that to the engine's options."""
     locale: str | None = None

@@ -116,7 +116,7 @@ class Guide(Protocol):
         """
 
     def draft(self) -> bytes:
-        """Text that very likely comes next, such as the rest of a quoted passage. Often empty."""
+        """Returns text that very likely comes next in the reply, such as a quote's rest. Often empty."""
 
     def fill_mask(self, mask: Bitmask) -> None:
         """Overwrites a row of a bitmask with the tokens that may be sampled next.
@@ -136,7 +136,7 @@ class Guide(Protocol):
         """
 
     def accept(self, token: int) -> bool:
-        """Advance, or return False and stay put if the token is illegal or fails a value check.
+        """Advances the constraint by a token, or returns False if it is illegal or fails a value check.
 
         A stop token is accepted only after a valid document.
         """

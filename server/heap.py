@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make many objects that last, and little garbage. The collector visits none of them."""
+    """Turns the garbage collector off for a block of imports, and then freezes the objects that they made."""
     gc.disable()
     try:
         yield

@@ -49,7 +49,7 @@ class NullDevice:
         self._by_first_token[prompt[0]] = _Reply(len(prompt), reply, self._pieces)
 
     def run(self, segments: Sequence[Any], tokens: Tensor) -> Tensor:
-        """Simulates a pass, and returns each logit row's token. `tokens` is the device's copy of it."""
+        """Simulates a forward pass over `tokens`, on the device, and returns each logit row's token."""
         started, fed, first, chosen = time.thread_time(), tokens.tolist(), 0, []
         for segment in segments:
             if not segment.start:

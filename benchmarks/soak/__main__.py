@@ -41,7 +41,7 @@ def measure(label: str, soak: Soak, server: Launched) -> Census:
 
 
 def report_stores(rounds: list[Census]) -> bool:
-    """Whether every store that can fill was full after every round."""
+    """Prints how full the server's bounded stores were. True if all that can fill did in every round."""
     print(f"{'Store':36}{'least held':>12}{'most held':>12}{'bound':>12}")
     passed = True
     for name, (_, bound) in rounds[-1].stores.items():

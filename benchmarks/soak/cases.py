@@ -35,14 +35,14 @@ class Case:
     route: str
     body: dict[str, Any] | bytes
     is_right: Callable[[str], object] | None = None
-    """Judges each choice's text, or the whole body where nothing is generated. None demands a refusal."""
+    """A soak request's test of each choice's text, or else of the body. None demands a refusal."""
     is_evidence_right: Callable[[Any, list[Any]], bool] | None = None
     """Judges the evidence, given the parsed reply. By default each value must quote a message."""
     refusals: tuple[int, ...] = (400, 413)
     """The statuses that are right when a refusal is demanded."""
     key: str = KEYS[0]
     may_be_cut: bool = False
-    """Whether a reply that ends with `length` is excused from `is_right`."""
+    """Whether a soak request's reply may end at the token limit, and is then not judged."""
     leave_after: float | None = None
     method: str = "POST"
     then: "Callable[[Any, str], list[Case]] | None" = None

@@ -21,7 +21,7 @@ from formwork.grammar.guides import memos
 from formwork.server.cli.main import main
 
 Fill = tuple[str, float, float]
-"""A store's name, what it holds and its bound."""
+"""One of the server's bounded stores in a memory census: its name, its size and its limit."""
 
 _MEMO = type(lru_cache(len))
 RULE_SHARE = 1 / 3

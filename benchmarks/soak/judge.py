@@ -76,7 +76,7 @@ def _events(response: httpx.Response) -> list[Any]:
 
 
 def _choices(events: list[Any]) -> list[tuple[str, bool]]:
-    """Each finished choice's text or tool arguments, and whether it was cut."""
+    """Reads each finished choice of a reply: its text or tool arguments, and whether it was cut off."""
     texts: dict[int, str] = defaultdict(str)
     finished = []
     for choice in (choice for event in events for choice in event["choices"]):

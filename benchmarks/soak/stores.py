@@ -39,7 +39,7 @@ class Filler(NamedTuple):
     stores: tuple[str, ...]
     make: Callable[[random.Random], Case]
     batch: int
-    """How many of the filler's requests to send in one round."""
+    """How many requests to send at a time while filling one of the server's bounded stores."""
 
 
 def _check(kind: str, constraint: dict[str, Any], *texts: str) -> Case:

@@ -17,7 +17,7 @@ class Allocation:
 
     hashes: BlockHashes
     branch_points: set[int]
-    """Where other prompts may leave this one, as counts of blocks. Recurrent state gets a snapshot there."""
+    """Where other prompts may diverge from a sequence's, in blocks. Recurrent state is saved there."""
     num_computed: int = 0
     tables: list[BlockTable] = field(default_factory=list)
     """The sequence's block tables: full attention's, then one for each window.
@@ -55,7 +55,7 @@ class CacheManager:
         return max(1 - cache.pool.num_free / cache.pool.block_count for cache in self._paged)
 
     def look_up(self, hashes: list[bytes]) -> int:
-        """Returns how many leading tokens of these blocks every kind of layer has cached."""
+        """Returns how many of a prompt's leading tokens the prefix cache has, for every kind of layer."""
         for count in range(self._blocks_with_kv(hashes), 0, -1):
             has_state = self._recurrent is None or hashes[count - 1] in self._recurrent.pool
             if has_state and all(window.has_prefix(hashes, count) for window in self._windows):
@@ -63,7 +63,7 @@ class CacheManager:
         return 0
 
     def attach(self, allocation: Allocation, hashes: list[bytes]) -> bool:
-        """Start an empty allocation on the longest cached prefix, unless no state slot is free."""
+        """Gives a new sequence the cache blocks of its longest cached prefix, if a state slot is free."""
         if self._recurrent and not self._recurrent.has_room:
             return False
         allocation.num_computed = self.look_up(hashes)
@@ -93,7 +93,7 @@ class CacheManager:
         return True
 
     def room_for_draft(self, allocation: Allocation, length: int) -> int:
-        """How many draft tokens could follow `length` known ones."""
+        """Returns how many draft tokens the caches have room for, after a sequence's `length` tokens."""
         room = min(map(PagedCache.capacity, self._paged, allocation.tables)) - length
         return min(room, self._recurrent.max_draft) if self._recurrent else room
 

@@ -50,7 +50,7 @@ class PagedCache:
         table.num_shared = max(table.num_shared, len(hashes))
 
     def slide(self, table: BlockTable, position: int) -> None:
-        """Free the blocks that no token from `position` on can see."""
+        """Frees a sequence's cache blocks that lie behind the sliding window at `position`."""
         while table.first_held < self._first_visible(position):
             self.pool.free(table.blocks[table.first_held])
             table.first_held += 1

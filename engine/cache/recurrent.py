@@ -17,7 +17,7 @@ class RecurrentState:
     source: int | None
     """The slot that holds the sequence's state: its own, a snapshot before its first pass, or None."""
     snapshots: list[tuple[int, bytes]] = field(default_factory=list)
-    """The slots that the pass in flight fills, each with its hash."""
+    """The slots in which the running pass saves recurrent state for the prefix cache, with hashes."""
 
     @property
     def held(self) -> list[int]:

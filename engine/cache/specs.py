@@ -32,7 +32,7 @@ class RecurrentSpec:
     slot_count: int
     ring_count: int
     ring_tokens: int
-    """The length of a ring in tokens. Position `p` lives at `p % ring_tokens`."""
+    """The length of a recurrent layer's ring buffer of inputs. Position `p` is at `p % ring_tokens`."""
 
 
 class StatePlan(NamedTuple):

@@ -72,12 +72,12 @@ class ConstraintState:
         return self._driver
 
     def settle(self) -> int:
-        """How many tokens can't be taken back. They are final, and may be sent."""
+        """Returns how many of a reply's tokens can no longer be taken back, and so may be sent."""
         driver = self._driver
         return len(self.tokens) if driver is None else self._driver_start + driver.settle(self.ended)
 
     def sampling(self) -> tuple[SamplingParams, bool]:
-        """Under a mask: how to sample, and whether to measure the probability that the mask leaves."""
+        """Returns a constrained token's sampling settings, and whether to measure legal tokens' share."""
         return self.driver.sampling()
 
     def scores_forced_token(self) -> bool:
@@ -87,7 +87,7 @@ class ConstraintState:
         )
 
     def accept(self, token: int) -> bool:
-        """Try a draft's token. `truncate` takes it back."""
+        """Advances a reply's constraint by a draft token, if it is legal. `truncate` takes it back."""
         is_guided = self._is_guided(token) if self._thinks else self.constrained
         if is_guided and not self.driver.accept(token):
             return False
@@ -103,7 +103,7 @@ class ConstraintState:
         return token
 
     def review(self) -> bool:
-        """Lets the value policies see the token just taken. True if one of them took tokens back."""
+        """Lets the policies that repair JSON values see the last token. True if they took tokens back."""
         if self._driver is None or not self._driver.review():
             return False
         self._drop_tokens(self._driver_start + self._driver.position)
@@ -119,7 +119,7 @@ class ConstraintState:
         self._drop_tokens(length)
 
     def recover(self, refused: int | None) -> None:
-        """Go back to where another choice can be made. See `Driver.recover`."""
+        """Rolls a reply back after a refused token or a dead end, to sample again. See `Driver.recover`."""
         self.driver.recover(refused)
         if self.driver.position < len(self._written):
             raise ConstraintUnmet("The reply can't go on validly from the start that was given.")
@@ -193,7 +193,7 @@ def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
 def start_driver(
     request: Request, grammar: Grammar, vocabulary: Vocabulary, written: tuple[int, ...], room: int
 ) -> Driver:
-    """Starts a driver on the request's given text, for an answer of at most `room` more tokens."""
+    """Starts a reply's `Driver` after the text that the request prefilled, with `room` more tokens."""
     limit = room + len(written)
     guide = grammar.guide(limit if request.close_on_length else None, request.source, request.leading_space)
     driver = Driver(guide, request, vocabulary, limit)

@@ -46,7 +46,7 @@ class Residency:
             self.admit(blocked)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Let a waiting sequence run if it is its turn and it fits. Its opening forced run may finish it."""
+        """Lets a waiting sequence run if it is its turn and it fits. Forced tokens alone may finish it."""
         blocked = self._blocked
         if blocked and blocked is not sequence and blocked.priority.deadline <= sequence.priority.deadline:
             return False
@@ -143,7 +143,7 @@ class Residency:
         return victim if victim and self._running_choices[victim.output.stream] > 1 else None
 
     def _follows_another(self, sequence: Sequence, hashes: list[bytes]) -> bool:
-        """Whether a running prompt is about to compute enough of this one to be worth waiting for."""
+        """Whether a sequence should wait for a running one that is about to compute its prompt's prefix."""
         size, is_heavy = self._cache.block_size, sequence.priority.is_heavy
         leaders = [
             each

@@ -36,9 +36,9 @@ class LogitRow:
 @dataclass(slots=True)
 class Draft:
     token_ids: list[int]
-    """Tokens after the known ones: guesses, and the forced runs behind them."""
+    """A draft's tokens for the model to verify: guesses, and the tokens that the grammar then forces."""
     guesses: dict[int, bool]
-    """The guesses' positions, and whether each came from the request's prediction."""
+    """The positions of a draft's guessed tokens, and whether each came from the request's `prediction`."""
 
 
 _UNUSED_ROW = LogitRow(0, SampleRow(SamplingParams(temperature=0), 0), constrained=False)
@@ -75,7 +75,7 @@ class ScheduledRequest:
         self._unsettled += draft.token_ids
 
     def set_single_row(self) -> None:
-        """Choose one token after the known ones, with no draft."""
+        """Sets a sequence up to sample a single token in this step, with no draft."""
         sequence = self.sequence
         state, forced = sequence.state, sequence.pending_forced
         try:
@@ -121,7 +121,7 @@ class ScheduledRequest:
         )
 
     def num_still_valid(self) -> int:
-        """After the step, how many of the computed tokens the sequence has kept."""
+        """Returns how many of the tokens that a step computed for a sequence are still in that sequence."""
         count, fed = self._num_settled, self._unsettled
         kept = self.sequence.tokens[count : count + len(fed)]
         if kept == fed:

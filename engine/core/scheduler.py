@@ -144,7 +144,7 @@ class Scheduler:
     def _fill(
         self, sequences: list[Sequence], budget: Budget, limit: int, keep_row: bool = False
     ) -> list[ScheduledRequest]:
-        """Schedule up to `limit` tokens, in order. `keep_row` leaves a logit row for later work."""
+        """Adds sequences to a batch in order, up to `limit` tokens. `keep_row` spares one logit row."""
         batch: list[ScheduledRequest] = []
         tokens_kept = budget.tokens - min(max(limit, 1), budget.tokens)
         rows_kept = keep_row and budget.logit_rows > 1

@@ -119,7 +119,7 @@ class Sequence:
 
     @property
     def has_block_to_share(self) -> bool:
-        """Whether its settled tokens fill a block that is not shared yet."""
+        """Whether a sequence's final tokens fill a block that is not in the prefix cache yet."""
         return self.num_settled >= self.allocation.next_share
 
     def settled_hashes(self, length: int) -> list[bytes]:
@@ -145,7 +145,7 @@ class Sequence:
         return SampleRow(sampling, uniform, prompt, output, (), fixed, measures_mask)
 
     def open(self) -> None:
-        """Append what is forced before any choice, so that the prompt's pass computes it too."""
+        """Appends the tokens that the grammar forces at a reply's start, for the prompt's pass to compute."""
         self._coalesce()
         self.settle()
         self.send()
@@ -173,7 +173,7 @@ class Sequence:
             self._coalesce()
 
     def confirm(self, guesses: Container[int]) -> None:
-        """Append the draft that the constraint stands at the end of. `guesses` are positions in the reply."""
+        """Appends a verified draft to the sequence. `guesses` are the reply positions that were guessed."""
         first = len(self.tokens) - self._prompt_length
         tokens = self.state.tokens[first:]
         picks = [
@@ -185,7 +185,7 @@ class Sequence:
         self.healing_text = b""
 
     def settle(self) -> None:
-        """Hand the output the tokens that can't be taken back. For any thread."""
+        """Passes a reply's tokens that can no longer be taken back on to its output. For any thread."""
         state, output, unsettled = self.state, self.output, self._unsettled
         first, answer_start = self.num_settled - self._prompt_length, state.thinking.answer_start
         position, settled = first, state.settle()
@@ -215,7 +215,7 @@ class Sequence:
             )
 
     def _coalesce(self) -> None:
-        """Append whatever is forced from here."""
+        """Appends to the sequence all tokens that its constraint forces next."""
         state, pending = self.state, self.pending_forced
         while not state.ended:
             if not pending and not self.healing_text:

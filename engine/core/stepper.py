@@ -44,7 +44,7 @@ class Overlap(Enum):
 
 class Speculator(Protocol):
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
-        """Give each sequence that chooses its logit rows, and spend what is left of the budget on drafts."""
+        """Sets the logit rows of each sequence that samples, and spends the spare budget on drafts."""
 
     def choose_overlap(self, sequences: int) -> Overlap:
         """Chooses the overlap that would waste least of the device's time with so many sequences."""

@@ -49,7 +49,7 @@ class Table(NamedTuple):
     weight: str
     scale: float
     image_token: int = 0
-    """The row that an image's tokens get."""
+    """The row of an embedding table that stands for an image's tokens."""
 
 
 class Plan(NamedTuple):

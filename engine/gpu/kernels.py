@@ -43,7 +43,7 @@ def store_kv(
     PADDED_HEADS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ):
-    """Copy one token's keys and values to its slot. Padding has the slot -1."""
+    """A kernel that copies one token's keys and values to its KV cache slot. Padding has the slot -1."""
     token = tl.program_id(0)
     slot = tl.load(slots + token).to(tl.int64)
     heads = tl.arange(0, PADDED_HEADS)[:, None]
@@ -124,7 +124,7 @@ def attend_tiles(
     WIDE_STAGES: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ):
-    """Attend for one KV head and a share of the tiles. A tile takes `_FEW_ROWS` rows if it fits, or `ROWS`.
+    """The paged attention kernel, for one KV head and some tiles of `_FEW_ROWS` or `ROWS` rows.
 
     A context that is not split goes straight to `output`. Otherwise each split leaves its result in
     `partial`, and the log of its softmax denominator in `log_weights`.
@@ -198,7 +198,7 @@ def _attend(
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """An online softmax over the keys from `start` to `end`: the weighted values, best score and weight."""
+    """Attends to the keys from `start` to `end` by online softmax. Gives values, best score and weight."""
     IN_FP8: tl.constexpr = cache.dtype.element_ty == tl.uint8
     UNIT: tl.constexpr = 1.0 if HAS_FP8 else 256.0
     kv_head, dims = tl.program_id(0), tl.arange(0, queries.shape[1])[None, :]

@@ -93,7 +93,7 @@ class PassBuffers:
             tokens.copy_(chosen.where(tokens < 0, tokens))
 
     def _cut(self, batch: Batch) -> tuple[Indexes, int, Indexes]:
-        """Cut sequences into runs of tokens, and their contexts into enough splits for a full load.
+        """Cuts a batch's attention into tiles of tokens, and splits contexts enough to keep the GPU busy.
 
         Returns a line for each `Tile`, the keys in a split, and `partial_starts`.
         """

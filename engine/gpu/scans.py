@@ -26,7 +26,7 @@ class Run(NamedTuple):
     keep_from: int
     first_stop: int
     last_stop: int
-    """The index of the run's last stop.
+    """The index of the last stop in a segment's scan through a recurrent layer.
 
     A stop is (tokens, slot): a save, or with slot -1 the segment's end.
     """
@@ -131,7 +131,7 @@ def scan_chunks(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ):
-    """Convolve and scan long runs in chunks, for some values of one head. The state stays in registers."""
+    """A kernel that runs a recurrent layer over long runs in chunks, for some values of one head."""
     head = tl.program_id(1)
     offsets, key_dims = tl.arange(0, TOKENS), tl.arange(0, KEYS)
     value_dims = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
@@ -317,7 +317,7 @@ def keep_inputs(
     PADDED_TAPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Write some columns of one run's saved tails and of its ring, once the scan has read the old ones.
+    """A kernel that saves a recurrent layer's latest inputs, once the scan has read the old ones.
 
     It also zeroes the output's padding rows, which go on through the later layers. That saves a launch.
     """

@@ -81,7 +81,7 @@ class PagedDecoder:
             return self._body(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
 
     def _find_attention_layers(self) -> Any:
-        """Runs one token, and notes each call of attention. Returns the body's output."""
+        """Finds a model's attention layers by running one token. Returns the decoder's output."""
         stored: list[Tensor] = []
 
         def note(module: nn.Module, settings: dict, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

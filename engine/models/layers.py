@@ -76,12 +76,12 @@ class ScanRule:
     """Whether the recurrence is the gated delta rule. Otherwise it is Mamba2's."""
     key_heads: int
     starts: tuple[int, int, int]
-    """The first channel of the queries, of the keys and of the values."""
+    """Where the queries, the keys and the values start among a recurrent layer's channels."""
     decay_rates: Tensor
     step_bias: Tensor
     step_limits: tuple[float, float]
     skip: Tensor | None = None
-    """The skip connection: the share of each value that goes straight to the output."""
+    """A recurrent layer's skip connection: the share of each value that goes straight to the output."""
 
 
 @dataclass

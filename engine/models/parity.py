@@ -48,7 +48,7 @@ class Reference:
         self.tolerance = TOLERANCES[logits.dtype if model.device.type == "cpu" else model.dtype]
 
     def error(self, runner: Runner) -> float:
-        """How far the runner is off, as a share of the logits' spread. It overwrites the first blocks.
+        """Returns a runner's error against transformers' logits, over their spread. It overwrites caches.
 
         With experts, that is under transformers' routing, and no less than any router's `regret`.
         """

@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     plan: StatePlan
     start: int
     rows: Indexes
-    """Each token's row among the pass's inputs: all replayed tokens come first, then all new ones."""
+    """Each token's row among a recurrent layer's inputs: replayed tokens come first, then new ones."""
 
 
 class _Step(NamedTuple):
@@ -58,7 +58,7 @@ class _Step(NamedTuple):
     There may be no tokens, where a state is only copied.
     """
     saved: Tensor
-    """For each of `slots`, the index in `runs` of the run whose state is saved there."""
+    """For each recurrent state that a scan step saves to `slots`, the index in `runs` of its run."""
     slots: Tensor
 
 
@@ -93,7 +93,7 @@ class RecurrentPass:
         self._saved_slots = upload([slot for run in runs for _, slot in run.plan.saves])
 
     def convolve(self, layer: RecurrentLayer, inputs: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """The convolution's outputs and the gates in fp32, for the replayed tokens and then the new ones."""
+        """Returns a recurrent layer's convolved inputs and gates in fp32, replayed tokens first."""
         cache = self._caches[layer]
         rows = torch.cat([cache.rings[self._replayed], torch.cat([inputs, gates], 1)])
         cache.rings[self._kept_places] = rows[self._kept_rows]
@@ -103,7 +103,7 @@ class RecurrentPass:
         return layer.convolution(inputs[self._windows]), gates.float()
 
     def scan(self, layer: RecurrentLayer, inputs: ScanInputs) -> Tensor:
-        """Runs the recurrence over what `convolve` gave, and returns the outputs of the new tokens."""
+        """Runs a recurrent layer's scan over its convolved inputs, and returns the new tokens' outputs."""
         cache = self._caches[layer]
         states = cache.states[self._sources]
         padded = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs if each is not None]

@@ -55,7 +55,7 @@ class Routing:
         return Pin(self.experts[tokens].int(), self.weights[tokens].float())
 
     def regret(self, chosen: Tensor) -> float:
-        """How much worse the `chosen` experts of the first tokens score: 0 for a tie, and 1 for chance."""
+        """How much worse the `chosen` experts score than transformers' choice: 0 for a tie, 1 for chance."""
         if self.scores is None:
             return 0.0
         scores, rounding = self.scores[: len(chosen)].double(), torch.finfo(self.scores.dtype).eps

@@ -32,7 +32,7 @@ class Rank:
     count: int
 
     def part(self, whole: int, own: int) -> slice:
-        """Returns this rank's `own` rows of `whole`.
+        """Returns the slice of a weight's `whole` rows that a tensor-parallel rank holds: `own` of them.
 
         Ranks may share a KV head, and the last vocabularies overlap.
         """

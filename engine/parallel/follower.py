@@ -36,7 +36,7 @@ class Call(NamedTuple):
     segments: list[Segment] | None
     """The segments of the pass that a follower is to run. None asks it for logits."""
     tensor: tuple[torch.Size, torch.dtype] | None
-    """What rank 0 broadcasts next: the hidden states for logits, or the samples that a pass goes on from."""
+    """The shape and type of what rank 0 broadcasts next: hidden states for logits, or sampled tokens."""
 
 
 class Failure(NamedTuple):

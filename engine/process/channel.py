@@ -21,7 +21,7 @@ class Channel:
         self._writer: asyncio.StreamWriter | None = None
 
     def send(self, *messages: object) -> None:
-        """Sends messages. If the other end has gone, only the reader finds out."""
+        """Sends messages to the other process. If that has gone, only the reading side finds out."""
         pickled = [pickle.dumps(message, pickle.HIGHEST_PROTOCOL) for message in messages]
         frames = b"".join(part for each in pickled for part in (len(each).to_bytes(_LENGTH_BYTES), each))
         if self._writer is None:
@@ -31,11 +31,11 @@ class Channel:
             self._writer.write(frames)
 
     def receive(self) -> Any:
-        """Waits for the next message, before `attach`. Raises `EOFError` once the other end has gone."""
+        """Blocks for the other process's next message, before `attach`. Raises `EOFError` if it is gone."""
         return pickle.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES))))
 
     async def attach(self) -> AsyncIterator[Any]:
-        """Gives the messages from here on, until the other end has gone."""
+        """Moves the connection to the event loop, and returns an iterator of the other process's messages."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         return _messages(reader)
 

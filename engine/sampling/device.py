@@ -48,7 +48,7 @@ class DeviceSampler(ABC):
 
     @abstractmethod
     def _choose(self, logits: Tensor, bits: Tensor | None, settings: Tensor, truncates: bool) -> Tensor:
-        """Each row's token as int32, or -1 where its best legal logit is not finite."""
+        """Samples a token for each row of logits, as int32, or -1 where no legal logit is finite."""
 
     def mask_buffer(self, rows: int) -> Bitmask:
         return self._masks.rows(rows)
@@ -112,7 +112,7 @@ class DeviceSampler(ABC):
         asking: list[int],
         chosen: Tensor,
     ) -> Tensor:
-        """For each row that asks: the floats and then the ids that `_read_logprobs` reads, all as int32."""
+        """Computes the logprobs that a batch's rows ask for, packed as int32 for `_read_logprobs`."""
         wanted = [(index, -1 if rows[index].fixed is None else rows[index].fixed) for index in asking]
         indexes, fixed = upload(np.array(wanted), self._device).unbind(1)
         # One float32 copy of the rows, and one temporary at a time: `gpu/memory.py` reserves no more.

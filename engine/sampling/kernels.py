@@ -62,7 +62,7 @@ def _weigh(values, peak, scale, floor):
 
 @triton.jit
 def _tally(logits, bits, mask_row, peak, scale, pivot, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """The weight of a row's logits from `pivot` up, the least of them, and the greatest of the rest."""
+    """Returns the probability mass of the logits from `pivot` up, their least, and the next one below."""
     mass = tl.zeros((CHUNK // 32, 32), tl.float32)
     above = tl.full((CHUNK // 32, 32), _INF, tl.float32)
     below = tl.full((CHUNK // 32, 32), -_INF, tl.float32)
@@ -76,7 +76,7 @@ def _tally(logits, bits, mask_row, peak, scale, pivot, VOCAB: tl.constexpr, CHUN
 
 @triton.jit
 def _bisect(logits, bits, mask_row, peak, scale, low, goal, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """Bisects for the greatest logit from which the weights add up to `goal`, or else gives `low`.
+    """Bisects for the top-k or top-p cutoff: the greatest logit from which the mass is `goal`, or `low`.
 
     Each round moves a bound onto a logit of the row, so the search ends with the exact one.
     """
@@ -115,7 +115,7 @@ def find_floor(logits, stride, bits, settings, floors, VOCAB: tl.constexpr, CHUN
 def summarize_chunks(
     logits, stride, bits, settings, floors, summary, VOCAB: tl.constexpr, CHUNK: tl.constexpr
 ):
-    """Store a chunk's greatest logit, and the chunk's weight relative to it."""
+    """A sampling kernel that stores a chunk's greatest logit, and its probability mass relative to that."""
     row, logits, settings, mask_row = _locate(logits, stride, settings)
     chunk = tl.program_id(1)
     values = _load_chunk(logits, bits, mask_row, chunk, VOCAB, CHUNK)

@@ -16,7 +16,7 @@ _WORD_BREAK = re.compile(rb"[_-]|(?<=[a-z])(?=[A-Z])")
 _PUNCTUATION = re.compile(rb"\W*")
 
 Starts = list[tuple[int, Cue]]
-"""Offsets at which a value may start, with the reason for thinking so. The likeliest come first."""
+"""Offsets in the prompt at which a copied value may start, each with its reason, the likeliest first."""
 
 
 class Copier:

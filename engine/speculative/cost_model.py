@@ -16,7 +16,7 @@ DRIFT_RATE = 0.1
 NOISE = 0.1
 """The usual relative error of a step's time."""
 USUAL_FIXED_SHARE = 1 / 8
-"""The usual fixed cost, as a share of a full step. Only steps of varied sizes can show a larger."""
+"""The usual fixed cost of an engine step, as a share of a full step's. It holds until steps show more."""
 GUESS_SECONDS = 25e-6
 """About how many seconds the host takes to forecast one position of a draft."""
 HOST_STEP_SECONDS = 300e-6
@@ -50,7 +50,7 @@ class Prices:
     per_token: float
     per_row: float
     free_tokens: float
-    """How many more tokens the pass computes while it waits for the weights. The drafter counts them down."""
+    """How many more draft tokens a forward pass can take at no cost, while it waits on memory."""
 
     @property
     def patience(self) -> float:
@@ -58,7 +58,7 @@ class Prices:
         return self._saving(self.per_token + self.per_row) / GUESS_SECONDS
 
     def pays(self, chance: float, tokens: int) -> bool:
-        """Whether to feed a guess and its forced run, `tokens` in all, which are right with this chance.
+        """Whether `tokens` draft tokens, which are right with this chance, are worth their place in a pass.
 
         A right guess saves what a pass of those tokens would have taken, and only a long run fills a pass.
         It saves less where guesses are doubtful, since the next miss would soon have ended the pass.
@@ -92,7 +92,7 @@ class CostModel:
 
     def __init__(self, step_tokens: int) -> None:
         self._caution = NOISE * np.array([1 / (USUAL_FIXED_SHARE * step_tokens), 1e-3, 2])
-        """How firmly the fit of step times holds each of the line's terms near zero."""
+        """The regularization of the linear fit of step times: how firmly each term is held near zero."""
         self.floor, self.fixed, self.per_token, self.per_row = 0.0, 4.0, 1.0, 0.0
         self._cells: dict[tuple[int, int], _Cell] = {}
         self._drift = 1.0
@@ -146,11 +146,11 @@ class CostModel:
         return max(self.floor, self._line(tokens, rows))
 
     def _overhead(self, sequences: int) -> float:
-        """What one more pass takes beyond its tokens, with one for each sequence."""
+        """Returns the seconds that an extra forward pass costs beyond its tokens, at one a sequence."""
         return max(self.floor - (self.per_token + self.per_row) * sequences, self.fixed)
 
     def _fit(self) -> None:
-        """Tries each count of the smallest sizes as those at the floor, and fits a line to the others."""
+        """Fits the model of step times: a floor for the smallest steps, and a line for the others."""
         for cell in self._cells.values():
             cell.seconds *= self._drift
         self._drift = 1.0

@@ -130,7 +130,7 @@ class Drafter:
     def _accept_best(
         self, state: ConstraintState, forecast: Forecast, reached: float, prices: Prices
     ) -> float:
-        """Advances by the likeliest legal guess, if that may pay, and gives its chance. Otherwise 0.
+        """Extends a draft by the likeliest legal token, if that may pay, and gives its chance. Otherwise 0.
 
         `reached` is the chance that the draft so far is right.
         """
@@ -167,13 +167,13 @@ def _accept_guess(state: ConstraintState, forecast: Forecast, token: int) -> boo
 
 
 def _passes_saved(scheduled: ScheduledRequest) -> int:
-    """The passes that a draft saved over overlap scheduling, which takes one for each row and forced run."""
+    """Returns how many forward passes a sequence's draft saved, compared with overlap scheduling."""
     forced = len(scheduled.sequence.tokens) - scheduled.end - scheduled.num_taken
     return scheduled.num_taken - 1 + min(max(forced, 0), scheduled.num_taken)
 
 
 def _accept_forced(state: ConstraintState, pending: deque[int], healing_text: bytes) -> bytes | None:
-    """Advances to the next logit row just as `Sequence.take` would, and gives the healing text there.
+    """Extends a draft by forced tokens as `Sequence.take` would, and gives the forced text left over.
 
     None if there is no such row: the reply ends, or a forced token is refused.
     """

@@ -48,7 +48,7 @@ def field_at_end(text: bytearray) -> Field:
 
 
 def read_values(text: bytearray, offset: int, key: bytes) -> tuple[list[Closed], int, bytes]:
-    """The values that close after `offset`, where `key` was the last key, and both for the next call."""
+    """Returns the JSON strings and numbers that end after `offset`, and the next call's offset and key."""
     if len(text) - offset > MAX_FIELD_BYTES:
         offset = max(text.rfind(b",", offset), len(text) - MAX_FIELD_BYTES)
     values = []

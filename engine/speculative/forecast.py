@@ -52,7 +52,7 @@ class Forecast:
                 )
 
     def weigh(self, mask: Bitmask | None) -> None:
-        """Turns the proposals into chances. Those that the mask rules out get none."""
+        """Computes the chance of each proposed draft token. Those that the mask rules out get none."""
         general, own, total, odds = self._weights, self.field.weights, 1.0, []
         for token, cues in self.cues.items():
             if mask is None or mask.item(token >> 5) >> (token & 31) & 1:
@@ -65,12 +65,12 @@ class Forecast:
         self.chances = [(each / total, token) for each, token in odds]
 
     def rule_out_best(self) -> None:
-        """The constraint has refused the likeliest token, so the others share its chance."""
+        """Drops the likeliest draft token, which the constraint refused. The others share its chance."""
         rest = max(1 - self.chances[0][0], 1e-9)
         self.chances = [(min(chance / rest, 1), token) for chance, token in self.chances[1:]]
 
     def has_come_before(self, token: int) -> bool:
-        """Whether a reply had this token in the most specific context."""
+        """Whether a token has often followed this position's most specific context in earlier replies."""
         followers = self._history.followers.get(self.contexts[-1])
         return followers is not None and token in (followers.best, followers.second)
 

@@ -17,7 +17,7 @@ MAX_CONTEXTS = 32_768
 MAX_TENANTS = 256
 MAX_FIELDS = 1024
 MEMORY = 64
-"""A context's counts are halved at this total, so that they follow a change of workload."""
+"""The total at which the drafter halves its counts of what followed a context, to track the workload."""
 
 
 class Followers:
@@ -29,7 +29,7 @@ class Followers:
         self.best, self.second = token, -1
         self.best_count, self.second_count, self.total = 1.0, 0.0, 1.0
         self.level = 1
-        """Rates how reliably the best follower came: about twice the log of its odds."""
+        """How reliably a context's most frequent next token came: about twice the log of its odds."""
 
     def observe(self, token: int) -> None:
         if token == self.best:

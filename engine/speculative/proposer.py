@@ -118,7 +118,7 @@ class Proposer:
             forecast.propose(tokens[0], (f"same {name}", level))
 
     def _look_up(self, state: ConstraintState, source: bytes | bytearray) -> tuple[int, bytes]:
-        """How many of `MATCH_TOKENS` the reply's end reaches in `source`, and what follows it there."""
+        """Finds the reply's last tokens in `source`. Returns the level of the match, and what follows it."""
         best, pieces = (0, b""), self._retokenizer.pieces
         for level, count in enumerate(MATCH_TOKENS, 1):
             ending = b"".join(map(pieces.__getitem__, state.tokens[-count:]))

@@ -19,7 +19,7 @@ MAX_KEYS = 256
 LEAD_BYTES = 48
 
 _KINDS = re.sub(rb"[^0a\n .,]", b"-", re.sub(rb"[A\x80-\xff]", b"a", SHAPES).replace(b"<", b"\n"))
-"""Each byte's class. A `<` counts as a line break, since that is how the markup after a message starts."""
+"""A table of each byte's character class. `<` counts as a line break, since it starts chat markup."""
 _NAMES = dict(zip(b"0a\n .,-", ("digit", "letter", "line", "space", "sign", "sign", "sign"), strict=True))
 _COPY, _CLOSE = (
     {kind: f"{verb} before {name}" for kind, name in _NAMES.items()} for verb in ("copy", "close")
@@ -67,7 +67,7 @@ class ValueProposer:
         """The last values, drafts included, each with where in the prompt the last copied one ends."""
         self._read = 0, b""
         self._studied = 0, self._read
-        """How many of the closed values are real, and how far those were read."""
+        """How many of the reply's finished values the drafter has learned from, and how far it had read."""
 
     def field(self, key: bytes) -> FieldHistory:
         if (field := self._fields.get(key)) is None:

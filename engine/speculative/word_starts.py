@@ -21,7 +21,7 @@ _LAST_WORDS = re.compile(rb"(\W*\w*)\W*\w*")
 """Matches the last words before a position, in text that is reversed."""
 
 Mark = tuple[bool, bytes, int]
-"""A feature of a word's place: whether it is a shape, its text, and where in that the word starts."""
+"""A feature of the prompt around a value's start: whether it is a shape, its text, and the start in it."""
 
 
 class WordStarts:
@@ -51,7 +51,7 @@ class WordStarts:
         return [(start + self._first, score) for start, score in ranked] if self._first else ranked
 
     def learn(self, weights: dict[Mark, float], start: int) -> dict[Mark, float]:
-        """Returns a field's weights of marks, the heaviest first, updated for a value at `start`."""
+        """Updates the weights of the features that mark a field's value in a prompt, for one at `start`."""
         (lowered, shapes), start = self._texts, start - self._first
         if start < 1 or not (before := _LAST_WORDS.match(lowered[max(start - 32, 0) : start][::-1])):
             return weights

@@ -72,12 +72,12 @@ class Driver:
         self._replacement: _Replacement | None = None
         self._revised: set[Hashable] = set()
         self._relaxed: tuple[JsonCursor | None, list[Relaxation]] = None, []
-        """The last cursor that the policies were asked about, and their answer."""
+        """The last place in the JSON at which the value policies were asked to widen the mask, and how."""
         self._free_string: _FreeString | None = None
         self._settled = 0
         self._plain_sampling = request.sampling, False
         self.is_plain = not self._scores.are_wanted and self.is_idle()
-        """Whether, at the last real token, the policies were idle and nothing wanted scores."""
+        """Whether, at the last non-draft token, no value policy was active and no logprobs were needed."""
 
     @property
     def position(self) -> int:
@@ -113,14 +113,14 @@ class Driver:
         return all(map(self._advance, tokens))
 
     def sampling(self) -> tuple[SamplingParams, bool]:
-        """How to sample the next token, and whether to measure the probability that its mask leaves."""
+        """Returns the next token's sampling settings, and whether to measure legal tokens' probability."""
         if self.is_plain:
             return self._plain_sampling
         value = self._value()
         return self._scores.sampling(value, self._wanted(value))
 
     def scores_forced_token(self) -> bool:
-        """Whether a forced token needs a logit row here."""
+        """Whether the model must score the next token although the grammar forces it."""
         if self.is_plain:
             return False
         value = self._value()
@@ -178,7 +178,7 @@ class Driver:
         return NO_RUN if (forced.tokens or forced.healing_text) and self._doubts_forced_run() else forced
 
     def draft(self) -> bytes:
-        """Text that very likely comes next. Often empty."""
+        """Returns text that very likely comes next in the reply, for speculative decoding. Often empty."""
         if self._free_string or self._reply.detours or self._rests():
             return b""
         if self._doubts_forced_run():
@@ -186,7 +186,7 @@ class Driver:
         return self._guide.draft()
 
     def accept(self, token: int) -> bool:
-        """Advances by a token, or returns False and stays put if the token is refused."""
+        """Advances the reply by a token, or returns False and stays put if the constraint refuses it."""
         reply = self._reply
         if self._free_string and not is_legal(self._free_string.plain_tokens, token):
             self._free_string = None
@@ -226,7 +226,7 @@ class Driver:
         return tokens
 
     def review(self) -> bool:
-        """Let the policies see the last token. True if the reply went back."""
+        """Lets the policies that repair JSON values see the last token. True if they took tokens back."""
         if self.is_idle():
             self.is_plain = not self._scores.are_wanted
             return False
@@ -244,7 +244,7 @@ class Driver:
         return False
 
     def recover(self, refused: int | None) -> None:
-        """Go back to where another choice can be made, after a refused token or a dead end (None)."""
+        """Rolls the reply back to sample again, after a refused token or a dead end (None)."""
         self._free_string = None
         if self._replacement and self._rests():
             # The constraint has no room for the replacement, so the mask alone decides.
@@ -257,7 +257,7 @@ class Driver:
         self._replacement = None
 
     def settle(self, ended: bool) -> int:
-        """The position behind which nothing will change. The tokens up to it are given their final form."""
+        """Finalizes the reply's tokens that no repair can change any more, and returns their count."""
         if ended:
             return self._ledger.settle(len(self._reply.offsets) - 1)
         if self._free_string and self._free_string.is_settled:
@@ -299,7 +299,7 @@ class Driver:
         return wanted
 
     def _hold(self) -> None:
-        """Tell the guide from where the policies may revise, so that it settles nothing beyond."""
+        """Tells the guide from which offset the reply may still be repaired, so that it isn't streamed."""
         if self._transcript is None:
             return
         held = self._replacement.start if self._replacement and self._rests() else NOTHING_HELD
@@ -377,7 +377,7 @@ class Driver:
         self._replacement = _Replacement(kept, [lead + each for each in options]) if options else None
 
     def _rests(self) -> list[bytes]:
-        """Returns the texts that may come next, while a replacement is being written."""
+        """Returns the texts that may come next in the reply, while a repaired value is being written."""
         if self._replacement is None:
             return []
         (start, options), reply = self._replacement, self._reply

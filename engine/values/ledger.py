@@ -14,7 +14,7 @@ from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 class _Entry:
     start: int
     position: int
-    """The position of the token that held the replacement's first byte."""
+    """The position of the reply's token at which a repair began to replace text."""
     intervention: Intervention | None
     replaced: tuple[Token, ...]
     options: Sequence[bytes] = ()
@@ -28,15 +28,15 @@ class Ledger:
         self._entries: list[_Entry] = []
         """The replacements that were made in the reply, in the order of the text."""
         self._num_settled = 0
-        """How many of the ledger's entries are final."""
+        """How many of the recorded repairs to a reply are final."""
         self._num_sent = 0
         """How many of the reply's tokens have been sent."""
         self._redactions: list[Redact] = []
-        """The redactions whose tokens have not been sent yet."""
+        """The pending edits to a reply's text that only the client sees, in tokens not sent yet."""
         self._redacted: list[Intervention] = []
 
     def note_replacement(self, revision: Replace) -> None:
-        """Records a replacement, before the reply goes back. Entries for the replaced text are dropped."""
+        """Records that a repair replaces some of a reply's text, and drops earlier repairs of that text."""
         start, options, _, intervention, slip = revision
         position = self._reply.position_of(start)
         replaced = self._tokens_from(position) if intervention and intervention.kind != "loop_ended" else ()
@@ -51,28 +51,28 @@ class Ledger:
         self._num_settled = min(self._num_settled, len(self._entries) - 1)
 
     def abandon_last(self) -> None:
-        """Marks the last replacement as one that could not be written."""
+        """Marks the latest repair of a reply's value as failed, since the constraint refused its text."""
         if self._entries:
             self._entries[-1].is_abandoned = True
 
     def note_redaction(self, redaction: Redact) -> None:
-        """Records a redaction, unless it begins in a token that has been sent already."""
+        """Records an edit to a reply that only the client sees, unless its first token was sent already."""
         if self._reply.position_of(redaction.start) >= self._num_sent:
             self._redactions.append(redaction)
 
     def truncate(self, position: int) -> None:
-        """Drops the redactions past a position that the reply went back to. Replacements stay."""
+        """After a reply is rolled back to `position`, drops the later edits that only the client sees."""
         end = self._reply.offsets[position]
         self._redactions = [each for each in self._redactions if each.end <= end]
 
     def forget_after(self, position: int) -> None:
-        """Drops the entries that began after a position, since the guide has taken those tokens back."""
+        """Forgets the repairs to a reply that began after `position`, whose tokens were taken back."""
         while self._entries and self._entries[-1].position > position:
             self._entries.pop()
         self._num_settled = min(self._num_settled, len(self._entries))
 
     def settle(self, position: int) -> int:
-        """Finish the tokens up to `position`. Returns how many may be sent, as a redaction goes whole."""
+        """Finalizes a reply's tokens up to `position`. Returns how many may be sent: no edit is split."""
         reply = self._reply
         while self._redactions and self._redactions[0].start < reply.offsets[position]:
             if self._redactions[0].end > reply.offsets[position]:
@@ -107,14 +107,14 @@ class Ledger:
         return tuple((done | {(each.call, each.pointer): each for each in self._redacted}).values())
 
     def _outcome(self, entry: _Entry) -> Intervention | None:
-        """Returns an entry's intervention. A rewrite to none of its readings becomes a `mismatch`."""
+        """Returns the intervention to report for a repair. A rewrite that failed becomes a `mismatch`."""
         done = entry.intervention
         if done is None or done.kind == "mismatch" or self._written_option(entry) is not None:
             return done
         return replace(done, kind="mismatch") if done.kind == "rewritten" and not entry.slip else None
 
     def _written_option(self, entry: _Entry) -> bytes | None:
-        """Returns the option of a replacement that the reply's text has followed so far, if any."""
+        """Returns which of a repair's candidate texts the reply has followed so far, if any."""
         for option in () if entry.is_abandoned else entry.options:
             if option.startswith(self._reply.text[entry.start : entry.start + len(option)]):
                 return option

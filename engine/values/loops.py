@@ -24,13 +24,13 @@ _STRING = re.compile(rb'("(?:[^"\\]|\\.)*+")(:?)')
 _NO_RUNS = ((0, 0),) * MAX_PERIOD
 
 Runs = tuple[tuple[int, int], ...]
-"""For each period from 1: how many members in a row repeat an earlier one, and the first one's separator."""
+"""For each cycle length from 1: how many JSON members in a row are repeats, and the first one's offset."""
 
 
 class _Cycle(NamedTuple):
     period: int
     repeats: int
-    """How many members of the container repeat the cycle's first `period`."""
+    """How many members of a looping JSON array or object repeat the cycle's first `period` members."""
     start: int
     """The offset of the comma before the cycle's first repeated member."""
 
@@ -112,7 +112,7 @@ class LoopEnding(ValuePolicy):
         return tuple(runs)
 
     def _is_spare(self, frame: Frame, member: Member, index: int) -> bool:
-        """Whether the schema would let the container end before this member."""
+        """Whether the schema would let a JSON array or object end before this member."""
         form = frame.forms[0]
         if not isinstance(form, ObjectForm):
             return index >= min(max(f.fewest, len(f.prefix)) for f in frame.forms if isinstance(f, ArrayForm))
@@ -137,7 +137,7 @@ class LoopEnding(ValuePolicy):
         )
 
     def _copies_in_source(self, cursor: JsonCursor, items: list[Member]) -> int:
-        """How often the source has the most frequent of the items' free strings. 0 if it has none."""
+        """Returns how often the source text has the most frequent of some array items' free strings."""
         if (passages := cursor.scan.passages) is None:
             return 0
         listed = passages.memo(LoopEnding, lambda: {text for slot in cursor.slots for text in slot.listed})

@@ -84,7 +84,7 @@ class Nulling(ValuePolicy):
         return support < MIN_SUPPORT and any(map(self._was_overruled, steps))
 
     def _was_recased(self, position: int) -> bool:
-        """Whether the text here is the source's, for a token that the model wrote in another case."""
+        """Whether the model wrote this token in another case, and a repair gave it the source text's."""
         reply = self.reply
         if position not in reply.departures:
             return False
@@ -93,7 +93,7 @@ class Nulling(ValuePolicy):
         return ours != theirs and ours.casefold() == theirs.casefold()
 
     def _was_overruled(self, step: Step) -> bool:
-        """Whether the model's first choice was another string, and not just other punctuation after it."""
+        """Whether the mask blocked a token with which the model would have written a different string."""
         if step.value is None or step.pick.scores is None or step.pick.scores.blocked_best is None:
             return False
         wanted, taken = self.reply.piece(step.pick.scores.blocked_best[0]), self.reply.piece(step.pick.token)

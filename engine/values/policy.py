@@ -30,9 +30,9 @@ class Pick:
 class Step(NamedTuple):
     pick: Pick
     value: Value | None
-    """The value that the reply stood in or before. None in a detour or a replacement, or if all are idle."""
+    """The JSON value that a token was in or before. None during a repair, or if no policy is active."""
     token: Token
-    """The token as the client will get it."""
+    """A generated token as the client will get it."""
 
 
 @dataclass
@@ -40,26 +40,26 @@ class Relaxation(ABC):
     """A place where the mask is wider than the schema. A token outside the schema starts a *detour*."""
 
     policy: "ValuePolicy"
-    """The policy that widened the mask. It alone reviews the detour, once that is over."""
+    """The value policy that let the model leave the schema here. It alone reviews what was written."""
     start: int
-    """The offset from which the model's own text counts."""
+    """The offset in the reply from which the model may write a value in its own form."""
     key: Hashable
-    """The identity of this place. Once a revision has the same key, the mask is no longer widened."""
+    """The identity of a place where the model may leave the schema. Once repaired, it may not again."""
     doubts_forced_run: bool
-    """Whether the model must be asked despite a forced run, since the source suggests another form."""
+    """Whether to sample although the grammar forces the text, since the source suggests another form."""
     is_steady: bool = field(default=False, kw_only=True)
-    """Whether this place starts at the text's end, and recurs after any of the guide's `plain_tokens`."""
+    """Whether this widening of the mask is at the text's end, and recurs after any plain string token."""
 
     @abstractmethod
     def extra_tokens(self) -> Sequence[Bitmask]:
-        """Masks of the tokens that may start a detour. One that many replies share is read-only."""
+        """Masks of the tokens with which the model may leave the schema here. A shared one is read-only."""
 
     @abstractmethod
     def fill_detour_mask(self, mask: Bitmask) -> None: ...
 
     @abstractmethod
     def is_over(self, written: bytes, count: int) -> bool:
-        """Whether a detour of `count` tokens has ended. `written` is the text from `start` on."""
+        """Whether the model has finished writing outside the schema, after `count` tokens of `written`."""
 
 
 class Detour(NamedTuple):
@@ -90,13 +90,13 @@ class Reply:
     steps: list[Step] = field(default_factory=list)
     """A record of each of the answer's tokens that is not a draft."""
     detours: list[Detour] = field(default_factory=list)
-    """The detour as it stood after each of its tokens. Mostly empty."""
+    """The state after each token that the model is now writing outside the schema. Mostly empty."""
     departures: dict[int, Step] = field(default_factory=dict)
-    """By position, the first step of each detour that a replacement now stands for."""
+    """By position, the first token of each stretch that left the schema and has since been repaired."""
 
     @property
     def is_at_limit(self) -> bool:
-        """Whether there is room for a stop token at most."""
+        """Whether the answer's token limit leaves room for a stop token at most."""
         return len(self.tokens) >= self.limit - 1
 
     def position_of(self, offset: int) -> int:
@@ -112,7 +112,7 @@ class Replace(NamedTuple):
 
     start: int
     options: Sequence[bytes]
-    """The texts that may replace the old one. With none, the model goes on under the plain mask."""
+    """The texts that a repair may put in place of the model's. With none, the mask alone decides."""
     key: Hashable
     intervention: Intervention | None
     """The intervention to report for a replacement. None if only a spelling changes."""
@@ -124,7 +124,7 @@ class Slip(NamedTuple):
 
     string_start: int
     written: bytes | None = None
-    """What the model had at the replacement's start. None where that was the same characters."""
+    """What the model wrote where part of a string is repaired. None if it was the same characters."""
 
 
 class Redact(NamedTuple):
@@ -162,11 +162,11 @@ class ValuePolicy:
         return False
 
     def relax(self, cursor: JsonCursor) -> Sequence[Relaxation]:
-        """The ways in which the next token may leave the schema. The driver holds the text from each."""
+        """Returns the ways in which this policy lets the next token leave the schema, to be repaired."""
         return ()
 
     def wants_scores(self, value: Value | None) -> int:
-        """The `WANTS_` flags for the next token."""
+        """Returns which logprobs this policy needs from the sampler for the next token, as `WANTS_` flags."""
         return 0
 
     def held(self, cursor: JsonCursor) -> int:

@@ -44,7 +44,7 @@ class Scores:
         return self._sampling.logprobs is not None or bool(self._evidence and value and value.written)
 
     def sampling(self, value: Value | None, wanted: int) -> tuple[SamplingParams, bool]:
-        """How to sample under a mask, and whether to measure it. `wanted` has the policies' flags."""
+        """Returns the sampling settings that `wanted` flags need, and whether to measure the legal mass."""
         measures_mask = self._evidence or bool(wanted & WANTS_LEGAL_MASS)
         if wanted & WANTS_RIVALS or (self._evidence and value and _is_choice(value)):
             return self._with_rivals, measures_mask

@@ -10,11 +10,11 @@ class Factors:
     """The scales or minimums of a matrix's groups of weights: `coarse`, times `fine` if there is one."""
 
     coarse: np.ndarray
-    """The coarse factors, [outputs, spans], as float32, float16, or uint8 for a float32's exponent."""
+    """A matrix's coarse scales or minimums, [outputs, spans]: float32, float16, or a uint8 exponent."""
     fine: np.ndarray | None = None
-    """The fine factors that multiply the coarse ones, as int8 of shape [outputs, groups]."""
+    """The int8 multipliers of a quantized matrix's coarse scales or minimums, [outputs, groups]."""
     span: int | None = None
-    """How many inputs share a coarse factor, where the last span is short."""
+    """How many of a quantized matrix's inputs share a coarse scale, where the last span is short."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class _Outline(NamedTuple):
 
     shapes: dict[str, tuple[int, ...]]
     ties: dict[str, str]
-    """The source of each weight that is a copy of another."""
+    """For each tied weight, the name of the weight that it is a copy of."""
     transposed: set[str]
     """The stacks of experts that are [experts, inputs, outputs] in transformers."""
 

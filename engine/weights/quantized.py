@@ -27,7 +27,7 @@ class QuantizedMatrix(ABC):
 
     @abstractmethod
     def dequantize(self, rows: Rows = ALL_ROWS) -> Tensor:
-        """The rows' exact values, in fp32."""
+        """Returns some rows of the quantized matrix as their exact values in fp32."""
 
 
 Matrix: TypeAlias = Tensor | QuantizedMatrix

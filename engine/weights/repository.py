@@ -46,7 +46,7 @@ class Repository:
 
     @cached_property
     def listing(self) -> list[str]:
-        """The names of the files on the hub. A folder has nothing more to fetch."""
+        """Returns the names of a model's files on the hub. Empty for a local folder."""
         if self.is_folder:
             return []
         ask = partial(list_repo_files, self.name, revision=self.revision)
@@ -58,12 +58,12 @@ class Repository:
         return CacheEntry("listings", (constants.ENDPOINT, constants.HF_HUB_CACHE, self.name, self.revision))
 
     def has_at_hand(self, files: re.Pattern[str]) -> bool:
-        """Whether the hub is known to have no such file that this machine lacks. This makes no request."""
+        """Whether all of a model's files that match a pattern are known to be downloaded, with no request."""
         listing = self._saved_listing.read()
         return listing is not None and all(map(self.at_hand, filter(files.fullmatch, listing)))
 
     def at_hand(self, file: str) -> Path | None:
-        """The file, if it is on this machine. This makes no request."""
+        """Returns the path of a model's file if it is on this machine, without asking the hub."""
         if self.is_folder:
             return _unless_pointer(path) if (path := Path(self.name, file)).is_file() else None
         cached = try_to_load_from_cache(self.name, file, revision=self.revision)

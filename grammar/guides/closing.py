@@ -124,7 +124,7 @@ class ClosingGuide:
 
     @property
     def _at_limit(self) -> bool:
-        """Whether there is room for the stop token only."""
+        """Whether the reply's token limit leaves room only for the stop token."""
         return self._position >= self._limit - 1
 
     @property
@@ -163,7 +163,7 @@ class ClosingGuide:
         return Checkpoint(self._position, ending)
 
     def _last_chance(self) -> Checkpoint:
-        """Bisect for the last position with an ending that fits."""
+        """Bisects for the reply's last position from which a valid ending fits the token limit."""
         written = list(self._guide.tokens)
         best, too_late = self._checkpoints[-1], self._position + 1
         while too_late - best.position > 1:

@@ -68,7 +68,7 @@ class Coalescer:
         return len(longer) > FEW_TOKENS and bool(are_legal(self._mask(probe.matcher), longer).any())
 
     def _may_be_over(self, probe: Probe) -> bool:
-        """Whether the text may have to end here. This quick test mostly spares filling a mask."""
+        """Whether the grammar may require the reply to end here. This mostly spares filling a mask."""
         return probe.allows(self._vocabulary.stop_tokens[0]) and not any(probe.legal_bytes(b"e"))
 
     def _only_token(self, matcher: Matcher) -> list[int]:

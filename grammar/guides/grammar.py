@@ -61,7 +61,7 @@ def check_text(guide: Guide, backends: Backends, text: str) -> Verdict:
 
 
 def _tokenize(text: bytes, backends: Backends) -> list[tuple[int | None, bytes]]:
-    """The tokenizer's own tokens, with their bytes. Text that they don't give back is left without one."""
+    """Tokenizes a text into tokens and their bytes. If they don't spell it, it is one piece with no token."""
     vocabulary = backends.vocabulary
     tokens = vocabulary.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
     pieces = [vocabulary.pieces[token] for token in tokens]

@@ -36,9 +36,9 @@ class Place(NamedTuple):
 
     container: Container | None = None
     last: bytes = b""
-    """The last byte outside strings and whitespace. A string's closing quote counts."""
+    """The JSON text's last byte outside strings and whitespace. A string's closing quote counts."""
     gap: bytes = b""
-    """The whitespace since the last byte that was not whitespace."""
+    """The whitespace at the end of the JSON text so far."""
     in_string: bool = False
     escaped: bool = False
     is_key: bool = False
@@ -110,7 +110,7 @@ class Layout:
 
 
 def settled_text(probe: Probe, place: Place) -> bytes:
-    """The text that the grammar and the layout so far leave no choice in. Advances the probe."""
+    """Returns the text that the grammar and the reply's JSON layout force next. Advances the probe."""
     text = b""
     while len(text) < MAX_SETTLED_BYTES:
         step = probe.matcher.forced_bytes() or _layout_step(probe, place)

@@ -19,12 +19,12 @@ ENTRY_BYTES = 400
 @dataclass(slots=True, eq=False)
 class Memo:
     in_free_string: bool
-    """Whether any plain text is legal here, and leads back to this state."""
+    """Whether a grammar state is inside a string in which any plain text is legal and changes nothing."""
     mask: Bitmask | None = None
     is_dead_end: bool = False
-    """Whether the mask is all zeros."""
+    """Whether a grammar state allows no token at all."""
     following: "dict[int, Memo]" = field(default_factory=dict)
-    """Tokens that the matcher accepts, and the state after each."""
+    """The tokens that a grammar state is known to accept, each with the cached state after it."""
     forced_texts: dict[Place | None, bytes] = field(default_factory=dict)
     forced_runs: dict[tuple[bytes, tuple[int, ...]], ForcedRun] = field(default_factory=dict)
     """The forced runs found in this state, by the forced text and its tokens."""

@@ -36,7 +36,7 @@ class Passages:
         self._memos: dict[Hashable, Any] = {}
 
     def memo(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        """Keep something that was derived from this source, for as long as the source is in use."""
+        """Caches a value computed from a request's source text, for as long as that text is in use."""
         if key not in self._memos:
             self._memos[key] = compute()
         return self._memos[key]
@@ -65,7 +65,7 @@ class Passages:
         return frozenset(end - 1 for end in accumulate(len(_escape(line)) + 1 for line in lines[:-1]))
 
     def starting_where(self, keep: Callable[[int], bool]) -> "Passages":
-        """Returns a copy that has only the passages whose start `keep` accepts."""
+        """Returns a copy of the source text's index with only the passages whose start `keep` accepts."""
         kept = Passages(self.source)
         kept.text, kept.ends, kept.starts = self.text, self.ends, list(filter(keep, self.starts))
         return kept
@@ -90,7 +90,7 @@ class Passages:
         return self.ends[bisect_left(self.ends, offset)]
 
     def common_text(self, offsets: list[int], limit: int) -> bytes:
-        """The text that follows all of these offsets."""
+        """Returns the longest text, up to `limit` bytes, that the source has at all of these offsets."""
         return common_prefix([self.text[offset : offset + limit] for offset in offsets])
 
     def count(self, passage: bytes) -> int:

@@ -27,7 +27,7 @@ class Probe:
         return accepted
 
     def take_text(self, text: bytes) -> bool:
-        """Advance over `text`. After a failure the probe stands somewhere inside it."""
+        """Feeds `text` to the grammar's matcher, and says if it is legal. A failure stops partway."""
         return all(self.take(token) for token in self._retokenizer.split(text)) and self._retokenizer.covers(
             text
         )

@@ -50,7 +50,7 @@ class DeadPrefixes:
         next_bytes: Callable[[bytes], Iterator[bytes]],
         between_values: Callable[[bytes], bool],
     ) -> set[bytes] | None:
-        """Follow a dead text back to its last choice that has another way, at offset `floor` or later.
+        """Traces a text with no valid ending back to its last choice with an alternative, from `floor` on.
 
         Gives the prefixes that rule that choice out, or None if there is no such choice.
         """

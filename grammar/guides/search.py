@@ -19,7 +19,7 @@ Move = tuple[int, ...]
 
 FEW_TRIES = 2_000
 MAX_TRIES = 20_000
-"""Tokens tried in one stage of the search. Both orders get a few before either gets many."""
+"""The most tokens tried in one stage of the search for a valid ending to a reply."""
 MAX_SECONDS = 0.4
 """The time limit of each stage of the search, for a grammar whose tokens are slow to try."""
 TRIES_A_MASK = 20
@@ -91,7 +91,7 @@ class _Search:
         return path if choices and path[-1:] == [self._stop] else None
 
     def shorten(self, path: list[Move], enough: int) -> list[int]:
-        """Try the alternatives to each step in turn, until the ending is short enough."""
+        """Shortens a reply's ending to `enough` tokens, by trying the alternatives to each step in turn."""
         self._start_stage(MAX_TRIES)
         best = self._retokenize(path)
         step = 0

@@ -65,7 +65,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return self.watcher.cursor(self.states[-1], self.text)
 
     def place(self) -> Place | None:
-        """Where the text stands in its layout, if forced runs are to continue that."""
+        """The reply's place in its JSON layout, if forced tokens are to continue that layout."""
         return self._layout.follow(self.text) if self._layout else None
 
     def fill_mask(self, mask: Bitmask) -> None:
@@ -81,7 +81,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return accepted
 
     def advance(self, token: int) -> bool:
-        """The watcher's part of `accept`, for a token that the matcher allows."""
+        """Runs the value checks on a token that the grammar's matcher allows, as a part of `accept`."""
         state, foreseen = self.states[-1], self._foreseen
         following: State | Violation
         if foreseen and foreseen[-1][0] is state and foreseen[-1][1] == token:
@@ -102,7 +102,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
             del self.text[self.offsets[-1] :]
 
     def forced_run(self) -> ForcedRun:
-        """The matcher's run, as far as the watcher agrees with it. In a quote, the rest of the word."""
+        """Returns the forced tokens that pass the value checks, or in a quote the rest of the word."""
         if self.may_quote and (rest := self._rest_of_word()):
             return ForcedRun(rest)
         run = self.matcher_run()
@@ -156,7 +156,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         )
 
     def _read(self, state: State, token: int) -> State | Violation:
-        """Append a token's text, and give the watcher's state after it."""
+        """Appends a token's text to the reply, and returns the value checks' new state or a violation."""
         start = len(self.text)
         if token in self._stop_tokens:
             if self._dead.cover(self.text + STOP, start):
@@ -211,7 +211,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return self._dead.trace(dead, floor, self._next_bytes, self._between_values)
 
     def _replay(self, tokens: list[int], offset: int) -> None:
-        """Accepts `tokens` again after tracing has gone back, up to the token that holds `offset`."""
+        """Accepts a reply's `tokens` again after a rollback, up to the token that holds `offset`."""
         for token in tokens[len(self.tokens) :]:
             if len(self.text) + len(self._pieces[token]) > offset or not self.accept(token):
                 return

@@ -19,7 +19,7 @@ class Violation(NamedTuple):
     end: int
     """The length of the text's shortest prefix with which no valid reply can start."""
     retreats: tuple[int, ...] = ()
-    """Offsets from which to choose again, for the first failure, the second, and so on round."""
+    """Offsets to roll a reply back to when a check fails: the first time, the second, and so on round."""
 
 
 class Cursor(Protocol):
@@ -38,7 +38,7 @@ class Cursor(Protocol):
         """The rest of a quoted passage, and how many bytes must come before the quote can end."""
 
     def examples(self) -> Iterator[bytes]:
-        """Texts worth trying here on the way to an ending, which trying single bytes would not find."""
+        """Yields texts to try in the search for a document's ending, which single bytes would not find."""
 
 
 class Watcher(Protocol[State]):
@@ -60,10 +60,10 @@ class Watcher(Protocol[State]):
         """Take tokens that can't succeed out of the matcher's mask."""
 
     def held(self, state: State) -> int:
-        """The offset from which a later violation may take text back."""
+        """Returns the offset from which a value check that fails later may take the reply's text back."""
 
     def cursor(self, state: State, text: bytearray) -> Cursor | None:
         """Returns the place in the JSON document, or None if the text is not JSON."""
 
     def between_values(self, state: State) -> bool:
-        """Whether this is JSON outside a string, where whitespace means nothing."""
+        """Whether the reply is in JSON but outside a string, where whitespace means nothing."""

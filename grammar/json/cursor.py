@@ -36,7 +36,7 @@ class JsonCursor:
 
     @property
     def written(self) -> bytes:
-        """The string, number or literal that is being read."""
+        """The text so far of the JSON string, number or literal that is being read."""
         return b"" if self.scan.scalar is None else bytes(self.text[self.scan.scalar :])
 
     @property

@@ -27,15 +27,15 @@ class Frame(NamedTuple):
     parent: "Frame | None"
     slot: Slot
     forms: tuple[Form, ...]
-    """The forms of the container's slot that its text may still be following."""
+    """The schema's alternatives that an open JSON array or object may still be following."""
     start: int
     held_outside: int
     member: Slot | None
-    """The slot of the present value. None while a key is awaited."""
+    """The resolved schema of a JSON container's present member. None while a key is awaited."""
     separator: int
     """The offset of the present member's comma, or of the byte after the container's opener."""
     deferred: bool = False
-    """Whether the container is validated whole when it closes, since its forms disagreed on a member."""
+    """Whether a JSON container is validated whole at its end, as its schema's alternatives disagreed."""
     in_listed: bool = False
     """Whether the container is, or is inside, a value that the schema lists."""
     members: int = 0
@@ -123,7 +123,7 @@ class Scan(NamedTuple):
 
     @property
     def quoted(self) -> tuple[Passages, Slot] | None:
-        """The source and the slot, if a string here must be a quote."""
+        """Returns the source's passages and the value's slot, if a string here must quote the source."""
         slot = self.frame.member
         if self.passages and slot and slot.quotes and not self.frame.in_listed and not self.frame.has_value:
             return self.passages, slot

@@ -27,7 +27,7 @@ class SchemaGuide(WatchedGuide[Progress]):
         self.may_quote = watcher.has_quotes
         self._store = memos_for(backends)
         self._memos = [self._memo_here()]
-        """The cached answers for the guide's site at each position."""
+        """For each position in the reply, the cached mask and forced runs of the grammar's state there."""
         self._cursor = watcher.cursor(self.states[0], self.text)
         self._cursor_state = self.states[0]
 

@@ -49,7 +49,7 @@ class LexerState(NamedTuple):
     mode: Mode = Mode.START
     depth: int = 0
     run: bytes = b""
-    """The unfinished whitespace, digits, escape or character, normalized so that like states are equal."""
+    """The JSON lexer's unfinished whitespace, digits, escape or character, in a normalized form."""
 
 
 class Lexer:
@@ -68,7 +68,7 @@ class Lexer:
             [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )
         self._verdicts = LRUCache[LexerState, tuple[Bitmask, Bitmask]](MASK_CACHE_BYTES // (8 * words))
-        """For each state, the tokens that have not been tried there, and those that have not failed."""
+        """For each JSON lexer state, masks of the tokens not yet tried there, and of those not refused."""
         self._lock = threading.Lock()
         self._step = lru_cache(maxsize=1 << 15)(self._after_byte)
         self.after = lru_cache(maxsize=1 << 14)(self._after)
@@ -154,7 +154,7 @@ class Lexer:
         return gap if self._fixed_gap(state).startswith(gap) else None
 
     def _ends_gap(self, state: LexerState, byte: int) -> bool:
-        """Whether a byte may follow the whitespace so far."""
+        """Whether a byte may follow the whitespace so far, under the rules for JSON layout."""
         closes = byte in b"}]"
         if state.mode is Mode.VALUE and not closes:
             return not state.run

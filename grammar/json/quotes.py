@@ -52,7 +52,7 @@ class Quotes:
         return passages.memo(key, lambda: compute(passages, slot))
 
     def continuation(self, passages: Passages, slot: Slot, written: bytes) -> tuple[bytes, int]:
-        """The source's text after `written`, as far as it is unique, and how many bytes of it must come."""
+        """Returns the source's unique continuation of a partial quote, and how many bytes of it must come."""
         if len(written) < 2 or any(listed.startswith(written) for listed in slot.listed):
             return b"", 0
         offsets = self._fitting(passages, slot).after(written[1:])
@@ -62,7 +62,7 @@ class Quotes:
         return text, min(passages.next_end(offset) - offset for offset in offsets)
 
     def endings(self, passages: Passages, slot: Slot, written: bytes) -> Iterator[bytes]:
-        """Ways to finish the string: from each place in the source, the shortest that is valid."""
+        """Yields ways to finish a quote: from each place in the source, the shortest that is valid."""
         for offset in self._fitting(passages, slot).after(written[1:]):
             start = offset - len(written) + 1
             if end := self._valid_end(

@@ -212,7 +212,7 @@ class Scanner:
         return frame._replace(forms=forms, seen=seen, members=frame.members + 1, in_member=False, last=last)
 
     def _discriminate(self, frame: Frame, value: Any) -> tuple[Form, ...]:
-        """Drop the forms that list other values for this key. The mask has dropped them too."""
+        """Drops an object's schema alternatives that list other values for this key, as the mask did."""
 
         def fits(form: Form) -> bool:
             slot = self._slots[

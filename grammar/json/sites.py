@@ -14,9 +14,9 @@ from formwork.grammar.json.watcher import Progress
 from formwork.grammar.schema.forms import ArrayForm, Slot
 
 MAX_SITE_BYTES = 8192
-"""The largest site that is cached. A larger one, as in a map with many keys, seldom recurs."""
+"""The largest grammar state whose mask is cached. Larger ones, as in a map of many keys, seldom recur."""
 _PART_BYTES = 80
-"""The estimated memory of a container or a key in a site, beside its text."""
+"""The estimated bytes of each open container or key in a cached grammar state, beside its text."""
 _DIGITS = re.compile(rb"(?<=\.)\d+|[1-9]\d*")
 
 
@@ -24,10 +24,10 @@ class Site(NamedTuple):
     containers: Hashable
     lexed: LexerState
     scalar: bytes
-    """The key or value that is being read, as far as its text matters."""
+    """The JSON key or value that is being read, as far as its text affects the next mask."""
     in_free_string: bool
     size: int
-    """The site's estimated memory, in bytes."""
+    """The estimated memory, in bytes, of this key into the cache of masks."""
 
 
 def site_of(state: Progress, text: bytearray) -> Site | None:

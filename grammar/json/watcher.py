@@ -85,7 +85,7 @@ class JsonWatcher:
         self.narrow_by_values(state, text, mask)
 
     def narrows_by_values(self, state: Progress) -> bool:
-        """Whether the mask may depend on the source, or on the items of a set so far."""
+        """Whether the next mask may depend on the source text, or on a `uniqueItems` array's items."""
         frame = state.scan.frame
         slot = frame.member
         return slot is not None and bool(slot.quotes or (not slot.forms and frame.seen and frame.unique))

@@ -58,7 +58,7 @@ class ArrayForm(Form):
     most: int | None = None
     unique: Blame | None = None
     contains: int | None = None
-    """The slot of an item that meets `contains`, where the mask counts those."""
+    """The slot of an array's items that meet the keyword `contains`, where the mask counts those."""
     fewest_matches: int = 0
     contained_by: Blame | None = None
 
@@ -91,7 +91,7 @@ class ObjectForm(Form):
     """The patterns for the object's undeclared keys. No key matches two of them."""
     rest: int | None = ANYTHING
     names: Nodes = ()
-    """What an undeclared key is validated against, where the mask can't do it."""
+    """The subschemas that an object's undeclared key must match, where the mask can't enforce them."""
     fewest: int = 0
     most: int | None = None
     counted_by: Blame | None = None

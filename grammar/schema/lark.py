@@ -46,7 +46,7 @@ class LarkWriter:
         return name, self.lines
 
     def slot(self, number: int) -> str:
-        """The name of a slot's rule, which `rules` will write."""
+        """Returns the name of the Lark rule for a schema's slot, and queues that rule to be written."""
         if number not in self._reached:
             self._reached.add(number)
             self._pending.append(number)

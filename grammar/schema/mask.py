@@ -16,7 +16,7 @@ XGRAMMAR_MAX_COUNT = 32
 
 
 def used_slots(slots: list[Slot], root: int) -> Counter[int]:
-    """How often each slot is referred to, from the root on."""
+    """Counts the references to each slot of a resolved schema that can be reached from its root."""
     uses = Counter([root])
     pending = [root]
     while pending:

@@ -27,7 +27,7 @@ HARMLESS_CHARACTERS = 20_000
 HARMLESS_STEPS = 1_500
 HARMLESS_FORMATS = 16
 HARMLESS_MIN_LENGTH = 100
-"""One of the limits within which a schema with no risky keyword is compiled without a worker process."""
+"""The largest `minLength` with which a schema may be compiled without a worker process."""
 THOROUGH_STEPS_A_NODE = 10
 MAX_STEPS = 200_000
 _NUMERIC = {"const", *BY_TYPE["number"]}
@@ -164,7 +164,7 @@ def _needs_lark(form: Form, key_order: KeyOrder) -> bool:
 
 
 def _is_validated(slot: Slot) -> bool:
-    """Whether the validator may be asked about a value here: to check it, or to try a passage or a date."""
+    """Whether a slot's values may need the schema validator: for a check, or to try a passage or a date."""
     return slot.has_checks or any(form.type == "string" and len(form.keywords) > 1 for form in slot.forms)
 
 
@@ -220,7 +220,7 @@ def _mark_checks(slots: list[Slot]) -> None:
 
 
 def _digits_needed(graph: Graph) -> int:
-    """The usual bound on a run of digits, or a multiple of it where the schema's own numbers are long."""
+    """Returns the most digits in a row that a reply may have: more if the schema's own numbers are long."""
     longest = 0.0
     for node in graph.nodes:
         for value in (*node.get("enum", ()), *(node.get(name) for name in _NUMERIC if name in node)):

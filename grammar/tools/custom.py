@@ -148,7 +148,7 @@ class CustomInputMatcher:
         return mask
 
     def _after_escapes(self, matcher: Matcher) -> Bitmask:
-        """The tokens that finish an escape with a letter, and whose rest is a token that may follow it."""
+        """Returns the tokens that may follow a backslash in a custom tool's input, such as `n` and more."""
         allowed: list[int] = []
         for letter, (tokens, rests) in lettered_tokens(self._backends).items():
             mask = self._mask_after(matcher, ESCAPES[letter])

@@ -42,7 +42,7 @@ class Effect(NamedTuple):
 
     text: bytes
     then: tuple[bytes, ...]
-    """Texts of which one must be able to follow the token, if any are given.
+    """Texts of which a custom tool's grammar must allow one after this token, if any are given.
 
     An empty one is the input's end.
     """
@@ -131,7 +131,7 @@ class InputDecoder:
 
 @lru_cache(maxsize=4)
 def lettered_tokens(backends: Backends) -> dict[int, NDArray[np.int32]]:
-    """For each letter of an escape: a row of the tokens that start with it, and a row of their rests."""
+    """Maps each letter of a JSON escape to the tokens that start with it, and the tokens of their rests."""
     pieces, token_of = backends.vocabulary.pieces, backends.retokenizer.token
     found = {}
     for letter in b"bfnrt":

@@ -25,11 +25,11 @@ class Reading(NamedTuple):
     phase: Phase = Phase.START
     offset: int = 0
     held: bytes = b""
-    """The text that is held back from `offset` on, since its meaning depends on what follows."""
+    """The reply's text from `offset` on that the tool-call reader can't classify until more comes."""
     calls: int = 0
     tool: str | None = None
     within: Any = None
-    """The state of the arguments' syntax, or the `Place` in a JSON answer."""
+    """The parser's state inside a tool call's arguments, or the `Place` in a JSON answer."""
 
     @property
     def end(self) -> int:
@@ -49,7 +49,7 @@ class Span(NamedTuple):
 
 
 Found = tuple[Reading, Span | None, int] | None
-"""The result of a reading step: the new state, the span found, and the bytes used.
+"""The result of a step in reading tool calls: the new state, the span found, and the bytes used.
 
 None if it needs more text.
 """

@@ -18,7 +18,7 @@ _MAY_BE_MARKUP = re.compile(rb"""["'\\<>\x00-\x1f]""")
 
 
 class Source(NamedTuple):
-    """A link from translated JSON to the reply: a span, its offset, and the earlier spans."""
+    """A link from tool arguments translated to JSON back to the reply: a span, its offset, earlier spans."""
 
     span: Span
     offset: int
@@ -39,7 +39,7 @@ class Translation(NamedTuple):
     json: bytes
     last: Source
     checks: Progress
-    """The state of the schema's watcher, whose offsets count in `json`."""
+    """The state of the value checks on a tool call's arguments, whose offsets count in `json`."""
 
 
 class TranslatedWatcher:
@@ -79,7 +79,7 @@ class TranslatedWatcher:
         return value is not None and value.is_quote and value.written.startswith(b'"')
 
     def may_hold(self, state: Translation, held: bytes) -> bool:
-        """Whether text that was held back inside a string can validly end it, or be a part of it."""
+        """Whether undecided text in a tool's string argument can validly end it, or be a part of it."""
         as_part = held if held == b"\\" else json_string(held.decode(errors="ignore"))[1:-1]
         texts = (bytearray(state.json + text) for text in (b'"', as_part))
         return any(not isinstance(self._watcher.advance(state.checks, t, len(t)), Violation) for t in texts)
@@ -96,7 +96,7 @@ class TranslatedWatcher:
 
 
 class TranslatedCursor:
-    """A `Cursor` in the translation, which offers only such text as the notation writes the same way."""
+    """A `Cursor` in tool arguments translated to JSON. It offers only text that both notations share."""
 
     def __init__(self, cursor: Cursor, exits: list[bytes]) -> None:
         self.pointer, self.call = cursor.pointer, cursor.call

@@ -20,7 +20,7 @@ def keep_viable(
     state: State,
     step: Callable[[State, bytes], State | None],
 ) -> None:
-    """Take out each token on one of whose bytes `step` gives None. Literal tokens are mostly left untried.
+    """Removes from a mask each token with a byte for which `step` gives None. Most literal ones go untried.
 
     A prefix is tried once for all its tokens, so this is quick where few prefixes are viable.
     """

@@ -47,7 +47,7 @@ def mask_of(tokens: Sequence[int], words: int) -> Bitmask:
 
 
 def shared_union(first: Bitmask, second: Bitmask) -> Bitmask:
-    """The tokens of either mask. Two read-only masks give the same read-only array each time."""
+    """Returns the union of two token masks. Two read-only masks give the same read-only array each time."""
     key = id(first), id(second)
     if entry := _unions.get(key):
         return entry[0]

@@ -16,7 +16,7 @@ class Stored(NamedTuple):
     """A stored response or item. It is kept as JSON, so that its size is exact."""
 
     items: bytes
-    """The JSON of the items that a reference to this entry stands for: one item, or a whole conversation."""
+    """The JSON of the Responses items that a stored id stands for: one item, or a whole conversation."""
     response: bytes = b""
 
     @property

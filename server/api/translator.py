@@ -82,7 +82,7 @@ class Translator(ABC, Generic[Body]):
         self.evidence: dict[int, list[Json]] = {}
         """The evidence items of each choice, by its index. They are set before the choice's last update."""
         self.tuned: TunedTask | None = None
-        """The tuned adapter's task, if the conversation that was last rendered is one."""
+        """The tuned adapter's task, if the conversation that was last rendered is a request for it."""
 
     def source_message(self) -> int | None:
         """The index, in the body's own list, of the message that is the request's source."""
@@ -206,7 +206,7 @@ class Translator(ABC, Generic[Body]):
         return replace(request, prompt=prompt, shared_tokens=max(0, request.shared_tokens - dropped))
 
     def prompt_room(self) -> int:
-        """The length to which a prompt is cut on request. The reply is left up to half of the context."""
+        """Returns the most tokens of a truncated prompt. The reply is left up to half of the context."""
         length, limit = self.context.engine.max_length, self.body.token_limit
         return length - max(1, min(length // 8 if limit is None else limit, length // 2))
 

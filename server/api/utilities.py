@@ -32,7 +32,7 @@ class CheckBody(ConstrainedBody, ToolFields):
         return texts
 
     def subject(self, prompter: Prompter) -> tuple[str, Constraint]:
-        """The constraint that generation would use, and the field that holds it."""
+        """Returns the request's field that holds the constraint to check, and that constraint."""
         answer = self.answer_constraint()
         if (offer := self.offered()).tools:
             return "tools", tool_calls(offer, answer, self.structured_outputs, prompter)

@@ -80,7 +80,7 @@ class Results:
         )
 
     def earlier_answer(self, line: RequestLine | BadLine, retry_cut_off: bool = False) -> Answered | None:
-        """The row that an earlier run wrote for this line, if it stands.
+        """Returns the output row that an earlier batch run wrote for this input line, if it still counts.
 
         One that was cut off is dropped if it is to be retried or its line has a new token limit. It is an
         error if the row is for another request.

@@ -16,7 +16,7 @@ class DocumentError(Exception):
 
 class Place(NamedTuple):
     page: int
-    """The page's number, from 1. In a mail, it is the page of the attachment that holds the text."""
+    """The number, from 1, of the page that holds some text. In a mail, it is the attachment's page."""
     box: Box
 
 

@@ -152,7 +152,7 @@ def _blocks(words: list[Word]) -> Iterator[list[Row]]:
 
 
 def _gaps(rows: list[Row], index: int) -> Iterator[tuple[float, float]]:
-    """Yields the horizontal gaps that a row and the next share. Columns need not have the same baselines."""
+    """Yields the horizontal gaps that a page's row of text shares with the next, whatever their baselines."""
     cells = sorted((cell for row in rows[index : index + 2] for cell in row), key=lambda cell: cell.left)
     right = cells[0].right
     for cell in cells[1:]:
@@ -164,7 +164,7 @@ def _gaps(rows: list[Row], index: int) -> Iterator[tuple[float, float]]:
 def _follow(
     rows: list[Row], index: int, gutter: tuple[float, float], first: int
 ) -> tuple[int, int, tuple[float, float]]:
-    """Follows a gap up and down the page.
+    """Follows a gap between columns of text up and down the page.
 
     Returns the range of rows that it runs through, and its width there.
     """
@@ -265,7 +265,7 @@ def _goes_on(last: Row, widest: Row, row: Row) -> bool:
 
 
 def _split_headings(table: list[Row]) -> None:
-    """Part a cell that holds the entries of two columns, which stand too close to tell by their gap."""
+    """Splits table cells that hold two columns' entries, which stand too close to tell by their gap."""
     widest = max(table, key=len)
     for row in (row for row in table if 1 < len(row) < len(widest)):
         cells = []
@@ -361,7 +361,7 @@ class _Writer:
                 self._write(word.text)
 
     def _mend(self, rest: str) -> bool:
-        """Whether the last word continues in `rest`, after a hyphen at the end of its line.
+        """Whether a line's last word ends in a hyphen and continues in `rest`, on the next line.
 
         The hyphen may be the word's own, as in "well-known". So it stays, unless it is a soft hyphen or the
         page spells the word without it.

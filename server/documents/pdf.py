@@ -134,7 +134,7 @@ class _Drawn:
 
 
 def _bands(pictures: list[Box], frame: Frame) -> list[tuple[Box, float]]:
-    """The boxes around pictures that touch from top to bottom, each with the share that they cover.
+    """Joins a PDF page's pictures that touch vertically into boxes, each with its share of the page.
 
     Some scanners cut a page into strips.
     """

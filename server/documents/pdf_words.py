@@ -89,7 +89,7 @@ class _Letters:
         self.letters: list[str] = []
 
     def add(self, letter: str, x: float, y: float, rect: Any, gap: float = _WORD_GAP) -> bool:
-        """Add a letter, unless it stands too far from the word to be part of it."""
+        """Adds a letter to a PDF page's word, unless it stands too far away to be part of it."""
         start = x * self.cos + y * self.sin
         left, bottom, right, top = rect.left, rect.bottom, rect.right, rect.top
         end = (right if self.cos > 0 else left) * self.cos + (top if self.sin > 0 else bottom) * self.sin

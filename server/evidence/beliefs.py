@@ -123,7 +123,7 @@ def revised_likelihood(
 
 
 def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) -> Likelihood:
-    """Returns a rewritten value's likelihood: that of the `first` text, times this reading's share."""
+    """Returns a rewritten value's likelihood: that of what the model `first` wrote, times this reading's."""
     written, scored = _value_in(first)
     if not scored:
         return UNSUPPORTED
@@ -287,7 +287,7 @@ def option_shares(text: bytes, tokens: list[ScoredToken]) -> dict[bytes, float] 
 
 
 def _begun(options: tuple[bytes, ...], text: bytes) -> list[bytes]:
-    """Returns the options that start with `text`, or that `text` holds in full before a delimiter."""
+    """Returns the enum options that start with `text`, or that `text` holds in full before a delimiter."""
     return [
         option
         for option in options

@@ -59,7 +59,7 @@ class Labels:
         return max([by_key, *(DESCRIBED * best(word) for word in self._described.get(key, ()))])
 
     def _nearby(self, start: int, end: int) -> Iterator[tuple[str, float]]:
-        """The words that could label a passage, each with a weight for its place."""
+        """Yields the source's words near a passage that could name its field, weighted by their place."""
         *earlier, before = self._source[max(start - BEFORE, 0) : start].split("\n")
         # A passage that begins its line may have its label on the line above.
         if earlier and not _WORD.search(before) and not _FIGURE.search(earlier[-1]):

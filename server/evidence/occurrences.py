@@ -75,7 +75,7 @@ class OccurrenceFinder:
         self._found: dict[str | Decimal, list[Occurrence]] = {}
 
     def find(self, value: str | Decimal) -> list[Occurrence]:
-        """The value's occurrences of the closest kind that the source has, in the source's order."""
+        """Returns where the source has a value, in order. Only the closest kind of match is returned."""
         if value not in self._found:
             found = self._of_text(value) if isinstance(value, str) else self._of_number(value)
             self._found[value] = sorted(set(found), key=lambda each: each[:2])

@@ -44,7 +44,7 @@ class Signals(NamedTuple):
     label: float
     """How well the words beside the value's passage name its field, from 0 to 1."""
     claim: float
-    """The value's share of the probability of all values with overlapping passages. 1 if alone."""
+    """A value's share of the probability of all values from overlapping source passages. 1 if alone."""
     item_misses: float
     """The share of the other strings and numbers in the value's array item that the source lacks verbatim."""
 

@@ -78,7 +78,7 @@ class _Placement:
         self._cover = np.zeros(len(finder.source), np.int32)
         """For each character of the source, how many chosen passages cover it."""
         self._takers: dict[tuple[int, int], Counter[Path]] = defaultdict(Counter)
-        """The fields that have chosen each passage."""
+        """For each passage of the source, the fields whose values have been traced to it."""
         self._items: dict[Path, list[int]] = defaultdict(list)
         """The values of each array item. Those outside any array are under the empty path."""
         for index, each in enumerate(values):
@@ -146,7 +146,7 @@ class _Placement:
         return self._labels.agreement(self._values[index].path, occurrence.start, occurrence.end)
 
     def _take(self, index: int, occurrence: Occurrence, count: int) -> None:
-        """Records that a value takes an occurrence (`count` 1) or gives it up (`count` -1)."""
+        """Assigns an occurrence in the source to a value (`count` 1), or takes it away (`count` -1)."""
         start, end, _ = self._chosen[index] = occurrence
         self._cover[start:end] += count
         self._takers[start, end] += Counter({field_of(self._values[index].path): count})

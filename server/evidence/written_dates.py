@@ -37,7 +37,7 @@ class WrittenDates:
         self._locale = locale
 
     def find(self, text: str) -> list[Span]:
-        """The passages that give the date, or else the time of day, that `text` gives."""
+        """Finds the source's passages that state the same date as `text`, or else the same time of day."""
         if moments := [each for each in read_date(text) if each.day and each.year]:
             return [span for moment in moments for span in self._of_moment(moment)]
         clocks = read_time(text) if ":" in text else []

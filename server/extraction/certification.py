@@ -16,7 +16,7 @@ from typing import NamedTuple
 RISK = 0.05
 """The chance that a certified threshold has less than its precision on new documents of the same kind."""
 _STARTS = (0.1, 0.3, 0.6)
-"""Where sequences of threshold tests may start, as shares of the values ranked by confidence."""
+"""Where the search for a confidence threshold may start, as shares of the values ranked by confidence."""
 
 
 class Outcome(NamedTuple):

@@ -30,7 +30,7 @@ MAX_TOKENS = 2048
 READ_AHEAD = 8
 """How many documents may wait behind a slow one, as a multiple of those running. Records come in order."""
 _CHARACTERS_PER_TOKEN = 8
-"""A part with more characters than this for each token of the context is split without being tried."""
+"""Past this many characters for each token of the context, a document is split without being tried whole."""
 _OWN_FIELDS = {"messages", "response_format", "evidence", "n", "stream", "tools", "on_length"}
 _THINKING_FIELDS = {"enable_thinking", "reasoning_effort", "thinking_budget", "thinking_token_budget"}
 _SHOWN_CHARACTERS = 80

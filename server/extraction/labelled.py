@@ -54,7 +54,7 @@ class LabelIndex:
         self._by_text: dict[str | None, Labelled] = {}
         self._used: set[int] = set()
         self._by_name_alone: dict[str, str] = {}
-        """The document that each label with a bare file name was matched to."""
+        """For each label that names a file without its folder, the document that it was matched to."""
         for label in self.all:
             if label.id is None and label.text is None:
                 raise ExtractionError(f"{label.place} has neither an id nor a text")
@@ -302,7 +302,7 @@ def _item_rows(path: Path, column: Column) -> list[Row] | None:
 
 
 def _record_rows(path: Path, names: list[str], schema: RecordSchema) -> list[Row]:
-    """A table's rows, without those of lists, and without the sums and notes that were added to an output."""
+    """Reads the rows of records in a table of labels, without lists' rows or the user's sums and notes."""
     lists = [column.name for column in schema.columns if column.items]
     titles, lines = set(map(sheet_title, lists)), {column_key(line_column(name)) for name in lists}
     rows = _sheet_rows(path, names, "") or [

@@ -30,7 +30,7 @@ class Reading:
     value: Any
     evidence: list[FieldEvidence]
     losses: list[str] = field(default_factory=list)
-    """What a merge had to leave out to keep the record valid."""
+    """What had to be left out to keep a record valid when those of a document's parts were merged."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _fullness(item: Tree) -> tuple[int, float]:
 
 
 def _shorten_a_list(tree: Tree, errors: Iterable[jsonschema_rs.ValidationError], losses: list[str]) -> bool:
-    """Mends the first joined list that breaks `uniqueItems` or `maxItems`. Says whether there was one."""
+    """Mends the first list of a merged record that breaks `uniqueItems` or `maxItems`. True if one did."""
     for error in errors:
         keyword = error.kind.name
         if keyword == "anyOf":

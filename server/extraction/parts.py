@@ -24,7 +24,7 @@ class Part:
         return Part(later.text[: max(self.end - later.start, 0)], later.start)
 
     def halves(self) -> list["Part"]:
-        """Two smaller parts that cover this one, or none if it is too small to cut."""
+        """Cuts a part of a document into two smaller parts, or none if it is too small to cut."""
         if len(self.images) > 1:
             middle = len(self.images) // 2
             return [Part(images=self.images[:middle]), Part(images=self.images[middle:])]

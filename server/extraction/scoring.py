@@ -42,7 +42,7 @@ class Scorer:
         return sum(self.fields.values(), Counts())
 
     def documents_passing(self, confidence: float) -> int:
-        """How many documents have values, and none below that confidence."""
+        """Counts the scored documents that have extracted values, none of them below this confidence."""
         lowest: dict[Any, float] = {}
         for outcome in self.outcomes:
             lowest[outcome.document] = min(lowest.get(outcome.document, 1), outcome.confidence)
@@ -87,7 +87,7 @@ class Scorer:
 
 
 def _confidence(record: Record, keys: Keys) -> float:
-    """The lowest confidence of the values at `keys`.
+    """Returns the lowest confidence of a record's values at `keys`.
 
     Rounded as a table has it, so that a threshold can be applied to the table.
     """

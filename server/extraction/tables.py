@@ -42,7 +42,7 @@ class Row:
     Only JSONL has cells that are not strings.
     """
     fault: str | None = None
-    """Why the row can't be read. It goes on from "Line 3 is"."""
+    """Why a table's row can't be read, as the rest of a sentence such as "Line 3 is"."""
     sheet: str | None = None
     separator: str | None = None
 

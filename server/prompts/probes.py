@@ -43,7 +43,7 @@ USER_AFTER_RESULT = [*TOOL_LOOP, _ASK_AGAIN]
 
 
 def is_whole(conversation: list[Json], prompt: str) -> bool:
-    """Whether the prompt has all of a probe's texts, and those of its turns in their order."""
+    """Whether a chat template's prompt has all of a test conversation's texts, with the turns in order."""
     turns = (message for message in conversation if message["role"] != "system" and message["content"])
     places = [prompt.find(turn["content"]) for turn in turns]
     return places == sorted(places) and all(text in prompt for text in _texts(conversation))

@@ -50,7 +50,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     thinking: Thinking | None
     written: str
-    """The part of the reply's given start that belongs to the answer."""
+    """The part of a reply's prefilled start that belongs to the answer."""
     conversation: Conversation
     """The conversation as it was rendered, after anything was left out to make it fit."""
     thinks: bool

@@ -50,7 +50,7 @@ class Shaping:
         return self.arrange(escape(messages), [])
 
     def arrange(self, messages: list[Json], functions: list[Json]) -> tuple[list[Json], list[Json] | None]:
-        """Does the last steps of reshaping, on messages whose calls are in the template's shape already."""
+        """Finishes reshaping messages and tools for the chat template, once the calls are in its shape."""
         if functions and self.listing == "note":
             messages, functions = with_system_note(messages, self._tool_note(functions)), []
         for repair in self.repairs:

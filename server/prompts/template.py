@@ -82,7 +82,7 @@ class Template:
         return shaping
 
     def _native(self, basic: Shaping) -> Iterator[Shaping]:
-        """Yields each way of passing tools and calls with which the template writes a known tool format."""
+        """Yields each way of passing tools and calls for which the chat template writes a known format."""
         loop = history.with_arguments_as_objects(with_results_matched(probes.TOOL_LOOP))
         writers: tuple[Reshape, ...] = (list, history.with_arguments_as_text)
         for listing, write_calls in product(get_args(ToolListing), writers):

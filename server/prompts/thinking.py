@@ -68,7 +68,7 @@ class ThinkingStyle:
     by_default: bool
     """Whether the model thinks unless told not to, and writes the opening marker itself."""
     has_switch: bool
-    """Whether the template has a switch for thinking. Without one, no block is opened for the model."""
+    """Whether the chat template can turn thinking on and off. If not, no thinking block is opened."""
     has_token: bool
     efforts: tuple[Effort, ...]
     """The reasoning efforts that the chat template takes."""

@@ -127,7 +127,7 @@ class Packer:
         return data, layout
 
     def _lay_out(self, row: Codes, outputs: int, has_order: bool) -> tuple[Layout, int]:
-        """The layout and the size of a matrix whose rows are all like this one."""
+        """Returns the layout and the size in bytes of a packed matrix, given one of its rows."""
         inputs, panels = row.values.shape[1], -(-outputs // self._panel)
         numbers = {"format": getattr(self._kernels, row.format), "zero": row.zero, "table": list(row.table)}
         numbers |= {"inputs": inputs, "outputs": outputs, "panels": panels}

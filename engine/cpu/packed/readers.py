@@ -128,6 +128,6 @@ def _nvfp4(weight: Float8Matrix) -> Reader | None:
 
 
 def _evenly(by_group: Tensor, group_size: int, inputs: int) -> np.ndarray:
-    """Splits the groups into spans of one size, which a short last group would not have."""
+    """Repeats a matrix's per-group values over equal spans of inputs, as the last group may be short."""
     span = inputs if group_size >= inputs else math.gcd(group_size, inputs)
     return by_group.numpy()[:, np.arange(0, inputs, span) // group_size]

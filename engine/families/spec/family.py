@@ -22,23 +22,23 @@ class SameAs(NamedTuple):
 @dataclass(frozen=True)
 class Family:
     name: str
-    """The family's name in the manual's table."""
+    """The model family's name in the manual's table of models."""
     model_types: tuple[str, ...]
-    """The `model_type`s of its language models' configs."""
+    """The values of a config's `model_type` that mark a language model as one of this model family."""
     describe: Callable[[Any], Decoder] | None = None
     """The function that describes a model's layers for the fused paths.
 
     With None, only the generic path serves.
     """
     mixers: Mapping[str, MixerKind] = field(default_factory=dict)
-    """The kind of each layer that keeps a state other than KV, by the name of transformers' class."""
+    """The kinds of a model family's recurrent and convolution layers, by transformers' class name."""
     implied: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of its published configs that transformers ignores, each with the value that its code implies.
+    """A model family's config keys that transformers ignores, each with the value that its code implies.
 
     That may be `SameAs` or `ANY_VALUE`. A config with another value is refused.
     """
     tensor_parallel: Mapping[str, str] | None = None
-    """The config's sizes that ranks divide, beyond heads and MLP widths, each with what it counts.
+    """A model family's config sizes, beyond heads and MLP widths, that tensor parallelism divides.
 
     None refuses tensor parallelism: a cut can be wrong with every shape right, as where a norm spans heads.
     """
@@ -47,13 +47,13 @@ class Family:
     trained_contexts: Mapping[int, int] = field(default_factory=dict)
     """The original context that YaRN scales from, by the context that a config states, if they differ."""
     gguf: Mapping[str, GgufFormat] = field(default_factory=dict)
-    """How its GGUF files are read, by their `general.architecture`."""
+    """How a model family's GGUF files are read, by their `general.architecture`."""
     images: Mapping[str, type[ImageLayout]] = field(default_factory=dict)
-    """How its multimodal models lay out an image, by their `model_type`."""
+    """How a model family's multimodal models lay out an image in the prompt, by their `model_type`."""
     projectors: Mapping[str, ProjectorFormat] = field(default_factory=dict)
-    """How the `mmproj` files of its GGUF models are read, by their `clip.projector_type`."""
+    """How a model family's GGUF vision files (`mmproj`) are read, by their `clip.projector_type`."""
     text_only_twins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """For a language model with no causal LM in transformers, the config changes that make it one with one.
+    """The config changes that turn a model with no causal LM in transformers into a twin that has one.
 
     On text, such a model's M-RoPE equals its twin's plain RoPE.
     """

@@ -57,7 +57,7 @@ class Metadata(Protocol):
         """The number of layers, without those for multi-token prediction."""
 
     def by_layer(self, key: str, default: Any = None) -> list:
-        """A value for each layer, whether the file has one for all or a list."""
+        """Returns a GGUF key's value for each layer, whether the file has one for all or a list."""
 
     def has(self, tensor: str) -> bool:
         """Whether the model, or any of its layers, has the tensor."""
@@ -73,7 +73,7 @@ class Restore(NamedTuple):
     values: Callable[[Tensor], Tensor] | None = None
     """A function that restores the tensor's values. It is applied first, to the dequantized tensor."""
     rows: Tensor | None = None
-    """For each row in transformers' order, the index of the stored row.
+    """For each row of a weight in transformers' order, the index of that row in the GGUF file.
 
     A quantized matrix stays quantized.
     """
@@ -94,7 +94,7 @@ class GgufFormat:
     restore: Callable[[PreTrainedConfig, str, int], Restore] = lambda config, name, rows: Restore()
     """A function that gives a parameter's `Restore`, from the config, its name and its number of rows."""
     spare: tuple[str, ...] = ()
-    """Tensors that a file may have although the model has no parameter for them."""
+    """The tensors that a GGUF file may have although the model has no parameter for them."""
     spare_keys: tuple[str, ...] = ()
     """Prefixes of GGUF keys that may go unread without harm. A file with any other unread key is refused."""
 

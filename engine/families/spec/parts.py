@@ -134,15 +134,15 @@ class Recurrence(NamedTuple):
     key_dim: int
     value_dim: int
     starts: tuple[int, int, int]
-    """The first channel of the queries, of the keys and of the values."""
+    """Where the queries, the keys and the values start among a recurrent layer's channels."""
     decay_rates: Tensor
     step_bias: Tensor
     step_limits: tuple[float, float]
     skip: Tensor | None
-    """The skip connection: for each head, the share of its value that goes straight to the output."""
+    """A recurrent layer's skip connection: the share of each head's value that goes straight to output."""
     norm: Norm
     norm_group: int
-    """How many of the output's columns are normalized together."""
+    """How many columns of a recurrent layer's output are normalized together."""
 
     def check_activation(self) -> None:
         """Raises `NotFusable` unless the convolution's activation is SiLU, as the kernels assume."""

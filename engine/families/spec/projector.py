@@ -35,18 +35,18 @@ class ProjectorFormat:
     architectures: tuple[str, ...]
     """The GGUF architectures of the language models that this vision tower may go with."""
     marker: str
-    """A token that such a language model has only if it can take images."""
+    """A token that a GGUF language model's vocabulary has only if the model can take images."""
     config: Callable[[Metadata, LanguageModel], dict[str, Any]]
     """A function that gives the multimodal config's keywords.
 
     Its `text_config` needs only what images use.
     """
     processor: Callable[[Metadata], Any]
-    """Builds the image processor. What no key states is as in the family's released models."""
+    """Builds an image processor from an `mmproj` file's keys, with the released models' defaults."""
     names: Mapping[str, str] | Callable[[PreTrainedConfig], Mapping[str, str]]
     """GGUF's name for each module or bare parameter, by a pattern for the end of transformers' name."""
     restore: Callable[[str, Tensor], Tensor] = lambda name, weight: weight
-    """Undoes what the converter did to a tensor, given GGUF's name for it."""
+    """Undoes what llama.cpp's converter did to a vision tower's tensor, given GGUF's name for it."""
     spare_keys: tuple[str, ...] = ()
     """Prefixes of the `mmproj` file's keys that may go unread without harm."""
 

@@ -43,7 +43,7 @@ class Attention:
     norms: Sequence[Norm] = ()
     """The norms applied to each head of the queries, keys and values, in that order. There may be fewer."""
     gated: bool = False
-    """Whether each query is followed by the gate of its head's output."""
+    """Whether an attention layer's projection gives, after each query, a gate for that head's output."""
     scale_growth: tuple[float, int] | None = None
     """A factor and a period: queries grow with the log of their position, counted in periods."""
 
@@ -114,7 +114,7 @@ def _prepare_heads(
     HEADS_AT_ONCE: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ):
-    """Normalize and rotate some heads of one token. They are numbered through queries, keys and values."""
+    """A kernel that applies norms and RoPE to one token's heads, numbered through queries, keys, values."""
     token = tl.program_id(0)
     heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
     dims = tl.arange(0, PADDED_DIM)[None, :]

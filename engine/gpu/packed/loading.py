@@ -110,7 +110,7 @@ class _Packer:
             )
 
     def _check_fp8(self, matrix: PackedMatrix) -> bool:
-        """Whether this build of torch multiplies such a matrix on this card."""
+        """Whether this build of torch multiplies an FP8 matrix correctly on this card's tensor cores."""
         states = self._probe(STEP - 1, matrix)
         expected = multiply(states, replace(matrix, fp8_scales=None))
         try:

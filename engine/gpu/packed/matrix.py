@@ -21,7 +21,7 @@ class Format(NamedTuple):
     """A quantization format: a weight is its group's `scale * level + offset`."""
 
     kind: Literal["plain", "integer", "fp8", "fp4", "iq4"]
-    """The kind of code.
+    """The kind of number in which a quantized matrix stores each weight.
 
     An integer's level is its code less half the range, `iq4` is ggml's table, and `plain` has no scales.
     """
@@ -36,7 +36,7 @@ class Fp8Scales(NamedTuple):
     """An FP8 matrix's scales in float32, in one of the two forms that `torch._scaled_mm` takes."""
 
     values: Tensor
-    """The scales, of shape (rows, 1) or (rows / 128, inputs / 128)."""
+    """An FP8 matrix's scales, of shape (rows, 1) or (rows / 128, inputs / 128)."""
     height: int
     """How many rows share a scale: 1 or 128."""
 
@@ -69,7 +69,7 @@ class PackedMatrix:
     See `pairs.scale_exponent`.
     """
     order: Tensor | None = None
-    """The input that each stored column multiplies, where that is not its own."""
+    """The input that each column of a quantized matrix multiplies, if the columns are reordered."""
     fp8_scales: Fp8Scales | None = None
     """The scales for the card's FP8 tensor cores, if products with many tokens may run on them."""
 

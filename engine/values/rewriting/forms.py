@@ -46,7 +46,7 @@ class OwnForm(Relaxation):
 class FreeValue(OwnForm):
     slot: Slot
     admits: Callable[[Any], bool]
-    """Whether the schema takes a value here."""
+    """A function that says whether the schema allows a given value at this place in the reply."""
 
     def is_over(self, written: bytes, count: int) -> bool:
         if count >= MAX_DETOUR_TOKENS + 6 * min(written.count(b"\\u"), MAX_ESCAPES):
@@ -101,7 +101,7 @@ class FreeString(FreeValue):
 @dataclass
 class FreeNumber(FreeValue):
     rests: list[bytes] | None
-    """What the source's numbers have after the digits written so far. None before the first digit."""
+    """How the source text's numbers go on after the digits written so far. None before the first digit."""
     is_open: bool = False
     """Whether the number's last byte is a digit, after which an operator may come."""
 

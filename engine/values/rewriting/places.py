@@ -143,7 +143,7 @@ class Places:
         return [other_case, escape]
 
     def _goes_on_otherwise(self, written: bytes, slot: Slot) -> bool:
-        """Whether the source has the start of a listed string, and then other words than it, or more.
+        """Whether the source text has the start of an enum's string, but goes on differently, or further.
 
         A forced run would make `refunded` of `refused`, and `paid` of `paid in part`.
         """

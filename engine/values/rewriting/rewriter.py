@@ -29,7 +29,7 @@ class Rewriting(ValuePolicy):
         # A cycle would keep the request, with its images, until the next garbage collection.
         self._places = Places(weakref.proxy(self))
         self._retry: Replace | None = None
-        """A mismatch of a string that may be null, until the model has begun the value again."""
+        """The repair of a nullable string that did not fit the schema, until the model begins it again."""
 
     def is_idle(self) -> bool:
         return not (self._retry or self.reply.detours)
@@ -54,7 +54,7 @@ class Rewriting(ValuePolicy):
         return self.reply.text[retry.start :].lstrip() not in (b"", b'"')
 
     def _null_if_likelier(self, retry: Replace) -> Replace | None:
-        """The opening quote was likely for the text that failed, so null is weighed against legal strings."""
+        """Replaces a retried string with null, if the model finds null likelier than a legal string."""
         if not self._has_begun(retry):
             return None
         reply, self._retry = self.reply, None

@@ -39,7 +39,7 @@ class Shape(Enum):
 class Spellings(NamedTuple):
     texts: list[str]
     is_whole: bool
-    """Whether each spelling is a whole value, but for a time's zone, with all that the model wrote.
+    """Whether each rewriting of a value into the schema's form is complete, but for a time's zone.
 
     If not, they are only the starts from which the model chooses again.
     """

@@ -50,7 +50,7 @@ class FreeTokens:
                 table.flags.writeable = False
 
     def starting(self, texts: Iterable[bytes]) -> Bitmask:
-        """The tokens with which any of the texts starts."""
+        """Returns the mask of the tokens with which any of the given texts starts."""
         return mask_of([token for text in texts for token in self.index.within(text)], len(self.any))
 
 

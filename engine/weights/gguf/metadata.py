@@ -46,7 +46,7 @@ class Metadata:
         return self._values.get(key, default)
 
     def check_all_read(self, spare: tuple[str, ...]) -> None:
-        """Refuses a key of the architecture that nothing has read, unless it is off or `spare` starts it."""
+        """Refuses a GGUF file with a key that nothing has read, unless it is off or `spare` starts it."""
         for key in sorted(self._unread):
             value = self._values[key]
             is_on = any(value) if isinstance(value, list) else value

@@ -10,7 +10,7 @@ from formwork.engine.weights.quantized import FP4_LEVELS, Float8Matrix, IntegerM
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """Reads each row as a stream of unsigned values, lowest bit first."""
+    """Unpacks each row of packed words into unsigned values of `bits` bits, lowest bit first."""
     data = words.contiguous().view(torch.uint8)
     if 8 % bits == 0:
         return torch.stack([(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)

@@ -76,7 +76,7 @@ class Document:
         return target if source.keyword == "$ref" else self._outermost(source, fragment, target)
 
     def _outermost(self, source: Blame, anchor: str, target: str) -> str:
-        """The target of a dynamic reference, where it is the same on every path to it."""
+        """Resolves a schema's dynamic reference, where its target is the same on every path to it."""
         candidates = self._dynamic.get(anchor, [])
         if target not in candidates or len(candidates) == 1:
             return target

@@ -45,7 +45,7 @@ class Alternatives:
         return [settled for clauses in chosen for settled in self._exclude(clauses)]
 
     def _choose(self, clauses: Clauses, among: Clauses | None = None) -> list[Clauses]:
-        """Replace each `Either` (of those in `among`) by each of its branches."""
+        """Multiplies out the unions among a schema's clauses (or those in `among`) into alternatives."""
         results = [clauses]
         for either in clauses if among is None else among:
             if isinstance(either, Either):
@@ -102,7 +102,7 @@ class Alternatives:
     def _ways_to_differ(
         self, clauses: Clauses, rival: Clauses, group: str, kinds: Kinds, blame: Blame
     ) -> list[Clauses] | None:
-        """Lists the ways to satisfy `clauses` but break a keyword of `rival`.
+        """Lists the ways for a value to satisfy `clauses` but break a keyword of the subschema `rival`.
 
         None if a mask can't express that.
         """

@@ -58,7 +58,7 @@ class Containers:
         return self._applying(merge, own, "unevaluatedItems")
 
     def _applying(self, merge: Merge, own: Callable[[int], list[int]], unevaluated: str) -> list[int]:
-        """The subschemas of one member: each node's own, and `unevaluated` where none below has one."""
+        """Returns the subschemas for an item or a property, with `unevaluated` where no other applies."""
         found = {atom: own(atom) for atom in merge.atoms}
         # A union that was not multiplied out may evaluate any member. Its value check covers this.
         for atom, child in [] if merge.unmasked_union else merge.each(unevaluated):
@@ -110,7 +110,7 @@ class Containers:
         )
 
     def _undeclared(self, merge: Merge, pattern: str | None) -> list[int]:
-        """The subschemas of an undeclared key that matches this pattern alone, or none."""
+        """Returns the subschemas for an object's undeclared key that matches only this pattern, or none."""
 
         def own(atom: int) -> list[int]:
             node = self._graph.nodes[atom]

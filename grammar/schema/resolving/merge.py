@@ -32,7 +32,7 @@ class Merge:
         return [mark.blame for mark in marks if mark.kinds is None or mark.kinds & kinds]
 
     def limits(self, noun: str) -> tuple[int, int | None]:
-        """The tightest `min` and `max` of a length or a count."""
+        """Returns the tightest minimum and maximum that some subschemas set on a length or a count."""
         fewest, most = max(self.values(f"min{noun}"), default=0), min(self.values(f"max{noun}"), default=None)
         if most is not None and fewest > most:
             raise Impossible(self.blames(f"min{noun}")[0], f"is more than `max{noun}`")

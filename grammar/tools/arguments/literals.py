@@ -32,10 +32,10 @@ _NEEDS_NO_ESCAPE = r"/[^'\\]*/"
 
 class Nesting(NamedTuple):
     brackets: bytes = b""
-    """The containers that are open, the outermost first."""
+    """The brackets that are open in a tool call's arguments, the outermost first."""
     awaits_key: bool = False
     quote: bytes = b""
-    """The delimiter that will close the open string, if a string is open."""
+    """The delimiter that will close the open string in a tool call's arguments, if one is open."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _NUMBER_PART = re.compile(rb"[-+.eE0-9]+")
 
 
 def read_raw(text: bytes, closers: tuple[bytes, ...]) -> tuple[bytes, int, bool] | None:
-    """The next piece of a string that runs to one of `closers`: its JSON, its length, and if it is the end.
+    """Reads a piece of a raw string that ends at one of `closers`: its JSON, its length, and if it ended.
 
     A piece is a run that JSON holds as it is, one character that it escapes, or the closer.
     """

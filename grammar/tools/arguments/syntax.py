@@ -27,7 +27,7 @@ class ArgumentSyntax(Protocol[State]):
         """Converts a call's arguments from JSON text to this notation."""
 
     def lark(self, tool: Tool, plan: Plan, prefix: str, markup: Markup) -> tuple[str, list[str]]:
-        """An expression for the arguments that the plan's mask admits, and the rules that it needs.
+        """Returns a Lark expression for a tool's arguments in this notation, and the rules that it needs.
 
         Each rule's name starts with `prefix`. Raises `ConstraintRefused` if the notation can't hold them.
         """
@@ -38,7 +38,7 @@ class ArgumentSyntax(Protocol[State]):
         """Translates the next piece of a call's arguments to JSON. None where that takes more text."""
 
     def exit(self, state: State) -> bytes:
-        """Returns the text that ends the open string, or else the value.
+        """Returns the text that ends a tool argument's open string, or else the argument's value.
 
         Empty if the call's ending does that.
         """

@@ -68,7 +68,7 @@ class TaggedSyntax:
     before_value: str
     after_value: str
     separator: str
-    """The text that follows each argument."""
+    """The text that follows each argument of a tool call."""
     before_literal: str = ""
     """The markup before a value that is not a string, if the format has one in place of `before_value`."""
 

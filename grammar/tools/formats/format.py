@@ -35,9 +35,9 @@ class ToolFormat:
     sorts_keys: bool = False
     """Whether the format's models write an object's keys in alphabetical order."""
     before_answer: str = ""
-    """Markup that starts a reply without calls. With it, no text comes before a call."""
+    """The markup that starts a reply without tool calls. With it, no text comes before a call."""
     markers: tuple[str, ...] = ()
-    """Parts of the markup that a tokenizer may have as special tokens."""
+    """The parts of a tool call's markup that a tokenizer may have as special tokens."""
     signs: tuple[str, ...] = ()
     """The texts that a rendered prompt contains if its template uses this tool format."""
 
@@ -55,7 +55,7 @@ class ToolFormat:
         return [self, replace(self, trigger=self.other_trigger, opening=opening)]
 
     def first_head(self, tool: Tool) -> str:
-        """The markup of a first call, up to its arguments."""
+        """Returns the markup of a reply's first tool call, up to its arguments."""
         return self.opening + self.before_name + tool.name + self.before_arguments
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:

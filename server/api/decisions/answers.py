@@ -22,12 +22,12 @@ from formwork.server.tenants import end_user
 
 EMPTY_STATE = "N/A"
 PRIOR_WEIGHT = 0.5
-"""Less than 1, since "no" or "other" is the true answer for an empty state, and not only a bias."""
+"""The weight of the correction for an option's bias. It is below 1, as "no" is true of an empty state."""
 _ANSWER_START = '{"answer": "'
 
 
 class _Scored(NamedTuple):
-    """A prompt, and the tokens with which each option would end it."""
+    """A multiple-choice question's prompt, and the tokens with which each option would answer it."""
 
     prompt: list[int]
     endings: list[list[int]]

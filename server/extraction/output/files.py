@@ -34,11 +34,11 @@ class OutputFile(ABC):
 
     @abstractmethod
     def same(self, cell: Any, written: Any) -> bool:
-        """Whether a cell that was read still holds the value that it was written with."""
+        """Whether a cell read from the output file still holds the value that was written to it."""
 
     @abstractmethod
     def sheet(self, table: Table, header: Sequence[str]) -> Sheet | None:
-        """Reads one table as the file has it now, found by the `header` that it was written with."""
+        """Reads one table from the output file, found by the `header` that it was written with."""
 
     @abstractmethod
     def apply(self, table: Table, changes: Changes) -> None: ...

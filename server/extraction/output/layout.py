@@ -39,7 +39,7 @@ class Table:
     """The keys that lead to this table's list in a record. None for the table of records."""
     kept: Sequence[str] = ()
     groups: dict[str, list[str]] = field(default_factory=dict, init=False)
-    """Maps each value's column to the columns that describe it. A rerun replaces all of them or none."""
+    """Maps each value's column in an output to its evidence columns. A rerun replaces all or none."""
 
     def __post_init__(self) -> None:
         groups = [[ID], [line_column(self.name)]] if self.name else [[ID]]

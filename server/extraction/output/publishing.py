@@ -21,7 +21,7 @@ _TRIES = 3
 
 @dataclass
 class Edits:
-    """What the user had done to the output and what the run did about it, for its summary. See `Update`."""
+    """The user's edits to an extraction's output and what a rerun did about them, for its summary."""
 
     files: list[Path] = field(default_factory=list)
     conflicts: dict[str, None] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Edits:
     returned: dict[str, None] = field(default_factory=dict)
     gone: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
-    """The ids whose documents are no longer inputs, and whose rows were dropped from an unedited output."""
+    """The ids of documents that are no longer inputs, whose rows were dropped from an unedited output."""
     left_out: list[str] = field(default_factory=list)
     below_own_rows: bool = False
     shared_ids: list[str] = field(default_factory=list)

@@ -44,7 +44,7 @@ class RunKey:
 
     current: bytes
     version_1: bytes | None = None
-    """The run's hash as version 1 of the `.resume` file had it. None if a setting is newer than that."""
+    """An extraction's hash as version 1 of the `.resume` file had it. None if a setting is newer."""
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Writing:
     file: str
     headers: dict[str, list[str]] = field(default_factory=dict)
     digest: str | None = None
-    """The written file's hash, if it holds none of the user's edits."""
+    """The hash of an output file as it was written, if it holds none of the user's edits."""
 
     def add(self, sheet: str, block: Block) -> None:
         row = self.file, sheet, block.id, block.digest, json.dumps(block.rows)
@@ -144,7 +144,7 @@ class SavedRun:
         return self._records("SELECT digest, record FROM records_1 ORDER BY digest IS NOT NULL, rowid")
 
     def stage(self, document_digest: bytes | None, record: Record) -> None:
-        """Stages the next record for this run's output."""
+        """Holds a document's record in the `.resume` file until the extraction's output is written."""
         digest = document_digest and document_digest.hex()
         self.execute("INSERT INTO staged VALUES (?, ?)", digest, record.model_dump_json())
 
@@ -157,7 +157,7 @@ class SavedRun:
         return [name for (name,) in self.execute(query)]
 
     def dropped_ids(self) -> list[str]:
-        """Returns the ids that the output has and the pending write lacks, under both id and content."""
+        """Returns the ids of documents that the output has and its pending rewrite lacks, even renamed."""
         query = """
             SELECT id FROM blocks WHERE sheet = '' AND NOT pending
             AND id NOT IN (SELECT id FROM blocks WHERE sheet = '' AND pending)
@@ -180,7 +180,7 @@ class SavedRun:
 
     @contextmanager
     def writing(self, file: str) -> Iterator[Writing]:
-        """Records the rows of a write as pending, until `recover` finds that it has replaced the output."""
+        """Notes an output's new rows as pending, until `recover` finds that the file has been replaced."""
         with self._transaction():
             yield (writing := Writing(self, file))
             self.execute(
@@ -188,7 +188,7 @@ class SavedRun:
             )
 
     def recover(self, file: str, scratch: Path) -> None:
-        """Commits or discards a pending write, also after a kill.
+        """Commits or discards the `.resume` file's pending note of an output's rows, also after a kill.
 
         It took place if its scratch file is gone.
         """

@@ -67,13 +67,13 @@ class Update:
         self._users_columns = set(sheet.header) - set(before.header) - set(table.header)
         self.written = Written(list(dict.fromkeys([*before.header, *table.header])), [])
         self.conflicts: list[str] = []
-        """The ids whose records have changed where the user had edited them."""
+        """The ids of the documents whose records have changed where the user had edited the output."""
         self.deleted: list[str] = []
-        """The ids whose row the user has deleted."""
+        """The ids of the documents whose rows the user has deleted from an extraction's output."""
         self.returned: list[str] = []
-        """The ids whose rows the user had deleted, but whose documents have changed since."""
+        """The ids of documents whose rows the user deleted from the output, but which have changed since."""
         self.gone: list[str] = []
-        """The ids of the rows that stay although their documents are no longer among the inputs."""
+        """The ids of the documents that are no longer inputs, but whose rows stay in the output."""
         self._details = {name for _, *described in table.groups.values() for name in described}
 
         self._places: dict[str, list[int]] = defaultdict(list)
@@ -106,10 +106,10 @@ class Update:
             self.written.blocks.append(Block(name, old.digest, old.rows))
             self.gone += [name] if places[old.id] and not table.name else []
         self.is_below_own_rows = bool(self.changes.appended) and not ends_with_records
-        """Whether new rows come after a row of the user's, such as a sum."""
+        """Whether an output's new rows come after a row that the user added, such as a sum."""
         columns = table.columns if self.changes.appended else ()
         self.left_out = [each.name for each in columns if each.name not in self._present]
-        """The fields that new rows lack, since the user has deleted or renamed their columns."""
+        """The fields that an output's new rows lack, since the user deleted or renamed their columns."""
 
     def _add(self, new: Block, places: list[int]) -> None:
         """Merges a new record into a sheet.
@@ -149,7 +149,7 @@ class Update:
         self.written.blocks.append(Block(new.id, new.digest, rows))
 
     def _needs_a_look(self, place: int, old: Row, new: Row, is_other_text: bool) -> bool:
-        """Whether the user's cells, such as "approved", were written for another document or other values."""
+        """Whether the user's edits to an output row, such as "approved", were for other text or values."""
         values = [name for name in self._table.groups if name in old and name not in (ID, ERROR)]
         if not (is_other_text or any(old[name] != new.get(name) for name in values)):
             return False
@@ -157,13 +157,13 @@ class Update:
         return self._annotated([place]) or any(not self._holds(place, name, new) for name in edited)
 
     def _holds(self, place: int, name: str, written: Row) -> bool:
-        """Whether a cell is unedited. A passage is, even if a spreadsheet respelled its number or date."""
+        """Whether an output's cell is unedited. A spreadsheet's respelling of a passage is no edit."""
         cell, value = self._sheet.rows[place].get(name), written.get(name)
         is_passage = name in self._details and isinstance(cell, str) and isinstance(value, str)
         return self._same(cell, value) or (is_passage and may_respell(str(cell), str(value)))
 
     def _merge_row(self, place: int, old: Row, new: Row) -> Row:
-        """Updates the unedited cells of one row, and returns what its cells were last written with."""
+        """Updates the cells of an output row that the user has not edited. Returns the row as written."""
         written, conflict = dict(new), False
         for first, group in self._table.groups.items():
             names = [name for name in group if name in self._present and name != ID]
@@ -182,7 +182,7 @@ class Update:
         return written
 
     def _unedited(self, rows: list[Row], places: list[int]) -> dict[int, int]:
-        """Finds the index of each written row that is still unedited, in any sort order."""
+        """Finds where each row that the user has not edited now is in the output, in any sort order."""
         paired, free = {}, list(places)
         for number, row in enumerate(rows):
             names = [name for name in row if name in self._present and name != ID]
@@ -194,7 +194,7 @@ class Update:
         return paired
 
     def _annotated(self, places: list[int]) -> bool:
-        """Whether the user has written notes beside some rows, which a change would misplace."""
+        """Whether the user has written notes beside these output rows, which a change would misplace."""
         rows = self._sheet.rows
         return any(
             rows[place].get(name) not in (None, "") for place in places for name in self._users_columns
@@ -226,7 +226,7 @@ def _one_for_each_id(blocks: Iterable[Block]) -> list[Block]:
 
 
 def _pair_blocks(new: list[Block], old: list[Block]) -> tuple[dict[str, Block], list[Block]]:
-    """Matches each new block of rows to an old one. Also returns the old blocks that are left.
+    """Matches each document's new output rows to its old ones. Also returns the old ones that are left.
 
     Content goes before id, since a row that is inserted in a table shifts the numbers of all below it.
     """
