@@ -9,7 +9,7 @@ from typing import NamedTuple
 MAX_FIELD_BYTES = 1024
 
 _OPEN_NUMBER = re.compile(rb"(?:^|[\[,])\s*(-?[\d.]*)\Z")
-_CLOSED_SCALAR = re.compile(rb'"((?:[^"\\]++|\\.)*+)"\s*([:,\]}])|(?<![\d.])(-?\d[\d.]*+)(?=[\s,\]}])|"')
+_CLOSED_SCALAR = re.compile(rb'"((?>(?:[^"\\]++|\\.)*))"\s*([:,\]}])|(?<![\d.])(-?\d[\d.]*+)(?=[\s,\]}])|"')
 
 
 class Field(NamedTuple):

@@ -20,7 +20,7 @@ RUNAWAY_CYCLES, RUNAWAY_BYTES = 100, 4096
 MIN_CYCLES, MIN_BYTES = 3, 64
 """The repeats and bytes past which a cycle that takes half of the text is ended at the token limit."""
 
-_STRING = re.compile(rb'("(?:[^"\\]|\\.)*+")(:?)')
+_STRING = re.compile(rb'("(?>(?:[^"\\]|\\.)*)")(:?)')
 _NO_RUNS = ((0, 0),) * MAX_PERIOD
 
 Runs = tuple[tuple[int, int], ...]

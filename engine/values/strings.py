@@ -3,7 +3,7 @@
 import json
 import re
 
-STRING = re.compile(rb'\s*"((?:[^"\\\n\xff]|\\[^\xff])*+)')
+STRING = re.compile(rb'\s*"((?>(?:[^"\\\n\xff]|\\[^\xff])*))')
 """Matches a JSON string's opening quote, and its text up to the closing one."""
 
 _ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|[^u])", re.I)

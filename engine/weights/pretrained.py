@@ -53,13 +53,13 @@ class PretrainedCheckpoint(LazyCheckpoint):
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         repository = self._repository
-        # transformers would make several requests, for files that the repository doesn't have.
-        is_local = repository.has_at_hand(TOKENIZER_FILES) and bool(repository.at_hand("tokenizer.json"))
-        source = self._source | {"local_files_only": is_local and not self.trust_remote_code}
+        # Given the name, transformers makes several requests for files that the repository doesn't have.
+        is_local = repository.has_at_hand(TOKENIZER_FILES) and not self.trust_remote_code
+        place = path.parent if is_local and (path := repository.at_hand("tokenizer.json")) else self.name
         with refusing(f"the tokenizer of {self.name}"):
             # Where mistral-common is installed, transformers prefers its tokenizer, which grammars can't use.
             try:
-                tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **source)
+                tokenizer = AutoTokenizer.from_pretrained(place, mistral_format=False, **self._source)
             except Exception as error:
                 if "mistral-common" not in str(error):
                     raise

@@ -17,7 +17,7 @@ CACHED_STEPS = 4096
 VALUE_STARTS = b'"0123456789-tfn[{'
 _SCALAR_BYTES = b"0123456789.eE+-"
 _CLOSERS = {b"{": b"}", b"[": b"]"}
-STRING_BODY = re.compile(rb'(?:[^"\\]+|\\.)*+', re.DOTALL)
+STRING_BODY = re.compile(rb'(?>(?:[^"\\]+|\\.)*)', re.DOTALL)
 WHITESPACE = b" \t\r\n"
 QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 

@@ -9,7 +9,7 @@ from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.text.text import check_satisfiable, check_text_limits
 
 _PART = re.compile(
-    r"""(?:\#|//)[^\n]* | "(?:\\.|[^"\\\n])*+" | /(?:\\.|[^/\\\n])++/
+    r"""(?:\#|//)[^\n]* | "(?>(?:\\.|[^"\\\n])*)" | /(?>(?:\\.|[^/\\\n])+)/
       | (?P<unsupported> %llguidance | <[^<>\s]++> | \b(?:stop|max_tokens|temperature)(?=[ \t]*=) )""",
     re.VERBOSE,
 )

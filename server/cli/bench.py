@@ -51,7 +51,9 @@ def bench(
     from formwork.server.bench.client import BenchOptions, measure
     from formwork.server.bench.workload import BenchError, load_workload
 
-    options = BenchOptions(concurrency, model, api_key, temperature, stream, json_object(extra, "--extra"))
+    options = BenchOptions(
+        concurrency, model, api_key, temperature, stream, extra=json_object(extra, "--extra")
+    )
 
     try:
         cases = load_workload(workload) if workload else builtin_workload(skip + (count or _BUILTIN_COUNT))

@@ -26,7 +26,9 @@ _NUMBER_SO_FAR = regex.compile(
     r'["\s\p{Sc}]*(-?[0-9]*\.?[0-9]*(?:(?<=[0-9])[eE][-+]?[0-9]{0,3})?)(.?)', regex.S
 )
 _GROUP_MARK = re.compile(r"(?<=[0-9]),(?=[0-9])")
-_VALUE_IN_TOKENS = re.compile(rb'(?:"\s*:|[:,\[\s])*+("(?:[^"\\]|\\.)*+"?|.*?(?=[,\]}\s]*\Z))', re.DOTALL)
+_VALUE_IN_TOKENS = re.compile(
+    rb'(?>(?:"\s*:|[:,\[\s])*)("(?>(?:[^"\\]|\\.)*)"?|.*?(?=[,\]}\s]*\Z))', re.DOTALL
+)
 _SPACE = re.compile(r"(?:\s|\\[nrt])+")
 
 

@@ -12,7 +12,7 @@ from formwork.grammar.pointers import pointer_of
 Path = tuple[str | int, ...]
 """The keys and array indexes that lead to a value."""
 
-_LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{},]|[-+.\w]++|"', re.DOTALL)
+_LEXEME = re.compile(rb'"(?>(?:[^"\\]|\\.)*)"|[\[\]{},]|[-+.\w]++|"', re.DOTALL)
 
 
 class Leaf(NamedTuple):

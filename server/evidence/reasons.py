@@ -11,7 +11,7 @@ MAX_QUOTED = 80
 _REASONS = {
     "rewritten": "The model wrote {}. The server put the same value in the schema's form.",
     "mismatch": "The model first wrote {}, which the schema doesn't allow, and then had to choose again.",
-    "nulled": "The model was about to write words that the source doesn't have. The server put null for {}.",
+    "nulled": "The model was not set on copying this passage. The server put null for {}.",
     "loop_ended": "The model kept repeating itself here, so the server ended the repeats.",
     "closed": "The server ended this early, to fit the token limit.",
 }

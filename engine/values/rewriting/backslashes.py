@@ -10,7 +10,7 @@ from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import NOTHING_HELD
 from formwork.grammar.protocols import Intervention
 
-_WORD = r"(?<!\\)(?:\\\\)*+(\\[bfnrt][A-Za-z]*+)"
+_WORD = r"(?<!\\)(?>(?:\\\\)*)(\\[bfnrt][A-Za-z]*+)"
 _IN_SOURCE = re.compile(rf'{_WORD}|(?<!\\)(")|\n')
 _IN_REPLY = re.compile(_WORD.encode())
 

@@ -22,7 +22,7 @@ MAX_DETOUR_TOKENS = 32
 MAX_ESCAPES = 128
 r"""How many `\uXXXX` escapes, at six tokens each, don't count towards a detour's length."""
 
-_BARE_NUMBER = re.compile(rb'\s*((?:[^,"}\]\n\xff]|,(?=[0-9-]))*+)(,?)')
+_BARE_NUMBER = re.compile(rb'\s*((?>(?:[^,"}\]\n\xff]|,(?=[0-9-]))*))(,?)')
 _ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
 
 

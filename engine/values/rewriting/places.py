@@ -35,7 +35,9 @@ _HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.IGNORECASE)
 _EARLY_HOUR = re.compile(rb'"(?:0[1-9]|1[0-2])(?::\d\d){0,2}')
 _LEADING_YEAR = re.compile(r"(?<![0-9])([0-9]{4})(?=[^-0-9] ?[0-9])")
 # Digits and their separators, with the word or sign that follows.
-_NUMBER = re.compile(r"[0-9]+(?:[,.'\u2019][0-9]+| [0-9]{3}(?![0-9]))*+(?:,-| ?[^\s0-9,.;:\"{}\[\]]{1,12})?")
+_NUMBER = re.compile(
+    r"[0-9]+(?>(?:[,.'\u2019][0-9]+| [0-9]{3}(?![0-9]))*)(?:,-| ?[^\s0-9,.;:\"{}\[\]]{1,12})?"
+)
 # More letters, another word, or a sign as in `C++` and `B-`.
 _GOES_ON = re.compile(r" ?\w|[-+#*\u2212]")
 _shapes: WeakKeyDictionary[Slot, Shape | None] = WeakKeyDictionary()

@@ -22,7 +22,7 @@ _WORD = regex.compile(r" ?[^\p{L}\s\\\"\ufffd]{0,3}\p{LC}[\p{LC}\p{M}]*")
 _HIGH, _LOW = rb"u[dD][89abAB][0-9a-fA-F]{2}", rb"u[dD][c-fC-F][0-9a-fA-F]{2}"
 _ESCAPE = re.compile(rb"\\(?:%s\\%s|u[0-9a-fA-F]{4}|.)" % (_HIGH, _LOW), re.DOTALL)
 _UNFINISHED = rb"\\(?:u[0-9a-fA-F]{0,3})?"
-UNFINISHED_ESCAPE = re.compile(rb"(?<!\\)(?:\\\\)*+(\\%s(?:%s)?|%s)\Z" % (_HIGH, _UNFINISHED, _UNFINISHED))
+UNFINISHED_ESCAPE = re.compile(rb"(?<!\\)(?>(?:\\\\)*)(\\%s(?:%s)?|%s)\Z" % (_HIGH, _UNFINISHED, _UNFINISHED))
 
 
 @dataclass

@@ -43,7 +43,7 @@ class FreeTokens:
         self.opening = matching(r' ?"[^\x00-\x1f]', quotes)
         self.opening_escape = matching(r' ?"\\u?\Z', backslashes)
         self.unknown_escape = matching(
-            rf'(?:{_PLAIN}|\\["\\/bfnrt])*+\\[^"\\/bfnrtu\x00-\x1f][^\x00-\x1f]*\Z', backslashes
+            rf'(?>(?:{_PLAIN}|\\["\\/bfnrt])*)\\[^"\\/bfnrtu\x00-\x1f][^\x00-\x1f]*\Z', backslashes
         )
         for table in vars(self).values():
             if isinstance(table, np.ndarray):
