@@ -17,7 +17,7 @@ from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, tokens_
 from tests.engine.scripted import ScriptedRunner, babbles, encode, generate, says, scripted_engine, text_of
 
 WORDS = [" one", " two", " three", " four", "."]
-ENDLESS = {"min_tokens": 500, "max_tokens": 500}
+ENDLESS = {"min_tokens": 500, "max_tokens": 500, "speculate": False}
 
 
 @pytest.mark.parametrize(
