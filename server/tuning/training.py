@@ -82,12 +82,13 @@ class Trainer:
     def tokens_a_second(self, batch: list[Example]) -> float:
         """The training speed, measured on passes that change no weight."""
         seconds: list[float] = []
-        while len(seconds) < 2 or (sum(seconds) < _PROBE_SECONDS and len(seconds) < _PROBE_STEPS):
+        while len(seconds) < 3 or (sum(seconds) < _PROBE_SECONDS and len(seconds) < _PROBE_STEPS):
             started = time.perf_counter()
             self._backward(batch)
             seconds.append(time.perf_counter() - started)
         self._model.zero_grad()
-        return sum(example.length for example in batch) / median(seconds[1:])
+        # The first passes are slow, as they touch new memory. `train` copes with a guess that is too high.
+        return sum(example.length for example in batch) / min(seconds)
 
     def train(
         self,
