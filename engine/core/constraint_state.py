@@ -95,7 +95,7 @@ class ConstraintState:
         return True
 
     def take(self, pick: Pick) -> Token | None:
-        """Accepts a real token, and returns what the client will get for it. None if it is refused."""
+        """Accepts a token that is no draft. Returns it as it will be sent, or None if it is refused."""
         is_guided = self._is_guided(pick.token) if self._thinks else self.constrained
         token = self.driver.take(pick) if is_guided else self._scores.token(pick, None)
         if token:

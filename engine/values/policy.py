@@ -40,7 +40,7 @@ class Relaxation(ABC):
     """A place where the mask is wider than the schema. A token outside the schema starts a *detour*."""
 
     policy: "ValuePolicy"
-    """The value policy that let the model leave the schema here. It alone reviews what was written."""
+    """The repair that lifted the mask for this value, and which reads what the model then writes."""
     start: int
     """The offset in the reply from which the model may write a value in its own form."""
     key: Hashable

@@ -99,7 +99,7 @@ class TokenIndex:
         return self._tokens[bisect_left(self._pieces, text) : bisect_right(self._pieces, text)]
 
     def within(self, text: bytes) -> list[int]:
-        """The tokens that `text` starts with."""
+        """Every token of the vocabulary that is a prefix of `text`."""
         prefixes = takewhile(self.has_prefix, (text[:length] for length in range(1, len(text) + 1)))
         return [token for prefix in prefixes for token in self.equal_to(prefix)]
 

@@ -22,7 +22,7 @@ class TunedReply:
     """
 
     def __init__(self, task: TunedTask, pieces: Sequence[bytes]) -> None:
-        """Starts on a tuned adapter's reply. `pieces` has the text of each token id."""
+        """Prepares to collect what a tuned adapter writes. `pieces` has the text of each token id."""
         self._task = task
         self._pieces = pieces
         self._written = ""

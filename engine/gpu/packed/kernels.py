@@ -159,7 +159,7 @@ def _weights(
     PTX: tl.constexpr,
     UNIT: tl.constexpr,
 ):
-    """Loads and dequantizes one piece of each row, as (rows, 64). A row has `steps` steps of two pieces."""
+    """Loads and dequantizes 64 weights of each row, as (rows, 64). A row has `steps` times 128."""
     earlier_steps = rows.to(tl.int64)[:, None] * steps
     if KIND == "plain":
         weights = tl.load(codes + earlier_steps * 128 + (piece * 64 + tl.arange(0, 64)[None, :]))
