@@ -50,7 +50,6 @@ class Manifest(BaseModel):
     prompt: str
     """The system message that the adapter was trained with."""
     locale: str | None = None
-    quote: bool = False
     head: Head | None = None
     precision: float
     values: Calibration | None = None

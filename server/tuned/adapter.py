@@ -76,9 +76,7 @@ class TunedTask:
     @property
     def constraint(self) -> JsonSchema:
         short = json.dumps(self.form.schema, ensure_ascii=False, separators=(",", ":"))
-        return JsonSchema(
-            short, strict=True, whitespace="compact", quote=self.schema.quote or self.adapter.manifest.quote
-        )
+        return JsonSchema(short, strict=True, whitespace="compact", quote=self.schema.quote)
 
     def adjusted(self, request: Request, has_temperature: bool) -> Request:
         """Returns the request with the sampling and locale of the calibration, unless it sets its own."""
