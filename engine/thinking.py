@@ -116,7 +116,7 @@ class ThinkingState:
             return list(self._thinking.closing_tokens(self._vocabulary))
         return []
 
-    def widen(self, mask: Bitmask) -> None:
+    def relax(self, mask: Bitmask) -> None:
         """Adds to a guide's mask the token that opens a thinking block, if the model may still do so."""
         if self._may_open:
             mask |= mask_of(self._opening[:1], len(mask))

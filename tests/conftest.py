@@ -29,8 +29,8 @@ def _steady_clock():
     """
     observe = Drafter.observe
 
-    def observe_steady_time(drafter, batch, _seconds, ran_ahead):
-        observe(drafter, batch, 0.005 + 0.0001 * sum(each.size for each in batch), ran_ahead)
+    def observe_steady_time(drafter, batch, _seconds, released_early):
+        observe(drafter, batch, 0.005 + 0.0001 * sum(each.size for each in batch), released_early)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Drafter, "observe", observe_steady_time)

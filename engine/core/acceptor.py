@@ -35,8 +35,8 @@ class Acceptor:
             sequence, own = scheduled.sequence, samples[first : (first := first + len(scheduled.logit_rows))]
             if scheduled.rows and sequence.state.grammar:
                 sequence.host_time.end_step()
-                # One that has run ahead may be in the next pass already, and is set aside after that.
-                if sequence.host_time.slow and not scheduled.is_ahead:
+                # One that was released early may be in the next pass already, and is set aside after that.
+                if sequence.host_time.slow and not scheduled.released_early:
                     taking = asyncio.wrap_future(self._aside.submit(self._take_and_mask, scheduled, own))
                     taking.add_done_callback(partial(self._return_late, scheduled))
                     continue
@@ -49,7 +49,7 @@ class Acceptor:
 
     def _take(self, scheduled: ScheduledRequest, samples: list[Sample]) -> None:
         sequence = scheduled.sequence
-        if scheduled.is_ahead and scheduled.rows:
+        if scheduled.released_early and scheduled.rows:
             sequence.tokens.pop()  # The placeholder.
         if sequence.output.finished or sequence.error:
             return

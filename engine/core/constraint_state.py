@@ -133,7 +133,7 @@ class ConstraintState:
     def fill_mask(self, mask: Bitmask) -> None:
         self.driver.fill_mask(mask)
         if self._thinks:
-            self.thinking.widen(mask)
+            self.thinking.relax(mask)
         if self.holds_back_stop:
             others = mask.copy()
             forbid(others, self._vocabulary.stop_tokens)

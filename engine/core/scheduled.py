@@ -61,7 +61,7 @@ class ScheduledRequest:
         """The rows that sample: after the known tokens, and after each guess with its forced run."""
         self.draft: Draft | None = None
         self.state_plan: StatePlan | None = None
-        self.is_ahead = False
+        self.released_early = False
         """Whether the scheduler has taken the sequence back before the samples came."""
         self.num_taken = 0
         """How many of the rows' samples the sequence has taken."""

@@ -68,12 +68,10 @@ class Scheduler:
         budget.logit_rows += withheld
         return batch, budget
 
-    def run_ahead(self, batch: list[ScheduledRequest]) -> None:
-        """Starts overlap scheduling.
+    def release_early(self, batch: list[ScheduledRequest]) -> None:
+        """For overlap scheduling: makes a pass's sequences schedulable again while the pass still runs.
 
-        Take sequences back from a pass that is still running, so that the next one can be scheduled.
-
-        A sequence that chooses gets a placeholder for its token. The device runs passes in order, so the
+        A sequence that samples gets a placeholder for its token. The device runs passes in order, so the
         caches can be treated as if this one had ended.
         """
         rows = 0
@@ -88,17 +86,17 @@ class Scheduler:
                     continue
                 sequence.tokens.append(~(rows - 1) if row.sample.fixed is None else row.sample.fixed)
             self.update_from_output(scheduled)
-            scheduled.is_ahead = True
+            scheduled.released_early = True
 
     def update_from_output(self, scheduled: ScheduledRequest) -> None:
         """Take a sequence back from its step, and bring its caches in line with the tokens that it kept."""
         sequence, allocation = scheduled.sequence, scheduled.sequence.allocation
-        if not scheduled.is_ahead:
+        if not scheduled.released_early:
             sequence.status = RUNNING
             self._cache.commit(allocation, scheduled.size)
         elif sequence.status is IN_FLIGHT:
             return  # The next pass holds it, and is brought in line in its turn.
-        if sequence.status is RUNNING and (scheduled.rows or not scheduled.is_ahead):
+        if sequence.status is RUNNING and (scheduled.rows or not scheduled.released_early):
             self._keep_valid_tokens(scheduled)
         elif sequence.status is not FINISHED and (sequence.error or sequence.output.finished):
             self.residency.remove(sequence)

@@ -30,7 +30,7 @@ class Overlap(Enum):
 
     NONE = auto()
     """No overlap: a step waits for its samples, and the device is idle until the next is launched."""
-    AHEAD = auto()
+    SCHEDULING = auto()
     """Overlap scheduling: a pass is launched before the last one's tokens have reached the host.
 
     The device feeds them in itself. There can be no drafts, and a forced run is computed one pass later.
@@ -49,7 +49,7 @@ class Speculator(Protocol):
     def choose_overlap(self, sequences: int) -> Overlap:
         """Chooses the overlap that would waste least of the device's time with so many sequences."""
 
-    def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
+    def observe(self, batch: list[ScheduledRequest], seconds: float, released_early: bool) -> None:
         """Tells the cost model how long a step took."""
 
 
@@ -72,7 +72,7 @@ class Stepper:
         totals: Totals,
     ) -> None:
         self._runner = runner
-        self._ahead_runner = runner if isinstance(runner, OverlapRunner) else None
+        self._overlap_runner = runner if isinstance(runner, OverlapRunner) else None
         self._sampler = sampler
         self._scheduler = scheduler
         self._speculator = speculator
@@ -88,7 +88,7 @@ class Stepper:
         """Runs one step of the engine. Returns False if there was nothing to do."""
         residency = self._scheduler.residency
         sequences = min(len(residency.running) + len(residency.waiting), residency.max_running)
-        overlap = self._speculator.choose_overlap(sequences) if self._ahead_runner else Overlap.NONE
+        overlap = self._speculator.choose_overlap(sequences) if self._overlap_runner else Overlap.NONE
         if self._launched and self._launched.overlap is not overlap:
             await self._accept_launched()
         if not self._launched:
@@ -100,8 +100,8 @@ class Stepper:
         try:
             if overlap is Overlap.NONE:
                 await self._run_through(batch, budget)
-            elif overlap is Overlap.AHEAD:
-                await self._run_ahead(batch)
+            elif overlap is Overlap.SCHEDULING:
+                await self._run_overlapped(batch)
             else:
                 await self._run_half(batch, budget)
         except MemoryError:
@@ -114,21 +114,21 @@ class Stepper:
         self._masks.close()
         self._acceptor.close()
         # Whoever still holds the engine must not keep the device's memory alive.
-        del self._runner, self._ahead_runner, self._sampler, self._masks, self._launched
+        del self._runner, self._overlap_runner, self._sampler, self._masks, self._launched
 
     async def _run_through(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         self._speculator.extend(batch, budget)
         rows = [row for scheduled in batch for row in scheduled.logit_rows]
         samples = await self._on_device(self._whole_pass, batch, rows, self._masks.start(batch, rows))
-        self._accept(batch, samples, ran_ahead=False)
+        self._accept(batch, samples, released_early=False)
 
-    async def _run_ahead(self, batch: list[ScheduledRequest]) -> None:
+    async def _run_overlapped(self, batch: list[ScheduledRequest]) -> None:
         hidden = await self._on_device(self._forward, batch)
         samples = await self._accept_launched() or []
         for scheduled in batch:
             scheduled.catch_up(samples)
-        await self._launch_sampling(batch, hidden, Overlap.AHEAD)
-        self._scheduler.run_ahead(batch)
+        await self._launch_sampling(batch, hidden, Overlap.SCHEDULING)
+        self._scheduler.release_early(batch)
 
     async def _run_half(self, batch: list[ScheduledRequest], budget: Budget) -> None:
         self._speculator.extend(batch, budget)
@@ -146,13 +146,13 @@ class Stepper:
         if launched is None:
             return None
         samples = await self._on_device(launched.samples)
-        self._accept(launched.batch, samples, ran_ahead=launched.overlap is Overlap.AHEAD)
+        self._accept(launched.batch, samples, released_early=launched.overlap is Overlap.SCHEDULING)
         return samples
 
-    def _accept(self, batch: list[ScheduledRequest], samples: list[Sample], ran_ahead: bool) -> None:
+    def _accept(self, batch: list[ScheduledRequest], samples: list[Sample], released_early: bool) -> None:
         self._acceptor.accept(batch, samples)
         started, self._started = self._started, time.perf_counter()
-        self._speculator.observe(batch, self._started - started, ran_ahead)
+        self._speculator.observe(batch, self._started - started, released_early)
 
     def _on_device(self, work: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
         return asyncio.wrap_future(self._device.submit(work, *arguments))
@@ -170,8 +170,8 @@ class Stepper:
 
     def _forward(self, batch: list[ScheduledRequest]) -> Tensor:
         started, segments = time.perf_counter(), [scheduled.segment() for scheduled in batch]
-        if self._ahead_runner and self._launched and self._launched.overlap is Overlap.AHEAD:
-            hidden = self._ahead_runner.forward_after(segments, self._sampler.sampled)
+        if self._overlap_runner and self._launched and self._launched.overlap is Overlap.SCHEDULING:
+            hidden = self._overlap_runner.forward_after(segments, self._sampler.sampled)
         else:
             hidden = self._runner.forward(segments)
         self._totals.forward_passes += 1

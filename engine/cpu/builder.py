@@ -90,7 +90,7 @@ class _Linking:
         struct = self._builder.new(node.struct, **fields)
         if node.struct == "Recurrence":
             self._builder.caches.add_recurrence(struct)
-        elif node.struct == "Mixture":
+        elif node.struct == "Moe":
             self._check_experts(struct.experts[0 : struct.count])
         return struct
 

@@ -127,7 +127,7 @@ class _Lowering:
             case parts.LayerInputGate():
                 return _Part(kernels.MLP, self._layer_input_gate(part))
             case parts.Moe():
-                return _Part(kernels.MIXTURE, self._moe(part))
+                return _Part(kernels.MOE, self._moe(part))
             case parts.Opaque():
                 raise NotFusable(part.reason)
 
@@ -259,7 +259,7 @@ class _Lowering:
         scales = torch.ones(count) if router.expert_scales is None else router.expert_scales
         norm_fields = ("router_norm", "input_norm", "output_norm", "shared_output_norm")
         return _node(
-            "Mixture",
+            "Moe",
             **self._linears("16-bit", router=router.scores, shared_gate=part.shared_gate),
             **dict(zip(norm_fields, map(self._gains, part.norms or ()), strict=False)),
             experts=experts,

@@ -101,17 +101,17 @@ class FusedRunner:
     @contextmanager
     def pinned(self, pins: Sequence[Pin]) -> Iterator[None]:
         """Pins each layer's choice of experts for one pass. The pins must cover all of its rows."""
-        sublayers, kind = self._model.sublayers[0 : self._model.sublayer_count], self._builder.kernels.MIXTURE
-        mixtures = [ffi.cast("Mixture *", each.part) for each in sublayers if each.kind == kind]
+        sublayers, kind = self._model.sublayers[0 : self._model.sublayer_count], self._builder.kernels.MOE
+        moes = [ffi.cast("Moe *", each.part) for each in sublayers if each.kind == kind]
         try:
-            for mixture, pin in zip(mixtures, pins, strict=True):
-                if pin.experts.shape[1] != mixture.top_k:
+            for moe, pin in zip(moes, pins, strict=True):
+                if pin.experts.shape[1] != moe.top_k:
                     raise NotFusable("they give a token another number of experts than the model does")
-                mixture.pinned_experts, mixture.pinned_weights = address(pin.experts), address(pin.weights)
+                moe.pinned_experts, moe.pinned_weights = address(pin.experts), address(pin.weights)
             yield
         finally:
-            for mixture in mixtures:
-                mixture.pinned_experts = mixture.pinned_weights = ffi.NULL
+            for moe in moes:
+                moe.pinned_experts = moe.pinned_weights = ffi.NULL
 
     def _allocate_workspace(self, layer_inputs: Tensor, threads: int) -> Struct:
         """Allocates the kernels' scratch buffers, all of the largest size. Unused pages cost nothing."""

@@ -134,7 +134,7 @@ class CostModel:
         device, host = self._overhead(sequences), HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
         seconds = {
             Overlap.NONE: device + host,
-            Overlap.AHEAD: (1 + passes_saved) * max(device, host),
+            Overlap.SCHEDULING: (1 + passes_saved) * max(device, host),
             Overlap.HALVES: max(2 * device, host + HOST_STEP_SECONDS),
         }
         return min(seconds, key=seconds.__getitem__)

@@ -72,14 +72,14 @@ class Drafter:
     def choose_overlap(self, sequences: int) -> Overlap:
         return self._cost_model.choose_overlap(self._savings.passes, sequences)
 
-    def observe(self, batch: list[ScheduledRequest], seconds: float, ran_ahead: bool) -> None:
+    def observe(self, batch: list[ScheduledRequest], seconds: float, released_early: bool) -> None:
         tokens, rows = sum([each.size for each in batch]), sum([len(each.logit_rows) for each in batch])
         self._cost_model.observe(tokens, rows, seconds)
         for scheduled in batch:
             # No later draft will study a reply's last values.
             if scheduled.sequence.status is FINISHED and scheduled.sequence in self._proposers:
                 self._proposers.pop(scheduled.sequence).study(scheduled.sequence.state)
-        if ran_ahead:
+        if released_early:
             self._savings.fade()
         elif saved := [_passes_saved(scheduled) for scheduled in batch if scheduled.num_taken]:
             self._savings.observe(sum(saved) / len(saved))

@@ -72,7 +72,7 @@ class Driver:
         self._replacement: _Replacement | None = None
         self._revised: set[Hashable] = set()
         self._relaxed: tuple[JsonCursor | None, list[Relaxation]] = None, []
-        """The last place in the JSON at which the value policies were asked to widen the mask, and how."""
+        """The last place in the JSON at which the value policies were asked to relax the mask, and how."""
         self._free_string: _FreeString | None = None
         self._settled = 0
         self._plain_sampling = request.sampling, False

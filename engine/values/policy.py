@@ -48,7 +48,7 @@ class Relaxation(ABC):
     doubts_forced_run: bool
     """Whether to sample although the grammar forces the text, since the source suggests another form."""
     is_steady: bool = field(default=False, kw_only=True)
-    """Whether this widening of the mask is at the text's end, and recurs after any plain string token."""
+    """Whether this relaxation of the mask is at the text's end, and recurs after any plain string token."""
 
     @abstractmethod
     def extra_tokens(self) -> Sequence[Bitmask]:

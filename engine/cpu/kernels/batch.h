@@ -58,10 +58,10 @@ typedef struct {
     int32_t expert, first, count;
 } Assignment;
 
-// Memory that passes reuse. The outputs of a linear map lie whole panels apart.
+// Memory that passes reuse. The outputs of a projection lie whole panels apart.
 typedef struct {
     float *residual, *update;
-    float *query, *key, *value, *gate;  // Outputs of a sublayer's first linear maps.
+    float *query, *key, *value, *gate;  // Outputs of a sublayer's first projections.
     float *mixed;                       // The input of its last one.
     float *rotations, *layer_inputs, *steps, *expert_outputs;
     float *encoded[MAX_PRODUCTS], *low_rank[MAX_PRODUCTS];

@@ -44,7 +44,7 @@ static void run_sublayer(Pass *pass, const Sublayer *sublayer, int is_last_state
         case SHORT_CONVOLUTION: run_short_convolution(pass, sublayer->part, norm); break;
         case RECURRENCE: run_recurrence(pass, sublayer->part, norm); break;
         case MLP: run_mlp(pass, sublayer->part, norm); break;
-        case MIXTURE: run_mixture(pass, sublayer->part, norm); break;
+        case MOE: run_moe(pass, sublayer->part, norm); break;
     }
     const Batch *batch = pass->batch;
     int width = pass->model->width;

@@ -1,4 +1,4 @@
-// MLPs, alone or as a mixture of experts.
+// MLPs, alone or as a mixture of experts (MoE).
 #pragma once
 
 #include "projection.h"
@@ -76,56 +76,56 @@ static void run_mlp(Pass *pass, const Mlp *mlp, const float *norm) {
 }
 
 // Overwrites the router's logits.
-static void choose_experts(const Mixture *mixture, float *scores, Choice *choices) {
-    int count = mixture->count;
+static void choose_experts(const Moe *moe, float *scores, Choice *choices) {
+    int count = moe->count;
     float peak = -INFINITY, total = 0, chosen_total = 1e-20f, ranks[count];
     for (int e = 0; e < count; e++) peak = MAX(peak, scores[e]);
     EACH_VECTOR(e, count) {
         floats logits = AT(floats, scores + e);
-        AT(floats, scores + e) = mixture->sigmoid ? sigmoid(logits) : exp_nonpositive(logits - peak);
+        AT(floats, scores + e) = moe->sigmoid ? sigmoid(logits) : exp_nonpositive(logits - peak);
     }
     for (int e = 0; e < count; e++) {
         total += scores[e];
         // With a NaN among them, the choices must still be distinct experts.
-        ranks[e] = isnan(scores[e]) ? 0 : scores[e] + mixture->choice_bias[e];
+        ranks[e] = isnan(scores[e]) ? 0 : scores[e] + moe->choice_bias[e];
     }
-    for (int k = 0; k < mixture->top_k; k++) {
+    for (int k = 0; k < moe->top_k; k++) {
         int best = 0;
         for (int e = 1; e < count; e++) best = ranks[e] > ranks[best] ? e : best;
         ranks[best] = -INFINITY;
-        choices[k] = (Choice){.expert = best, .weight = scores[best] * mixture->scales[best]};
+        choices[k] = (Choice){.expert = best, .weight = scores[best] * moe->scales[best]};
         chosen_total += scores[best];
     }
-    float divisor = mixture->renormalize ? chosen_total : mixture->sigmoid ? 1.0f : total;
-    for (int k = 0; k < mixture->top_k; k++) choices[k].weight /= divisor;
+    float divisor = moe->renormalize ? chosen_total : moe->sigmoid ? 1.0f : total;
+    for (int k = 0; k < moe->top_k; k++) choices[k].weight /= divisor;
 }
 
 // A row that has chosen other experts than the pinned ones takes those, and leaves its own in their place.
-static void pin_choices(const Mixture *mixture, int row, Choice *choices) {
-    int top_k = mixture->top_k, shared = 0;
-    int32_t *experts = mixture->pinned_experts + row * top_k;
+static void pin_choices(const Moe *moe, int row, Choice *choices) {
+    int top_k = moe->top_k, shared = 0;
+    int32_t *experts = moe->pinned_experts + row * top_k;
     for (int k = 0; k < top_k; k++)
         for (int other = 0; other < top_k; other++) shared += choices[k].expert == experts[other];
     for (int k = 0; shared < top_k && k < top_k; k++) {
-        Choice pinned = {.expert = experts[k], .weight = mixture->pinned_weights[row * top_k + k]};
+        Choice pinned = {.expert = experts[k], .weight = moe->pinned_weights[row * top_k + k]};
         experts[k] = choices[k].expert;
         choices[k] = pinned;
     }
 }
 
 // A counting sort, so that each expert's weights are read once for all of its rows.
-static void sort_choices(const Workspace *work, const Mixture *mixture, int choices) {
-    int next[mixture->count], assignments = 0;
+static void sort_choices(const Workspace *work, const Moe *moe, int choices) {
+    int next[moe->count], assignments = 0;
     memset(next, 0, sizeof next);
     for (int i = 0; i < choices; i++) next[work->choices[i].expert]++;
-    for (int e = 0, first = 0; e < mixture->count; e++) {
+    for (int e = 0, first = 0; e < moe->count; e++) {
         int count = next[e];
         if (count) work->assignments[assignments++] = (Assignment){e, first, count};
         next[e] = first, first += count;
     }
     for (int i = 0; i < choices; i++) {
         int place = work->choices[i].place = next[work->choices[i].expert]++;
-        work->chosen_rows[place] = i / mixture->top_k;
+        work->chosen_rows[place] = i / moe->top_k;
     }
     *work->assignment_count = assignments;
 }
@@ -139,10 +139,10 @@ static const Assignment *assignment_of(const Workspace *work, int task, int most
 }
 
 // `work->expert_outputs` gets the result of each choice, by place.
-static void run_experts(Pass *pass, const Mixture *mixture, const float *norm) {
+static void run_experts(Pass *pass, const Moe *moe, const float *norm) {
     const Workspace *work = pass->work;
-    const Mlp *any = mixture->experts[0];
-    int choices = pass->live.count * mixture->top_k, most = MIN(choices, mixture->count);
+    const Mlp *any = moe->experts[0];
+    int choices = pass->live.count * moe->top_k, most = MIN(choices, moe->count);
     int runs = count_runs(pass, any), run, panel;
     Product hidden[] = {{any->gate}, {any->up}}, down = {any->down};
 
@@ -150,7 +150,7 @@ static void run_experts(Pass *pass, const Mixture *mixture, const float *norm) {
     EACH_TASK(pass, task, most * runs) {
         const Assignment *share = assignment_of(work, task, most, runs, &run);
         if (!share) continue;
-        const Mlp *expert = mixture->experts[share->expert];
+        const Mlp *expert = moe->experts[share->expert];
         hidden[0].linear = expert->gate, hidden[1].linear = expert->up;
         hidden[0].output = line(work->mixed, share->first, stride_of(any->gate));
         write_hidden_run(pass, expert, hidden, run, work->chosen_rows + share->first, share->count);
@@ -159,26 +159,26 @@ static void run_experts(Pass *pass, const Mixture *mixture, const float *norm) {
     EACH_TASK(pass, task, most * any->down->matrix.panels) {
         const Assignment *share = assignment_of(work, task, most, any->down->matrix.panels, &panel);
         if (!share) continue;
-        down.linear = mixture->experts[share->expert]->down;
+        down.linear = moe->experts[share->expert]->down;
         down.output = line(work->expert_outputs, share->first, pass->model->width);
         write_panel(pass, &down, panel, work->counting + share->first, share->count);
     }
 }
 
-static void run_mixture(Pass *pass, const Mixture *mixture, const float *norm) {
+static void run_moe(Pass *pass, const Moe *moe, const float *norm) {
     const Workspace *work = pass->work;
-    int width = pass->model->width, top_k = mixture->top_k;
-    Product routing[] = {{mixture->router, work->key}, {mixture->shared_gate, work->gate}};
-    project(pass, routing, 2, work->residual, mixture->router_norm ? mixture->router_norm : norm);
+    int width = pass->model->width, top_k = moe->top_k;
+    Product routing[] = {{moe->router, work->key}, {moe->shared_gate, work->gate}};
+    project(pass, routing, 2, work->residual, moe->router_norm ? moe->router_norm : norm);
     EACH_ROW(pass, place) {
-        float *logits = line(work->key, place, stride_of(mixture->router));
-        choose_experts(mixture, logits, work->choices + place * top_k);
-        if (mixture->pinned_experts)
-            pin_choices(mixture, pass->live.rows[place], work->choices + place * top_k);
+        float *logits = line(work->key, place, stride_of(moe->router));
+        choose_experts(moe, logits, work->choices + place * top_k);
+        if (moe->pinned_experts)
+            pin_choices(moe, pass->live.rows[place], work->choices + place * top_k);
     }
-    EACH_TASK(pass, task, 1) sort_choices(work, mixture, pass->live.count * top_k);
-    run_experts(pass, mixture, mixture->input_norm ? mixture->input_norm : norm);
-    if (mixture->shared) run_mlp(pass, mixture->shared, norm);
+    EACH_TASK(pass, task, 1) sort_choices(work, moe, pass->live.count * top_k);
+    run_experts(pass, moe, moe->input_norm ? moe->input_norm : norm);
+    if (moe->shared) run_mlp(pass, moe->shared, norm);
 
     EACH_ROW(pass, place) {
         float sum[width], *update = line(work->update, place, width);
@@ -186,10 +186,10 @@ static void run_mixture(Pass *pass, const Mixture *mixture, const float *norm) {
         const Choice *choices = work->choices + place * top_k;
         for (int k = 0; k < top_k; k++)
             add_scaled(sum, line(work->expert_outputs, choices[k].place, width), width, choices[k].weight);
-        normalize(pass, sum, mixture->output_norm, width, sum);
-        if (mixture->shared)
-            add_scaled(sum, normalize(pass, update, mixture->shared_output_norm, width, update), width,
-                       mixture->shared_gate ? scalar_sigmoid(work->gate[place * PANEL]) : 1.0f);
+        normalize(pass, sum, moe->output_norm, width, sum);
+        if (moe->shared)
+            add_scaled(sum, normalize(pass, update, moe->shared_output_norm, width, update), width,
+                       moe->shared_gate ? scalar_sigmoid(work->gate[place * PANEL]) : 1.0f);
         memcpy(update, sum, sizeof sum);
     }
 }

@@ -1,6 +1,6 @@
 // A model as Python hands it to the kernels. cffi reads this file, so it has no directives.
 
-// A PEFT adapter's share of one linear map. A rank of zero leaves the map as it is.
+// A PEFT adapter's share of one projection. A rank of zero leaves the projection as it is.
 typedef struct {
     const float *down;  // [rank][input]
     const float *up;    // [panel][rank][output]
@@ -99,9 +99,9 @@ typedef struct {
     int32_t count, top_k;
     int32_t sigmoid;      // Scores are sigmoids, not a softmax.
     int32_t renormalize;  // The chosen experts' weights sum to one.
-} Mixture;
+} Moe;
 
-typedef enum { ATTENTION, SHORT_CONVOLUTION, RECURRENCE, MLP, MIXTURE } SublayerKind;
+typedef enum { ATTENTION, SHORT_CONVOLUTION, RECURRENCE, MLP, MOE } SublayerKind;
 
 // A mixer or a feed-forward part, as the residual stream sees it:
 // residual = (residual + update_scale * output_norm(part(input_norm(residual)))) * residual_scale

@@ -1,4 +1,4 @@
-// Linear maps over a pass's rows, with their biases and each row's LoRA adapter.
+// Projections over a pass's rows, with their biases and each row's LoRA adapter.
 #pragma once
 
 #include "pass.h"
@@ -8,7 +8,7 @@
 
 typedef floats Sums[2];
 
-// A linear map, and the rows made ready for it.
+// A projection, and the rows made ready for it.
 typedef struct {
     const Linear *linear;
     float *output;
@@ -36,7 +36,7 @@ static void reduce_rank(const Lora *lora, const float *source, int inputs, float
 }
 
 // Makes `rows` lines of `source` ready for the products, after `norm` if there is one. Drops the products
-// that have no linear map, and returns how many are left.
+// that have no projection, and returns how many are left.
 static int encode(Pass *pass, Product *products, int count, float *source, int rows, const float *norm) {
     int kept = 0, encodes[MAX_PRODUCTS];
     for (int i = 0; i < count; i++) {
@@ -105,7 +105,7 @@ static void write_panel(const Pass *pass, const Product *product, int panel, con
     }
 }
 
-// Runs the live rows of `source` through several linear maps in one loop.
+// Runs the live rows of `source` through several projections in one loop.
 static void project(Pass *pass, Product *products, int count, float *source, const float *norm) {
     count = encode(pass, products, count, source, pass->live.count, norm);
     int panels = 0;

@@ -195,7 +195,7 @@ class BranchNorms(NamedTuple):
 
 
 class Moe(NamedTuple):
-    """A mixture of experts."""
+    """A mixture-of-experts (MoE) block."""
 
     router: Router
     experts: Any

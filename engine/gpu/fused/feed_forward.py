@@ -1,4 +1,4 @@
-"""The fused feed-forward parts of a layer: dense MLPs and mixtures of experts."""
+"""The fused feed-forward parts of a layer: dense MLPs and MoE blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

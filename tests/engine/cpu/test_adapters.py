@@ -16,7 +16,7 @@ TOKENS = random_tokens(30)
 
 
 def write_adapter(folder, model, rank, suffix=""):
-    """Adapts the layers' linear maps whose names end in `suffix`. Returns the merged model."""
+    """Adapts the layers' projections whose names end in `suffix`. Returns the merged model."""
     merged, tensors, generator = deepcopy(model), {}, torch.Generator().manual_seed(rank)
     for name, module in merged.named_modules():
         if isinstance(module, nn.Linear) and ".layers." in name and name.endswith(suffix):

@@ -145,7 +145,7 @@ def test_dense_weights_are_rounded_to_a_precision(kernels, precision, weight_err
     check_products(kernels, matrix, weights, product_error)
 
 
-def test_a_kind_with_no_format_is_widened(kernels):
+def test_a_kind_with_no_format_is_dequantized(kernels):
     weight, packer = ggml_matrix(Kind.IQ3_S), Packer(ffi, kernels, "16-bit", None)
     assert error(decoded(kernels, packer.pack("w", weight)), dequantize(weight)) < 3e-4
 

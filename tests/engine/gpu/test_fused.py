@@ -67,7 +67,7 @@ def test_each_family_gives_the_reference_logits(name):
     assert_close(tiny.run_alone(runner, tokens), tiny.reference_logits(model, tokens))
 
 
-def test_adapters_of_some_of_the_joined_maps_share_a_pass():
+def test_adapters_of_some_of_the_joined_projections_share_a_pass():
     model, tokens = tiny.tiny_model("llama", **ONE_LAYER), tiny.random_tokens(2)
     adapters = [
         random_adapter(model, ["q_proj", "down_proj"], 0),
@@ -90,12 +90,12 @@ async def test_an_image_with_its_positions_and_its_states_for_later_layers(tmp_p
     assert_close(logits, case.logits[:count])
 
 
-def test_joined_maps_keep_one_copy_of_their_weights():
+def test_joined_projections_keep_one_copy_of_their_weights():
     model = tiny_model()
     fused_runner(model)
     attention = model.model.layers[0].self_attn
-    maps = attention.q_proj, attention.k_proj, attention.v_proj
-    assert len({each.weight.untyped_storage().data_ptr() for each in maps}) == 1
+    projections = attention.q_proj, attention.k_proj, attention.v_proj
+    assert len({each.weight.untyped_storage().data_ptr() for each in projections}) == 1
 
 
 def checked_decoder(model):

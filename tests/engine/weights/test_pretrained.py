@@ -28,7 +28,7 @@ MODELS = {
     "experts stored apart": lambda: language_model("qwen3_moe", **QWEN_EXPERTS),
     "experts renamed": lambda: language_model("granitemoe", **EXPERTS),
     "experts transposed": lambda: language_model("gpt_oss", **EXPERTS),
-    "no linear maps": lambda: language_model("gpt2"),
+    "no projections": lambda: language_model("gpt2"),
     "gemma3": lambda: multimodal_model("gemma3", {}, SIGLIP),
     "mistral3": lambda: multimodal_model("mistral3", {"model_type": "mistral"}, SIGLIP),
     "qwen3_vl_moe": lambda: multimodal_model("qwen3_vl_moe", QWEN_EXPERTS | MROPE, QWEN_VISION),

@@ -19,13 +19,13 @@ from tests.engine.test_scheduler import ENDLESS, out_of_memory_above
 
 @pytest.fixture(autouse=True)
 def overlap(monkeypatch):
-    """Sets the overlaps from which each step draws its own. At first, every step runs ahead."""
+    """Sets the overlaps from which each step draws its own. At first, every step uses overlap scheduling."""
     random = Random(0)
 
     def choose_from(*overlaps):
         monkeypatch.setattr(CostModel, "choose_overlap", lambda *_: random.choice(overlaps))
 
-    choose_from(Overlap.AHEAD)
+    choose_from(Overlap.SCHEDULING)
     return choose_from
 
 
@@ -41,19 +41,19 @@ async def test_overlap_never_changes_a_reply(monkeypatch, overlap):
         assert not runner.placeholders
         mostly_halves = [*Overlap, *[Overlap.HALVES] * 6]
         for shape, overlaps in [
-            ({}, [Overlap.AHEAD]),
+            ({}, [Overlap.SCHEDULING]),
             ({"step_tokens": 9}, Overlap),
             (hybrid, mostly_halves),
         ]:
             overlap(*overlaps)
             runner = OverlapRunner(script, **{"block_count": 20, "step_tokens": 24} | shape)
-            async with scripted_engine(runner) as ahead:
+            async with scripted_engine(runner) as overlapped:
                 with monkeypatch.context() as patch:
-                    patch.setattr(ahead, "compiler", compiler)
-                    assert await asyncio.gather(*(outcome(ahead, each) for each in requests)) == expected
-                    await until(lambda ahead=ahead: not ahead.load().running)
-                    assert_nothing_held(ahead)
-            assert runner.placeholders and ahead.totals.preemptions and ahead.totals.grammar_retries
+                    patch.setattr(overlapped, "compiler", compiler)
+                    assert await asyncio.gather(*(outcome(overlapped, each) for each in requests)) == expected
+                    await until(lambda overlapped=overlapped: not overlapped.load().running)
+                    assert_nothing_held(overlapped)
+            assert runner.placeholders and overlapped.totals.preemptions and overlapped.totals.grammar_retries
 
 
 async def test_every_pass_holds_the_whole_batch():
@@ -95,7 +95,7 @@ async def test_a_long_prompt_is_in_every_pass_and_is_scored_as_usual():
     assert list(map(len, runner.passes[passes : passes + 3])) == [2, 2, 2]
 
 
-@pytest.mark.parametrize("kind", [Overlap.AHEAD, Overlap.HALVES])
+@pytest.mark.parametrize("kind", [Overlap.SCHEDULING, Overlap.HALVES])
 async def test_leaving_being_set_aside_and_running_out_of_memory_lose_nothing(monkeypatch, overlap, kind):
     overlap(kind)
     runner = OverlapRunner(says(ANN))
@@ -136,10 +136,10 @@ def test_a_batch_drafts_whole_while_it_is_small_and_in_halves_once_the_host_is_s
     assert chosen() == [Overlap.NONE, Overlap.HALVES]
     for _ in range(40):
         savings.observe(0)
-    assert chosen() == [Overlap.AHEAD, Overlap.AHEAD]
+    assert chosen() == [Overlap.SCHEDULING, Overlap.SCHEDULING]
     for _ in range(400):
         savings.fade()
-    assert chosen() == [Overlap.NONE, Overlap.AHEAD]
+    assert chosen() == [Overlap.NONE, Overlap.SCHEDULING]
     for _ in range(2000):
         savings.fade()
     assert chosen() == [Overlap.NONE, Overlap.HALVES]
