@@ -44,10 +44,13 @@ class Generation:
         self._tuned = [TunedReply(task, pieces) for _ in by_choice] if task else []
         self._last_token_times: dict[int, float] = {}
         self._usages: list[Usage] = []
-        """Each choice's token counts, in the choices' order. It is set once all have ended."""
+        """The token usage of each choice of the reply, in order. It is set once all choices have ended."""
 
     async def streamed(self) -> AsyncGenerator[list[Json], None]:
-        """The reply's events, in batches that can be sent together. A failure is an event too."""
+        """Yields a streamed reply's events, in batches that can be sent together.
+
+        A failure is an event too.
+        """
         yield self.translator.start()
         try:
             async for update in self._updates():

@@ -25,7 +25,7 @@ TOKENIZED_CHARACTERS = 1_000_000
 CHARACTERS_PER_TOKEN = 32
 """The most characters of a prompt for each token of the context. More are refused untokenized."""
 QUEUED_JOBS = 512
-"""How many large bodies may wait to be read, and how many grammar checks may be under way."""
+"""The most jobs that may wait for one worker thread, such as large bodies to parse or grammars to check."""
 STALL_SECONDS = 60
 """A client that reads nothing from its stream for this many seconds counts as disconnected."""
 STORED_BYTES = 64 * 2**20

@@ -48,7 +48,7 @@ class Manifest(BaseModel):
     record_schema: dict[str, Any]
     instructions: str | None = None
     prompt: str
-    """The system message that the adapter was trained with."""
+    """The system message that the tuned adapter was trained with."""
     locale: str | None = None
     head: Head | None = None
     precision: float

@@ -25,7 +25,7 @@ class WorkerThread:
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        """Hold one of the queue's places, or raise `Overloaded`."""
+        """Reserves a place in the worker thread's queue for a `with` block, or raises `Overloaded`."""
         if self._admitted >= limits.QUEUED_JOBS:
             raise Overloaded(f"{self._admitted} {self._name} are waiting already. Try again shortly.")
         self._admitted += 1
@@ -40,13 +40,13 @@ class WorkerThread:
         return await asyncio.wrap_future(self._executor.submit(work))
 
     async def run_if_large(self, size: int, work: Callable[[], Result]) -> Result:
-        """Run `work` here if its input is small, and on the thread otherwise."""
+        """Runs `work` on the event loop if its input is small, and on the worker thread otherwise."""
         if size <= _SMALL_BYTES:
             return work()
         with self.admit():
             return await self.run(work)
 
     def close(self) -> None:
-        """Cancel the work that waits, and end the thread once the running work is done."""
+        """Cancels the queued jobs, and ends the worker thread once the running job is done."""
         self._closed = True
         self._executor.shutdown(cancel_futures=True)

@@ -75,7 +75,7 @@ class Service:
 
     @asynccontextmanager
     async def generation(self, path: str, body: bytes, tenant: str = "") -> AsyncIterator[Generation]:
-        """Admit a request. Leaving the block, or being cancelled at any stage, drops it from the engine."""
+        """Submits an API request to the engine for a `with` block. Leaving it, or cancelling, aborts it."""
         arrived = time.perf_counter()
         with self._failures() as field_names:
             translator, requests = await self._translate(path, body, field_names, tenant)
@@ -181,9 +181,9 @@ class Service:
 
     @contextmanager
     def _failures(self) -> Iterator[dict[str, str]]:
-        """Counts a block's failures and raises them as `ApiError`.
+        """Counts the exceptions of a `with` block in the metrics, and raises them as `ApiError`.
 
-        The block fills in the yielded field names.
+        The block fills the yielded dict with the body's names for the engine's fields.
         """
         field_names: dict[str, str] = {}
         try:

@@ -18,15 +18,14 @@ _RETRY_SECONDS = 0.05
 
 
 class Submission:
-    """The engine requests of one API request.
+    """Submits the engine requests of one API request, and merges their events.
 
-    Only its first request can be refused for a full queue: the others wait for room.
-
-    Its events come request by request, with the choices of all requests numbered in one row.
+    Only the first can be refused for a full queue: the others wait for room. The events come request by
+    request, and the choices of all requests are numbered consecutively.
     """
 
     def __init__(self, engine: "EngineFront", requests: Iterable[Request], first_alone: bool = False) -> None:
-        """Starts an API request's engine requests.
+        """Prepares to submit one API request's engine requests.
 
         With `first_alone`, the others start once the first has put their shared prefix in the cache.
         """

@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True)
 class Update:
-    """The new output of one choice of a reply. Its last update has `finish` and `finished`."""
+    """The output that one choice of a reply has added since its last update. The final one has `finish`."""
 
     choice: int
     parts: list[Part] = field(default_factory=list)

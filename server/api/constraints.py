@@ -126,7 +126,7 @@ class StructuredOutputs(ClosedWire):
 
 
 class ConstrainedBody(Wire):
-    """A body that may carry a constraint. Unknown fields are ignored, unless they might matter."""
+    """A request body that may constrain its output. Unknown fields are ignored, unless they resemble that."""
 
     model_config = ConfigDict(extra="allow")
     IGNORED: ClassVar[frozenset[str]] = frozenset({"guided_decoding_backend", "max_tool_calls"})

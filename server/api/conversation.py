@@ -76,9 +76,9 @@ class ConversationBody(GenerationBody, ToolFields):
         )
 
     def is_agents(self, messages: list[Json], answer: GivenConstraint | None) -> bool:
-        """Whether the conversation is an agent's: tools have run, or the model may call one or speak freely.
+        """Whether a request is an agent's: tools have run, or the model may choose a call or text.
 
-        Tools that only give an answer its shape, as instructor's do, make no agent.
+        Tools that only give an answer its shape, as instructor's do, don't count.
         """
         if any(message["role"] == "tool" for message in messages):
             return True
@@ -114,7 +114,7 @@ class ConversationBody(GenerationBody, ToolFields):
         return default
 
     def _schema_notes(self, schema: Constraint | None, messages: list[Json], beside_tools: bool) -> str:
-        """Returns the text about the schema that is added to the prompt."""
+        """Returns the prompt text that tells the model about the JSON schema, or about its descriptions."""
         if self.show_schema is False or not isinstance(schema, JsonSchema):
             return ""
         if beside_tools:
@@ -125,7 +125,7 @@ class ConversationBody(GenerationBody, ToolFields):
         return list_descriptions(missing_descriptions(schema.text, self._purpose, prompt))
 
     def _thinking_notes(self, constraint: Constraint | None) -> str:
-        """Describes the constraint in the prompt, since no mask guides a model's thinking."""
+        """Returns prompt text that describes the constraint, as no grammar guides a model's thinking."""
         match None if self.show_schema is False else constraint:
             case JsonSchema() as schema if not self.show_schema:
                 return self._whole_schema(schema)

@@ -34,7 +34,7 @@ def unread(readings: Readings) -> list[Json]:
 
 
 def with_files_shown(message: Json, readings: Readings) -> Json:
-    """The message with each file's text in its content, and each file's pictures among its images."""
+    """Returns a message with its attached files' text in its content, and their pictures among its images."""
     if "files" not in message:
         return message
     original, given = message["content"], message.get("images", [])
@@ -72,7 +72,7 @@ class _Piece(NamedTuple):
     start: int
     content: Content
     file: int | None
-    """The index of the request's file that this text is from. None for the message's own text."""
+    """The index of the attached file that this piece of source text is from. None for the message's text."""
     is_in_message: bool
 
 
@@ -97,7 +97,7 @@ class Source:
         self.text = "\n\n".join(piece.content.text for piece in self._pieces)
 
     def placed(self, items: list[Json]) -> list[Json]:
-        """Returns the evidence items with each span counted from the start of its own file or message."""
+        """Makes evidence spans count from the start of their own file or message, not the whole source."""
         if len(self._pieces) == 1:
             return items
         return [item | {"span": item["span"] and self._span(item["span"])} for item in items]

@@ -36,7 +36,10 @@ class Foreign(Wire):
 
 
 def is_foreign(kind: str, known: Collection[str]) -> bool:
-    """Whether an item's type is another provider's. A misspelt known type is not, and gets an error."""
+    """Whether an input item's `type` belongs to another provider.
+
+    A near misspelling of a known one doesn't.
+    """
     return bool(kind) and kind not in known and not difflib.get_close_matches(kind[:100], known, 1, 0.88)
 
 

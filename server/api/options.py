@@ -85,7 +85,7 @@ class GenerationBody(ConstrainedBody):
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
-    """Sample only among this many of the likeliest tokens. 0 and -1 switch that off."""
+    """Top-k sampling: how many of the likeliest tokens to sample among. 0 and -1 switch it off."""
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     presence_penalty: Penalty = 0.0
@@ -122,7 +122,7 @@ class GenerationBody(ConstrainedBody):
 
     @property
     def limit_field(self) -> str:
-        """Returns the name of the request field whose token limit applies."""
+        """The name of the request field that sets the token limit, such as `max_completion_tokens`."""
         if self.max_completion_tokens:
             return "max_completion_tokens"
         return "max_output_tokens" if self.max_output_tokens else "max_tokens"

@@ -45,9 +45,9 @@ class Store:
         return view
 
     def new_id(self, prefix: str) -> str:
-        """An id for a stored entry.
+        """Makes an id for a stored response or item.
 
-        It can't be guessed, and it names this instance, so that a router can find its way back.
+        The id can't be guessed. It names this server, so that a cluster's router can find the replica.
         """
         return "_".join(filter(None, (prefix, self._instance, secrets.token_hex(16))))
 

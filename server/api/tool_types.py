@@ -49,7 +49,7 @@ def custom_arguments(text: str) -> str:
 
 
 def unwrapped(value: Any) -> Any:
-    """Flattens an object from Chat's shape, nested under its type's name, to Responses' shape."""
+    """Flattens a tool or a tool choice from Chat's shape, `{"function": {...}}`, to that of Responses."""
     if isinstance(value, dict):
         kind = value.get("type") or "function"
         if isinstance(kind, str) and isinstance(value.get(kind), dict):

@@ -69,7 +69,10 @@ class ToolFields(Wire):
     parallel_tool_calls: bool = True
 
     def added_tools(self) -> list[AnyTool]:
-        """The tools that the conversation itself declares. Each replaces an earlier one of its name."""
+        """Returns the tools that items of the conversation declare.
+
+        Each replaces an earlier one of its name.
+        """
         return []
 
     def hosted_tools(self) -> list[str]:

@@ -32,14 +32,17 @@ Body = TypeVar("Body", bound=GenerationBody)
 
 @dataclass(frozen=True)
 class Context:
-    """The state that all requests' translators share. They run on any thread, so they read only constants."""
+    """The server state that request translators share.
+
+    They run on any thread, so they read only constants.
+    """
 
     model_name: str
     engine: "EngineFront"
     prompter: Prompter
     store: Store
     thinking: bool | None = None
-    """Whether a model thinks where a request doesn't say. None leaves it to the model."""
+    """Whether the model thinks where a request doesn't say. None leaves that to the model."""
     tuned: Mapping[str, TunedAdapter] = field(default_factory=dict)
 
     def adapter(self, model: str) -> int | None:
@@ -68,9 +71,9 @@ class Translator(ABC, Generic[Body]):
         self.answer = body.answer_constraint()
         self.created = int(time.time())
         self.recalled_bytes = 0
-        """How many bytes of the prompt come from stored responses, and not from the request's body."""
+        """How many bytes of the prompt come from stored responses, as by `previous_response_id`."""
         self.messages: list[Json] = []
-        """The conversation in Chat's shape. `files` sets it."""
+        """The request's conversation as Chat Completions messages. `files` sets it."""
         self.readings: Readings = {}
         """The content read from the request's files. The caller sets it between `files` and `requests`."""
         self.source = Source([], {})
@@ -78,14 +81,14 @@ class Translator(ABC, Generic[Body]):
         """The URLs of the images in the conversation that was last rendered, in order."""
         self._omitted_images = 0
         self.submitted: list[Request] = []
-        """The requests as the engine got them. They are set before the reply starts."""
+        """The requests that were submitted to the engine. They are set before the reply starts."""
         self.evidence: dict[int, list[Json]] = {}
         """The evidence items of each choice, by its index. They are set before the choice's last update."""
         self.tuned: TunedTask | None = None
-        """The tuned adapter's task, if the conversation that was last rendered is a request for it."""
+        """The state of a request that a tuned adapter answers with its own prompt. None for any other."""
 
     def source_message(self) -> int | None:
-        """The index, in the body's own list, of the message that is the request's source."""
+        """The index of the request's message that quotes and evidence spans refer to."""
         return None
 
     def field_names(self) -> dict[str, str]:
@@ -95,7 +98,7 @@ class Translator(ABC, Generic[Body]):
         return body.field_names() | {"constraint": "tools" if may_call else answer_field}
 
     def conversation(self) -> list[Json]:
-        """The messages in Chat's shape, on a route that has any."""
+        """Returns the request's conversation as Chat messages, or none on a route without messages."""
         return []
 
     def files(self) -> list[InlineFile]:
@@ -104,7 +107,7 @@ class Translator(ABC, Generic[Body]):
         return files_of(self.messages)
 
     def requests(self) -> list[Request]:
-        """Returns the engine's requests, one for each prompt."""
+        """Returns the engine requests for this API request, one for each prompt."""
         defaults = self.context.engine.generation_config
         if self.body.model in self.context.tuned:
             defaults = {}
@@ -160,7 +163,7 @@ class Translator(ABC, Generic[Body]):
 
     @abstractmethod
     def translate(self) -> list[Request]:
-        """Builds the part of the engine's requests that depends on the route's wire format."""
+        """Converts the route's body to engine requests. `requests` then adds the defaults and the adapter."""
 
     @abstractmethod
     def start(self) -> list[Json]: ...
@@ -176,7 +179,7 @@ class Translator(ABC, Generic[Body]):
 
     @abstractmethod
     def whole(self, choices: list[Update], usages: list[Usage]) -> Json:
-        """The unstreamed reply, from each choice's updates folded into one."""
+        """Builds the unstreamed reply. Each of `choices` has the whole output of one choice."""
 
     def _tuned_request(self, messages: list[Json], logprobs: int | None) -> Request | None:
         body, adapter, answer = self.body, self.context.tuned.get(self.body.model), self.answer
@@ -206,7 +209,7 @@ class Translator(ABC, Generic[Body]):
         return replace(request, prompt=prompt, shared_tokens=max(0, request.shared_tokens - dropped))
 
     def prompt_room(self) -> int:
-        """Returns the most tokens of a truncated prompt. The reply is left up to half of the context."""
+        """Returns the most tokens that a prompt may keep when it is truncated. The reply gets up to half."""
         length, limit = self.context.engine.max_length, self.body.token_limit
         return length - max(1, min(length // 8 if limit is None else limit, length // 2))
 

@@ -35,7 +35,7 @@ def without_unseen_images(messages: list[Json], has_vision: bool) -> tuple[list[
 
 
 def _causes(urls: list[str]) -> list[str]:
-    """Why each image is left out, or "" for one that is shown."""
+    """Returns the reason for leaving each image out of the prompt, or "" for one that is shown."""
     # Half of the limit at a time, so that the prompt's start seldom changes and stays cached.
     step = IMAGES // 2
     surplus = -(-max(0, len(urls) - IMAGES) // step) * step

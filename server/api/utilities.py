@@ -47,7 +47,7 @@ class TokenizeBody(Wire):
     messages: Items[Message] | None = None
     """A conversation to tokenize in place of `prompt`. The body is then read as a Chat request."""
     add_special_tokens: bool = True
-    """Add what the tokenizer puts around a `prompt`, such as a start token."""
+    """Whether to add the tokenizer's special tokens around `prompt`, such as a start token."""
     return_token_strs: bool = False
 
     def encode(self, engine: "EngineFront") -> list[int]:

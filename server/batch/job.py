@@ -72,12 +72,12 @@ class Job:
             raise group.exceptions[0] from None
 
     def run_without_model(self) -> None:
-        """Finishes a batch run in which no line needs the model, by writing the bad lines' rows."""
+        """Finishes a batch run that needs no model, by writing an error row for each invalid line."""
         for _ in self._requests(lambda: None):
             raise BatchError(f"{self._source} changed while it was being read")
 
     def _requests(self, on_row: Callable[[], None]) -> Iterator[RequestLine]:
-        """Yields the input lines that are still to be answered, and writes bad lines' rows."""
+        """Yields the batch's input lines that need an answer, and writes error rows for invalid ones."""
         self._results.keep_only_answers()
         for line in read_lines(self._source):
             if self._results.earlier_answer(line):

@@ -26,7 +26,7 @@ class RequestLine:
 
     @property
     def must_finish(self) -> bool:
-        """Whether a reply that is cut off is invalid, as it is under a constraint."""
+        """Whether a batch line has a constraint, so that a reply cut off at the token limit is invalid."""
         given = [value for name, value in self.body.items() if name in _CONSTRAINTS]
         holders = [self.body.get("text"), self.body.get("output_config")]
         given += [holder.get("format") for holder in holders if isinstance(holder, dict)]

@@ -62,7 +62,7 @@ class Results:
         return {each.fingerprint for each in self._answered.values() if each.fingerprint}
 
     def use_model(self, fingerprint: str) -> None:
-        """Sets the fingerprint of the engine for new answers, and raises if earlier answers have another."""
+        """Sets the model fingerprint for a batch's new answers. Raises if earlier answers have another."""
         if self.fingerprints - {fingerprint}:
             raise BatchError(
                 f"{self._path} holds the answers of other weights or settings, such as --quantize: "

@@ -23,7 +23,7 @@ _UNEXPECTED_SHAPE = (ValueError, LookupError, TypeError, AttributeError)
 class BenchOptions:
     concurrency: int = 1
     model: str | None = None
-    """The model to ask for. By default, the first that the server lists."""
+    """The model name that the benchmark's requests give. By default, the first that the server lists."""
     api_key: str | None = None
     temperature: float = 0
     stream: bool = False

@@ -26,7 +26,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Percentiles:
-    """Percentiles of a time, in seconds."""
+    """Percentiles of a benchmark's latency, in seconds."""
 
     p50: float
     p90: float

@@ -10,7 +10,7 @@ from formwork.server.prompts.billing import BILLING_HEADER
 from formwork.server.tenants import end_user
 
 SHARED_FIELDS = ("cache_salt", "model", "instructions", "system")
-"""The request fields whose cached prefix all users of one key share, with the leading system messages."""
+"""The request fields that start the prompt prefix that all users of one API key share in the cache."""
 PRIVATE_FIELDS = ("state", "messages", "input", "prompt")
 CONSTRAINT_FIELDS = (
     *("response_format", "text", "tools", "structured_outputs", "output_config", "output_format"),
@@ -18,10 +18,10 @@ CONSTRAINT_FIELDS = (
     *("regex", "ebnf", "grammar", "json_schema"),
 )
 PREFIX_STEP = 128
-"""The step, in characters, in which the router compares prompts' prefixes."""
+"""The block size, in characters, in which the cluster's router compares prompts' prefixes."""
 LONGEST_PREFIX = 512 * PREFIX_STEP
 COMPILE_WORTH = 1024
-"""How many characters of cached prompt a compiled grammar is worth, when a replica is chosen."""
+"""The router's score for a replica that has a request's grammar compiled, in characters of cached prompt."""
 
 STORED_ID = re.compile(r"[a-z]+_([a-z0-9]+)_[0-9a-f]+")
 
@@ -31,7 +31,7 @@ class Affinity:
     owner: str | None = None
     """The replica that stores an earlier response which the request names."""
     keys: dict[int, int] = field(default_factory=dict)
-    """Hashes of what a replica may have cached, each with its worth in characters of prompt."""
+    """Hashes of a request's grammar and prompt prefixes, each with the work that a cache hit saves."""
 
 
 def find_owner(body: dict[str, Any]) -> str | None:
@@ -49,9 +49,9 @@ def find_owner(body: dict[str, Any]) -> str | None:
 
 
 def cache_keys(body: dict[str, Any], tenant: str = "") -> dict[int, int]:
-    """The keys under which a replica may have cached a part of the request.
+    """Hashes a request's grammar and prompt prefixes, to find a replica that has them cached.
 
-    They are kept apart as the caches are, or the choice of a replica would confirm a guess at a prompt.
+    Tenants and users get separate hashes, or the choice of a replica would confirm a guess at a prompt.
     """
     keys = {}
     if constraint := _serialized(body, CONSTRAINT_FIELDS):

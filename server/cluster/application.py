@@ -13,7 +13,7 @@ from formwork.server.cluster.router import AffinityRouter
 from formwork.server.cluster.settings import ClusterSettings
 
 HEADROOM = 32
-"""How many more requests Serve may send a replica than its engine takes, so that the engine gives the 429."""
+"""How many more requests Ray Serve may send a replica than its engine takes, so the engine gives the 429."""
 GATEWAY_OUTLASTS_SECONDS = 10
 """How much longer the gateway runs than the replicas at shutdown, to tell their clients of the stop."""
 

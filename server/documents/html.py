@@ -104,10 +104,10 @@ class _Flow:
 class _Table:
     rows: list[dict[int, str]] = field(default_factory=list)
     spans: dict[int, tuple[int, str]] = field(default_factory=dict)
-    """For each column of a table, the last row that a cell from above spans to, and that cell's text."""
+    """For each column of an HTML table, the last row that a `rowspan` cell reaches, and that cell's text."""
     column: int = 0
     holds_grid: bool = False
-    """Whether the table holds another of several columns, and so only lays out the page."""
+    """Whether this HTML table contains a table of several columns, and so is only there for layout."""
 
     def add_row(self) -> None:
         self.spans = {column: span for column, span in self.spans.items() if span[0] >= len(self.rows)}
@@ -151,7 +151,7 @@ class _Walk:
     def __init__(self, context: Context) -> None:
         self.content = Content()
         self.flows = [_Flow()]
-        """The stack of texts being built: the page's, and one for each open table cell."""
+        """The stack of texts being built from HTML: the page's, and one for each open table cell."""
         self._context = context
         self._tables: list[_Table] = []
         self._lists: list[int | None] = []

@@ -18,14 +18,14 @@ from formwork.server.documents.text import SEPARATOR
 _SAME_ROW = 0.5
 _CELL_GAP = 1.1
 _PIECE_GAP = 0.55
-"""The narrowest gap that separates two cells whose words were drawn as separate pieces."""
+"""The narrowest gap on a page that separates two table cells whose text was drawn separately."""
 _WIDE_SPACE = 0.4
 _GUTTER = 0.8
 _PARAGRAPH = 1.9
-"""The distance between baselines, relative to the font size, past which a new paragraph starts."""
+"""The line spacing on a page, relative to the font size, past which a new paragraph starts."""
 _TABLE_BREAK = 3.2
 _PROSE_WIDTH = 12
-"""The least width of a line of running text, which tells it from a table's cell."""
+"""The least width of a line of prose on a page, by which it is told from a table's cell."""
 _HYPHENS = ("-", "\u2010", "\u00ad")
 
 
@@ -41,9 +41,9 @@ class Word:
     box: Box
     """The word's box on the page as it is shown."""
     order: int | None = None
-    """The word's place in the order of drawing. None for a word from OCR."""
+    """The word's index in the order in which the PDF draws its text. None for a word from OCR."""
     apart: bool = False
-    """Whether the word starts a separately drawn piece of text, and does not follow a space."""
+    """Whether the PDF drew this word as a new piece of text, with no space before it."""
     direction: int = 0
     """The direction of the word's line, in degrees. Each direction is laid out separately."""
 
@@ -111,7 +111,7 @@ def _cells(line: list[Word]) -> Row:
 def _is_space(left: _Cell, right: _Cell) -> bool:
     """Whether two pieces of text on a line are no more than a space apart.
 
-    In a typewriter's font, that is a letter's width.
+    In a monospaced font, a space is as wide as a letter.
     """
     gap, size = right.left - left.right, min(left.size, right.size)
     pitches = [(word.right - word.left) / len(word.text) for word in (left.words[-1], right.words[0])]
@@ -123,7 +123,10 @@ def _is_right_to_left(text: str) -> bool:
 
 
 def _blocks(words: list[Word]) -> Iterator[list[Row]]:
-    """Yields a page's rows in reading order, grouped into blocks that have no independent columns."""
+    """Yields a page's rows of text in reading order, in blocks.
+
+    Side-by-side columns become separate blocks.
+    """
     rows = _rows(words)
     tried: dict[int, list[tuple[float, float]]] = defaultdict(list)
     done = index = 0
@@ -152,7 +155,7 @@ def _blocks(words: list[Word]) -> Iterator[list[Row]]:
 
 
 def _gaps(rows: list[Row], index: int) -> Iterator[tuple[float, float]]:
-    """Yields the horizontal gaps that a page's row of text shares with the next, whatever their baselines."""
+    """Yields the wide horizontal gaps that a row of text on a page shares with the next row."""
     cells = sorted((cell for row in rows[index : index + 2] for cell in row), key=lambda cell: cell.left)
     right = cells[0].right
     for cell in cells[1:]:
@@ -201,7 +204,7 @@ def _sides(rows: list[Row], x: float) -> tuple[list[_Cell], list[_Cell]]:
 
 
 def _is_parted(rows: list[Row], x: float) -> bool:
-    """Whether the two sides of a gutter are blocks of their own, and not the columns of one table."""
+    """Whether the texts on either side of a vertical gap are separate blocks, and not a table's columns."""
     sides = _sides(rows, x)
     lines = min(sum(row[0].left < x for row in rows), sum(row[-1].left >= x for row in rows))
     if lines < 2:
@@ -237,13 +240,16 @@ def _is_level(one: _Cell, other: _Cell) -> bool:
 
 
 def _is_shifted(left: list[_Cell], right: list[_Cell]) -> bool:
-    """Whether each value stands a little off its label's line, as on a form that was filled in later."""
+    """Whether the text right of a gap lines up loosely with the text left of it, as in a filled-in form."""
     shifts = [min((cell.baseline - other.baseline for other in left), key=abs) / cell.size for cell in right]
     return max(map(abs, shifts)) <= _SAME_ROW
 
 
 def _tables(rows: list[Row]) -> Iterator[list[Row]]:
-    """Groups a page's rows into runs that share their columns. A line that crosses columns stands alone."""
+    """Groups a page's rows of text into tables that share columns.
+
+    A line that crosses columns stands alone.
+    """
     table: list[Row] = []
     widest: Row = []
     for row in rows:
@@ -257,7 +263,7 @@ def _tables(rows: list[Row]) -> Iterator[list[Row]]:
 
 
 def _goes_on(last: Row, widest: Row, row: Row) -> bool:
-    """Whether a row belongs to a table, which has `last` as its last row and `widest` as its fullest."""
+    """Whether a row of text continues a table, whose last row is `last` and whose fullest is `widest`."""
     if len(widest) < 2 or not _is_near(last, row, _TABLE_BREAK * (2 if len(widest) > 3 else 1)):
         return False
     crossings = _crossings(row, widest) + _crossings(widest, row)
@@ -288,7 +294,7 @@ def _split_headings(table: list[Row]) -> None:
 
 
 def _crossings(row: Row, other: Row) -> int:
-    """Counts how often a cell of one row reaches over more than one cell of another."""
+    """Counts how often a cell in one row of a page spans several cells of another row."""
     return sum(max(0, sum(c.left < o.right and o.left < c.right for o in other) - 1) for c in row)
 
 

@@ -103,7 +103,10 @@ def _container(part: Message, context: Context) -> Content:
 
 
 def _alternatives(parts: list[Message], contents: list[Content]) -> Iterator[Content]:
-    """Picks from multipart/alternative the last version with text, and parts that are no version."""
+    """Picks the parts to read of a multipart/alternative mail: the last version with text, and any others.
+
+    The others are parts that have files or no text, or that are neither plain text nor HTML.
+    """
     is_version = [part.is_multipart() or part.get_content_subtype() in ("plain", "html") for part in parts]
     shown = max((at for at, each in enumerate(contents) if is_version[at] and each.text), default=None)
     for index, (part, content) in enumerate(zip(parts, contents, strict=True)):

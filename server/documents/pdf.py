@@ -23,7 +23,7 @@ _LOGO_SHARE = 0.05
 _LINE_POINTS = 7
 """The least height and width of a picture in a PDF, in points. Less is a rule or a bullet."""
 _OUTLINES_PER_WORD = 30
-"""The shapes for each word past which a PDF page counts as having its text drawn as outlines."""
+"""The vector shapes for each word of text past which a PDF page counts as having text drawn as outlines."""
 _ELECTRONIC_INVOICE = re.compile(rb"CrossIndustry(?:Invoice|Document)|xsd:(?:Invoice|CreditNote)-2")
 """Matches the XML namespaces of electronic invoices: Factur-X, ZUGFeRD and UBL."""
 
@@ -175,7 +175,7 @@ def _crop(render: Callable[[], Image.Image], region: Box) -> Image.Image:
 
 
 def _on_page(words: list[Word], region: Box, frame: Frame, size: tuple[int, int]) -> Iterator[Word]:
-    """OCR's words, moved from a region's pixels to the page's points."""
+    """Converts the coordinates of OCR's words from the pixels of a page's region to the PDF page's points."""
     left, top, right, bottom = region
     scale = (right - left) * frame.width / size[0]
     for word in words:

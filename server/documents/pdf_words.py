@@ -18,7 +18,7 @@ from formwork.server.documents.layout import Word
 _WORD_GAP = 0.3
 """The narrowest gap between two words, in ems. PDFium adds most spaces, but not between all table cells."""
 _GAP_AT_ACCENT = 0.15
-"""The narrowest gap between words beside a separately drawn accent, where PDFium's spaces are unreliable."""
+"""The narrowest gap between words next to an accent that a PDF draws separately, where spaces mislead."""
 _ACCENTS = dict(
     zip(
         "`\u00b4\u02c6\u02dc\u00af\u02d8\u02d9\u00a8\u02da\u02dd\u02c7\u00b8\u02db",
@@ -63,9 +63,9 @@ class PageText:
     words: list[Word]
     characters: int
     unmapped: int
-    """How many of a page's glyphs have no character in their font. Their code stands in, and may be right."""
+    """How many glyphs of a PDF page have no Unicode mapping. Their code is used, and may be right."""
     lost: int
-    """How many glyphs without a character were written as U+FFFD, since their code is not printable."""
+    """How many glyphs of a PDF page with no Unicode mapping became U+FFFD, as their code is not printable."""
 
 
 class _Letters:
@@ -195,18 +195,15 @@ def _join_accents(handle: Any, letters: list[str]) -> set[int]:
 
 
 def _starts_over(word: _Letters, letter: str, x: float, y: float) -> bool:
-    """Whether a letter starts a new word by overlapping the last.
-
-    Accents may overlap, but digits never do.
-    """
+    """Whether a PDF's digit is out of step with the digit before it, and so starts a new word."""
     overlap = word.end - (x * word.cos + y * word.sin)
     return letter.isdigit() and word.letters[-1].isdigit() and abs(overlap) > 0.15 * word.size
 
 
 def annotation_words(page: pypdfium2.PdfPage, frame: Frame, form: Any) -> tuple[list[Word], bool]:
-    """The values of form fields and the text of notes, and whether the page has stamps or ink.
+    """Returns the words of a PDF page's form fields and notes, and whether other marks are left to render.
 
-    What is read here is hidden, so that flattening the page draws only the rest into it.
+    The annotations that were read are hidden, so that flattening the page draws only the rest into it.
     """
     words: list[Word] = []
     has_marks = False

@@ -49,10 +49,10 @@ class Pictures:
     def read(
         self, draw: Callable[[], Image.Image], name: str, is_logo: bool, into: Content
     ) -> list[Word] | None:
-        """The words that OCR finds in a picture, or None if OCR did not read it.
+        """Returns the words that OCR finds in a picture, or None if OCR did not read it.
 
-        `into` gets the picture as an image, or a sentence that starts with `name`. A picture as small
-        as a logo is read by OCR for any model, and is passed over where that is not installed.
+        An unread picture is added to `into` as an image, or as a sentence on what is missing that starts with
+        `name`. A logo-sized picture is read by OCR for any model, and skipped if OCR is not installed.
         """
         stays_image = self.stays_image(is_logo)
         if not (stays_image or ocr.is_installed()):

@@ -12,7 +12,7 @@ from formwork.server.documents.options import FILE_BYTES, MEMORY_BYTES, ReadOpti
 
 _FORMATS = "formwork.server.documents.formats"
 _BUSY_FACTOR = 4
-"""A reading job is killed once its wall-clock time passes this many times its limit of processor time."""
+"""A worker that reads a file is killed once its wall-clock time is this many times its limit of CPU time."""
 
 SUFFIXES = tuple(KINDS)
 """The extensions of the files that can be read."""

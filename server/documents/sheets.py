@@ -18,7 +18,7 @@ class NumberCell(str):
 
 
 class UnsavedFormula(str):
-    """The empty text of a formula whose result is not in the file, as after any save by openpyxl."""
+    """The empty text of a spreadsheet cell whose formula has no saved result, as after a save by openpyxl."""
 
 
 def visible_sheets(file: IO[bytes]) -> Iterator[Sheet]:

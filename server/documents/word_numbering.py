@@ -20,7 +20,7 @@ class _Level(NamedTuple):
     start: int
     format: str
     pattern: str
-    """The template of a list level's label, in which `%1` stands for the first level's number, and so on."""
+    """The template of a Word list level's label, in which `%1` stands for the first level's number."""
     style: str | None
     all_decimal: bool
 
@@ -34,9 +34,9 @@ class Numbering:
         self._styles = _by_attribute(styles, "style", "styleId")
         self._levels: dict[str, tuple[str, dict[int, _Level]]] = {}
         self._counts: dict[str, dict[int, int]] = defaultdict(dict)
-        """For each list definition, the last number at each level.
+        """The last number used at each level of each Word list definition.
 
-        Lists that share a definition share the count.
+        Lists of one definition share it.
         """
 
     def write_into(self, root: Any) -> None:
@@ -83,7 +83,7 @@ class Numbering:
             style = _value(self._styles[style], "basedOn")
 
     def _open(self, list_id: str) -> tuple[str, dict[int, _Level]]:
-        """Returns a Word list's definition and levels. A start of its own restarts the count."""
+        """Loads a Word list's numbering definition and levels, and applies the list's own start numbers."""
         name = _value(self._lists[list_id], "abstractNumId") or ""
         if link := _value(self._definitions.get(name), "numStyleLink"):
             name = next(

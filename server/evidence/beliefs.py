@@ -19,7 +19,7 @@ from formwork.engine.events import Belief, Token
 from formwork.engine.values.rewriting.spellings import same_words
 
 REACH = 128
-"""The most bytes of a value that a token is compared with, and the longest text of a number."""
+"""The most bytes of a JSON value that an alternative token is compared with, and of a number's text."""
 
 _NUMBER = re.compile(rb"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
 _NUMBER_SO_FAR = regex.compile(
@@ -34,7 +34,10 @@ _SPACE = re.compile(r"(?:\s|\\[nrt])+")
 
 class ScoredToken(NamedTuple):
     offset: int
-    """Where the token starts in the value's text. Negative where it starts earlier, as with a space."""
+    """The token's offset in the JSON value's text.
+
+    Negative if it starts before the value, as with a space.
+    """
     piece: bytes
     belief: Belief
 
@@ -55,7 +58,7 @@ class Likelihood(NamedTuple):
 
 
 UNSUPPORTED = Likelihood(0.0)
-"""The likelihood of a value that the server wrote and the model never scored: zero."""
+"""The likelihood, zero, of a value that the server wrote and for which the model gave no probability."""
 
 
 class _Verdict(Enum):
@@ -75,9 +78,9 @@ def likelihood(text: bytes, tokens: list[ScoredToken], meaning: bytes = b"") -> 
 
 
 def with_key_words_merged(text: bytes, tokens: list[ScoredToken], words: list[str]) -> list[ScoredToken]:
-    """Adjusts a value's last token so that going on with a word of its key counts as the same choice.
+    """Counts an alternative token that adds a word of the key to an enum's value as the chosen token.
 
-    Under the key `travel_class`, `business class` is no other value than `business`.
+    Under the key `travel_class`, `business class` means the same as `business`.
     """
     if not (
         text.endswith(b'"') and tokens and tokens[-1].belief.options and tokens[-1].offset == len(text) - 1
@@ -96,7 +99,7 @@ def with_key_words_merged(text: bytes, tokens: list[ScoredToken], words: list[st
 
 
 def adds_key_word(original: str, text: bytes, words: list[str]) -> bool:
-    """Whether `original` is the string `text` and a word of its key, as in `Business Class`."""
+    """Whether the model's `original` is a JSON string plus a word of its key, as `Business Class` is."""
     value = json.loads(text) if text.startswith(b'"') else None
     return value is not None and bool(same_words(original, (f"{value} {word}" for word in words)))
 
@@ -104,7 +107,7 @@ def adds_key_word(original: str, text: bytes, words: list[str]) -> bool:
 def revised_likelihood(
     kind: str, text: bytes, tokens: list[ScoredToken], replaced: Sequence[tuple[int, Sequence[Token]]]
 ) -> Likelihood:
-    """Computes the likelihood of a value that the server changed by an intervention of this `kind`.
+    """Computes the likelihood of a value that the server changed. `kind` is the kind of change.
 
     Forced text has no probability, and must not get 1. `replaced` has what the model had written, at each
     offset where the server revised it.
@@ -125,7 +128,7 @@ def revised_likelihood(
 
 
 def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) -> Likelihood:
-    """Returns a rewritten value's likelihood: that of what the model `first` wrote, times this reading's."""
+    """Returns the likelihood of a value that the server rewrote: the original text's, times the rewrite's."""
     written, scored = _value_in(first)
     if not scored:
         return UNSUPPORTED
@@ -135,7 +138,7 @@ def _of_rewrite(first: Sequence[Token], text: bytes, tokens: list[ScoredToken]) 
 
 
 def _of_null(first: Sequence[Token]) -> Likelihood:
-    """Returns a nulled value's likelihood: the chance of null where the model `first` began another value."""
+    """Returns the likelihood of a null that the server substituted: the model's probability of null there."""
     _, scored = _value_in(first)
     if not scored or (token := scored[0]).offset > 0:
         return UNSUPPORTED
@@ -152,7 +155,10 @@ def _null_chance(token: ScoredToken) -> float:
 
 
 def _value_in(tokens: Sequence[Token]) -> tuple[bytes, list[ScoredToken]]:
-    """Returns the text of the one JSON value that some tokens hold, and its scored tokens."""
+    """Cuts the JSON value out of some generated tokens.
+
+    Returns its text, and its tokens that have logprobs.
+    """
     found = _VALUE_IN_TOKENS.match(b"".join(token.piece for token in tokens))
     assert found
     offset, scored = -found.start(1), []
@@ -183,7 +189,7 @@ def _token_probability(text: bytes, number: str | None, token: ScoredToken) -> f
 
 
 def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) -> _Verdict:
-    """Says whether a `rival` token would lead to the same value, to another, or to either."""
+    """Says whether an alternative token would give the same JSON value, another one, or possibly either."""
     if (piece := _in_value(token, rival)) is None:
         return _Verdict.OTHER
     offset = max(token.offset, 0)
@@ -204,7 +210,10 @@ def _verdict(text: bytes, number: str | None, token: ScoredToken, rival: bytes) 
 
 
 def _string_verdict(rest: bytes, own: bytes, rival: bytes, offset: int) -> _Verdict:
-    """Says whether a rival token leads to the same string. `own` was chosen at `offset`, before `rest`."""
+    """Says whether an alternative token would give the same JSON string as the chosen token.
+
+    `own` is the chosen token, `offset` its place in the string, and `rest` the string from there on.
+    """
     if not offset:
         if not rival.startswith(b'"'):
             # Digits with no quotes are the model's way to write a number, whichever it is.
@@ -222,9 +231,9 @@ def _string_verdict(rest: bytes, own: bytes, rival: bytes, offset: int) -> _Verd
 
 
 def _number_verdict(number: str, text: bytes, is_shorter: bool) -> _Verdict:
-    """Says whether a rival token leads to the same number.
+    """Says whether an alternative token would give the same number as the chosen token.
 
-    `text` ends with the rival, and `is_shorter` says that the chosen token begins with it.
+    `text` ends with the alternative, and `is_shorter` says that the chosen token begins with it.
     """
     found = _NUMBER_SO_FAR.match(_GROUP_MARK.sub("", text.decode(errors="replace")))
     assert found
@@ -242,9 +251,9 @@ def _number_verdict(number: str, text: bytes, is_shorter: bool) -> _Verdict:
 
 
 def _in_value(token: ScoredToken, rival: bytes) -> bytes | None:
-    """Returns the text that a rival token would add to the value.
+    """Returns the text that an alternative token would add to a JSON value.
 
-    None where it leads to no value at all, as `]` does.
+    None if the token leads to no value at all, as `]` does.
     """
     if token.offset > 0:
         return rival
@@ -289,7 +298,7 @@ def option_shares(text: bytes, tokens: list[ScoredToken]) -> dict[bytes, float] 
 
 
 def _begun(options: tuple[bytes, ...], text: bytes) -> list[bytes]:
-    """Returns the enum options that start with `text`, or that `text` holds in full before a delimiter."""
+    """Returns the enum options that a reply beginning with `text` could be."""
     return [
         option
         for option in options

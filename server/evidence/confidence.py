@@ -16,16 +16,16 @@ WEIGHTS = {
     "contested": -2.09,
     "item_misses": -1.76,
 }
-"""The weights of the confidence regression, from `python -m benchmarks.confidence fit`.
+"""The coefficients of the logistic regression that gives a value's confidence.
 
-docs/evidence.md says what they were fitted on.
+`python -m benchmarks.confidence fit` computes them, on the data that docs/evidence.md names.
 """
 
 
 def confidence(signals: Signals, weights: Mapping[str, float] = WEIGHTS) -> float:
-    """Returns the chance that a value is right.
+    """Returns the chance that an extracted value is right.
 
-    If the source can't bear on it, that is the model's probability.
+    For a value that need not be in the source text, that is the model's own probability.
     """
     if signals.presence is None:
         return signals.probability

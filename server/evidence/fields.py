@@ -1,4 +1,4 @@
-"""What a schema says of its fields that helps to judge their values."""
+"""Reads the descriptions and formats of a schema's fields, which help to compute their values' confidence."""
 
 import json
 from typing import NamedTuple

@@ -11,13 +11,13 @@ from formwork.server.evidence.leaves import Path, key_of
 from formwork.server.evidence.occurrences import lowercase
 
 BEFORE, AFTER = 48, 24
-"""How many characters before and after a passage are searched for its label."""
+"""How many characters before and after a source passage are searched for words that name its field."""
 MAX_DESCRIPTION = 200
 MIN_SIMILARITY = 0.5
 DESCRIBED = 0.6
-"""The weight of a word from a field's description when labels are matched. A word of its key has 1."""
+"""The weight of a word of a field's description in matching the text near a passage. A key's word has 1."""
 PAST_FIGURE = 0.3
-"""The weight of a label's word if another number stands between it and the passage."""
+"""The weight of a word near a passage as its field's name, if a number stands between the two."""
 
 _KEY_WORD = regex.compile(r"\p{Lu}+(?!\p{Ll})|\p{Lu}?[\p{Ll}\p{Lo}\p{M}]+")
 _WORD = regex.compile(r"[\p{L}\p{M}]+(?:-[\p{L}\p{M}]+)*")

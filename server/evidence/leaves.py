@@ -28,7 +28,7 @@ class Leaf(NamedTuple):
 
 
 def item_of(path: Path) -> Path:
-    """The path of the innermost array item that holds a value. It is empty outside any array."""
+    """Returns the JSON path of the innermost array item that holds a value. It is empty outside any array."""
     depth = max((depth for depth, step in enumerate(path, 1) if isinstance(step, int)), default=0)
     return path[:depth]
 
@@ -49,7 +49,7 @@ def leaves(text: bytes, complete: bool) -> Iterator[Leaf]:
     Unless it is `complete`, one at its end is left out.
     """
     path: list[int | str | None] = []
-    """The path to the current value: array indexes and object keys, with None where a key is due."""
+    """The JSON path to the value being scanned: indexes and keys, with None where a key comes next."""
     for match in _LEXEME.finditer(text):
         lexeme = match[0]
         if lexeme == b'"':
@@ -74,7 +74,7 @@ class Document:
     text: bytearray = field(default_factory=bytearray)
     _piece_starts: list[int] = field(default_factory=list)
     _origins: list[tuple[int, int, bool]] = field(default_factory=list)
-    """For each piece of the JSON text: its start and end in the reply, and whether it is there verbatim."""
+    """For each piece of the JSON text: its span in the raw reply, and whether it is there verbatim."""
 
     def add(self, piece: bytes, start: int, end: int) -> None:
         self._piece_starts.append(len(self.text))

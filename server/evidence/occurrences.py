@@ -22,11 +22,11 @@ class Match(Enum):
     """How a passage of the source compares with a value."""
 
     VERBATIM = "verbatim"
-    """The passage is the value's own text, apart from whitespace, or the same number."""
+    """A match in which the source has the value's own text, apart from whitespace, or the same number."""
     CONVERTED = "converted"
-    """The passage is the value in another form: case, punctuation, a date's order, or words for digits."""
+    """A match in which the source has the value in another form: case, punctuation, date order or words."""
     PARTIAL = "partial"
-    """The value is only part of a longer word or number in the source, or lacks its sign."""
+    """A match in which the value is only part of a longer word or number in the source, or lacks its sign."""
 
 
 class Occurrence(NamedTuple):
@@ -36,7 +36,7 @@ class Occurrence(NamedTuple):
 
 
 class _Reduced:
-    """The parts of a text that match a pattern, joined, with the way back to the text's own offsets."""
+    """A text reduced to the matches of a pattern, for searching. Hits map back to the original offsets."""
 
     def __init__(self, text: str, pattern: str, joiner: str) -> None:
         self._pattern, self._joiner = re.compile(pattern), joiner
@@ -75,7 +75,7 @@ class OccurrenceFinder:
         self._found: dict[str | Decimal, list[Occurrence]] = {}
 
     def find(self, value: str | Decimal) -> list[Occurrence]:
-        """Returns where the source has a value, in order. Only the closest kind of match is returned."""
+        """Returns a value's occurrences in the source text, in order. Only the closest matches count."""
         if value not in self._found:
             found = self._of_text(value) if isinstance(value, str) else self._of_number(value)
             self._found[value] = sorted(set(found), key=lambda each: each[:2])

@@ -3,9 +3,9 @@
 from formwork.grammar.protocols import Intervention
 
 MAX_QUOTED = 80
-"""The most characters of the model's text that an intervention's reason quotes.
+"""The most characters of the model's text that are quoted in the explanation of a repair.
 
-`original` has all of them.
+The intervention's `original` has all of them.
 """
 
 _REASONS = {

@@ -34,7 +34,7 @@ DIGITS = 6
 
 
 class Finding(NamedTuple):
-    """One value of a reply with all its evidence: its origin in the source, and its signals."""
+    """One value of a JSON reply, with its passage in the source text and the features for its confidence."""
 
     call: int | None
     observed: Observed
@@ -44,9 +44,9 @@ class Finding(NamedTuple):
 
 class EvidenceRecorder:
     def __init__(self, request: Request, source_message: int | None) -> None:
-        """Starts recording a choice.
+        """Starts collecting one choice's tokens, to compute its evidence.
 
-        `source_message` is the index of the message whose text is the source.
+        `source_message` is the index of the message whose text the values are looked up in.
         """
         self._request = request
         self._source_message = source_message
@@ -58,7 +58,7 @@ class EvidenceRecorder:
         self._interventions: dict[tuple[int | None, str], Intervention] = {}
 
     def add(self, event: Event, parts: Iterable[object]) -> None:
-        """Records one of the engine's events, and the answer or call parts that were parsed from it."""
+        """Records an engine event, and the parts of tool calls that were parsed from it."""
         if not isinstance(event, Delta):
             self._complete = event.reason == "stop"
             self._interventions = {(each.call, each.pointer): each for each in event.interventions}
@@ -80,7 +80,7 @@ class EvidenceRecorder:
         return [self._item(finding) for finding in self.findings()]
 
     def findings(self) -> Iterator[Finding]:
-        """Yields a `Finding` for each finished scalar of the answer, or of the calls' arguments."""
+        """Yields the evidence for each complete scalar of the JSON answer, or of tool calls' arguments."""
         finder = OccurrenceFinder(self._request.source, self._request.locale)
         for call, document in self._documents().items():
             found = leaves(bytes(document.text), self._complete)
@@ -130,7 +130,7 @@ class EvidenceRecorder:
         return Observed(leaf.path, text, _kind(text, is_choice), believed, shares, intervention)
 
     def _ended_loop(self, call: int | None, path: Path) -> Intervention | None:
-        """Returns the intervention that ended a loop in a container around this value, if there was one."""
+        """Returns the intervention that stopped repetition in an array or object around a value, if any."""
         depths = range(len(path)) if self._interventions else ()
         around = (self._interventions.get((call, pointer_of(path[:depth]))) for depth in depths)
         return next((each for each in around if each and each.kind == "loop_ended"), None)
@@ -180,7 +180,7 @@ def _wanted(observed: Observed) -> Wanted:
 
 
 def _names(options: list[bytes]) -> list[str]:
-    """Names an enum's options for `probabilities`.
+    """Returns an enum's options as the keys of the evidence's `probabilities`.
 
     Strings lose their quotes, unless `1` and `"1"` would clash.
     """

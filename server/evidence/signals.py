@@ -1,4 +1,4 @@
-"""The signals of a value: what the server knows of it that bears on whether it is right."""
+"""The features of an extracted value from which its confidence is computed."""
 
 from collections import Counter, defaultdict
 from typing import Literal, NamedTuple
@@ -18,7 +18,7 @@ Presence = Literal["present", "altered", "partial", "absent"]
 """Whether the source has a value. A string is `altered` if it is there in a form that no schema asks for."""
 
 MAX_RIVALS = 16
-"""How many later passages each passage is checked against for overlap."""
+"""How many later values' source passages each value's passage is checked against for overlap."""
 
 
 class Observed(NamedTuple):
@@ -40,13 +40,19 @@ class Signals(NamedTuple):
     null: float
     intervention: str | None
     presence: Presence | None
-    """Whether the source has the value. None if it needn't: for a choice, or beside an image."""
+    """Whether the source text has the value.
+
+    None where it needn't: for an enum, a boolean or beside an image.
+    """
     label: float
     """How well the words beside the value's passage name its field, from 0 to 1."""
     claim: float
-    """A value's share of the probability of all values from overlapping source passages. 1 if alone."""
+    """A value's share of the probability of all values that quote overlapping passages.
+
+    1 if no other does.
+    """
     item_misses: float
-    """The share of the other strings and numbers in the value's array item that the source lacks verbatim."""
+    """The share of the other strings and numbers in a value's array item that the source text lacks."""
 
 
 def signals_of(

@@ -21,7 +21,7 @@ from formwork.server.evidence.leaves import Path, field_of, item_of
 from formwork.server.evidence.occurrences import Match, Occurrence, OccurrenceFinder
 
 MAX_CANDIDATES = 48
-"""The most occurrences of a value that are compared. Those nearest to its neighbours are kept."""
+"""The most occurrences of a value in the source that are scored. Those nearest to related values are kept."""
 
 # What an occurrence loses. The key's words directly beside it gain 1, and so does the rest of its item.
 PARTIAL = 0.8
@@ -31,11 +31,11 @@ INSIDE_OTHER = 0.9
 SAME_AS_OTHER = 0.3
 SAME_AS_OTHER_ITEM = 1.5
 IN_ROW = 0.15
-"""The score adjustment for an occurrence in a table's row of numbers, for a value outside any array."""
+"""The score that a passage loses for being in a row of numbers, if its value is outside any array."""
 AFTER_LAST_ITEM = 0.3
-"""The score that an occurrence gains if it follows the array's previous item in the source."""
+"""The score that a passage gains if it comes after the previous array item's passages in the source."""
 MAX_GAP, LINE_GAP = 400, 40
-"""How many characters apart two values of an item may lie, and how many a line break counts for."""
+"""The most characters between the passages of one array item's values, and what a line break counts as."""
 
 _FIGURE_BEFORE = regex.compile(r"(?r)\d[ \t]{1,40}")
 _FIGURE_AFTER = re.compile(r"[ \t]{1,40}[\d.,]+(?!\S)")
@@ -48,13 +48,13 @@ class Wanted(NamedTuple):
 
     path: Path
     value: str | Decimal | None
-    """The string or number to look for. None for a null or a boolean, which have no passage."""
+    """The string or number to look for in the source text. None for a null or a boolean."""
     original: str | None = None
-    """What the model wrote, where the server rewrote it."""
+    """The model's original text for a value that the server rewrote."""
 
 
 class Origin(NamedTuple):
-    """The passage that a value came from."""
+    """The passage of the source text that an extracted value came from."""
 
     start: int
     end: int
@@ -64,7 +64,7 @@ class Origin(NamedTuple):
 
 
 def find_origins(finder: OccurrenceFinder, labels: Labels, values: list[Wanted]) -> list[Origin | None]:
-    """Finds the source passage of each value of one document. `values` are in the document's order."""
+    """Finds the source passage of each value of a JSON answer. `values` are in the answer's order."""
     return _Placement(finder, labels, values).origins()
 
 
@@ -76,11 +76,14 @@ class _Placement:
         self._candidates = [self._occurrences(each) for each in values]
         self._chosen: dict[int, Occurrence] = {}
         self._cover = np.zeros(len(finder.source), np.int32)
-        """For each character of the source, how many chosen passages cover it."""
+        """For each character of the source text, how many values' passages cover it."""
         self._takers: dict[tuple[int, int], Counter[Path]] = defaultdict(Counter)
-        """For each passage of the source, the fields whose values have been traced to it."""
+        """For each passage of the source text, the fields whose values have been assigned to it."""
         self._items: dict[Path, list[int]] = defaultdict(list)
-        """The values of each array item. Those outside any array are under the empty path."""
+        """The indexes of the values in each array item, by its path.
+
+        Values outside any array have the empty path.
+        """
         for index, each in enumerate(values):
             if self._candidates[index]:
                 self._items[item_of(each.path)].append(index)
@@ -132,7 +135,7 @@ class _Placement:
         self._take(index, max(candidates[first : first + MAX_CANDIDATES], key=score), 1)
 
     def _order_equals(self, members: list[int]) -> None:
-        """Gives equal values of one array item their passages in order, unless their labels say otherwise."""
+        """Gives equal values of an array item their passages in order, unless nearby words say otherwise."""
         equals = defaultdict(list)
         for index in members:
             equals[self._values[index].value].append(index)
@@ -146,7 +149,7 @@ class _Placement:
         return self._labels.agreement(self._values[index].path, occurrence.start, occurrence.end)
 
     def _take(self, index: int, occurrence: Occurrence, count: int) -> None:
-        """Assigns an occurrence in the source to a value (`count` 1), or takes it away (`count` -1)."""
+        """Assigns a passage of the source text to a value (`count` 1), or undoes that (`count` -1)."""
         start, end, _ = self._chosen[index] = occurrence
         self._cover[start:end] += count
         self._takers[start, end] += Counter({field_of(self._values[index].path): count})
@@ -183,7 +186,7 @@ class _Placement:
         return int(self._cover[start:end].min()) > self._takers[start, end].total()
 
     def _closeness(self, occurrence: Occurrence, others: Iterable[Occurrence]) -> float:
-        """Scores an occurrence's nearness to the rest of its array item, from 0 (far) to 1."""
+        """Scores how near a passage is to those of the other values of its array item, from 0 (far) to 1."""
         best = 0.0
         for other in others:
             first, last = min(occurrence.end, other.end), max(occurrence.start, other.start)

@@ -14,7 +14,7 @@ from formwork.grammar.readings.locales import known_words
 Span = tuple[int, int]
 
 REACH = 20
-"""How many characters a date's day and year may lie from its month's name, or its time from its end."""
+"""The most characters between two parts of one written date, such as its month's name and its year."""
 
 _FIGURES = re.compile(
     r"(?<![\d.])(?:\d{1,4}([-/]|\. ?)\d{1,2}\1\d{1,4}|\d{1,2}/\d{1,2}|\d{1,2}\.\d{1,2}\.|\d{8})(?!\d)"
@@ -30,7 +30,7 @@ _DAYS = re.compile(r"(?<!\d)(\d{1,2}) ?[-\u2013] ?(\d{1,2})(?!\d)")
 
 
 class WrittenDates:
-    """The dates and times of one source. Every order of day and month counts, since the model chose one."""
+    """Finds dates and times in a source text. An ambiguous date matches under each order of day and month."""
 
     def __init__(self, source: str, locale: str | None) -> None:
         self._source = source
@@ -44,7 +44,7 @@ class WrittenDates:
         return [span for clock in clocks for span in self._times.get((clock.hour, clock.minute), ())]
 
     def covers(self, start: int, end: int) -> bool:
-        """Whether a range of the source is only a part of a date or a time."""
+        """Whether a range of the source text lies inside a longer date or time."""
         index = bisect_right(self._all, (start, len(self._source)))
         nearby = self._all[max(index - 3, 0) : index]
         return any(end <= last and (first, last) != (start, end) for first, last in nearby)

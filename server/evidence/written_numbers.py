@@ -41,7 +41,10 @@ class WrittenNumbers:
         self._locale = locale
 
     def in_digits(self, number: Decimal) -> Iterator[tuple[int, int, bool]]:
-        """Finds a number in digits. Yields each start and end, and if it is whole with its sign."""
+        """Finds a number written in digits in the source text.
+
+        Yields each match's start and end, and whether it is a whole number there, sign included.
+        """
         size = number.copy_abs()
         digits = "".join(map(str, number.as_tuple().digits)).strip("0")
         for start, figure_end, is_whole in self._figures.get(digits, ()):

@@ -19,7 +19,7 @@ from formwork.server.extraction.tables import UNSAVED
 from formwork.server.jsontext import NotJson, parse
 
 _CONVENTIONS = ("en-US", "en-GB", "de-DE", "fr-FR")
-"""Locales that between them cover each decimal mark, and each order of day and month."""
+"""The locales that are tried on a table's cells. They cover each decimal mark and order of day and month."""
 _TRUE = "true wahr vrai verdadero verdadeiro vero waar sant sand sann tosi prawda pravda igaz истина"
 _FALSE = "false falsch faux falso onwaar falskt falsk usann epätosi fałsz nepravda hamis ложь"
 _BOOLEANS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
@@ -45,9 +45,9 @@ def check_locale(tag: str | None) -> None:
 
 
 def decimal_mark(confidences: Iterable[str], numbers: Iterable[str]) -> str | None:
-    """The one decimal mark that a table's cells show, or None. 1.234 shows none.
+    """Detects the decimal mark of a table's numbers, or returns None if they show none, as 1.234 doesn't.
 
-    An output's confidences come first, since no one types them.
+    The confidence columns are tried first, since no one types them.
     """
     for cells in (confidences, numbers):
         texts = (cell for cell in cells if not isinstance(cell, NumberCell))
@@ -82,14 +82,14 @@ def spells(text: str, value: Any, mark: str) -> bool:
 
 
 def may_respell(text: str, written: str) -> bool:
-    """Whether a cell could be a spreadsheet's respelling of a passage, as a number or a date."""
+    """Whether a cell and a passage mean the same number or date, as after a spreadsheet reformats it."""
     return any(set(read(text, None)) & set(read(written, None)) for read in (read_number, read_date))
 
 
 def read_column(
     column: Column, cells: Sequence[str], locale: str | None, mark: str | None = None
 ) -> list[Any]:
-    """Parses a column's cells: each gives a value, None if empty, or a `BadCell`.
+    """Parses the cells of a table's column. Each gives a value, None if it is empty, or a `BadCell`.
 
     `mark` is the decimal mark.
     """
@@ -170,7 +170,7 @@ def _numbers(text: str, locale: str | None) -> list[int | float]:
 
 
 def _integers(text: str, locale: str | None) -> list[int | float]:
-    """Returns the readings of a cell in an integer column, preferring whole ones: 1,200 is not 1.2."""
+    """Returns the numbers that an integer column's cell can mean, whole ones if any: 1,200 is not 1.2."""
     numbers = _numbers(text, locale)
     return [each for each in numbers if isinstance(each, int)] or numbers
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 RISK = 0.05
 """The chance that a certified threshold has less than its precision on new documents of the same kind."""
 _STARTS = (0.1, 0.3, 0.6)
-"""Where the search for a confidence threshold may start, as shares of the values ranked by confidence."""
+"""The points at which tests of a confidence threshold may start, as shares of the values, surest first."""
 
 
 class Outcome(NamedTuple):
@@ -26,27 +26,27 @@ class Outcome(NamedTuple):
     confidence: float
     right: bool
     place: tuple[str | int, ...] = ()
-    """The keys that lead to the value in its record."""
+    """The path of the extracted value in its record."""
 
 
 @dataclass(frozen=True)
 class Threshold:
     confidence: float
     passing: int
-    """How many of the labelled values have the threshold's confidence or more."""
+    """How many of the scored values have this threshold's confidence or more."""
     precision: float
-    """The share of right values among those that pass the threshold."""
+    """The share of right values among those whose confidence reaches this threshold."""
 
 
 @dataclass(frozen=True)
 class _Candidate:
     threshold: Threshold
     effective: float
-    """The effective sample size of the passing values, given that a document's errors cluster."""
+    """The effective sample size of the values above a threshold, given that a document's errors cluster."""
     documents: float
-    """The effective sample size if each document were all right or all wrong.
+    """The effective sample size if each document's values were all right or all wrong.
 
-    It doesn't depend on the labels.
+    This size doesn't depend on the labels.
     """
 
 
@@ -76,7 +76,7 @@ def why_uncertified(outcomes: Sequence[Outcome], precision: float) -> str:
 
 
 def documents_needed(outcomes: Sequence[Outcome], precision: float) -> int | None:
-    """About how many labelled documents like these would certify a threshold. None if no number would."""
+    """Estimates how many labelled documents would certify a confidence threshold. None if no number would."""
     candidates, documents = list(_candidates(outcomes)), len({each.document for each in outcomes})
     useful = [each for each in candidates if each.threshold.passing >= _STARTS[0] * len(outcomes)]
     needed = documents
@@ -113,9 +113,9 @@ def _candidates(outcomes: Sequence[Outcome]) -> Iterator[_Candidate]:
 
 
 def _starts(candidates: list[_Candidate], values: int, precision: float) -> set[int]:
-    """Picks the candidate thresholds at which sequences of tests start.
+    """Picks the confidence thresholds at which the sequences of significance tests start.
 
-    Risk is spent only where there are enough documents to pass. With few, all of it goes to the last.
+    The error rate is shared only among starts with enough documents to pass. With few, one start gets all.
     """
     starts = set()
     for share in _STARTS:
@@ -129,7 +129,7 @@ def _starts(candidates: list[_Candidate], values: int, precision: float) -> set[
 
 
 def _p_value(observed: float, count: float, precision: float) -> float:
-    """The chance of so few errors among `count` values, if their precision were only `precision`."""
+    """Returns the p-value of an `observed` precision on `count` values, if the true one is `precision`."""
     from scipy.special import betainc
 
     return float(betainc(observed * count, (1 - observed) * count + 1, precision)) if observed else 1.0

@@ -15,9 +15,9 @@ from formwork.server.extraction.records import Keys, comparable
 class Counts:
     right: int = 0
     wrong: int = 0
-    """How many extracted values differ from their label's."""
+    """How many extracted values differ from the labelled value of their field."""
     invented: int = 0
-    """How many extracted values the label lacks, extra list items included."""
+    """How many extracted values have no counterpart in the labelled record, extra list items included."""
     missed: int = 0
     """How many labelled values the record lacks, missing list items included."""
 
@@ -60,7 +60,7 @@ def count_values(given: Any, expected: Any) -> Counts:
 
 
 def values_of(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Keys, str]]:
-    """Yields each value of a record with its field and its keys, as canonical JSON."""
+    """Yields a record's values and whole list items, each as its field, its path and canonical JSON."""
     if isinstance(value, dict):
         for key, member in value.items():
             yield from values_of(member, (*keys, key))

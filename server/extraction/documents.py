@@ -182,7 +182,7 @@ def row_document(row: Row, default_id: RecordId, columns: InputColumns) -> Docum
 
 
 def _rows(path: Path, columns: InputColumns) -> Iterator[Row]:
-    """The table's rows. A line of JSONL may lack a key, so a column is missing only if all lack it."""
+    """Yields an input table's rows, and raises at the end if no row had one of the named columns."""
     missing = [name for name in (*columns.text, columns.id, *columns.kept) if name]
     names: Collection[str] = ()
     for row in read_table(path, columns.text):

@@ -15,7 +15,7 @@ from formwork.server.extraction.schema import RecordSchema
 
 DEFAULT_SHOTS = 8
 DEFAULT_CHARACTERS = 2500
-"""The default budget, in characters, for examples picked for each document, which no cache can share."""
+"""The default most characters of the few-shot examples picked for a document, which are not cached."""
 SHARED_CHARACTERS = 8000
 """A set of examples of up to this many characters is shown whole, as a prefix that is computed once."""
 _GRAM = 4
@@ -45,7 +45,10 @@ class Examples:
         self._size = sum(example.size for example in self.all)
 
     def shown_for(self, text: str, characters: int) -> list[Example]:
-        """The examples for a document, in prompt order: the nearest is last. They fit in `characters`."""
+        """Picks the few-shot examples for a document that fit in `characters`.
+
+        The most similar comes last.
+        """
         all_wanted = len(self.all) <= self.shots if self.shots else self._size <= SHARED_CHARACTERS
         if all_wanted and self._size <= characters:
             return self.all

@@ -28,7 +28,7 @@ DEFAULT_INSTRUCTIONS = "Extract the information from the document. Answer in JSO
 MAX_TOKENS = 2048
 """The default token limit of one extraction reply."""
 READ_AHEAD = 8
-"""How many documents may wait behind a slow one, as a multiple of those running. Records come in order."""
+"""How many documents may be held while an earlier one finishes, as a multiple of those that run at once."""
 _CHARACTERS_PER_TOKEN = 8
 """Past this many characters for each token of the context, a document is split without being tried whole."""
 _OWN_FIELDS = {"messages", "response_format", "evidence", "n", "stream", "tools", "on_length"}
@@ -55,7 +55,7 @@ class Task:
         check_locale(self.locale)
 
     def digest(self) -> bytes:
-        """Hashes everything in the task that affects a record, except the token limit."""
+        """Hashes everything in an extraction's task that affects a record, except the token limit."""
         fields = {name: value for name, value in self.fields.items() if name != "max_tokens"}
         examples = self.examples and (self.examples.shots, [vars(each) for each in self.examples.all])
         described = [self.schema.definition, self.instructions, examples, self.quote, fields]
@@ -230,7 +230,7 @@ def _is_too_long(refusal: ApiError) -> bool:
 
 
 def _failure(refusal: ApiError) -> Exception:
-    """Converts an API refusal to an error of one document, or of the whole run if all would get it."""
+    """Converts an API error to one document's error, or to the whole run's if every document would get it."""
     about_document = (refusal.param or "").startswith("messages") or refusal.status in (413, 422, 500)
     return DocumentError(str(refusal)) if about_document else ExtractionError(str(refusal))
 

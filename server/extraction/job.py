@@ -24,7 +24,7 @@ class Tally:
     written: int = 0
     failed: int = 0
     interventions: Counter[str] = field(default_factory=Counter)
-    """How many values the server touched, by kind."""
+    """How many values the server repaired or otherwise intervened on, by kind of intervention."""
     to_review: int = 0
     first_failures: list[Record] = field(default_factory=list)
 
@@ -45,9 +45,9 @@ class Job:
     async def run(
         self, extractor: Extractor | None, ahead: int, on_record: Callable[[Document, Record], None]
     ) -> None:
-        """Runs the extraction, with at most `ahead` documents held.
+        """Runs the extraction, with at most `ahead` documents in memory.
 
-        `extractor` may be None if none needs it.
+        `extractor` may be None if no document needs the model.
         """
         tasks = (asyncio.create_task(self._record(each, extractor)) for each in self._documents())
         with closing(in_order(tasks, ahead)) as ordered:

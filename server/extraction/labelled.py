@@ -27,12 +27,12 @@ class Labelled:
     text: str | None
     expected: Any
     passages: Sequence[str] = ()
-    """The passages of the document that this row quotes, if it is from a corrected output."""
+    """The source passages that a label quotes, if it is a corrected row of `extract`'s output."""
     contexts: Sequence[str] = ()
-    """The document's lines that hold this row's values, if it is from a corrected output."""
+    """The document's lines that hold a label's values, if it is a corrected row of `extract`'s output."""
 
     def check_quotes(self, name: RecordId, text: str) -> None:
-        """Raises if the text lacks most of a label's quotes, and so is another document.
+        """Raises if a document lacks most of the passages that its label quotes, and so is another one.
 
         Ids recur from one batch to the next. A few quotes may be stale, if the text was corrected.
         """
@@ -54,7 +54,7 @@ class LabelIndex:
         self._by_text: dict[str | None, Labelled] = {}
         self._used: set[int] = set()
         self._by_name_alone: dict[str, str] = {}
-        """For each label that names a file without its folder, the document that it was matched to."""
+        """The document that each label was matched to, where it names a file without its folder."""
         for label in self.all:
             if label.id is None and label.text is None:
                 raise ExtractionError(f"{label.place} has neither an id nor a text")
@@ -153,19 +153,19 @@ def _text(row: Row, columns: InputColumns, is_json: bool) -> str | None:
 
 
 def _passages(row: Row) -> list[str]:
-    """Returns an output row's source passages that are only words. A spreadsheet may respell the others."""
+    """Returns the source passages in an output row that are only words. A spreadsheet may reformat others."""
     lines = _quoted(row, "source", "text")
     return [line for line in lines if line.replace(" ", "").isalpha() and not is_boolean(line)]
 
 
 def _contexts(row: Row) -> list[str]:
-    """Returns an output row's context lines, except those that are only the value and may be respelled."""
+    """Returns the document's lines that an output row quotes, but no bare value, which may be reformatted."""
     values = set(_quoted(row, "source", "text"))
     return [line for line in _quoted(row, "context", "context") if line not in values]
 
 
 def _quoted(row: Row, detail: str, key: str) -> list[str]:
-    """Returns the lines that an output row quotes, in its `detail` columns or its spans' `key`."""
+    """Returns the source passages that an output row quotes, in `detail` columns or its spans' `key`."""
     quoted = [
         unguarded(cell)
         for name, cell in row.cells.items()
@@ -331,7 +331,7 @@ def _sheet_rows(path: Path, names: list[str], table: str) -> list[Row] | None:
 
 
 def _edited_list(column: Column, cell: Any, rows: Any, check: str | None) -> Any:
-    """Picks a list's label from its two copies in an output, the JSON cell and the rows: the edited one."""
+    """Picks the copy of a list that the user edited in an output: its JSON cell, or its rows in a table."""
     if bad := next(_bad([rows, cell]), None):
         return bad
     in_cell, in_rows = list_check(cell), list_check(rows)

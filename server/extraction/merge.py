@@ -20,7 +20,7 @@ from formwork.grammar.pointers import pointer_of
 from formwork.server.extraction.records import FieldEvidence, Keys, Passage
 
 Tree = Any
-"""A JSON value with a `_Leaf` in place of each scalar, so that evidence moves along with its value."""
+"""A JSON value with a `_Leaf` in place of each scalar, so that merging moves evidence with its value."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class _Leaf:
 
 
 def has_unplaced_items(earlier: Reading, later: Reading) -> bool:
-    """Whether two parts' records share a list item with no passage, which may or may not be a repeat."""
+    """Whether the records of two parts of a document have an equal list item with no source passage.
+
+    Such an item may be a real repeat, or may have been read twice from the parts' overlap.
+    """
     return not set(_unplaced(_tree_of(earlier))).isdisjoint(_unplaced(_tree_of(later)))
 
 
@@ -84,7 +87,10 @@ def _merge(earlier: Tree, later: Tree, overlap: Tree, keys: Keys, unmixed: set[K
 
 
 def _join(earlier: list[Tree], later: list[Tree], overlap: list[Tree]) -> list[Tree]:
-    """Joins two parts' lists. Items merge only if they are from the same place, so real repeats stay."""
+    """Joins the lists extracted from two overlapping parts of a document.
+
+    Items merge only if they quote the same passage, so real repeats stay.
+    """
     before, after = _own_passages(earlier), _own_passages(later)
     overlap_start = min((passage.start for passages in after for passage in passages), default=0)
     near = [index for index, passages in enumerate(before) if any(p.end > overlap_start for p in passages)]
@@ -107,7 +113,7 @@ def _join(earlier: list[Tree], later: list[Tree], overlap: list[Tree]) -> list[T
 
 
 def _own_passages(items: list[Tree]) -> list[list[Passage]]:
-    """Returns each list item's passages that no other item shares, the longest first."""
+    """Returns, for each list item, the source passages that no other item quotes, the longest first."""
     found = [_passages(item) for item in items]
     uses = Counter(place for passages in found for place in {(p.start, p.end) for p in passages})
     own = ([p for p in passages if uses[p.start, p.end] == 1] for passages in found)
@@ -115,7 +121,7 @@ def _own_passages(items: list[Tree]) -> list[list[Passage]]:
 
 
 def _same_place(earlier: list[Passage], later: list[Passage]) -> bool:
-    """Whether two list items come from the same place, judged by their longest passages."""
+    """Whether two list items quote overlapping text of the document, judged by their longest passages."""
     return any(
         anchor.start < other.end and other.start < anchor.end
         for first, second in ((earlier, later), (later, earlier))
@@ -143,7 +149,10 @@ def _fullness(item: Tree) -> tuple[int, float]:
 
 
 def _shorten_a_list(tree: Tree, errors: Iterable[jsonschema_rs.ValidationError], losses: list[str]) -> bool:
-    """Mends the first list of a merged record that breaks `uniqueItems` or `maxItems`. True if one did."""
+    """Shortens the first list of a merged record that breaks `uniqueItems` or `maxItems`.
+
+    False if none does.
+    """
     for error in errors:
         keyword = error.kind.name
         if keyword == "anyOf":
@@ -201,7 +210,7 @@ def _leaves(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, _Leaf]]:
 
 
 def _confidence(tree: Tree) -> float:
-    """Returns the mean confidence of the values that a JSON tree states."""
+    """Returns the mean confidence of the non-null values in a part of a record."""
     stated = [
         leaf.evidence.confidence for _, leaf in _leaves(tree) if leaf.evidence and leaf.value is not None
     ]

@@ -13,7 +13,7 @@ from formwork.grammar.pointers import pointer_of
 Value = TypeVar("Value", default=Any)
 RecordId = str | int
 Keys = tuple[str | int, ...]
-"""The keys and indexes that lead to a value."""
+"""The object keys and array indexes that lead to a value in a record."""
 
 
 class ExtractionError(Exception):
@@ -47,7 +47,7 @@ class FieldEvidence(BaseModel):
     probabilities: Any = _if_given()
     """For an enum or a boolean, each option's probability."""
     intervention: str | None = _if_given()
-    """The kind of intervention that the server made on the value, if any."""
+    """The kind of change that the server made to the model's value, such as `rewritten`, if any."""
     reason: str | None = _if_given()
     """A sentence that says how the server changed the value."""
     review: bool | None = _if_given()
@@ -69,7 +69,7 @@ class Record(BaseModel, Generic[Value]):
 
 
 def evidence_under(evidence: Iterable[FieldEvidence], keys: Keys) -> Iterator[FieldEvidence]:
-    """The evidence for the value at `keys`, or for all the values inside it."""
+    """Yields the evidence of a record's value at the path `keys`, or of all the values inside it."""
     prefix = pointer_of(keys) + "/"
     return (item for item in evidence if (item.pointer + "/").startswith(prefix))
 

@@ -39,7 +39,7 @@ class Column:
     options: tuple[Any, ...] = field(default=(), compare=False)
     """The values that an enum's or a boolean's column can have, with null. The schema may rule out some."""
     items: tuple["Column", ...] = ()
-    """For a list of objects, the columns of the table in which each item is a row."""
+    """For a field that is a list of objects, the columns of the table that has a row for each item."""
 
     @property
     def name(self) -> str:
@@ -158,9 +158,9 @@ class RecordSchema:
 
 
 def unwrap_schema(given: Any) -> tuple[Any, bool]:
-    """The schema inside a `response_format` or its inner object, or else `given`, and whether it is strict.
+    """Returns the JSON Schema inside a `response_format` or its inner object, and whether it is strict.
 
-    Read as a schema, such a wrapper would admit every document.
+    Anything else is returned as given. Read as a schema, such a wrapper would admit every document.
     """
     named = given
     if isinstance(named, dict) and named.get("type") == "json_schema":

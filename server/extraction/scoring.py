@@ -18,7 +18,7 @@ class Miss:
     id: RecordId
     field: str
     given: str | None
-    """The extracted value as JSON, or None if there is none."""
+    """The extracted value that did not match its label, as JSON. None if nothing was extracted."""
     expected: str | None
     confidence: float
 
@@ -33,7 +33,7 @@ class Scorer:
         """How many documents have every value right, and lack none."""
         self.documents = 0
         self.texts: set[str | None] = set()
-        """The texts of the scored documents that are rows of a table."""
+        """The texts of the documents that were scored. A document that is a file has None."""
         self.fields: dict[str, Counts] = defaultdict(Counts)
         self.misses: list[Miss] = []
 
@@ -42,7 +42,7 @@ class Scorer:
         return sum(self.fields.values(), Counts())
 
     def documents_passing(self, confidence: float) -> int:
-        """Counts the scored documents that have extracted values, none of them below this confidence."""
+        """Counts the documents that have extracted values, all with at least this confidence."""
         lowest: dict[Any, float] = {}
         for outcome in self.outcomes:
             lowest[outcome.document] = min(lowest.get(outcome.document, 1), outcome.confidence)
@@ -87,8 +87,8 @@ class Scorer:
 
 
 def _confidence(record: Record, keys: Keys) -> float:
-    """Returns the lowest confidence of a record's values at `keys`.
+    """Returns the lowest confidence among a record's values at the path `keys`.
 
-    Rounded as a table has it, so that a threshold can be applied to the table.
+    The result is rounded as in the output table, so that a threshold can be applied to that table.
     """
     return min((round(item.confidence, 4) for item in evidence_under(record.evidence, keys)), default=0.0)

@@ -37,12 +37,9 @@ class Row:
     place: str
     """Where the row is in its file, for messages, such as "line 3"."""
     cells: dict[str, Any] = field(default_factory=dict)
-    """The row's cells, by the `column_key` of each column's name.
-
-    Only JSONL has cells that are not strings.
-    """
+    """A table row's cells, by normalized column name. Only JSONL has cells that are not strings."""
     fault: str | None = None
-    """Why a table's row can't be read, as the rest of a sentence such as "Line 3 is"."""
+    """Why a table's row can't be read, as a phrase that completes a message such as "Line 3 is ..."."""
     sheet: str | None = None
     separator: str | None = None
 

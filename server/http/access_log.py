@@ -1,4 +1,4 @@
-"""Gives each request an id, a log line and a count."""
+"""Middleware that gives each HTTP request an id and a log line, and counts it in the metrics."""
 
 import logging
 import re

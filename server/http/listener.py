@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLE = f"{ENV_PREFIX}API_KEY"
 _FLUSH_SECONDS = 2
-"""After the engine has drained, how long slow readers get to take their last bytes."""
+"""The seconds that slow clients get to read their last bytes at shutdown, after the engine has drained."""
 _KEEP_ALIVE_SECONDS = 75
 """How long an idle connection stays open: longer than clients and load balancers keep theirs."""
 _EXAMPLE = {

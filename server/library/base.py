@@ -32,7 +32,7 @@ Messages = str | Sequence[Mapping[str, Any] | BaseModel]
 """A conversation in Chat's shape, or the text of one user message."""
 
 _QUIET_SECONDS = 2
-"""How many seconds work may take before its progress is shown."""
+"""How many seconds a batch or an extraction runs before its progress bar is shown."""
 
 
 class BaseLLM:
@@ -45,7 +45,7 @@ class BaseLLM:
         self._defaults: Json = {"model": TUNED} if self._tuned else {}
         self._session = Session(settings.with_tuned(self._tuned) if self._tuned else settings)
         self._sessions = {self._tuned: self._session}
-        """The engine sessions, by the tuned folder that each serves."""
+        """The running engines, by the tuned folder that each serves. None is the key of the one without."""
         # Not `close`, since the garbage collector may run on a thread that it would wait for.
         weakref.finalize(self, _each, Session.stop, self._sessions)
 
@@ -109,7 +109,10 @@ class BaseLLM:
     def _start_stream(
         self, messages: Messages, response_format: Any, fields: Json, put: Callable[[Any], object]
     ) -> Future[None]:
-        """Starts a streamed chat request. `put` gets each chunk, on the engine's thread, and then None."""
+        """Starts a streamed chat request.
+
+        The callback `put` gets each chunk, on the engine's thread, and None at the end.
+        """
         body = json.dumps(
             _body(messages, response_format, self._defaults | fields) | {"stream": True}
         ).encode()

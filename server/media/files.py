@@ -32,11 +32,11 @@ class InlineFile:
     data: str
     """The file's content in base64, bare or in a data URL."""
     context: str = ""
-    """What the request says about the file, for the model to read with it."""
+    """The note that a request gives with an attached file, which the model reads beside it."""
 
 
 Reading = Content | str
-"""A file's content, or the sentence that says why it has none."""
+"""The result of reading a request's file: its content, or a sentence that says why it can't be read."""
 
 
 class FileReader:
@@ -114,7 +114,7 @@ def _decode(file: InlineFile) -> tuple[str, bytes, bytes]:
 
 
 def _expiry(_: object, reading: Reading, now: float) -> float:
-    """Returns when a cached reading expires. Only failures do, since a busy machine may have caused them."""
+    """Returns when a file's cached content expires. Only failures do, since a busy machine may cause them."""
     return now + _FAILURE_SECONDS if isinstance(reading, str) else math.inf
 
 

@@ -15,12 +15,12 @@ Past it, repeating a description is cheaper than finding it.
 
 class Description(NamedTuple):
     label: str
-    """The path of the value that the description is about."""
+    """The dotted path of the schema's field that has this description."""
     text: str
 
 
 def missing_descriptions(schema_text: str, purpose: str, prompt: str) -> list[Description]:
-    """The schema's descriptions that `prompt` lacks."""
+    """Returns the descriptions in a JSON schema that the prompt doesn't already contain."""
     described = [("", purpose)]
     if '"description"' in schema_text:
         described += _descriptions(json.loads(schema_text))
@@ -35,7 +35,7 @@ def list_descriptions(descriptions: list[Description]) -> str:
 
 
 def _descriptions(root: Any) -> Iterator[tuple[str, str]]:
-    """Each description with the path of its value, in declared order."""
+    """Yields each description in a JSON schema with its field's path, in declared order."""
     for path, schema in schemas_by_path(root):
         if isinstance(schema.get("description"), str):
             constant = f" = {json.dumps(schema['const'], ensure_ascii=False)}" if "const" in schema else ""

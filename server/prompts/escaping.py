@@ -9,7 +9,7 @@ from formwork.server.errors import ApiError
 
 class Escaper:
     def __init__(self, tokenizer: Any, markup: str) -> None:
-        """Prepares to escape special tokens, and the added tokens that occur in `markup`."""
+        """Prepares to escape a tokenizer's special tokens, and its added tokens that occur in `markup`."""
         # Imported here, so that the server's modules load without transformers.
         from transformers.utils import chat_template_utils
 

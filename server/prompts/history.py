@@ -38,7 +38,7 @@ def with_calls_as_text(messages: list[Json], tool_format: ToolFormat) -> list[Js
 
 
 def text_with_calls(message: Json, tool_format: ToolFormat) -> str:
-    """A message's text, followed by its calls as the model would have written them."""
+    """Returns a message's text, followed by its tool calls in the model's own format."""
     text = message.get("content") or ""
     calls = [(call["function"]["name"], arguments_text(call)) for call in _calls(message)]
     return f"{text}\n{tool_format.write(calls)}".lstrip() if calls else text

@@ -1,4 +1,4 @@
-"""Carries the places of images through the reshaping of messages, as marks in their text."""
+"""Keeps images at their places in messages that are reshaped for a chat template, by placeholders."""
 
 import secrets
 from itertools import count, groupby, pairwise

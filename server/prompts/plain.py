@@ -78,9 +78,9 @@ def _example(constraint: ToolCalls) -> list[Turn]:
 
 
 def _with_cues(turns: list[Turn], names: list[str], constraint: ToolCalls) -> Iterator[Turn]:
-    """Adds a cue about the tools to user and result turns.
+    """Appends a reminder of the callable tools to each user turn and tool result.
 
-    It depends only on earlier turns, for the cache.
+    A reminder depends only on earlier turns, so that the prompt's prefix stays cached.
     """
     unused = names
     for turn in turns:

@@ -33,26 +33,26 @@ _ANOTHER_USER = {"role": "user", "content": "\ufffc"}
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Json]
-    """The messages in Chat's shape, each with a string as its content and any `images` at offsets in it."""
+    """The conversation as Chat messages, each with string content and any `images` at offsets in it."""
     functions: list[Json] = field(default_factory=list)
     calls: ToolCalls | None = None
     schema_notes: str = ""
     template_options: Json = field(default_factory=dict)
     thinking: ThinkingWish = field(default_factory=ThinkingWish)
     prefill: str = ""
-    """The start of the reply, which the model is to continue."""
+    """The start of the assistant's reply, which the request gives for the model to continue."""
     add_generation_prompt: bool = True
     thinking_notes: str = ""
-    """The notes on the schema for a model that will think. They replace `schema_notes` if there is room."""
+    """The prompt text about the schema for a model that will think. It replaces `schema_notes` if it fits."""
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     thinking: Thinking | None
     written: str
-    """The part of a reply's prefilled start that belongs to the answer."""
+    """The start of the answer that the request prefilled, without any thinking before it."""
     conversation: Conversation
-    """The conversation as it was rendered, after anything was left out to make it fit."""
+    """The conversation as it was rendered to the prompt, after anything was left out to make it fit."""
     thinks: bool
 
 
@@ -114,9 +114,9 @@ class Prompter:
         return prompt
 
     def _fitting_tools(self, conversation: Conversation) -> Prompt:
-        """Renders a prompt, without the tools' parameters if they leave no room for a reply.
+        """Renders a prompt, without the tools' parameter schemas if they leave no room for a reply.
 
-        The mask keeps them.
+        The grammar still enforces those schemas.
         """
         if conversation.functions:
             with suppress(PromptTooLong):

@@ -1,4 +1,4 @@
-"""The steps from a request's messages and tools to those that one chat template takes."""
+"""Adapts a request's messages and tools to what one chat template accepts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from formwork.server.prompts.results import with_results_matched
 Escape = Callable[[Any], Any]
 """A function that marks special tokens' spellings in a value's strings, so they are encoded as text."""
 ToolListing = Literal["argument", "system_field", "note"]
-"""Where the tools go: to the template's `tools`, to that field of the system message, or into its text."""
+"""How tools reach a chat template: as its `tools`, as that field of the system message, or as text."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Shaping:
         return self.arrange(escape(messages), [])
 
     def arrange(self, messages: list[Json], functions: list[Json]) -> tuple[list[Json], list[Json] | None]:
-        """Finishes reshaping messages and tools for the chat template, once the calls are in its shape."""
+        """Adapts messages and tools to the chat template, after the tool calls have been adapted."""
         if functions and self.listing == "note":
             messages, functions = with_system_note(messages, self._tool_note(functions)), []
         for repair in self.repairs:

@@ -46,16 +46,16 @@ class Template:
         )
         spaced = f"{render(probes.QUESTION)} {probes.ANSWERED[1]['content']}"
         self.before_answer = " " if render(probes.ANSWERED).startswith(spaced) else ""
-        """The space that an assistant's turn has after the generation prompt, if any."""
+        """The space that the chat template puts before an assistant's text, if any."""
 
     def render(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
         options = {"add_generation_prompt": True} | options
         return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
 
     def default_system_prompt(self, shaping: Shaping, with_tools: bool, **options: Any) -> str:
-        """The text that the template puts in a system message's place where there is none.
+        """Returns the system prompt that the chat template inserts where a conversation has none.
 
-        It may depend on the options, the tools and the date.
+        That text may depend on the template's options, the tools and the date.
         """
         functions = [probes.TOOL] if with_tools and shaping.listing == "argument" else []
         given, default = (

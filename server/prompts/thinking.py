@@ -34,12 +34,12 @@ class Markers(NamedTuple):
     token: str
     """The first token of the marker that opens a thinking block."""
     gap: str = ""
-    """Markup that must follow a thinking block's end.
+    """Markup that must follow the end of a thinking block.
 
-    A model with it always writes a block, even if empty.
+    A model that has such markup always writes a block, even an empty one.
     """
     after_gap: str = ""
-    """Further markup after a thinking block, which the tool format writes where there are tools."""
+    """Markup that follows `gap` after a thinking block. Where there are tools, their format writes it."""
 
 
 _MARKERS = (
@@ -87,9 +87,9 @@ class ThinkingStyle:
         return options
 
     def begin(self, prompt: str, wish: ThinkingWish, with_tools: bool) -> tuple[str, Thinking | None]:
-        """Makes a prompt end inside or after the thinking block, if that is settled.
+        """Appends the markers that open or close the thinking block to a prompt, as the request needs.
 
-        Also returns the block.
+        Also returns the block's markers and budget for the engine, or None if no thinking can follow.
         """
         markers, tail = self.markers, prompt.rstrip()
         gap = self.gap + ("" if with_tools else markers.after_gap)

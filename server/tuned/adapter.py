@@ -41,7 +41,7 @@ class TunedAdapter:
             self.classifier = head.Classifier(manifest.head, folder)
 
     def task(self, messages: list[Json], schema: JsonSchema, field: str) -> "TunedTask | None":
-        """Returns a conversation's tuned task, or None unless it is one document of text."""
+        """Builds a request's `TunedTask`. None unless the conversation is one user message of text."""
         turns = [message for message in messages if message["role"] != "system"]
         if [message["role"] for message in turns] != ["user"] or turns[0].get("images"):
             return None
@@ -60,18 +60,18 @@ class TunedAdapter:
 
 @dataclass
 class TunedTask:
-    """A request to a tuned adapter: its document, its schema, and what is noted while it is answered."""
+    """The state of one request to a tuned adapter: its document, its schema and its sampling."""
 
     adapter: TunedAdapter
     form: ShortForm
     schema: JsonSchema
     text: str
     probabilities: list[float] = field(default_factory=list)
-    """The classifier's probability of each of its answers, once it has chosen one."""
+    """The classifier head's probability for each possible answer. Empty until it has run."""
     is_sampled: bool = False
     """Whether the temperature is above 0, where no threshold is certified."""
     listed: int | None = None
-    """How many alternatives the request itself asked for beside each logprob."""
+    """How many top logprobs the client asked for. Calibration may need more, which are not returned."""
 
     @property
     def constraint(self) -> JsonSchema:
@@ -79,7 +79,10 @@ class TunedTask:
         return JsonSchema(short, strict=True, whitespace="compact", quote=self.schema.quote)
 
     def adjusted(self, request: Request, has_temperature: bool) -> Request:
-        """Returns the request with the sampling and locale of the calibration, unless it sets its own."""
+        """Returns the request with the temperature, logprobs and locale that the adapter was calibrated with.
+
+        A temperature or locale that the request sets is kept.
+        """
         sampling, self.listed = request.sampling, request.sampling.logprobs
         if request.evidence:
             sampling = replace(sampling, logprobs=max(self.listed or 0, ALTERNATIVES))
@@ -89,7 +92,10 @@ class TunedTask:
         return replace(request, sampling=sampling, locale=request.locale or self.adapter.manifest.locale)
 
     def chosen_by_head(self, request: Request) -> Request:
-        """The request with the head's answer as its only legal reply. It blocks while the encoder runs."""
+        """Runs the classifier, and constrains the request to its answer.
+
+        This blocks while the encoder runs.
+        """
         assert self.adapter.classifier
         self.probabilities = self.adapter.classifier.probabilities(self.text)
         answer = self.adapter.classifier.answers[self.probabilities.index(max(self.probabilities))]

@@ -1,4 +1,4 @@
-"""From what a tuned adapter wrote to the reply: the nulls put back, and calibrated evidence."""
+"""Turns a tuned adapter's output into the reply: adds the omitted nulls, and calibrates the confidence."""
 
 import json
 from collections import defaultdict
@@ -22,14 +22,17 @@ class TunedReply:
     """
 
     def __init__(self, task: TunedTask, pieces: Sequence[bytes]) -> None:
-        """Prepares to collect what a tuned adapter writes. `pieces` has the text of each token id."""
+        """Prepares to collect a tuned adapter's output. `pieces` has the bytes of each token id."""
         self._task = task
         self._pieces = pieces
         self._written = ""
         self._steps: list[Step] = []
 
     def revise(self, update: Update, evidence: list[Json] | None) -> None:
-        """Holds back an update's text. The last gets the whole record, and the evidence is calibrated."""
+        """Rewrites a streamed update. Text is held back until the last, which gets the completed record.
+
+        The confidences in `evidence` are calibrated in place.
+        """
         self._written += "".join(part.text for part in update.parts if isinstance(part, Content))
         update.parts = [part for part in update.parts if not isinstance(part, Content)]
         for token, _, _ in update.pieces:
@@ -91,7 +94,10 @@ class TunedReply:
 def _verdict(
     signals: Signals, calibration: Calibration | None, touched: list[float], is_sampled: bool
 ) -> Json:
-    """A value's `confidence` and `review`. `touched` has the confidence of each part that was repaired."""
+    """Returns a value's `confidence` and `review`.
+
+    `touched` has the confidence of each repaired part of it.
+    """
     if calibration is None:
         # Only `formwork tune` serves an adapter before it is calibrated, and this is what it fits.
         return {"signals": signals}

@@ -21,23 +21,23 @@ _DEPENDS_ON_PLACE = re.compile(
 )
 _NULL = {"type": "null"}
 _MAX_NODES = 2000
-"""The most subschemas that are shortened, since references can multiply them. The rest keep their nulls."""
+"""The most subschemas whose nullable keys are made optional, since references can multiply them."""
 
 
 @dataclass
 class _Shape:
-    """One place in a record: its members or items, and which of its keys the adapter must write."""
+    """One node of a record's schema: its members or items, and which keys the adapter must write."""
 
     members: dict[str, "_Shape"] = field(default_factory=dict)
     items: "_Shape | None" = None
     required: set[str] = field(default_factory=set)
-    """The keys that the adapter always writes."""
+    """The object's keys that the adapter must always write."""
     filled: set[str] = field(default_factory=set)
-    """The keys that the server adds as null."""
+    """The object's keys that the server fills with null where the adapter leaves them out."""
 
 
 class _Number(str):
-    """A number as the adapter spelled it, which a float could not always keep."""
+    """A JSON number kept as the text that the model wrote, since a float could lose digits."""
 
 
 class ShortForm:
@@ -51,18 +51,18 @@ class ShortForm:
             self.schema |= {name: schema[name] for name in ("$schema", *_DEFINITIONS) if name in schema}
 
     def write(self, record: Any, text: str) -> str:
-        """What the adapter is trained to write for a document with that text and record."""
+        """Returns a training row's target: its record as compact JSON, without the nulls."""
         return json.dumps(
             _without_nulls(record, self._shape, text), ensure_ascii=False, separators=(",", ":")
         )
 
     def complete(self, written: str, indent: bool = False) -> str:
-        """The record with its nulls, and with its keys in the schema's order."""
+        """Expands an adapter's compact JSON to the full record, with nulls and in the schema's order."""
         value = json.loads(written, parse_float=_Number, parse_int=_Number)
         return _dumped(_with_nulls(value, self._shape), "\n" if indent else "")
 
     def differs_at(self, other: "ShortForm") -> str | None:
-        """A JSON pointer to where the two schemas ask for different things. Wording doesn't count."""
+        """Returns a JSON pointer to where two schemas differ in more than wording, or None if they don't."""
         return _difference(_essence(self.schema), _essence(other.schema), "")
 
     def _shortened(self, node: Any, shape: _Shape, enclosing: tuple[int, ...]) -> Any:
@@ -144,7 +144,7 @@ def _dumped(value: Any, line: str) -> str:
 
 
 def _essence(node: Any) -> Any:
-    """A schema without what clients add or drop as they send it: wording, required keys, closed objects."""
+    """Normalizes a schema for comparison, by dropping what SDKs vary: wording, `required`, closed objects."""
     if not isinstance(node, dict):
         return node
     if len(options := node.get("anyOf", ())) == 2 and _NULL in options:

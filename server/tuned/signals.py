@@ -16,7 +16,7 @@ from formwork.grammar.pointers import child_pointer
 ALTERNATIVES = 5
 """How many top logprobs the calibration needs for each token of a reply."""
 PRIOR = "prior"
-"""The signal that is the adapter's own belief in the value, as log-odds."""
+"""The name of the calibration feature that holds the adapter's own probability of a value, as log-odds."""
 _LIMIT = 1e-4
 """How far a probability is kept from 0 and 1, so that its log-odds are finite."""
 _KEY = re.compile(rb'[{,]"([^"\\]*)\Z')
@@ -26,7 +26,7 @@ Signals = dict[str, float]
 
 
 class Step(NamedTuple):
-    """One token of the reply."""
+    """One generated token of a tuned adapter's reply, with its logprob and its top alternatives."""
 
     piece: bytes
     logprob: float
@@ -35,13 +35,13 @@ class Step(NamedTuple):
 
 @dataclass
 class _Unit:
-    """A member's value, or a whole item of a list: what is right or wrong as one."""
+    """A part of a JSON reply that gets one confidence: an object member's value, or a whole list item."""
 
     pointer: str
     start: int
     end: int
     key: float = 0
-    """The logprob of the key and punctuation that lead up to a value."""
+    """The logprob of the JSON key and punctuation that come before a value."""
     value: float = 0
 
 
@@ -53,7 +53,7 @@ class ReplySignals:
     steps: Sequence[Step]
     _units: dict[str, _Unit] = field(init=False)
     _rival_keys: list[tuple[bytes, float]] = field(init=False, default_factory=list)
-    """The starts of keys that the adapter nearly wrote, with their probabilities."""
+    """The prefixes of JSON keys among the top alternative tokens, with their probabilities."""
 
     def __post_init__(self) -> None:
         text = self.written.encode()
@@ -78,7 +78,10 @@ class ReplySignals:
         self._whole = sum(step.logprob for step in self.steps)
 
     def unit_of(self, pointer: str) -> str | None:
-        """The pointer of the value or list item that holds a leaf. None for a null that was left out."""
+        """Returns the JSON pointer of the member or list item that holds a scalar.
+
+        None for an omitted null.
+        """
         steps = pointer.split("/")
         starts = ("/".join(steps[:count]) for count in range(1, len(steps) + 1))
         return next((start for start in starts if start in self._units), None)
@@ -113,7 +116,7 @@ class ReplySignals:
 
 
 def choice_signals(probabilities: Sequence[float]) -> Signals:
-    """The calibration's inputs for the answer that a classifier found likeliest."""
+    """Returns the calibration's features for the likeliest class of a classifier."""
     *_, second, first = sorted([0, *probabilities])
     return {PRIOR: log_odds(first), "margin": log_odds(first / (first + second))}
 

@@ -21,15 +21,15 @@ PROMPT = "Extract."
 MAX_TOKENS = 8192
 """The most tokens of a training row's prompt and reply."""
 _BATCH_TOKENS = 280
-"""A batch's tokens: just enough to keep a CPU busy. With little time, more and smaller steps learn more."""
+"""The tokens that a training batch aims for: just enough to keep a CPU busy, since more steps learn more."""
 _MAX_BATCH = 8
 _SORTED_BATCHES = 12
-"""So many batches' rows are sorted by length together, which saves padding."""
+"""How many batches' worth of training rows are sorted by length together, which saves padding."""
 _MARK = "\ufffc"
 
 
 class Example(NamedTuple):
-    """A training row as tokens."""
+    """A tokenized training row: its prompt and its target reply."""
 
     place: str
     prompt: list[int]
@@ -41,7 +41,7 @@ class Example(NamedTuple):
 
 
 class Batches:
-    """The endless series of training batches for one base model's tokenizer."""
+    """An endless iterable of tokenized training batches for one base model."""
 
     def __init__(self, model: str, rows: Sequence[Row], form: ShortForm, seed: int) -> None:
         checkpoint = open_checkpoint(EngineOptions(model=model))
@@ -60,7 +60,7 @@ class Batches:
         self._first_epoch = self._epoch(0)
         self.row_tokens = fmean(example.length for example in self._first_epoch)
         self.document_tokens = fmean(example.length for _, example in self._rows)
-        """The mean tokens of a whole row. `row_tokens` is that of a row as it is trained on."""
+        """The mean token count of a training row before augmentation. `row_tokens` is the mean after it."""
         self.longest_reply = max(len(example.reply) for _, example in self._rows)
         self.size = min(max(round(_BATCH_TOKENS / self.row_tokens), 1), _MAX_BATCH)
         self.epoch_steps = -(-len(self._rows) // self.size)
@@ -77,11 +77,11 @@ class Batches:
                 yield from chance.sample(batches, len(batches))
 
     def typical(self) -> list[Example]:
-        """A batch of rows of about the mean length."""
+        """Returns a training batch whose rows have about the mean length, for timing a step."""
         return sorted(self._first_epoch, key=lambda each: abs(each.length - self.row_tokens))[: self.size]
 
     def _epoch(self, number: int) -> list[Example]:
-        """Every row once, shuffled and varied. The first epoch swaps no values."""
+        """Returns an epoch's training examples, shuffled and augmented. The first epoch swaps no values."""
         chance, examples = random.Random(f"{self._seed} {number}"), []
         for row, whole in chance.sample(self._rows, len(self._rows)):
             varied = self._variations.vary(row, chance) if number else row
@@ -89,7 +89,7 @@ class Batches:
         return examples
 
     def example(self, row: Row) -> Example | None:
-        """A row as tokens, or None if it is too long."""
+        """Tokenizes a labelled row as a prompt and a target reply. Returns None if it is too long."""
         try:
             prompt = prompt_tokens(self._prompter, PROMPT, row.text)
         except PromptTooLong:
@@ -100,7 +100,10 @@ class Batches:
         return example if example.length <= self._limit else None
 
     def _end_of_turn(self) -> int:
-        """The token that ends a reply. The server needs none after a record, but PEFT's `generate` does."""
+        """Returns the chat template's end-of-turn token.
+
+        PEFT's `generate` needs it after a record to stop.
+        """
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
         tail = self._tokenizer.apply_chat_template(messages, tokenize=False).rpartition(_MARK)[2].strip()
         return [*self._tokenizer.encode(tail, add_special_tokens=False), self._tokenizer.eos_token_id][0]

@@ -18,12 +18,12 @@ from formwork.server.tuning.rows import Row
 
 _FOLDS = 10
 _PRIOR_VALUES = 10
-"""The weight of the adapter's own probabilities in the fit, as a number of labelled values."""
+"""The strength of the calibration's prior toward the adapter's own probabilities, in labelled values."""
 _INVERSE_PENALTY = 0.3
 
 
 class Case(NamedTuple):
-    """A value, or a null, of a held-out document."""
+    """One example for fitting the calibration: an extracted value's features, and whether it was right."""
 
     document: int
     signals: Signals
@@ -35,11 +35,11 @@ class Case(NamedTuple):
 class Fit(NamedTuple):
     calibration: Calibration
     outcomes: list[Outcome]
-    """Each case, with its confidence from a fit that never saw its document. Touched ones are left out."""
+    """Each unrepaired value's correctness, with its cross-validated confidence."""
 
 
 def value_cases(scorer: Scorer, records: Sequence[Record]) -> Iterator[Case]:
-    """Yields each value's signals and whether it is right. `scorer` has scored just these records."""
+    """Yields a calibration example for each extracted value. `scorer` has scored exactly these records."""
     for document, _, right, place in scorer.outcomes:
         items = list(evidence_under(records[document].evidence, place))
         if items and items[0].signals:
@@ -58,9 +58,9 @@ def null_cases(rows: Sequence[Row], records: Sequence[Record]) -> Iterator[Case]
 
 
 def fit(cases: Sequence[Case], precision: float) -> Fit:
-    """Fits the calibration, and certifies a threshold.
+    """Fits a confidence calibration, and certifies a review threshold on cross-validated confidences.
 
-    A threshold that is chosen on the scores' own training rows is too low, hence the folds.
+    A threshold that is chosen on the fit's own training rows would be too low.
     """
     outcomes: list[Outcome] = []
     for fold in range(_FOLDS):

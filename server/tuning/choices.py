@@ -15,11 +15,11 @@ from formwork.server.tuning.rows import Row
 
 ENCODER = "sentence-transformers/all-mpnet-base-v2"
 _INVERSE_PENALTY = 100
-"""The logistic regression's C. It is large, since the embeddings have a length of 1."""
+"""The C of the classifier's logistic regression. It is large, since the embeddings have a length of 1."""
 
 
 def answers_of(schema: RecordSchema) -> list[Any]:
-    """Every record that the schema allows, if it is one enum or boolean. Otherwise none."""
+    """Lists every possible record of a schema that is one enum or boolean. Empty for any other schema."""
     if len(schema.columns) != 1:
         return []
     answers = list(schema.columns[0].options)
@@ -31,7 +31,10 @@ def answers_of(schema: RecordSchema) -> list[Any]:
 
 class FittedHead:
     def __init__(self, answers: list[Any], rows: Sequence[Row], device: torch.device) -> None:
-        """Fits the classifier. Each option's name is one more row, so one with no label can be chosen."""
+        """Fits a classifier head on the rows' embeddings.
+
+        Each option's name is one more row, so that an option with no labelled row can be chosen.
+        """
         self._encoder = SentenceEncoder(ENCODER, None, device)
         self._answers = answers
         known = [row for row in rows if row.record in answers]

@@ -17,7 +17,7 @@ from formwork.server.tuning.report import Suspect
 from formwork.server.tuning.rows import Row, Split
 
 _UNTUNED_RUNNING = 2
-"""How many rows the untuned model reads at once: few, so that little is half done when the time is up."""
+"""How many requests the baseline model runs at once: few, so that little is lost when its time is up."""
 _SURE = 0.8
 _SUSPECTS = 20
 _SHOWN_CHARACTERS = 120
@@ -25,11 +25,11 @@ _SHOWN_CHARACTERS = 120
 
 class Untuned(BaseModel):
     records: list[Record]
-    """The untuned model's records, for as many of the held-out rows as it had time for."""
+    """The untuned baseline's records, for as many of the held-out rows as it had time for."""
 
 
 def untuned_records(model: str, device: str, manifest: Manifest, split: Split, seconds: float) -> Untuned:
-    """What `extract --examples` gives, for as many held-out rows as it reads in `seconds`."""
+    """Runs the baseline, an untuned model with few-shot examples, on held-out rows for `seconds`."""
     examples = [{"text": row.text, "expected": row.record} for row in split.training]
     records = []
     with LLM(model, device=device, max_running=_UNTUNED_RUNNING) as llm:
@@ -57,7 +57,7 @@ def tuned_records(folder: Path, device: str, rows: Sequence[Row], max_tokens: in
 
 
 def score(rows: Sequence[Row], records: Sequence[Record]) -> Scorer:
-    """Scores each record against the label of the row with its index."""
+    """Scores extracted records against the labelled rows that they came from, which are in the same order."""
     scorer = Scorer(Labelled(row.place, index, None, row.record) for index, row in enumerate(rows))
     scorer.labelled_keys |= {key for each in records if isinstance(each.value, dict) for key in each.value}
     for index, record in enumerate(records):
@@ -66,7 +66,7 @@ def score(rows: Sequence[Row], records: Sequence[Record]) -> Scorer:
 
 
 def suspects(rows: Sequence[Row], records: Sequence[Record], manifest: Manifest) -> list[Suspect]:
-    """The labels that differ from a value of which the calibrated model is sure, the surest first."""
+    """Finds likely labelling errors: labels that the tuned model contradicts with high confidence."""
     assert manifest.values
     for record in records:
         for item in record.evidence:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _MOMENTUM = 0.8
 _FLOOR = 1e-5
-"""A direction with less than this share of an update's energy is not raised to full size."""
+"""The epsilon added to an update's squared singular values, so that tiny ones are not scaled up to 1."""
 
 
 class Muon:
@@ -24,11 +24,11 @@ class Muon:
         for parameter in parameters:
             self._by_shape[parameter.shape].append(parameter)
         self.momenta = [torch.zeros_like(torch.stack(each)) for each in self._by_shape.values()]
-        """The running means of the gradients, which an interrupted run needs to go on."""
+        """The optimizer's momentum buffers, which are saved so that interrupted training can resume."""
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        """Moves the weights by `rate`, as a root mean square, and clears the gradients."""
+        """Takes an optimizer step whose root mean square is `rate`, and clears the gradients."""
         for parameters, momentum in zip(self._by_shape.values(), self.momenta, strict=True):
             gradients = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
             updates = _orthogonal(gradients.lerp_(momentum.lerp_(gradients, 1 - _MOMENTUM), _MOMENTUM))
@@ -38,7 +38,7 @@ class Muon:
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values set to 1."""
+    """Orthogonalizes a batch of matrices: sets their singular values to 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonal(matrices.mT).mT
     matrices = torch.nn.functional.normalize(matrices, dim=(1, 2))  # type: ignore[arg-type]

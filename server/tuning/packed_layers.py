@@ -12,7 +12,7 @@ from formwork.engine.cpu.packed.packer import Packer
 
 
 class _Product(torch.autograd.Function):
-    """A product with a frozen matrix. The backward pass is a product with its transpose."""
+    """An autograd function for a matmul with a frozen, packed weight. Backward uses the packed transpose."""
 
     @staticmethod
     def forward(context: Any, states: Tensor, matrix: PackedLinear, transpose: PackedLinear) -> Tensor:
@@ -44,7 +44,7 @@ def _pack(layer: nn.Linear, packer: Packer) -> None:
 
 
 def _adapted(layer: Any, states: Tensor) -> Tensor:
-    """The output of PEFT's own layer, with the adapter's part added in place: three fewer passes over it."""
+    """Computes a PEFT LoRA layer's output, adding the low-rank part in place, which saves three passes."""
     [name] = layer.active_adapters
     rows = states.flatten(0, -2)
     low_rank = layer.lora_A[name](rows) * layer.scaling[name]

@@ -15,7 +15,7 @@ class Base(NamedTuple):
     name: str
     parameters: float
     least_steps: float
-    """The model is picked only if there is time for so many steps, or for all that it would take."""
+    """The fewest training steps for which this base model is picked, unless the run wants fewer."""
 
 
 USUAL = Base(DEFAULT_MODEL, 352e6, 100)
@@ -24,27 +24,27 @@ BASES = (
     USUAL,
     Base("HuggingFaceTB/SmolLM2-135M-Instruct", 135e6, 0),
 )
-"""The base models, in order of preference."""
+"""The base models that `tune` picks among, in order of preference."""
 _WANTED_ROWS = 1600
 _EPOCHS = 3, 12
 _RUNGS_TO_DOUBLE = 12
-"""How many step counts a plan can have within a factor of 2. With few, timing noise seldom changes a plan."""
+"""Planned step counts are rounded to this many values per doubling, so timing noise seldom changes them."""
 _CHECKING_SECONDS = 25
-"""The time for starting an engine and writing the report."""
+"""The seconds that a tuning run reserves for starting an engine and writing its report."""
 _CHECKING_COST = 0.45
-"""The engine's time for a token, as a share of the time to train on it."""
+"""The time that the engine takes to serve a token, as a share of the time that training takes for one."""
 _SLACK = 0.95
 
 
 class Plan(BaseModel):
-    """The base model and the length of a training run."""
+    """The plan of a tuning run: its base model, its number of steps and its time."""
 
     model: str
     steps: int
     wanted_steps: int
-    """The number of steps with time enough."""
+    """The number of training steps that the run would take if time were no limit."""
     seconds: float
-    """The time for training."""
+    """The seconds that the plan allows for training."""
 
 
 def wanted_steps(batches: Batches) -> int:
@@ -53,7 +53,10 @@ def wanted_steps(batches: Batches) -> int:
 
 
 def plan_for(model: str, batches: Batches, speed: float, seconds: float, checked_rows: int) -> Plan:
-    """Plans a run at `speed` tokens a second. `seconds` must also cover extracting `checked_rows`."""
+    """Plans the training steps at `speed` tokens a second.
+
+    `seconds` also covers evaluating `checked_rows`.
+    """
     checking = _CHECKING_SECONDS + _CHECKING_COST * checked_rows * batches.document_tokens / speed
     training = max(seconds - checking, seconds / 2, 1)
     fitting = max(_SLACK * training * speed / (batches.size * batches.row_tokens), 1)
@@ -65,7 +68,7 @@ def plan_for(model: str, batches: Batches, speed: float, seconds: float, checked
 
 
 def best_base(batches: Batches, speed: float, seconds: float, checked_rows: int) -> str:
-    """The first of the base models that there is time for. `batches` and `speed` are the usual one's."""
+    """Picks the preferred base model that there is time to train. `batches` and `speed` are `USUAL`'s."""
 
     def fits(base: Base) -> bool:
         plan = plan_for(base.name, batches, speed * USUAL.parameters / base.parameters, seconds, checked_rows)

@@ -13,9 +13,9 @@ from formwork.server.tuning.rows import labels_needed
 PRECISIONS = (0.8, 0.9, 0.95, 0.99)
 _LISTED = 5
 _TRAINED_SHARE = 1 / 3
-"""The share of its steps by which a run has seen every training row."""
+"""The share of the wanted training steps by which a run has seen every training row."""
 _MOST_GROWTH = 4
-"""The advice is for at most so many times the minutes, since the first steps teach the most."""
+"""The report suggests at most this many times the run's `--minutes`, since the first steps teach the most."""
 
 
 class Comparison(BaseModel):
@@ -23,13 +23,13 @@ class Comparison(BaseModel):
 
     model: str
     rows: int
-    """How many held-out rows the untuned model had time for, which may be none."""
+    """How many held-out rows the untuned baseline model had time to answer. It may be 0."""
     before: dict[str, Counts]
     after: dict[str, Counts]
 
 
 class Suspect(BaseModel):
-    """A label that the tuned model is sure is wrong."""
+    """A likely labelling error: a label that the tuned model contradicts with high confidence."""
 
     place: str
     field: str
@@ -50,24 +50,24 @@ class Report(BaseModel):
     too_long: list[str]
     conflicts: list[tuple[str, str]]
     failed: list[str]
-    """The errors of held-out rows that got no record."""
+    """The error messages of the held-out rows for which the tuned model gave no record."""
     steps: int
     wanted_steps: int
     losses: list[float]
     seconds: float
     allowed_minutes: float
     fields: dict[str, Counts]
-    """Each field's score on all held-out rows."""
+    """The tuned model's score for each field, on all held-out rows."""
     right_documents: int
     seen: Counts
-    """The score on a sample of the training rows."""
+    """The tuned model's score on a sample of its training rows."""
     comparison: Comparison
     precision: float
     outcomes: list[Outcome]
     is_certified: bool
     """Whether the held-out rows certify a threshold, above which values need no review."""
     nulls_need_review: bool
-    """Whether no threshold was certified for nulls, which have their own."""
+    """Whether every null is marked for review, since no confidence threshold could be certified for nulls."""
     suspects: list[Suspect]
 
     @property
@@ -75,12 +75,12 @@ class Report(BaseModel):
         return total(self.fields).f1 or 0
 
     def share_passing(self, precision: float) -> float:
-        """The share of held-out values that would need no review at that precision."""
+        """Returns the share of held-out values that pass the threshold certified for a precision."""
         threshold = certify(self.outcomes, precision)
         return threshold.passing / total(self.fields).given if threshold else 0
 
     def table(self) -> list[tuple[str, str, str, str]]:
-        """Each field's F1: before and after on the compared rows, and after on all."""
+        """Returns the report's table of F1 by field: untuned and tuned on the same rows, and tuned on all."""
         columns = self.comparison.before, self.comparison.after, self.fields
         rows = [(name, [each.get(name, Counts()) for each in columns]) for name in sorted(self.fields)]
         rows.append(("All", [total(each) for each in columns]))
@@ -173,7 +173,7 @@ def total(fields: dict[str, Counts]) -> Counts:
 
 
 def _noise(first: Counts, second: Counts) -> float:
-    """About two standard errors of the difference between two F1 scores."""
+    """Returns about two standard errors of the difference between two F1 scores."""
     shares = [
         ((each.right + 1) / (size + 2), size + 2)
         for each in (first, second)

@@ -17,13 +17,16 @@ from formwork.server.tuned.short_form import ShortForm
 MIN_ROWS = 10
 HELD_OUT_SHARE = 0.25
 ENOUGH_HELD_OUT = 160
-"""Past so many rows, only `LEAST_HELD_OUT_SHARE` is held out, since checking takes time from training."""
+"""The held-out rows past which only `LEAST_HELD_OUT_SHARE` is held out, since evaluation is slow."""
 LEAST_HELD_OUT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Row:
-    """A labelled document. `place` says where the user's file has it."""
+    """A labelled document for tuning.
+
+    `place` locates it in the user's file, such as "line 3 of labels.csv".
+    """
 
     place: str
     text: str
@@ -32,18 +35,21 @@ class Row:
 
 @dataclass(frozen=True)
 class Split:
-    """The rows to train on, and those to check and calibrate the result on."""
+    """The split of labelled rows into training rows, and held-out rows for evaluation and calibration."""
 
     training: list[Row]
     held_out: list[Row]
     repeats: int
-    """How many rows were left out because they repeat another."""
+    """How many labelled rows were left out as duplicates."""
     conflicts: list[tuple[str, str]]
-    """The places of rows that give one text different records."""
+    """The pairs of labelled rows that give one text different records, by their locations."""
 
 
 def row_fault(label: Labelled, schema: RecordSchema, form: ShortForm) -> str | None:
-    """Says why a row can't be learned from, if so. One with an id may yet get its text from a document."""
+    """Says why a labelled row can't be trained on, if so.
+
+    A row with an id may get its text later, from a file.
+    """
     if not (label.text.strip() if label.text else label.id is not None):
         return "has no text"
     record = _whole_record(label, form)
@@ -63,12 +69,15 @@ def _whole_record(label: Labelled, form: ShortForm) -> Any:
 
 
 def labels_needed(held_out: int) -> int:
-    """How many labelled documents it takes for so many to be held out."""
+    """Returns how many labelled documents are needed for `held_out` of them to be held out."""
     return round(held_out / (HELD_OUT_SHARE if held_out <= ENOUGH_HELD_OUT else LEAST_HELD_OUT_SHARE))
 
 
 def split_rows(rows: list[Row], seed: int) -> Split:
-    """Splits the rows. Texts that differ only in case, spacing or marks outside numbers stay on one side."""
+    """Splits labelled rows into training and held-out rows, and drops duplicates.
+
+    Texts that differ only in case, spacing or punctuation outside numbers stay on one side.
+    """
     groups: dict[str, list[Row]] = defaultdict(list)
     seen, conflicts = set(), []
     for row in rows:

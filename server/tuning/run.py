@@ -31,14 +31,17 @@ from formwork.server.tuning.workspace import Workspace
 from formwork.version import VERSION
 
 _UNTUNED_SHARE = 0.08
-"""The share of the time in which the untuned model, with examples, answers held-out rows."""
+"""The share of a tuning run's time that goes to the baseline: an untuned model with few-shot examples."""
 _MIN_UNTUNED_SECONDS = 3
 _SEEN_SHARE = 0.25
-"""For each held-out row, so many random training rows are extracted too, and as many surprising ones."""
+"""The size of each of two samples of training rows that are evaluated, relative to the held-out rows.
+
+One sample is random, and the other has the rows with the highest loss.
+"""
 _REPLY_ROOM = 4
-"""The token limit of a reply while checking, as a multiple of the longest label's tokens."""
+"""The token limit of a reply during evaluation, as a multiple of the longest target reply's tokens."""
 _HEAD_SHARE = 0.15
-"""The share of the time that is kept for fitting and checking a head."""
+"""The share of a tuning run's time that is reserved for fitting and evaluating a classifier head."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Job:
     seed: int
 
     def digest(self) -> str:
-        """A hash of all that decides the training, which tells whether an interrupted run may go on."""
+        """Hashes a tuning job's rows and options, to tell whether an interrupted run can be resumed."""
         rows = [[row.text, row.record] for row in (*self.split.training, *self.split.held_out)]
         flags = self.instructions, self.locale, self.model, self.minutes, self.seed
         return hashlib.sha256(json.dumps([VERSION, self.schema.definition, rows, flags]).encode()).hexdigest()
@@ -68,7 +71,10 @@ class Run:
     def __init__(
         self, job: Job, started: float, say: Callable[[str], None], on_step: Callable[[int, int], None]
     ) -> None:
-        """Prepares a run. `say` is told of each stage, and `on_step` of each step and their number."""
+        """Prepares a tuning run.
+
+        `say` gets a line for each stage, and `on_step` each step's number and the total.
+        """
         self._job, self._started, self._say, self._on_step = job, started, say, on_step
         self._device = choose_device(job.device)
         self._answers = answers_of(job.schema)
@@ -189,7 +195,10 @@ class Run:
         return self._loaded[1:]
 
     def _train(self, plan: Plan, workspace: Workspace) -> tuple[Progress, list[str], int]:
-        """Trains and saves the adapter. Returns the progress, the overlong rows and the longest reply."""
+        """Trains and saves the adapter.
+
+        Returns the progress, the rows that were too long, and the tokens of the longest target reply.
+        """
         trainer, batches = self._load(plan.model)
         self._say(f"Training for {plan.steps} steps, which are {plan.steps / batches.epoch_steps:.1f} epochs")
         started = time.perf_counter()
@@ -217,7 +226,7 @@ class Run:
         return progress, batches.too_long, batches.longest_reply
 
     def _records(self, folder: Path, rows: list[Row], max_tokens: int) -> list[Record]:
-        """The adapter's records or, where a head gets more held-out rows right, the head's."""
+        """Extracts rows with the adapter, or with a classifier head if that gets more held-out rows right."""
         split, manifest = self._job.split, self._manifest
         (folder / WEIGHTS).unlink(missing_ok=True)
         manifest.write(folder)

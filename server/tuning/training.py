@@ -24,10 +24,13 @@ from formwork.server.tuning.workspace import Workspace
 
 RANK = 16
 _RATE_TIMES_WIDTH = 0.55
-"""The peak learning rate times the model's width. It falls slowly with the steps past `_SHORT_RUN`."""
+"""The peak learning rate times the model's hidden size.
+
+The rate is lower for runs past `_SHORT_RUN` steps.
+"""
 _SHORT_RUN = 64
 _SCALE_PER_WEIGHT = 12
-"""An adapter's scale, over the typical size of the base's weights, which differs tenfold between families."""
+"""The LoRA scale as a multiple of the base model's typical weight, which differs tenfold between families."""
 _WARM_UP_SHARE = 0.05
 _RECOMPUTED_TOKENS = 2048
 """The batch size in tokens past which activations are recomputed in the backward pass, to save memory."""
@@ -39,12 +42,12 @@ _CHECKPOINT = "checkpoint.pt"
 
 @dataclass
 class Progress:
-    """How far a training run has come."""
+    """The progress of training an adapter: the steps and seconds so far, and the losses."""
 
     step: int = 0
     seconds: float = 0
     losses: list[float] = field(default_factory=list)
-    """Each step's mean loss over its replies' tokens."""
+    """The training loss of each step: the mean over the batch's target tokens."""
     surprises: dict[str, float] = field(default_factory=dict)
     """The highest loss of a token in each training row when it was last seen, by the row's place."""
 
@@ -80,7 +83,7 @@ class Trainer:
         self._optimizer = Muon(self._parameters)
 
     def tokens_a_second(self, batch: list[Example]) -> float:
-        """The training speed, measured on passes that change no weight."""
+        """Measures the training speed in tokens a second, with passes that change no weight."""
         seconds: list[float] = []
         while len(seconds) < 3 or (sum(seconds) < _PROBE_SECONDS and len(seconds) < _PROBE_STEPS):
             started = time.perf_counter()
@@ -98,7 +101,10 @@ class Trainer:
         workspace: Workspace,
         on_step: Callable[[Progress], None],
     ) -> Progress:
-        """Trains from the workspace's checkpoint on. The learning rate ends at 0, by steps or by time."""
+        """Trains the adapter, resuming from saved progress.
+
+        The learning rate reaches 0 as steps or time run out.
+        """
         progress = self._restore(workspace.path / _CHECKPOINT)
         started = time.perf_counter() - progress.seconds
         saved, peak_rate = progress.seconds, self._rate * min(_SHORT_RUN / steps, 1) ** 0.25
@@ -127,7 +133,7 @@ class Trainer:
         (folder / "README.md").unlink(missing_ok=True)
 
     def _backward(self, batch: list[Example]) -> tuple[float, list[float]]:
-        """Adds a batch's gradients. Returns its mean loss, and the highest loss of a token in each row."""
+        """Runs forward and backward on a batch. Returns the mean loss, and each row's highest token loss."""
         length = max(each.length for each in batch) - 1
         if (is_long := length * len(batch) > _RECOMPUTED_TOKENS) != self._recomputes:
             self._recomputes = is_long

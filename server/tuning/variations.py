@@ -18,19 +18,19 @@ from formwork.server.tuning.rows import Row
 SWAPPED_SHARE = 0.5
 SHORTENED_SHARE = 0.7
 _KEPT_SHARE = 0.25
-"""The share of the lines without a value that stay, so that the model still has to choose among lines."""
+"""The share of the lines without a labelled value that a shortened training text keeps, as distractors."""
 _COPIED_SHARE = 0.8
-"""A field counts as copied if so many of its labels stand in their texts. Fewer may be there by chance."""
+"""The share of a field's labels that must occur in their texts for the field to count as copied from them."""
 
 Field = tuple[str, ...]
 
 
 class _Slot(NamedTuple):
-    """A string of a record that stands once in its text."""
+    """A string value that occurs exactly once in its training text, and so can be swapped for another."""
 
     keys: tuple[str | int, ...]
     kind: Hashable
-    """The string's field, and the enum values beside it, such as an entity's type."""
+    """The group within which training strings are swapped: the field, and the enum values beside it."""
     start: int
     end: int
 
@@ -54,7 +54,7 @@ class Variations:
         self._copied_fields = {field for field, each in found.items() if fmean(each) >= _COPIED_SHARE}
 
     def vary(self, row: Row, chance: random.Random) -> Row:
-        """The row with some of its values swapped for other rows' values of the same field."""
+        """Augments a training row: swaps some values, in text and record, for those of other rows."""
         text, record = row.text, copy.deepcopy(row.record)
         for slot in sorted(self._slots(row), key=lambda slot: -slot.start):
             if chance.random() < SWAPPED_SHARE:
@@ -67,7 +67,10 @@ class Variations:
         return varied if self._is_copied(row) and self._is_copied(varied) else row
 
     def shorten(self, row: Row, chance: random.Random) -> Row:
-        """The row with fewer lines. One with a choice stays whole, since any line could decide that."""
+        """Augments a training row by dropping lines that hold no labelled value.
+
+        A row with an enum's value or a boolean stays whole, since any line could decide that.
+        """
         values = [value for _, value in _scalars(row.record)]
         may_shorten = values and self._is_copied(row) and not any(map(self._is_choice, values))
         if not may_shorten or chance.random() >= SHORTENED_SHARE:
@@ -103,7 +106,7 @@ class Variations:
     def _strings(
         self, value: Any, keys: tuple[Any, ...], choices: tuple[Any, ...]
     ) -> Iterator[tuple[Any, str, Any]]:
-        """Yields each free string with its keys, and the choices of the items and record around it."""
+        """Yields each non-enum string of a record, with its path and the enums and booleans around it."""
         if not keys or isinstance(keys[-1], int):
             choices += tuple(each for each in _scalars(value, in_lists=False) if self._is_choice(each[1]))
         if isinstance(value, dict | list):
@@ -117,7 +120,7 @@ class Variations:
 
 
 def _places(value: Any, text: str) -> list[tuple[int, int]]:
-    """Where the text has the value's letters and digits, whatever parts them, and not in a longer number."""
+    """Finds a value's letters and digits in a text, under any punctuation, but not inside a longer number."""
     letters = re.sub(r"\W", "", str(value))
     before, after = r"(?<!\d)" * letters[:1].isdigit(), r"(?!\d)" * letters[-1:].isdigit()
     pattern = before + r"\W*".join(letters) + "0*" * isinstance(value, float) + after
@@ -137,7 +140,7 @@ def _scalars(value: Any, field: Field = (), in_lists: bool = True) -> Iterator[t
 
 
 def _options(node: Any) -> Iterator[str]:
-    """Every string that the schema lists as an option."""
+    """Yields every string that a schema lists in an `enum` or a `const`."""
     if isinstance(node, dict):
         listed = node["enum"] if isinstance(node.get("enum"), list) else [node.get("const")]
         yield from (option for option in listed if isinstance(option, str))

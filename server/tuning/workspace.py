@@ -28,7 +28,10 @@ class Workspace:
     """
 
     def __init__(self, output: Path, key: str) -> None:
-        """Names the folder. `key` digests the rows and flags: progress saved under another is dropped."""
+        """Locates a tuning run's working folder.
+
+        Progress saved under another `key`, a hash of the job, is dropped.
+        """
         self._output = output.resolve()
         self._key = key
         self.path = self._output.with_name(f".{self._output.name}.tuning")
@@ -68,7 +71,7 @@ class Workspace:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
-        """Opens a file for writing, which gets its name only once it is whole."""
+        """Opens a file in the tuning run's folder for an atomic write."""
         scratch = self.path / f"{name}.part"
         try:
             with scratch.open("wb") as file:
@@ -80,7 +83,7 @@ class Workspace:
             scratch.unlink(missing_ok=True)
 
     def once(self, name: str, kind: type[Saved], make: Callable[[], Saved]) -> Saved:
-        """What `make` returns, or what it returned before the run was interrupted."""
+        """Runs a stage of tuning and saves its result, or loads the result that an interrupted run saved."""
         if (path := self.path / name).exists():
             return kind.model_validate_json(path.read_bytes())
         made = make()
@@ -89,7 +92,7 @@ class Workspace:
         return made
 
     def publish(self) -> None:
-        """Replaces the output by the result. Files that the user keeps in it stay."""
+        """Replaces the output folder by the newly tuned one. Files that the user keeps in it stay."""
         for path in self.result.iterdir():
             # safetensors writes files that only their owner can read.
             shutil.copymode(self.path / _KEY, path)
@@ -107,6 +110,6 @@ class Workspace:
         shutil.rmtree(self.path)
 
     def _restore_earlier(self) -> None:
-        """A folder can't be renamed over another, so `publish` takes two steps. This undoes the first."""
+        """Moves the previous output folder back, if `publish` was interrupted between its two renames."""
         if (self.path / _EARLIER).exists() and not self._output.exists():
             (self.path / _EARLIER).rename(self._output)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 PACKAGE = Path(__file__).parent
 MAX_ENTRIES = 64
-"""The most cache entries of each kind. The least recently used go first."""
+"""The most files of each kind in the disk cache. The least recently used are deleted first."""
 CHECKSUM_BYTES = 16
 
 

@@ -127,7 +127,7 @@ def _origin(block: Any) -> str:
 
 
 def _result_origin(block: Any) -> str:
-    """Classifies a block in a tool's result as ours or foreign. A file uploaded to Anthropic is foreign."""
+    """Says whether a block in a tool result is one that only Anthropic can read, such as an uploaded file."""
     source = block.get("source") if isinstance(block, dict) else None
     return "foreign" if isinstance(source, dict) and source.get("type") == "file" else _origin(block)
 

@@ -53,9 +53,9 @@ class MessagesTranslator(Translator[MessagesBody]):
         return [self.render(self.messages)]
 
     def source_message(self) -> int | None:
-        """Returns the index of the source message.
+        """Returns the index of the user message that quotes and evidence spans refer to.
 
-        Consecutive user turns count as one, at the first's index.
+        Consecutive user turns count as one, at the first one's index.
         """
         turns = self.body.messages
         index = last_index(

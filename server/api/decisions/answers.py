@@ -22,7 +22,10 @@ from formwork.server.tenants import end_user
 
 EMPTY_STATE = "N/A"
 PRIOR_WEIGHT = 0.5
-"""The weight of the correction for an option's bias. It is below 1, as "no" is true of an empty state."""
+"""The share of a model's bias for an option that is subtracted from the option's logprob.
+
+The share is below 1, since "no" really is the right answer about an empty text.
+"""
 _ANSWER_START = '{"answer": "'
 
 
@@ -34,11 +37,11 @@ class _Scored(NamedTuple):
 
 
 class OptionLogprobs(NamedTuple):
-    """The logprobs of the answer that names an option."""
+    """The logprobs of one option of a multiple-choice question, with and without the text in question."""
 
     on_state: float
     prior: float
-    """The option's logprob when the state is empty, which measures the model's bias for it."""
+    """A multiple-choice option's logprob when the text in question is empty: the model's bias for it."""
 
 
 class Decision:
@@ -65,9 +68,9 @@ class Decision:
                 )
 
     def logprobs(self, finishes: Sequence[Finish]) -> dict[str, dict[str, OptionLogprobs]]:
-        """Returns each option's logprobs, by question and option.
+        """Returns the logprobs of each multiple-choice option, by question and option.
 
-        `finishes` has one for each request, in order.
+        `finishes` has the result of each engine request, in order.
         """
         sums = [sum(token.chosen for token in each.prompt_logprobs) for each in finishes]
         half = len(sums) // 2

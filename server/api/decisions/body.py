@@ -86,7 +86,7 @@ Question = ChoiceQuestion | YesNoQuestion | ScoreQuestion
 class DecisionBody(ClosedWire):
     model: str = ""
     state: Material
-    """The text or JSON that all of the request's questions are about."""
+    """The text or JSON that all the questions of a /v1/systemone request are about."""
     questions: dict[str, Annotated[Question, Discriminator("type")]] = Field(
         min_length=1, max_length=limits.QUESTIONS, fail_fast=True
     )

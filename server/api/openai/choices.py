@@ -22,7 +22,7 @@ class ChoicesTranslator(Translator[Body]):
 
     @abstractmethod
     def choice(self, update: Update, streamed: bool) -> Json:
-        """Returns the members of a reply's choice that are particular to the route."""
+        """Returns the route's own fields of a choice in a reply, such as `message`, `delta` or `text`."""
 
     def start(self) -> list[Json]:
         return []

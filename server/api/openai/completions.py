@@ -34,7 +34,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     """Put the prompt before the reply, in `text` and in `logprobs`."""
     add_special_tokens: bool = True
-    """Add what the tokenizer puts around a prompt, such as a start token."""
+    """Whether to add the tokenizer's special tokens around a prompt, such as a start token."""
 
     def prompts(self) -> list[Prompt]:
         prompt = self.prompt

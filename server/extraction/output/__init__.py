@@ -1,1 +1,1 @@
-"""The files that `formwork extract` writes, and how a rerun keeps what the user changed in them."""
+"""The output files of `formwork extract`, and how a rerun keeps the user's edits to them."""

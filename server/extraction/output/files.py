@@ -22,7 +22,10 @@ _FORMULA = re.compile(r"'*(?!-[\d.,]+\Z)(?:\s*[=+\-@]|[\t\r])")
 
 
 class OutputFile(ABC):
-    """An output that has been opened to be changed. Building one reads it, or raises `ExtractionError`."""
+    """An existing output file, opened to update its tables.
+
+    Opening raises `ExtractionError` if it is damaged.
+    """
 
     @abstractmethod
     def __init__(self, path: Path) -> None: ...
@@ -47,7 +50,7 @@ class OutputFile(ABC):
     def save(self, path: Path) -> None: ...
 
     def add_sheet(self, table: Table) -> Sheet | None:
-        """Adds an empty sheet for a table, or returns None in a format that has no sheets."""
+        """Adds an empty worksheet for a table, or returns None if the file's format has no worksheets."""
         return None
 
     def fragile_parts(self) -> list[str]:

@@ -32,14 +32,14 @@ class Table:
     """One sheet or file of an output: the records, or the items of one of their lists."""
 
     name: str
-    """The name of the list field that this table holds, or "" for the table of records."""
+    """The name of the list field whose items this output table holds, or "" for the main table of records."""
     columns: Sequence[Column]
     details: Sequence[str]
     keys: Keys | None = None
     """The keys that lead to this table's list in a record. None for the table of records."""
     kept: Sequence[str] = ()
     groups: dict[str, list[str]] = field(default_factory=dict, init=False)
-    """Maps each value's column in an output to its evidence columns. A rerun replaces all or none."""
+    """Groups each value's column in an output table with its evidence columns. They are updated together."""
 
     def __post_init__(self) -> None:
         groups = [[ID], [line_column(self.name)]] if self.name else [[ID]]
@@ -130,15 +130,18 @@ def line_column(table: str) -> str:
 
 
 def list_check(items: Any) -> str:
-    """A checksum of a list as it was written. It tells whether the list's cell or its rows were edited.
+    """Returns a checksum of a list, which later shows whether the user edited its JSON cell or its rows.
 
-    The letter keeps a spreadsheet from reading it as a number.
+    The leading letter keeps a spreadsheet from reading it as a number.
     """
     return "c" + hashlib.sha256(comparable(items or []).encode()).hexdigest()[:8]
 
 
 def _details(evidence: list[FieldEvidence]) -> Row:
-    """Builds a cell's evidence columns. A list gets its lowest confidence, and a line for each value."""
+    """Builds the evidence cells beside a value.
+
+    A list gets its lowest confidence, and a line for each value.
+    """
     spans = [item.span for item in evidence if item.span]
     pages = list(dict.fromkeys(span.page for span in spans if span.page))
     reviews = [item.review for item in evidence if item.review is not None]

@@ -34,7 +34,7 @@ class Edits:
     below_own_rows: bool = False
     shared_ids: list[str] = field(default_factory=list)
     copies: list[Path] = field(default_factory=list)
-    """The backup copies made of workbooks that held more than openpyxl can write back."""
+    """The backups made of workbooks whose charts or comments openpyxl might not save whole."""
 
 
 class Output:
@@ -81,7 +81,7 @@ class Output:
         return edits
 
     def _publish(self, path: Path, tables: list[Table], saved: SavedRun, edits: Edits) -> bool:
-        """Writes one file of the output. Returns False if someone else saved the file meanwhile."""
+        """Writes one output file atomically. Returns False if another program saved the file meanwhile."""
         name, scratch, found = tables[0].name, _scratch(path), _digest(path)
         is_ours = found in (None, saved.digest_of(name))
         saved.recover(name, scratch)
@@ -159,9 +159,9 @@ def _blocks(table: Table, saved: SavedRun) -> Iterator[Block]:
 
 
 def _before_version_2(table: Table, sheet: Sheet, saved: SavedRun) -> Written:
-    """Rebuilds the rows that were last written from a version 1 `.resume` file, which kept only records.
+    """Rebuilds the output rows that were last written, from the records in a version 1 `.resume` file.
 
-    That run may have been killed before it wrote some of them.
+    The run that made that file may have been killed before it wrote some of the rows.
     """
     header = [name for name in table.header if name in sheet.header]
     ids = {id_text(row.get("id")) for row in sheet.rows}

@@ -40,22 +40,22 @@ COMMIT;
 
 @dataclass(frozen=True)
 class RunKey:
-    """The key of saved records: hashes of everything but the document that affects one."""
+    """Hashes of an extraction's task and model. A saved record is reused only under the same hashes."""
 
     current: bytes
     version_1: bytes | None = None
-    """An extraction's hash as version 1 of the `.resume` file had it. None if a setting is newer."""
+    """The hash of the extraction as version 1 of the `.resume` file computed it. None if it can't be."""
 
 
 @dataclass
 class Writing:
-    """Records in the `.resume` file the rows of an output file that is being written."""
+    """Copies the rows of an output file into the `.resume` file while the output is being written."""
 
     saved: "SavedRun"
     file: str
     headers: dict[str, list[str]] = field(default_factory=dict)
     digest: str | None = None
-    """The hash of an output file as it was written, if it holds none of the user's edits."""
+    """The hash of an output file as it was written. None if the file holds edits of the user's."""
 
     def add(self, sheet: str, block: Block) -> None:
         row = self.file, sheet, block.id, block.digest, json.dumps(block.rows)
@@ -115,9 +115,9 @@ class SavedRun:
             raise ExtractionError(f"can't write {self.path}: {error}") from None
 
     def get(self, document_digest: bytes) -> Record | None:
-        """Returns a document's saved record, if any.
+        """Returns the record that an earlier run saved for a document, if any.
 
-        One of version 1 is adopted by the first run that takes it.
+        A record in version 1 of the file is moved to the key of the first run that uses it.
         """
         key = _key(self._key.current, document_digest)
         row = self.execute("SELECT record FROM records WHERE key = ?", key).fetchone()
@@ -137,9 +137,9 @@ class SavedRun:
         self.execute("REPLACE INTO records VALUES (?, ?)", key, record.model_dump_json())
 
     def version_1_records(self) -> Iterator[tuple[str | None, Record]]:
-        """Yields a version 1 `.resume` file's records, each with its digest if a run adopted it.
+        """Yields a version 1 `.resume` file's records, each with its document's hash if a run reused it.
 
-        The adopted ones come last, and then the newest.
+        The reused ones come last, and the newest last among them.
         """
         return self._records("SELECT digest, record FROM records_1 ORDER BY digest IS NOT NULL, rowid")
 
@@ -152,12 +152,12 @@ class SavedRun:
         return self._records("SELECT digest, record FROM staged ORDER BY rowid")
 
     def shared_ids(self) -> list[str]:
-        """The ids that several of this run's documents have."""
+        """Returns the document ids that occur more than once in this extraction run."""
         query = "SELECT CAST(json_extract(record, '$.id') AS TEXT) FROM staged GROUP BY 1 HAVING COUNT(*) > 1"
         return [name for (name,) in self.execute(query)]
 
     def dropped_ids(self) -> list[str]:
-        """Returns the ids of documents that the output has and its pending rewrite lacks, even renamed."""
+        """Returns the ids of the documents that the old output has and the new one lacks under any id."""
         query = """
             SELECT id FROM blocks WHERE sheet = '' AND NOT pending
             AND id NOT IN (SELECT id FROM blocks WHERE sheet = '' AND pending)
@@ -180,7 +180,7 @@ class SavedRun:
 
     @contextmanager
     def writing(self, file: str) -> Iterator[Writing]:
-        """Notes an output's new rows as pending, until `recover` finds that the file has been replaced."""
+        """Saves an output file's new rows as pending, until `recover` sees that the file was replaced."""
         with self._transaction():
             yield (writing := Writing(self, file))
             self.execute(
@@ -188,9 +188,9 @@ class SavedRun:
             )
 
     def recover(self, file: str, scratch: Path) -> None:
-        """Commits or discards the `.resume` file's pending note of an output's rows, also after a kill.
+        """Commits the pending rows of an output file if the file was replaced, and otherwise discards them.
 
-        It took place if its scratch file is gone.
+        The file was replaced if its scratch file is gone. This also works after a kill.
         """
         if self.execute("SELECT 1 FROM files WHERE file = ? AND pending", file).fetchone():
             with self._transaction():

@@ -13,7 +13,7 @@ from formwork.server.extraction.cells import may_respell
 from formwork.server.extraction.output.layout import ERROR, ID, Row, Table
 
 Same = Callable[[Any, Any], bool]
-"""A function that says whether a cell read from a file still holds the value that was written to it."""
+"""The type of a function that says whether a cell read from a file still holds the value written to it."""
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Block:
 
     id: str
     digest: str | None
-    """The hash of the document's content, which lets its rows follow it to another id."""
+    """The hash of the document's content, by which its output rows are recognized if its id changes."""
     rows: list[Row]
 
 
@@ -44,7 +44,7 @@ class Written:
 
 @dataclass
 class Changes:
-    """The edits to apply to a `Sheet`. Rows are named by their index in it."""
+    """The cell, row and column changes to apply to an output table. Rows are named by their index."""
 
     columns: list[str] = field(default_factory=list)
     cells: dict[int, Row] = field(default_factory=lambda: defaultdict(dict))
@@ -106,15 +106,15 @@ class Update:
             self.written.blocks.append(Block(name, old.digest, old.rows))
             self.gone += [name] if places[old.id] and not table.name else []
         self.is_below_own_rows = bool(self.changes.appended) and not ends_with_records
-        """Whether an output's new rows come after a row that the user added, such as a sum."""
+        """Whether the rows appended to the output come after a row that the user added, such as a sum."""
         columns = table.columns if self.changes.appended else ()
         self.left_out = [each.name for each in columns if each.name not in self._present]
-        """The fields that an output's new rows lack, since the user deleted or renamed their columns."""
+        """The fields that newly appended output rows lack, as the user deleted or renamed their columns."""
 
     def _add(self, new: Block, places: list[int]) -> None:
-        """Merges a new record into a sheet.
+        """Adds a new document's rows to an output table.
 
-        In a row that is there already, only blanks and an old error change.
+        If the table has a row with its id already, only blank cells and an old error change.
         """
         if len(places) == len(new.rows) == 1 and not self._table.name:
             self._merge(Block(new.id, None, [{ERROR: self._sheet.rows[places[0]].get(ERROR)}]), new, places)
@@ -149,7 +149,7 @@ class Update:
         self.written.blocks.append(Block(new.id, new.digest, rows))
 
     def _needs_a_look(self, place: int, old: Row, new: Row, is_other_text: bool) -> bool:
-        """Whether the user's edits to an output row, such as "approved", were for other text or values."""
+        """Whether a row's document or values changed after the user edited it, as by adding "approved"."""
         values = [name for name in self._table.groups if name in old and name not in (ID, ERROR)]
         if not (is_other_text or any(old[name] != new.get(name) for name in values)):
             return False
@@ -163,7 +163,10 @@ class Update:
         return self._same(cell, value) or (is_passage and may_respell(str(cell), str(value)))
 
     def _merge_row(self, place: int, old: Row, new: Row) -> Row:
-        """Updates the cells of an output row that the user has not edited. Returns the row as written."""
+        """Updates the cells of an output row that the user has not edited.
+
+        Returns the row to remember as written.
+        """
         written, conflict = dict(new), False
         for first, group in self._table.groups.items():
             names = [name for name in group if name in self._present and name != ID]
@@ -182,7 +185,7 @@ class Update:
         return written
 
     def _unedited(self, rows: list[Row], places: list[int]) -> dict[int, int]:
-        """Finds where each row that the user has not edited now is in the output, in any sort order."""
+        """Finds the rows that the user has not edited in an output table, which may have been re-sorted."""
         paired, free = {}, list(places)
         for number, row in enumerate(rows):
             names = [name for name in row if name in self._present and name != ID]
@@ -194,7 +197,7 @@ class Update:
         return paired
 
     def _annotated(self, places: list[int]) -> bool:
-        """Whether the user has written notes beside these output rows, which a change would misplace."""
+        """Whether these output rows have cells in columns that the user added, such as notes."""
         rows = self._sheet.rows
         return any(
             rows[place].get(name) not in (None, "") for place in places for name in self._users_columns
@@ -218,7 +221,7 @@ def id_text(cell: Any) -> str:
 
 
 def _one_for_each_id(blocks: Iterable[Block]) -> list[Block]:
-    """Merges the blocks of documents that share an id, since a sheet can't tell them apart."""
+    """Joins the output rows of documents that share an id, since a table can't tell them apart."""
     joined: dict[str, Block] = {}
     for block in blocks:
         joined.setdefault(block.id, Block(block.id, block.digest, [])).rows.extend(block.rows)
@@ -226,9 +229,9 @@ def _one_for_each_id(blocks: Iterable[Block]) -> list[Block]:
 
 
 def _pair_blocks(new: list[Block], old: list[Block]) -> tuple[dict[str, Block], list[Block]]:
-    """Matches each document's new output rows to its old ones. Also returns the old ones that are left.
+    """Matches each document's new output rows to its old ones. Also returns the old rows with no match.
 
-    Content goes before id, since a row that is inserted in a table shifts the numbers of all below it.
+    Content is matched before ids, since a row inserted in an input table renumbers all below it.
     """
     earlier: dict[str, Block] = {}
     left = {block.id: block for block in old}

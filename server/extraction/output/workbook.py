@@ -57,7 +57,7 @@ class Workbook(OutputFile):
         except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
             raise ExtractionError(f"{path} can't be read as an .xlsx workbook: {error}") from None
         self._found: dict[str, tuple[Any, int, list[str], int]] = {}
-        """For each table: its worksheet, the header's row from 1, the columns' names, and the last row."""
+        """Where each table is in the workbook: its sheet, header row (from 1), columns and last row."""
 
     @staticmethod
     def create(path: Path, tables: Sequence[Table], rows_of: RowsOf) -> None:

@@ -149,7 +149,7 @@ class ResponseBody(ConversationBody):
         return self
 
     def take_settings(self, history: list[Item]) -> None:
-        """Applies the input items that change the request's settings, stored ones included."""
+        """Applies the Responses input items that add tools or change the reasoning effort."""
         for item in history:
             if isinstance(item, ToolsItem):
                 self._added_tools += item.tools

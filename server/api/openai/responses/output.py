@@ -1,4 +1,4 @@
-"""Builds a response's output items, and the events that announce each step."""
+"""Builds the output items of a Responses reply, and their streaming events."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -28,12 +28,12 @@ _CALL_TEXT = {"function_call": "arguments", "custom_tool_call": "input"}
 @dataclass
 class _OpenItem:
     item: Json
-    """The output item as its opening event announced it, without its text."""
+    """The Responses output item as its `output_item.added` event gave it, without its text."""
     place: Json
     text: str = ""
     logprobs: list[Json] = field(default_factory=list)
     arguments: str = ""
-    """What the model wrote for a custom tool: a JSON object around the text."""
+    """The JSON arguments that the model has written for a custom tool, which wrap the tool's input text."""
 
     @property
     def type(self) -> str:
@@ -61,24 +61,24 @@ class Output:
         self, new_id: Callable[[str], str], tools: Iterable[OfferedTool], vocabulary: Vocabulary
     ) -> None:
         self.items: list[Json] = []
-        """The response's finished output items."""
+        """The finished output items of a Responses reply."""
         self._new_id = new_id
         self._tools = {tool.name: tool for tool in tools}
         self._vocabulary = vocabulary
         self._open: _OpenItem | None = None
         self._pieces: deque[Piece] = deque()
-        """Tokens of the answer whose text has not been added yet."""
+        """The answer's tokens whose text has not been streamed yet."""
         self._unmatched = 0
-        """How many characters of the answer were added before the tokens that wrote them arrived."""
+        """How many characters of the answer were streamed before their tokens' logprobs arrived."""
 
     def add(self, update: Update) -> list[Json]:
         self._pieces.extend(piece for piece in update.pieces if piece.channel == "content")
         return [event for part in update.parts for event in self._add(part)]
 
     def finish(self, status: str) -> list[Json]:
-        """Ends the output and returns its last events.
+        """Ends a Responses reply's output, and returns the last streaming events.
 
-        A completed response has an answer, even an empty one.
+        A completed response has a message, even an empty one.
         """
         unanswered = status == "completed" and (self._open is None or self._open.type == "reasoning")
         return (self._add(Content("")) if unanswered else []) + self._close(status)

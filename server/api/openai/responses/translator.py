@@ -157,7 +157,7 @@ class ResponseTranslator(Translator[ResponseBody]):
 
 
 def _echoed_settings(body: ResponseBody) -> Json:
-    """The members of a response that repeat its request."""
+    """Returns the fields of a Responses reply that echo the request's settings."""
     plain = {"parallel_tool_calls", "previous_response_id", "store", "top_logprobs", "truncation"}
     choice = body.tool_choice
     given_format = (

@@ -7,7 +7,7 @@ from formwork.server.body import Json
 
 
 def fitting_messages(messages: list[Json], fits: Callable[[list[Json]], bool]) -> list[Json]:
-    """Returns as much of the conversation as `fits`, or else the least that can be kept."""
+    """Drops a conversation's oldest turns until it `fits`, or until no more may be dropped."""
     if fits(messages):
         return messages
     turns = _droppable_turns(messages)
