@@ -118,7 +118,10 @@ class Engine:
         return Load(len(residency.running), len(residency.waiting) + compiling, self.cache.usage)
 
     async def submit(self, request: Request) -> Stream:
-        """Queue a request. Whatever can be refused is refused here, before any event."""
+        """Queues a request and returns its stream of events.
+
+        An invalid request raises here, before any event.
+        """
         self._check_capacity(request)
         request = replace(
             fit_request(request, self.info, self.vocabulary),
@@ -143,7 +146,7 @@ class Engine:
         return stream
 
     async def drain(self, seconds: float) -> None:
-        """Stop admission, let what runs finish within the deadline, and fail the rest."""
+        """Shuts down gracefully: refuses new requests, and fails those that outlast `seconds`."""
         self._refusal = self._refusal or "The server is shutting down."
         deadline = asyncio.get_running_loop().time() + seconds
         while self._busy() and asyncio.get_running_loop().time() < deadline:
@@ -151,7 +154,7 @@ class Engine:
         self._halt("The server shut down before the reply was finished.")
 
     def fail(self, reason: str) -> None:
-        """End the engine, and give open and later requests this reason. For any thread, at any time."""
+        """Stops the engine, and fails open and later requests with this reason. Any thread may call it."""
         self._failure = reason
         if self._steps and not self._halted:
             with suppress(RuntimeError):  # The loop has closed.

@@ -29,7 +29,7 @@ class ModelRefused(Exception):
 
 
 class NotFusable(Exception):
-    """The model or the machine rules out the fused layers. The message says why."""
+    """An error that says why the fused kernels can't run this model on this machine."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,7 @@
-"""What the engine reports. Plain data: each choice gives any number of `Delta`s, then one `Finish`."""
+"""The events that the engine streams for a request.
+
+Each choice gives any number of `Delta`s, then one `Finish`.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -20,10 +23,13 @@ class Logprobs:
     legal: float = 0.0
     """The log of the probability that the model gave to all legal tokens together, if asked for.
 
-    Added to any of the others, it gives what the model thought without the mask.
+    Adding it to a token's logprob gives that token's logprob without the grammar's mask.
     """
     blocked_best: tuple[int, float] | None = None
-    """With `legal`: the model's likeliest token and its logprob without the mask, if the mask removed it."""
+    """The model's likeliest token and its unmasked logprob, if the grammar's mask removed it.
+
+    It is set only together with `legal`.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +53,17 @@ class Token:
     id: int
     origin: Origin
     piece: bytes
-    """The bytes that the token adds to the reply. A channel's pieces join to that channel's text."""
+    """The bytes that the token adds to the reply's reasoning or content."""
     logprobs: Logprobs | None = None
     belief: Belief | None = None
-    """The model's unmasked probabilities here, for evidence. None for a forced token outside any value."""
-    replaced: tuple["Token", ...] = ()
-    """The tokens that the model had written where the server revised the text. Set on the first new token.
+    """The model's probabilities at this token before the grammar's mask, for confidence scores.
 
-    They are a whole value with the token that ended it, or else one slip inside a string.
+    None for a forced token outside any JSON value.
+    """
+    replaced: tuple["Token", ...] = ()
+    """The tokens that the model had written before a repair replaced them. Set on the first new token.
+
+    They are a whole value with the token that ended it, or else a few characters inside a string.
     """
 
 

@@ -19,7 +19,7 @@ _BESIDE_WEIGHTS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jin
 
 
 def reply_settings(options: EngineOptions) -> dict[str, Any]:
-    """The settings that change a reply and are not at their defaults."""
+    """Returns the engine's options that affect replies and are not at their defaults."""
     return options.model_dump(include=set(_CHANGE_REPLIES), exclude_defaults=True)
 
 

@@ -1,4 +1,4 @@
-"""How the server sees an engine, whether that is in its own process or in another."""
+"""The engine's interface for the server, whether the engine runs in the same process or in another."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 STALL_SECONDS = 180
-"""After this many seconds a step counts as hung, until it ends."""
+"""The seconds after which a running step counts as hung, and the engine reports itself unhealthy."""
 
 
 class ImageSource(Protocol):
@@ -37,7 +37,10 @@ class Vision(Protocol):
     async def encode(
         self, prompt: list[int], images: Sequence[ImageSource], cache_salt: str = ""
     ) -> tuple[list[int], PromptImages]:
-        """The prompt with its placeholders expanded, and the `Request.images` that go with it."""
+        """Encodes a prompt's images.
+
+        Returns the prompt with its image placeholders expanded, and the embeddings.
+        """
 
 
 class EngineFront(Protocol):
@@ -52,7 +55,7 @@ class EngineFront(Protocol):
     generation_config: Mapping[str, Any]
     """The checkpoint's sampling defaults, under `SamplingParams`' names."""
     fingerprint: str
-    """The `reply_fingerprint` of what was loaded. `open_engine` sets it."""
+    """A hash of the loaded weights, adapters, template and settings. `open_engine` sets it."""
     max_length: int
     compiler: Compiler
 
@@ -79,7 +82,10 @@ class EngineFront(Protocol):
     def load(self) -> Load: ...
 
     async def submit(self, request: Request) -> Stream:
-        """Queue a request. Whatever can be refused is refused here, before any event."""
+        """Queues a request and returns its stream of events.
+
+        An invalid request raises here, before any event.
+        """
 
     async def drain(self, seconds: float) -> None:
-        """Stop admission, let what runs finish within the deadline, and fail the rest."""
+        """Shuts down gracefully: refuses new requests, and fails those that outlast `seconds`."""

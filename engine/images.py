@@ -1,4 +1,4 @@
-"""A prompt's images, encoded. Plain data."""
+"""Data types for a prompt's image embeddings and their positions."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -15,7 +15,7 @@ class ImageSpan:
     embeddings: "Tensor"
     """The image's embeddings, of shape (tokens, width), as the first layer reads them."""
     digest: bytes
-    """The image's hash, which joins the hash of every cache block that the span touches."""
+    """The image's hash, which goes into the prefix cache's hash of every block that the image touches."""
     deepstack: "tuple[Tensor, ...]" = ()
     """Further embeddings of the image. Number `i` is added to the span's hidden states after layer `i`."""
 
@@ -31,7 +31,10 @@ class ImageSpan:
 class PromptImages:
     spans: tuple[ImageSpan, ...]
     bidirectional: Literal["all", "sliding"] | None = None
-    """The layers in which a span's tokens all see each other. If any, no pass may end inside a span."""
+    """The layers in which an image's tokens attend to each other both ways.
+
+    If there are any, a prefill chunk may not end inside an image.
+    """
     rope_positions: "Tensor | None" = None
     """The prompt's M-RoPE positions, of shape (3, tokens).
 

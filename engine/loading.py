@@ -1,4 +1,4 @@
-"""From a model's name to an engine, by way of the best runner for the model and its device."""
+"""Loads a model, chooses the fastest runner for it on its device, and builds the engine."""
 
 import logging
 import os
@@ -114,13 +114,13 @@ def _prepare_sampler(
 
 
 def _expects_gpu() -> bool:
-    """Whether the machine has a card, or this is a container whose image asks for one."""
+    """Whether a GPU should be available: the machine has one, or the container's image asks for one."""
     has_sign = any(path.exists() for path in GPU_DEVICES) or "NVIDIA_DRIVER_CAPABILITIES" in os.environ
     return has_sign and torch.version.cuda is not None
 
 
 def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> Receipt:
-    """Refuses what it can before any download of weights, and sets the context."""
+    """Refuses an unsupported or oversized model before its weights download, and sets its context length."""
     config, receipt = checkpoint.config, Receipt(checkpoint, options)
     has_passed = choose_device(options.device).type == "cpu" and receipt.plan is not None
     skeleton = None if has_passed else check_supported(checkpoint, options.ignore_config_key)
@@ -181,7 +181,7 @@ def _choose_runner(
 
 
 def _with_room_for(tokens: int, options: EngineOptions, device: torch.device) -> EngineOptions:
-    """Makes a pass hold at least so many tokens. A GPU's default holds any image's."""
+    """Raises the token budget of a pass to at least `tokens`, so that a whole image fits in one."""
     step_tokens = options.step_tokens or (HOST_STEP_TOKENS if device.type == "cpu" else tokens)
     return options.model_copy(update={"step_tokens": tokens}) if step_tokens < tokens else options
 

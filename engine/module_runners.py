@@ -49,7 +49,7 @@ def build_module_runner(
 def build_shard_runner(
     shard: ShardedCheckpoint, adapters: list[Adapter], options: EngineOptions, group: Group
 ) -> Runner:
-    """One rank's runner. All ranks must build theirs at once."""
+    """Builds the model runner of one tensor-parallel rank. All ranks must call it at once."""
     options = options.model_copy(update={"device": str(group.device)})
     adapters = [shard.shard_adapter(adapter) for adapter in adapters]
     join = partial(join_ranks, shard, group)
@@ -72,9 +72,9 @@ def _build_from_modules(
     device: torch.device,
     join: Callable[[PreTrainedModel], ExitStack] = lambda _: ExitStack(),
 ) -> Runner:
-    """Builds a runner on transformers' own modules.
+    """Builds a runner on transformers' modules, and checks it against transformers' forward pass.
 
-    `join` hooks a shard to the other ranks'. That is done twice, since packing replaces modules.
+    `join` adds tensor parallelism's hooks to the model. It is called twice, since packing replaces modules.
     """
     on_cpu, half = device.type == "cpu", options.dtype != "float32"
     if on_cpu:

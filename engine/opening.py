@@ -1,4 +1,4 @@
-"""Loads an engine where it serves best: in this process, or in one of its own."""
+"""Opens an engine for the server, in this process or in a process of its own."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING

@@ -95,5 +95,5 @@ class EngineOptions(BaseModel):
 
     @property
     def adapters(self) -> dict[str, str]:
-        """Each adapter's path by its name. An adapter's number is its place here."""
+        """Each LoRA adapter's path by its name. An adapter's number is its index in this mapping."""
         return {name: path for name, _, path in (entry.partition("=") for entry in self.lora)}

@@ -1,4 +1,7 @@
-"""How the scheduler sees the model and the sampler. All their calls are made from one thread, in order."""
+"""The interfaces of the model runner and the sampler, as the scheduler uses them.
+
+All their calls are made from one thread, in order.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +19,12 @@ from formwork.grammar.protocols import Bitmask
 @dataclass(frozen=True)
 class RunnerInfo:
     description: str
-    """The runner's path, device and precision, for the start-up message."""
+    """A description of the runner's kernels, device and precision, for the start-up message."""
     vocab_size: int
     max_context: int
     block_size: int
     block_count: int
-    """The number of blocks in the main pool, which holds the KV of full attention."""
+    """The number of KV cache blocks for the layers with full attention."""
     step_tokens: int
     """The most tokens that one pass may hold."""
     max_logit_rows: int
@@ -31,7 +34,7 @@ class RunnerInfo:
 
 
 class Segment(NamedTuple):
-    """One sequence's share of a packed pass."""
+    """One sequence's input to a batched forward pass: its new tokens, and where its KV is cached."""
 
     tokens: list[int]
     start: int
@@ -46,15 +49,15 @@ class Segment(NamedTuple):
     given has not changed since, except to grow.
     """
     logit_offsets: list[int]
-    """Ascending indexes into `tokens` whose next-token logits are wanted. It may be empty."""
+    """The indexes of a segment's tokens whose next-token logits are wanted, ascending. There may be none."""
     window_blocks: tuple[list[int], ...] = ()
     """The sequence's block table in each sliding window's pool."""
     state: StatePlan | None = None
     """What the pass does with the sequence's recurrent state, if the runner has recurrent layers."""
     adapter: int | None = None
-    """An adapter's place in `EngineOptions.adapters`. None is the base model."""
+    """The index of the sequence's LoRA adapter in `EngineOptions.adapters`. None is the base model."""
     images: PromptImages | None = None
-    """The images of the sequence's whole prompt, whichever part of it this segment is."""
+    """The encoded images of the sequence's whole prompt, even if this pass has only a chunk of it."""
 
     @property
     def end(self) -> int:
@@ -72,7 +75,7 @@ class Masks(NamedTuple):
     bits: Bitmask
     """The token masks on the host. Several logit rows may share one."""
     rows: list[int]
-    """For each logit row, its row in `bits`, or -1 where it is free."""
+    """For each logit row, the index of its token mask in `bits`, or -1 if it is unconstrained."""
 
 
 class Runner(Protocol):
@@ -99,9 +102,9 @@ class OverlapRunner(Protocol):
     """A runner whose passes queue on a device, so one can start before the last one's tokens are read."""
 
     def forward_after(self, segments: Sequence[Segment], sampled: Tensor | None) -> Tensor:
-        """As `Runner.forward`, but a token may be a placeholder: `~row` stands for `sampled[row]`.
+        """Runs a forward pass whose inputs may be tokens that the last pass sampled, still on the device.
 
-        A negative sample may be replaced with any token.
+        The placeholder `~row` stands for `sampled[row]`. A negative sample may be replaced with any token.
         """
 
 
@@ -109,13 +112,13 @@ class OverlapRunner(Protocol):
 class SampleRow:
     sampling: SamplingParams
     uniform: float
-    """The row's random number in [0, 1). The token is where it falls in the CDF of the kept tokens, by id."""
+    """The random number in [0, 1) that picks the token, by inverse CDF over the kept tokens by id."""
     prompt: Sequence[int] = ()
-    """The prompt's tokens. Like `output`, they are given only if there are penalties."""
+    """The prompt's tokens, for the sampler's penalties. Like `output`, it is empty if there are none."""
     output: Sequence[int] = ()
     banned: Sequence[int] = ()
     fixed: int | None = None
-    """A forced token, which is returned with its logprobs in place of a choice."""
+    """A forced token, which the sampler returns with its logprobs instead of sampling one."""
     measures_mask: bool = False
     """Whether the sampler reports the legal tokens' total probability. It needs logprobs and all logits."""
 
@@ -135,7 +138,7 @@ class Sample:
 class Sampler(Protocol):
     @property
     def sampled(self) -> Tensor | None:
-        """The tokens of the last `sample`, as int32 on the device. A row's fixed token may be missing."""
+        """The latest sampled tokens, as int32 on the device. A forced token may be missing from them."""
 
     def mask_buffer(self, rows: int) -> Bitmask:
         """Reused host memory of shape (rows, words) to fill masks in. Any thread may ask for it."""

@@ -1,4 +1,4 @@
-"""What the engine is asked for. Plain data."""
+"""The data types of a generation request and its sampling parameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -53,24 +53,24 @@ class Request:
     user: str = ""
     """The end user. Under one salt, users share no draft history, and no cache beyond `shared_tokens`."""
     shared_tokens: int = 0
-    """The length of the prompt's start that is the application's and not the user's: its system turn."""
+    """How many leading prompt tokens, the system turn, may be shared among users in the prefix cache."""
     coalesce: bool = True
     speculate: bool = True
     adapter: int | None = None
-    """An adapter's place in `EngineOptions.adapters`. None is the base model."""
+    """The index of the request's LoRA adapter in `EngineOptions.adapters`. None is the base model."""
     images: PromptImages | None = None
     source: str = ""
-    """The text that quoted values are passages of."""
+    """The source document: the text that extracted values may be quoted from."""
     written: str = ""
-    """The start of the answer, with which the prompt ends. The constraint holds for it and the rest."""
+    """The prefilled start of the answer, with which the prompt ends. The constraint covers it too."""
     leading_space: bool = False
     """Whether the tokenizer puts a space before a text's first word, which is no part of the answer."""
     stop_tokens: frozenset[int] = frozenset()
     """Tokens that end the reply as stop strings do: under a constraint, only where it is complete."""
     ignore_eos: bool = False
-    """Whether to generate past the model's stop tokens. It has no effect under a constraint."""
+    """Whether to generate past the model's stop tokens. It is refused together with a constraint."""
     score_from: int | None = None
-    """Report the logprobs of the prompt's tokens from this position on, which is at least 1.
+    """The position from which to report the logprobs of the prompt's tokens. It is at least 1.
 
     `sampling.logprobs` says how many alternatives. With it, `max_tokens` may be 0.
     """
@@ -79,9 +79,9 @@ class Request:
     repair: bool | None = None
     """Whether the server may revise the values of a JSON answer. None leaves that to the engine's options."""
     locale: str | None = None
-    """A known tag such as `de-DE`, which settles how numbers and dates are read."""
+    """A locale tag such as `de-DE`, which settles how the source's numbers and dates are read."""
 
     @property
     def private_salt(self) -> str:
-        """Returns the cache salt for whatever only this request's user may share."""
+        """Returns the cache salt for data that only this request's end user may share."""
         return repr((self.cache_salt, self.user))

@@ -9,11 +9,11 @@ from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import mask_of
 
 ANSWER_TOKENS = 256
-"""The tokens that are kept for a constrained answer after thinking, unless the request asks to think."""
+"""The tokens to reserve for a constrained answer, so that the model's thinking can't use them up."""
 
 
 def needs_answer(constraint: Constraint | None) -> bool:
-    """Whether a reply that ends inside its thinking would fail the constraint."""
+    """Whether a constraint requires an answer, so that a reply can't validly end while still thinking."""
     if isinstance(constraint, ToolCalls):
         return constraint.required or constraint.answer is not None
     return constraint is not None
@@ -21,12 +21,12 @@ def needs_answer(constraint: Constraint | None) -> bool:
 
 @dataclass(frozen=True)
 class Thinking:
-    """The thinking block that a reply begins with, which the text `end` closes."""
+    """The markup and the token budget of a reasoning model's thinking block, which the text `end` closes."""
 
     end: str
     budget: int | None = None
     gap: str = ""
-    """The whitespace or markup between `end` and the answer. It is forced, and belongs to neither."""
+    """The forced whitespace or markup between the end of the thinking block and the answer."""
     start: str = ""
     """The text with which the model may open the thinking block. Empty if the prompt has opened it."""
 
@@ -34,9 +34,9 @@ class Thinking:
         return _encode_markup(self.start, vocabulary)
 
     def closing_tokens(self, vocabulary: Vocabulary) -> tuple[int, ...]:
-        """Returns the tokens that end thinking early.
+        """Returns the tokens that force the thinking block to close.
 
-        A line break leads, or the marker reads as a new turn.
+        They start with a line break, without which the model reads the end marker as a new turn.
         """
         return _encode_markup(f"\n{self.end}{self.gap}", vocabulary)
 
@@ -50,9 +50,9 @@ class Thinking:
         return replace(self, budget=0).most_tokens(vocabulary) > limit // 4
 
     def within(self, limit: int, vocabulary: Vocabulary) -> "Thinking":
-        """Returns the thinking block with a budget that leaves the answer half of `limit`.
+        """Returns these thinking settings with a token budget that leaves half of `limit` for the answer.
 
-        A budget of its own stays if it leaves `ANSWER_TOKENS`.
+        A budget that the request set stays, if it leaves `ANSWER_TOKENS`.
         """
         if self.budget is not None and self.most_tokens(vocabulary) + ANSWER_TOKENS <= limit:
             return self
@@ -61,7 +61,7 @@ class Thinking:
 
 
 class ThinkingState:
-    """Where one reply stands in its thinking. It is given every token, and can be rewound."""
+    """Tracks whether a reply is inside its thinking block, token by token, with support for rollback."""
 
     def __init__(self, thinking: Thinking | None, vocabulary: Vocabulary) -> None:
         self._thinking = thinking or Thinking("")
@@ -71,12 +71,12 @@ class ThinkingState:
         self._length = 0
         self._pieces: list[bytes] = []
         self.answer_start: int | None = self._at_first
-        """How many tokens the thinking took. None while it goes on."""
+        """The position in the reply at which the answer starts. None while the model is still thinking."""
         self.active = self.answer_start is None
         """Whether the reply is inside its thinking block, where no constraint holds."""
 
     def claims(self, token: int) -> bool:
-        """Whether this next token would belong to the thinking, so that a guide must not see it."""
+        """Whether this next token would belong to the thinking block, so that the grammar must not see it."""
         return self.active or (self._may_open and token == self._opening[0])
 
     def accept(self, token: int) -> None:
@@ -108,9 +108,9 @@ class ThinkingState:
         return list(self._thinking.closing_tokens(self._vocabulary)) if spent else []
 
     def instead_of(self, token: int) -> list[int]:
-        """Under a constraint, the tokens to force in place of a sampled one. Mostly none.
+        """Returns the tokens that close the thinking block if the model sampled a stop token inside it.
 
-        Stopping inside the block would leave no answer, so the model's wish to stop ends the thinking.
+        Stopping there would leave a constrained reply with no answer. For any other token the list is empty.
         """
         if self.active and token in self._vocabulary.stop_tokens:
             return list(self._thinking.closing_tokens(self._vocabulary))

@@ -1,1 +1,1 @@
-"""Which part of the runner's caches each sequence holds, and which prefixes can be found again."""
+"""The bookkeeping of the KV cache and of recurrent state: block allocation and the prefix cache."""

@@ -1,4 +1,4 @@
-"""A pool of numbered blocks: who holds each one, and which can be found again by a hash."""
+"""A pool of KV cache blocks, with reference counts and lookup by hash for the prefix cache."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -68,7 +68,7 @@ class BlockPool:
         self._hash_of.clear()
 
     def check_integrity(self, held: Iterable[int]) -> None:
-        """Assert the invariants, given each held block once for each of its holders."""
+        """Asserts the block pool's invariants. `held` lists each block once for each of its holders."""
         assert Counter(held) == self._holders
         assert sorted([*self._holders, *self._idle, *self._empty]) == list(range(self.block_count))
         assert {block_hash: block for block, block_hash in self._hash_of.items()} == self._by_hash

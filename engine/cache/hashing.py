@@ -1,4 +1,4 @@
-"""The hashes under which a sequence's full blocks are shared."""
+"""The hashes that identify a sequence's full KV blocks in the prefix cache."""
 
 from array import array
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class BlockHashes:
         return child
 
     def up_to(self, tokens: list[int], length: int) -> list[bytes]:
-        """The hashes of the full blocks of `tokens[:length]`, which must never be taken back."""
+        """Returns the prefix cache's hashes for the full blocks of `tokens[:length]`, which are final."""
         size = self._block_size
         for start in range(len(self._hashes) * size, length - size + 1, size):
             parts = [

@@ -20,9 +20,9 @@ class Allocation:
     """Where other prompts may diverge from a sequence's, in blocks. Recurrent state is saved there."""
     num_computed: int = 0
     tables: list[BlockTable] = field(default_factory=list)
-    """The sequence's block tables: full attention's, then one for each window.
+    """The sequence's KV block tables: full attention's, then one for each sliding window.
 
-    Empty while it holds nothing.
+    The list is empty while the sequence holds no blocks.
     """
     state: RecurrentState | None = None
     capacity: int = 0
@@ -31,7 +31,7 @@ class Allocation:
     """The sequence length at which it will have one more full block for the prefix cache."""
 
     def fork(self) -> "Allocation":
-        """An allocation for a fork of the same tokens. `attach` gives it the parent's blocks."""
+        """Returns an empty cache allocation for another reply to the same prompt."""
         return Allocation(self.hashes.fork(), set(self.branch_points))
 
 
@@ -51,7 +51,7 @@ class CacheManager:
 
     @property
     def usage(self) -> float:
-        """The share of blocks that are held, in the fullest pool."""
+        """The share of KV cache blocks that are in use, in the fullest pool."""
         return max(1 - cache.pool.num_free / cache.pool.block_count for cache in self._paged)
 
     def look_up(self, hashes: list[bytes]) -> int:
@@ -77,9 +77,10 @@ class CacheManager:
         return True
 
     def allocate(self, allocation: Allocation, length: int, spare: int = 0) -> bool:
-        """Make room for `length` tokens if `spare` more would fit too, or change nothing and return False.
+        """Allocates KV blocks for a sequence of `length` tokens, if `spare` more would fit too.
 
-        A window gets only the part that the next pass can reach.
+        Otherwise it changes nothing and returns False. A sliding window's pool gives only the blocks that the
+        next pass can reach.
         """
         reach = min(length, allocation.num_computed + self._step_tokens)
         needs = list(
@@ -106,9 +107,9 @@ class CacheManager:
     def plan_state(
         self, allocation: Allocation, hashes: list[bytes], stable: int, end: int
     ) -> StatePlan | None:
-        """Plans the recurrent state's pass over the known tokens up to `end`.
+        """Plans how a pass up to token `end` updates a sequence's recurrent state and snapshots.
 
-        `hashes` are those of the settled blocks in it.
+        `hashes` are those of the sequence's settled blocks before `end`.
         """
         if not self._recurrent or not allocation.state:
             return None
@@ -126,9 +127,9 @@ class CacheManager:
             self._recurrent.commit(allocation.state)
 
     def roll_back(self, allocation: Allocation, position: int) -> int:
-        """Take back the computed tokens from `position` on, and return how many are left.
+        """Rolls a sequence's caches back to `position`, and returns how many tokens stay computed.
 
-        Where a window or a recurrent state has moved on too far, none are: the allocation is freed.
+        If a sliding window or a recurrent state has moved on too far, it frees the allocation and returns 0.
         """
         tables = zip(self._paged, allocation.tables, strict=True)
         has_state = allocation.state is None or allocation.state.position <= position
@@ -139,7 +140,10 @@ class CacheManager:
         return allocation.num_computed
 
     def slide_windows(self, allocation: Allocation, stable: int) -> None:
-        """Free the blocks behind each window. No rollback is expected behind the position `stable`."""
+        """Frees a sequence's KV blocks behind each sliding window.
+
+        No rollback is expected to before `stable`.
+        """
         position = min(max(stable, allocation.num_computed - WINDOW_ROLLBACK_TOKENS), allocation.num_computed)
         for window, table in zip(self._windows, allocation.tables[1:], strict=True):
             window.slide(table, position)
@@ -156,7 +160,7 @@ class CacheManager:
             cache.pool.forget_hashes()
 
     def check_integrity(self, allocations: Collection[Allocation]) -> None:
-        """Assert the pools' invariants, given every allocation that holds anything."""
+        """Asserts that the cache pools' reference counts agree with all live allocations."""
         for index, cache in enumerate(self._paged):
             cache.pool.check_integrity(block for each in allocations for block in each.tables[index].held)
         if self._recurrent:

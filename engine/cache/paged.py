@@ -7,11 +7,14 @@ from formwork.engine.cache.blocks import BlockPool
 
 @dataclass
 class BlockTable:
-    """One sequence's blocks in one pool."""
+    """One sequence's block table: the numbers of its KV cache blocks in one pool."""
 
     blocks: list[int] = field(default_factory=list)
     first_held: int = 0
-    """The index of the table's first block that is still held. Earlier ones have left the window."""
+    """The index of the first KV block that a sequence still holds.
+
+    Earlier ones have left its sliding window.
+    """
     num_shared: int = 0
 
     @property
@@ -26,7 +29,7 @@ class PagedCache:
         self._window = window
 
     def has_prefix(self, hashes: list[bytes], count: int) -> bool:
-        """Whether the cache has what a sequence needs to go on from the end of its first `count` blocks."""
+        """Whether the prefix cache has the KV needed to resume after a prompt's first `count` blocks."""
         first = self._first_visible(count * self._block_size)
         return all(hashes[index] in self.pool for index in reversed(range(first, count)))
 

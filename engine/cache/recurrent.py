@@ -8,14 +8,17 @@ from formwork.engine.cache.specs import RecurrentSpec, StatePlan
 
 @dataclass
 class RecurrentState:
-    """One sequence's slot and ring in the cache of the recurrent layers."""
+    """One sequence's part of the recurrent layers' cache: a state slot, and a ring buffer of its inputs."""
 
     slot: int
     ring: int
     position: int
-    """How many tokens the recurrent state has absorbed. The ring has the inputs of those computed since."""
+    """How many tokens the saved recurrent state covers. A ring buffer has the inputs of later ones."""
     source: int | None
-    """The slot that holds the sequence's state: its own, a snapshot before its first pass, or None."""
+    """The slot that holds a sequence's recurrent state.
+
+    That is its own slot, a prefix cache snapshot before its first pass, or None for a zero state.
+    """
     snapshots: list[tuple[int, bytes]] = field(default_factory=list)
     """The slots in which the running pass saves recurrent state for the prefix cache, with hashes."""
 
@@ -26,7 +29,7 @@ class RecurrentState:
 
 
 class RecurrentCache:
-    """Hands out the slots and rings that hold the recurrent layers' states.
+    """Allocates the recurrent layers' cache: slots for their states, and ring buffers for recent inputs.
 
     A snapshot is a slot that is shared under the hash of the block at whose end it was taken.
     """
@@ -34,7 +37,10 @@ class RecurrentCache:
     def __init__(self, spec: RecurrentSpec) -> None:
         self.pool = BlockPool(spec.slot_count)
         self.max_replay = spec.ring_tokens // 3
-        """How many tokens a recurrent state may lag behind the known ones. Each pass replays that many."""
+        """The most tokens by which a saved recurrent state may lag behind its sequence.
+
+        Each pass recomputes the recurrence over those tokens.
+        """
         self.max_draft = spec.ring_tokens - self.max_replay
         self._rings = list(reversed(range(spec.ring_count)))
 
@@ -48,9 +54,9 @@ class RecurrentCache:
         return RecurrentState(self.pool.allocate(), self._rings.pop(), position, source)
 
     def plan(self, state: RecurrentState, stable: int, end: int, snapshots: dict[int, bytes]) -> StatePlan:
-        """Plans the recurrent layers' part of a pass over the known tokens up to `end`.
+        """Plans how a pass up to token `end` reads and saves one sequence's recurrent state.
 
-        No rollback is expected behind `stable`.
+        No rollback is expected to before position `stable`.
         """
         keep = max(state.position, min(stable, end), end - self.max_replay)
         saves = [] if (state.source, state.position) == (state.slot, keep) else [(keep, state.slot)]

@@ -1,4 +1,4 @@
-"""How a runner's memory for caches is shared among its kinds of layer."""
+"""Divides free memory among the KV cache, the sliding windows' caches and recurrent state."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -10,10 +10,10 @@ from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
 
 RING_TOKENS = 48
-"""How many tokens' inputs a recurrent layer's ring holds, which bounds a draft's length on such a model."""
+"""How many tokens a recurrent layer's ring buffer of inputs holds. This bounds a draft's length."""
 MIN_SNAPSHOTS = 8
 WINDOW_ROLLBACK_TOKENS = 64
-"""How far behind a window its blocks are kept, while a value check may yet take tokens back."""
+"""How many tokens of KV are kept behind a sliding window, in case a reply is rolled back."""
 WINDOW_PREFIX_TOKENS = 8192
 """How many tokens a sliding window's pool keeps for the prefix cache, beyond what running sequences need."""
 
@@ -25,7 +25,7 @@ class CacheCosts:
     token: int
     """The bytes of one token's KV in the layers with full attention."""
     window_token: Mapping[int, int] = field(default_factory=dict)
-    """The bytes of one token in the sliding-window layers, by the window's length."""
+    """The KV cache's bytes for one token in the sliding-window layers, by the window's length."""
     state: int = 0
     """The bytes of one slot of recurrent state."""
     ring_token: int = 0
@@ -36,7 +36,7 @@ class CacheSizes(NamedTuple):
 
     block_count: int
     windows: tuple[WindowSpec, ...]
-    """The sliding windows' pools, in the order of `CacheCosts.window_token`."""
+    """The size of each sliding window's pool of KV blocks, in the order of `CacheCosts.window_token`."""
     recurrent: RecurrentSpec | None
 
     def total_bytes(self, costs: CacheCosts, block_size: int) -> int:

@@ -1,4 +1,4 @@
-"""What each kind of layer keeps between passes, and a segment's share of it. Plain data.
+"""Data types that describe the caches of sliding-window layers and of recurrent layers.
 
 Full attention keeps every token's KV in the main pool of blocks, which `RunnerInfo` describes.
 """
@@ -36,7 +36,7 @@ class RecurrentSpec:
 
 
 class StatePlan(NamedTuple):
-    """What one pass does with a sequence's recurrent state, in each such layer.
+    """The instructions for reading and saving one sequence's recurrent state in one forward pass.
 
     1. Start from the slot `source`, which stands for the first `position` tokens.
     2. Replay the ring's inputs from `position` up to the segment's start.
@@ -51,13 +51,13 @@ class StatePlan(NamedTuple):
     """The slot of the recurrent state to start from. None is the state before any token."""
     position: int
     saves: tuple[tuple[int, int], ...]
-    """The states to save in this pass, in order, each as (tokens folded in, slot).
+    """The recurrent states to save in a pass, in order, each as (tokens covered, slot).
 
     One slot may be `source`.
     """
     ring: int
     keep_from: int
-    """The first position whose inputs go into the ring.
+    """The first position whose inputs a recurrent layer stores in its ring buffer.
 
     It is at most `ring_tokens` before the segment's end.
     """

@@ -1,4 +1,4 @@
-"""The end of a step: samples become tokens and events, and sequences go back to the scheduler."""
+"""Ends an engine step: appends the sampled tokens to their sequences, and streams the output."""
 
 import asyncio
 import time

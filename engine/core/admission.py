@@ -10,7 +10,10 @@ from formwork.grammar.vocabulary import Vocabulary
 
 
 def fit_request(request: Request, info: RunnerInfo, vocabulary: Vocabulary) -> Request:
-    """The request with its token limit and thinking budget settled. Raises `InvalidRequest`."""
+    """Returns a request with its token limit and thinking budget fitted to the context.
+
+    Raises `InvalidRequest`.
+    """
     if not request.prompt:
         raise InvalidRequest("The prompt is empty.", "prompt")
     named = {
@@ -42,7 +45,7 @@ def fit_request(request: Request, info: RunnerInfo, vocabulary: Vocabulary) -> R
 
 
 def room_for_answer(request: Request, vocabulary: Vocabulary) -> int:
-    """The fewest tokens that a fitted request leaves after its thinking."""
+    """Returns how many tokens are left for a request's answer if its thinking uses its whole budget."""
     assert request.max_tokens is not None
     if request.thinking is None:
         return request.max_tokens

@@ -1,4 +1,4 @@
-"""The part of a sequence that can be rewound: its generated tokens and their place in the constraint."""
+"""Tracks a reply's generated tokens and their place in its grammar, with support for rollback."""
 
 from formwork.engine.errors import InvalidRequest
 from formwork.engine.events import Token
@@ -36,9 +36,9 @@ class ConstraintState:
         self._scores = Scores(request, vocabulary.pieces)
         self._thinks = request.thinking is not None
         self.may_force = self._thinks or (grammar is not None and request.coalesce)
-        """Whether a forced run is ever possible."""
+        """Whether this reply can ever get forced tokens, from its grammar or its thinking markup."""
         self.constrained = grammar is not None and not self.thinking.active
-        """Whether the next token is under a mask."""
+        """Whether the grammar constrains the reply's next token."""
         self.ended = self.limit == 0
 
     @property
@@ -55,7 +55,10 @@ class ConstraintState:
 
     @property
     def is_in_form(self) -> bool:
-        """Whether the reply follows the schema now. False while the model writes a value in its own form."""
+        """Whether the reply follows its schema now.
+
+        False while the model writes a value that will be repaired.
+        """
         return self.driver.is_in_form
 
     @property
@@ -77,11 +80,11 @@ class ConstraintState:
         return len(self.tokens) if driver is None else self._driver_start + driver.settle(self.ended)
 
     def sampling(self) -> tuple[SamplingParams, bool]:
-        """Returns a constrained token's sampling settings, and whether to measure legal tokens' share."""
+        """Returns the next token's sampling settings, and whether to measure legal tokens' probability."""
         return self.driver.sampling()
 
     def scores_forced_token(self) -> bool:
-        """Whether a forced token would need a logit row here."""
+        """Whether the model must compute logprobs for the next token although the grammar forces it."""
         return (
             self.driver.scores_forced_token() if self.constrained else self._scores.scores_forced_token(None)
         )
@@ -95,7 +98,10 @@ class ConstraintState:
         return True
 
     def take(self, pick: Pick) -> Token | None:
-        """Accepts a token that is no draft. Returns it as it will be sent, or None if it is refused."""
+        """Appends a sampled or forced token to a reply.
+
+        Returns it as the client will get it, or None if the grammar refuses it.
+        """
         is_guided = self._is_guided(pick.token) if self._thinks else self.constrained
         token = self.driver.take(pick) if is_guided else self._scores.token(pick, None)
         if token:
@@ -103,7 +109,10 @@ class ConstraintState:
         return token
 
     def review(self) -> bool:
-        """Lets the policies that repair JSON values see the last token. True if they took tokens back."""
+        """Lets the JSON repair policies inspect the reply's last token.
+
+        True if they rolled the reply back.
+        """
         if self._driver is None or not self._driver.review():
             return False
         self._drop_tokens(self._driver_start + self._driver.position)
@@ -186,14 +195,14 @@ class ConstraintState:
 
 
 def written_tokens(request: Request, vocabulary: Vocabulary) -> tuple[int, ...]:
-    """Tokenizes the start of the answer that the request gave, for a guide to read."""
+    """Tokenizes the start of the answer that the request prefilled, for the grammar to match."""
     return retokenizer_for(vocabulary).fewest_tokens(request.written.encode()) if request.written else ()
 
 
 def start_driver(
     request: Request, grammar: Grammar, vocabulary: Vocabulary, written: tuple[int, ...], room: int
 ) -> Driver:
-    """Starts a reply's `Driver` after the text that the request prefilled, with `room` more tokens."""
+    """Starts matching a reply against its grammar, after any prefilled text, with `room` more tokens."""
     limit = room + len(written)
     guide = grammar.guide(limit if request.close_on_length else None, request.source, request.leading_space)
     driver = Driver(guide, request, vocabulary, limit)

@@ -1,12 +1,12 @@
-"""How much of the host's time one sequence takes, which shows whether its constraint is slow to match."""
+"""Measures the CPU time that each sequence's grammar matching takes, to find the slow ones."""
 
 from time import perf_counter, thread_time
 
 STEP_ALLOWANCE_SECONDS = 0.01
-"""The host time that a sequence may take in a step: about twenty times the usual."""
+"""The CPU time that a sequence's grammar work may take in a step: about twenty times the usual."""
 SLOW_OVERTIME_SECONDS = 0.04
 MAX_OVERTIME_SECONDS = 1.0
-"""The most excess time that a sequence is charged, so it counts as slow for at most 100 steps."""
+"""The cap on a sequence's accumulated excess CPU time, so that it counts as slow for at most 100 steps."""
 NEGLIGIBLE_SECONDS = 0.0005
 
 
@@ -25,7 +25,7 @@ class HostTime:
 
 
 class Stopwatch:
-    """Charges host time to the sequences that one thread works on in turn.
+    """Measures one thread's CPU time, and charges it to the sequences that the thread works on in turn.
 
     Only the thread's own time counts, not its waits. That clock takes a system call, so it is read only after
     a turn that was long by the wall clock.

@@ -11,11 +11,14 @@ from formwork.engine.stats import Totals
 
 MASK_THREADS = min(1 + (os.cpu_count() or 1) // 4, 4)
 DEAR_MASK_SECONDS = 100e-6
-"""How long a mask must take for more threads to help. Quick ones would only hand the GIL around."""
+"""The time to compute a token mask above which more threads help.
+
+For quicker masks, they would only contend for the GIL.
+"""
 
 
 class MaskFiller:
-    """Gathers a step's token masks, one step at a time. Those that are not known are filled on other threads.
+    """Collects the grammars' token masks for a step. Masks that aren't cached are computed on other threads.
 
     `start` is for the event loop, and `wait` for the device's thread.
     """
@@ -65,7 +68,10 @@ class MaskFiller:
 
 
 def masks_for_head(masks: Masks | None, rows: list[SampleRow]) -> Masks | None:
-    """Returns the masks by which the output head may skip logits. A row that measures its mask needs all."""
+    """Returns the token masks that let the LM head skip illegal tokens' logits.
+
+    A row that measures the legal tokens' probability needs all logits, so it gets no mask.
+    """
     if masks is None:
         return None
     return Masks(

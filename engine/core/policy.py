@@ -12,7 +12,7 @@ from formwork.engine.core.sequence import Sequence
 PATIENCE = 2
 LONG_PROMPT_STEPS = 4
 HEAVY_SHARE = 8
-"""Beside other work, heavy work gets one part in this many of a step: no more, and no less."""
+"""Very long prompts and requests with many choices get one part in this many of a contended step."""
 
 _DEADLINE = attrgetter("priority.deadline")
 
@@ -32,9 +32,9 @@ class FairPolicy:
         self._clock += num_tokens
 
     def note_prefill(self, sequence: Sequence, num_tokens: int) -> None:
-        """Gives a sequence the deadline by which its prompt is due.
+        """Gives a sequence the scheduling deadline by which its prefill is due.
 
-        A sequence keeps its first deadline when the cache's answer changes, or it is preempted.
+        A sequence keeps its first deadline if it is preempted, or if its prefix cache hit changes.
         """
         priority = sequence.priority
         if priority.deadline < 0:
@@ -49,7 +49,7 @@ class FairPolicy:
         priority.deadline = self._clock + PATIENCE * sequence.num_uncomputed
 
     def order(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """Orders sequences for a step. Returns the ordinary ones, streams first, and the heavy ones."""
+        """Orders sequences by deadline, as two lists: decoding and then prefilling ones, and heavy ones."""
         streams: list[Sequence] = []
         prompts: list[Sequence] = []
         heavy: list[Sequence] = []

@@ -1,4 +1,4 @@
-"""Which sequences hold a place in the caches: admitting them, preempting them and letting them go."""
+"""The scheduler's running and waiting queues: admission to the KV cache, preemption and removal."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -26,7 +26,7 @@ class Residency:
         self._totals = totals
         self._running_choices: Counter[Stream] = Counter()
         self._blocked: Sequence | None = None
-        """The most urgent request that found no room. No later one is admitted before it."""
+        """The most urgent waiting sequence that did not fit. None with a later deadline is admitted first."""
 
     def enqueue(self, sequence: Sequence) -> None:
         cached = self._cache.look_up(sequence.reusable_hashes())
@@ -34,7 +34,10 @@ class Residency:
         self.waiting.append(sequence)
 
     def secure(self) -> None:
-        """Before a step: make room for the running sequences' known tokens, then for a blocked request."""
+        """Allocates KV blocks for the running sequences before a step, preempting the newest if need be.
+
+        It then tries again to admit the most urgent waiting sequence that did not fit.
+        """
         for sequence in [each for each in self.running if len(each.tokens) > each.allocation.capacity]:
             while sequence.status is RUNNING and not self._cache.allocate(
                 sequence.allocation, len(sequence.tokens)
@@ -46,7 +49,10 @@ class Residency:
             self.admit(blocked)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Lets a waiting sequence run if it is its turn and it fits. Forced tokens alone may finish it."""
+        """Starts a waiting sequence if it is its turn and it fits the KV cache.
+
+        Returns whether it now runs: forced tokens alone may have finished it.
+        """
         blocked = self._blocked
         if blocked and blocked is not sequence and blocked.priority.deadline <= sequence.priority.deadline:
             return False
@@ -82,7 +88,7 @@ class Residency:
         self.enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Free all that a sequence holds, and report its error if it has one."""
+        """Removes a sequence from the scheduler, frees its KV blocks, and reports its error if it has one."""
         if sequence.error:
             sequence.output.fail(sequence.error)
         self._leave(sequence)
@@ -131,13 +137,13 @@ class Residency:
             self._blocked = None
 
     def _block(self, sequence: Sequence) -> bool:
-        """Notes that a waiting sequence doesn't fit, unless it is one more choice of a running request."""
+        """Gives a sequence that did not fit first claim on free room, unless its request already runs."""
         if sequence.output.stream not in self._running_choices:
             self._blocked = sequence
         return False
 
     def _spare_choice(self) -> Sequence | None:
-        """The youngest choice of the request that has the most running, if that has more than one."""
+        """Returns a sequence to preempt: the newest of the request with the most choices, if several."""
         idle = [each for each in reversed(self.running) if each.status is RUNNING]
         victim = max(idle, key=lambda each: self._running_choices[each.output.stream], default=None)
         return victim if victim and self._running_choices[victim.output.stream] > 1 else None

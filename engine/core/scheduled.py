@@ -1,4 +1,4 @@
-"""One sequence's share of a step: the tokens that the model is fed, and the places where one is chosen."""
+"""One sequence's part of a scheduled batch: its input tokens, and the positions at which it samples."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,10 +11,10 @@ from formwork.grammar.protocols import Bitmask
 
 
 class Learner(Protocol):
-    """The drafter's expectation at one row of a pass, which learns from the token that came."""
+    """The drafter's prediction for one position of a reply, which learns from the token that is sampled."""
 
     def learn(self, token: int | None) -> None:
-        """Tells the drafter which token came, or None if it led to a rollback."""
+        """Tells the drafter which token was sampled at a position, or None if that led to a rollback."""
 
     def preview(self, token: int) -> None:
         """Tells the drafter the token that the model chose here after an earlier, wrong guess."""
@@ -25,7 +25,7 @@ class LogitRow:
     """A position in a pass at which a token is sampled, or a given one is scored."""
 
     position: int
-    """The reply's length at this row. It is negative within the prompt."""
+    """How many reply tokens precede a logit row. It is negative for a row that scores the prompt."""
     sample: SampleRow
     constrained: bool
     mask: Bitmask | None = None
@@ -48,23 +48,23 @@ class ScheduledRequest:
     def __init__(self, sequence: Sequence, num_scheduled_tokens: int) -> None:
         self.sequence = sequence
         self.size = num_scheduled_tokens
-        """How many tokens the pass computes, with the draft."""
+        """How many of a sequence's tokens the forward pass computes, draft tokens included."""
         self.start = start = sequence.allocation.num_computed
         self.end = end = start + num_scheduled_tokens
-        """The position at which this step's known tokens end, before any draft."""
+        """The position in the sequence at which this step's scheduled tokens end, before any draft tokens."""
         self.logit_rows = self._rows_to_score() if sequence.unscored else []
         """All the request's logit rows in this pass: those that score the prompt, and then `rows`."""
         self.num_prompt_rows = len(self.logit_rows)
         self.chooses = end == len(sequence.tokens) and not sequence.state.ended
-        """Whether this step samples a token. False for a chunk that stops short of the last known one."""
+        """Whether this step samples a token for the sequence. False for a prefill chunk before the last."""
         self.rows: list[LogitRow] = []
-        """The rows that sample: after the known tokens, and after each guess with its forced run."""
+        """A sequence's logit rows that sample: one after its known tokens, and one after each guess."""
         self.draft: Draft | None = None
         self.state_plan: StatePlan | None = None
         self.released_early = False
         """Whether the scheduler has taken the sequence back before the samples came."""
         self.num_taken = 0
-        """How many of the rows' samples the sequence has taken."""
+        """How many of the tokens that this step sampled were appended to the sequence."""
         self._num_settled = settled = sequence.num_settled if sequence.num_settled < end else end
         self._unsettled = sequence.tokens[settled:end]
 
@@ -88,7 +88,10 @@ class ScheduledRequest:
             self.logit_rows += self.rows
 
     def catch_up(self, samples: list[Sample]) -> None:
-        """Reconciles a pass that was launched early with the last pass's samples, now that they are known."""
+        """Under overlap scheduling, replaces a placeholder input with the token that the last pass sampled.
+
+        If the sequence has changed otherwise meanwhile, this pass's sample for it is discarded.
+        """
         sequence, fed = self.sequence, self._unsettled
         if fed and fed[-1] < 0:
             fed[-1] = samples[~fed[-1]].token
@@ -129,7 +132,10 @@ class ScheduledRequest:
         return count + next((index for index, token in enumerate(kept) if token != fed[index]), len(kept))
 
     def _drop_row(self) -> None:
-        """Marks the request's logit row as unused. It keeps its place, since the pass may hold it already."""
+        """Marks a sequence's logit row as unused.
+
+        The row stays, since the launched pass may hold it already.
+        """
         self.logit_rows.append(_UNUSED_ROW)
 
     def _rows_to_score(self) -> list[LogitRow]:

@@ -33,13 +33,13 @@ class Scheduler:
         self._info = info
         self._cache = cache
         self._before_image: Sequence | None = None
-        """The sequence whose next image can't be split and did not fit the last step, so it goes first."""
+        """A sequence that is scheduled first, since its next image can't be split and missed a step."""
 
     def add(self, sequence: Sequence) -> None:
         self.residency.enqueue(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Drops a sequence whose client has left. One in a step goes through `update_from_output` first."""
+        """Removes a sequence whose client has left. If a pass holds it, that happens after the pass."""
         if sequence.status not in (IN_FLIGHT, FINISHED):
             self.residency.remove(sequence)
 
@@ -89,7 +89,7 @@ class Scheduler:
             scheduled.released_early = True
 
     def update_from_output(self, scheduled: ScheduledRequest) -> None:
-        """Take a sequence back from its step, and bring its caches in line with the tokens that it kept."""
+        """Returns a sequence to the scheduler after a pass, and rolls rejected tokens out of its caches."""
         sequence, allocation = scheduled.sequence, scheduled.sequence.allocation
         if not scheduled.released_early:
             sequence.status = RUNNING
@@ -102,7 +102,7 @@ class Scheduler:
             self.residency.remove(sequence)
 
     def undo(self, batch: list[ScheduledRequest]) -> None:
-        """Take back the sequences of a pass that failed."""
+        """Requeues the sequences of a forward pass that failed, and resets the prefix cache."""
         # The batch's blocks were shared in advance, and now hold no KV.
         self._cache.reset_prefix_cache()
         for scheduled in batch:

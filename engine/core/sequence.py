@@ -1,4 +1,4 @@
-"""One choice of one request, from its prompt to its last token."""
+"""The sequence: one reply that is being generated for a request, with its prompt."""
 
 import logging
 import secrets
@@ -25,14 +25,14 @@ logger = logging.getLogger(__name__)
 
 
 class SequenceStatus(Enum):
-    """Where a sequence stands with the scheduler, which alone changes it."""
+    """A sequence's state in the scheduler, such as waiting or running. Only the scheduler changes it."""
 
     NEW = auto()
     WAITING = auto()
-    """The sequence is queued. It has its opening forced run, and holds nothing in the caches."""
+    """The status of a queued sequence that has its first forced tokens, and holds no KV blocks."""
     RUNNING = auto()
     IN_FLIGHT = auto()
-    """The sequence is held by a step, perhaps on another thread."""
+    """The status of a sequence that a step is working on, perhaps on another thread."""
     FINISHED = auto()
 
 
@@ -42,10 +42,13 @@ NEW, WAITING, RUNNING, IN_FLIGHT, FINISHED = SequenceStatus
 
 @dataclass(slots=True)
 class Priority:
-    """A sequence's place in the scheduling order. Only the policy changes it."""
+    """A sequence's scheduling priority. Only `FairPolicy` changes it."""
 
     deadline: int = -1
-    """When the sequence is due, counted in scheduled tokens. It is negative until it is queued."""
+    """The sequence's scheduling deadline, on a clock that counts scheduled tokens.
+
+    Negative until it is queued.
+    """
     is_prefilling: bool = False
     """Whether the sequence has its prompt to compute, or has been preempted since it last sampled."""
     is_heavy: bool = False
@@ -81,17 +84,17 @@ class Sequence:
         self.priority = Priority()
         self.tokens = list(request.prompt)
         self.num_settled = len(request.prompt)
-        """How many of `tokens` will never be taken back."""
+        """How many of the sequence's tokens are final, so that no rollback can remove them."""
         self.pending_forced: deque[int] = deque()
-        """The rest of a forced run, whose tokens wait for their logprobs."""
+        """The tokens that the grammar has forced, but that still wait for a pass to give their logprobs."""
         self.healing_text = b""
-        """Forced text after the forced tokens, left to the model since a longer token could span its end."""
+        """Forced text that token healing leaves to the model, since a longer token could span its end."""
         self.retries = 0
-        """How often a value check has refused a token."""
+        """How often the sequence was rolled back because its constraint refused a token or allowed none."""
         self.num_cuts = 0
         """How often the sequence's tokens were taken back, for any reason."""
         self.steps_unguessed = 0
-        """How many steps in a row have had neither a draft nor a forced run. The drafter counts them."""
+        """How many steps in a row gave this sequence neither draft tokens nor forced ones."""
         self.host_time = HostTime()
         self.next_mask: Bitmask | None = None
         """The next token's mask, filled ahead of its step if the sequence's constraint is slow."""
@@ -111,9 +114,9 @@ class Sequence:
 
     @property
     def num_stable(self) -> int:
-        """How many of the sequence's tokens will not be computed again.
+        """How many of the sequence's tokens no rollback can make the model compute again.
 
-        To choose anew, a value check reruns the one before.
+        Under a grammar that is one less than the final ones, since sampling anew reruns the token before.
         """
         return self.num_settled - (self.state.grammar is not None)
 
@@ -123,15 +126,18 @@ class Sequence:
         return self.num_settled >= self.allocation.next_share
 
     def settled_hashes(self, length: int) -> list[bytes]:
-        """The hashes of the full blocks of settled tokens within `length`."""
+        """Returns the prefix cache's hashes for a sequence's full blocks of final tokens, up to `length`."""
         return self.allocation.hashes.up_to(self.tokens, min(length, self.num_settled))
 
     def reusable_hashes(self) -> list[bytes]:
-        """Returns the block hashes that may come from the prefix cache: none whose logits are wanted."""
+        """Returns the hashes of the blocks that a sequence may take from the prefix cache.
+
+        They end before the first token whose logits are needed.
+        """
         return self.settled_hashes((self.unscored.start if self.unscored else len(self.tokens)) - 1)
 
     def sample_row(self, fixed: int | None) -> SampleRow:
-        """How to choose the token that follows the reply as it stands, drafts included."""
+        """Returns the sampler's inputs for the sequence's next token, after any draft tokens."""
         request, state = self.request, self.state
         sampling, position = request.sampling, len(state.tokens)
         uniform = (
@@ -157,7 +163,7 @@ class Sequence:
         self.unscored = self.unscored[1:]
 
     def take(self, sample: Sample, drafted: bool) -> None:
-        """Append a sampled token and the run that it forces, or go back if the grammar refuses."""
+        """Appends a sampled token and those that the grammar then forces, or rolls back if it's refused."""
         state = self.state
         if sample.token < 0:
             _check_logits(sample)
@@ -185,7 +191,7 @@ class Sequence:
         self.healing_text = b""
 
     def settle(self) -> None:
-        """Passes a reply's tokens that can no longer be taken back on to its output. For any thread."""
+        """Hands the reply's tokens that have become final to its output processor. Any thread may call it."""
         state, output, unsettled = self.state, self.output, self._unsettled
         first, answer_start = self.num_settled - self._prompt_length, state.thinking.answer_start
         position, settled = first, state.settle()
@@ -196,7 +202,7 @@ class Sequence:
         self.num_settled += position - first
 
     def send(self) -> None:
-        """Stream what has settled, and finish if the reply has ended."""
+        """Streams a reply's final tokens to the client, and its finish event if it has ended."""
         state, output = self.state, self.output
         if (output.hit_stop or state.ended) and not self.unscored:
             stopped = output.hit_stop or (state.stopped and not state.cut_short)
@@ -205,7 +211,7 @@ class Sequence:
             output.flush()
 
     def note_failure(self, error: Exception) -> None:
-        """Keep what went wrong in `error`, to fail this sequence alone. For any thread."""
+        """Records an error that fails this sequence and no other. Any thread may call it."""
         if isinstance(error, EngineError | GrammarError):
             self.error = error
         else:
@@ -240,7 +246,7 @@ class Sequence:
         self._cut()
 
     def _cut(self) -> None:
-        """Drops the tokens that the constraint has taken back. The caches follow after the step."""
+        """Drops a sequence's tokens that its constraint has rolled back. The caches follow after the step."""
         self.num_cuts += 1
         self.pending_forced.clear()
         self.healing_text = b""

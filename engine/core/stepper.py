@@ -36,7 +36,7 @@ class Overlap(Enum):
     The device feeds them in itself. There can be no drafts, and a forced run is computed one pass later.
     """
     HALVES = auto()
-    """The halves of the batch take turns: the host works for one while the other's pass runs.
+    """Two half-batches take turns: the CPU prepares one while the GPU runs the other's forward pass.
 
     The weights are read once for each half.
     """
@@ -47,7 +47,7 @@ class Speculator(Protocol):
         """Sets the logit rows of each sequence that samples, and spends the spare budget on drafts."""
 
     def choose_overlap(self, sequences: int) -> Overlap:
-        """Chooses the overlap that would waste least of the device's time with so many sequences."""
+        """Chooses how to overlap CPU and GPU work so that the GPU idles least, with this many sequences."""
 
     def observe(self, batch: list[ScheduledRequest], seconds: float, released_early: bool) -> None:
         """Tells the cost model how long a step took."""
@@ -81,7 +81,7 @@ class Stepper:
         self._masks = MaskFiller(sampler, totals)
         self._device = ThreadPoolExecutor(1, "formwork-device")
         self._launched: _Launched | None = None
-        """The pass whose samples have not been accepted, while steps overlap."""
+        """The forward pass that is still in flight on the device, while the host prepares the next one."""
         self._started = 0.0
 
     async def step(self) -> bool:
@@ -160,7 +160,7 @@ class Stepper:
     def _whole_pass(
         self, batch: list[ScheduledRequest], rows: list[LogitRow], masks: Masks | None
     ) -> list[Sample]:
-        """Runs a pass and samples it as one job, since each trip back to the loop leaves the device idle."""
+        """Runs a forward pass and its sampling as one job, so the device never waits for the event loop."""
         try:
             hidden = self._forward(batch)
         finally:
@@ -190,7 +190,7 @@ class Stepper:
         )
 
     def _retry_smaller(self, batch: list[ScheduledRequest]) -> None:
-        """After running out of memory, try again with half as much, or fail what can't be made smaller."""
+        """Halves the step's token budget after running out of memory, or fails a sequence if it can't."""
         tokens = sum(scheduled.size for scheduled in batch)
         logger.warning("A pass of %d tokens ran out of memory", tokens)
         self._scheduler.step_tokens = max(tokens // 2, MIN_STEP_TOKENS)

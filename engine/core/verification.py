@@ -1,4 +1,4 @@
-"""Verifying a draft: which of a pass's samples a sequence takes."""
+"""The verification step of speculative decoding: which draft tokens a sequence accepts."""
 
 from itertools import pairwise
 
@@ -7,9 +7,9 @@ from formwork.engine.protocols import Sample
 
 
 def take_draft(scheduled: ScheduledRequest, draft: Draft, samples: list[Sample]) -> int:
-    """Take samples for as long as the reply follows the draft. Returns how many guesses were accepted.
+    """Appends a pass's samples to a sequence while they match its draft. Returns how many guesses matched.
 
-    Each is taken just as it would be without drafts, which is why drafts can't change the output.
+    Each sample is appended just as it would be without drafts, which is why drafts can't change the output.
     """
     sequence, tokens = scheduled.sequence, draft.token_ids
     state, usage = sequence.state, sequence.output.usage
@@ -41,10 +41,10 @@ def take_draft(scheduled: ScheduledRequest, draft: Draft, samples: list[Sample])
 
 
 def _confirm(scheduled: ScheduledRequest, draft: Draft, samples: list[Sample]) -> int:
-    """Takes the first right guesses and their forced runs at once, and returns how many guesses those are.
+    """Accepts a draft's leading right guesses and their forced tokens in bulk, and returns how many guesses.
 
-    The constraint has read them while drafting, and need not read them again if no policy wants to see them.
-    It is left at the next row.
+    The grammar matched them while drafting, and need not do so again unless a repair policy wants to see
+    them. The grammar is left at the next logit row.
     """
     sequence, rows = scheduled.sequence, scheduled.rows
     state, known, count = sequence.state, rows[0].position, 0

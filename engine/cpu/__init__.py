@@ -1,1 +1,1 @@
-"""The fused path: a whole pass of a model in one call to C, compiled for the machine."""
+"""The fused CPU backend: a whole forward pass in one call to C that is compiled for the machine."""

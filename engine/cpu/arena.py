@@ -12,7 +12,7 @@ CHUNK_BYTES = 256 << 20
 
 
 class Arena:
-    """Hands out tensors that live as long as it does, so that C may keep their addresses.
+    """An arena allocator, whose tensors live as long as it does, so that C may keep their addresses.
 
     Pages are committed when first written, and are huge pages where the system allows.
     """

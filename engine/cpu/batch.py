@@ -15,7 +15,7 @@ NO_TOKEN = -1
 
 
 class ImageRows(NamedTuple):
-    """The part of an image that lies in a pass."""
+    """The rows of a forward pass that come from one image, with their embeddings."""
 
     rows: slice
     embeddings: Tensor
@@ -28,7 +28,7 @@ class Batch:
     def __init__(
         self, segments: Sequence[Segment], info: RunnerInfo, adapter_count: int, tied_embeddings: bool
     ) -> None:
-        """Lays a pass's segments out for the kernels.
+        """Lays a batch's sequences out as C structs for the CPU kernels.
 
         Without `tied_embeddings`, the caller writes every row's embedding, and not only an image's.
         """
@@ -127,7 +127,7 @@ class Batch:
 
 
 def max_steps(info: RunnerInfo) -> int:
-    """The most tokens that a pass's recurrences go over, replayed ones included."""
+    """Returns the most tokens that the recurrent layers scan in one pass, with those they recompute."""
     return info.step_tokens + (
         info.recurrent.ring_count * info.recurrent.ring_tokens if info.recurrent else 0
     )

@@ -50,7 +50,7 @@ class _Passed(NamedTuple):
 
 
 class Receipt:
-    """The plan of a model that has passed every check of a start, with these settings and this code."""
+    """The cached plan of a model that passed the start-up checks, with these settings and this code."""
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         self._checkpoint = checkpoint

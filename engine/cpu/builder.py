@@ -1,4 +1,4 @@
-"""Puts a checkpoint's weights where the kernels can read them, and owns that memory."""
+"""Builds a model's C structs and packed weights for the CPU kernels, and owns their memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +56,7 @@ class Builder:
 
 
 class _Linking:
-    """Turns each part of a plan into a struct, once."""
+    """Converts a model's plan to C structs, building each shared node once."""
 
     def __init__(self, builder: Builder, checkpoint: Checkpoint, adapters: list[Adapter]) -> None:
         self._builder, self._checkpoint, self._adapters = builder, checkpoint, adapters
@@ -95,7 +95,7 @@ class _Linking:
         return struct
 
     def _value(self, value: Any, c_type: Any) -> Any:
-        """Converts a value of the plan to what a C field of this type holds."""
+        """Converts a value in a model's plan to what a C struct's field of this type holds."""
         match value:
             case np.ndarray():
                 return self._builder.floats(torch.tensor(value))
@@ -129,7 +129,7 @@ class _Linking:
         return struct
 
     def _check_experts(self, experts: Sequence[Struct]) -> None:
-        """Raises `NotFusable` if a layer's experts are quantized differently: a row is encoded once."""
+        """Raises `NotFusable` if an MoE layer's experts differ in quantization: they share their input."""
         same_encoding, first = self._builder.kernels.same_encoding, experts[0]
         for other in experts:
             for a, b in (first.gate, other.gate), (first.up, other.up), (first.down, other.down):

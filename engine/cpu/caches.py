@@ -1,4 +1,4 @@
-"""The caches that a model's layers ask for, and their memory."""
+"""Lays out the memory of the KV cache and of recurrent state for the CPU kernels."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class CacheLayout:
         self._recurrences: list[Struct] = []
 
     def add_paged(self, window: int | None, token_bytes: int) -> Struct:
-        """Registers a paged cache in a window's pool, or in the main one, and returns its C struct."""
+        """Registers one layer's paged cache in the pool for its window, and returns its C struct."""
         pool = self._pools.setdefault(window, len(self._pools))
         if pool >= self._kernels.MAX_POOLS:
             raise NotFusable(f"the model's layers have more than {pool - 1} lengths of window")

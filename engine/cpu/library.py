@@ -1,4 +1,4 @@
-"""The kernels as Python sees them. cffi reads their structs and functions from the C headers."""
+"""The Python bindings of the CPU kernels. cffi reads their structs and functions from the C headers."""
 
 from typing import Any, TypeAlias
 

@@ -1,4 +1,4 @@
-"""Lowers a family's description of a model to a plan of the structs of `model.h`."""
+"""Converts the description of a model's layers to a plan for the CPU kernels' C structs."""
 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,16 +31,16 @@ class _Part(NamedTuple):
     kind: int
     struct: Node
     stateful: bool = False
-    """Whether this part of a layer writes to a cache."""
+    """Whether this sublayer writes to the KV cache or to recurrent state."""
 
 
 def lower(model: "PreTrainedModel", kernels: Any) -> Plan:
-    """The plan of a streamed model. Raises `NotFusable` for a part or a size that the kernels lack."""
+    """Builds the CPU kernels' plan of a model. Raises `NotFusable` for a layer or size that they lack."""
     return _Lowering(model, kernels).plan()
 
 
 def _node(struct: str, **fields: Any) -> Node:
-    """Builds a plan's node. A tensor among its fields is copied as floats, and None is a null pointer."""
+    """Describes one C struct of a model. A tensor field is copied as floats, and None is a null pointer."""
     given = {name: value for name, value in fields.items() if value is not None}
     return Node(
         struct, {name: _floats(each) if isinstance(each, Tensor) else each for name, each in given.items()}
@@ -59,9 +59,9 @@ class _Lowering:
         self._panel: int = kernels.panel_outputs()
         self._row_floats = 0
         self._ropes: dict[str | None, Node] = {}
-        """The RoPE struct of each type of layer. They are shared, so a row's angles are found once."""
+        """The RoPE struct for each type of layer, shared so that a token's angles are computed once."""
         self._last_caches: dict[int | None, PagedCache] = {}
-        """The latest KV cache of each length of window."""
+        """The latest layer's KV cache for each window length, for later layers that share it."""
 
     def plan(self) -> Plan:
         model, inputs = self._model_node(), self._decoder.layer_inputs
@@ -288,7 +288,7 @@ class _Lowering:
         return self._mlp(part.activation, gate=gate, up=up, down=linear("down_proj"))
 
     def _linears(self, least: Precision = "int4", **fields: parts.Projection | None) -> dict[str, Linear]:
-        """Packs each given projection as a C `Linear`, at a precision of at least `least`."""
+        """Describes each given projection as a C `Linear`, to be quantized no lower than `least`."""
         return {name: self._projection(each, least) for name, each in fields.items() if each}
 
     def _projection(self, projection: parts.Projection, least: Precision) -> Linear:

@@ -1,4 +1,4 @@
-"""The fused path's products and attention, for use inside any torch model in fp32. They have no gradients."""
+"""The CPU kernels' matrix products and attention, for inference inside any fp32 torch model."""
 
 from functools import cache
 from typing import Any
@@ -37,7 +37,7 @@ def new_packer(precision: Precision) -> Packer:
 
 
 class PackedLinear(nn.Module):
-    """An `nn.Linear` on a packed copy of `weight`. With `gelu`, the tanh form of GELU follows it."""
+    """An `nn.Linear` that runs on the CPU kernels. With `gelu`, the tanh form of GELU follows it."""
 
     def __init__(
         self, packer: Packer, weight: Tensor, bias: Tensor | None = None, gelu: bool = False
@@ -67,7 +67,7 @@ class PackedLinear(nn.Module):
 
 
 def attend_all(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Attention in which every token sees every other. All four tensors are [tokens, heads, dim]."""
+    """Computes non-causal attention on the CPU kernels. All four tensors are [tokens, heads, dim]."""
     tokens, heads, dim = query.shape
     states = [_padded(each, HEAD_GRAIN) for each in (query, key, value)]
     output, padded_dim = torch.empty(states[0].shape), states[0].shape[-1]

@@ -14,9 +14,10 @@ from formwork.engine.cpu.packed.readers import Precision
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A struct of `model.h`. A field is a number, an array of floats, a part of the plan or a list of parts.
+    """The description of one C struct of the CPU kernels' model, as `model.h` declares it.
 
-    A part that stands in several places is one struct. Fields that are left out are zero.
+    A field is a number, an array of floats, a part of the plan or a list of parts. A part that stands in
+    several places is one struct. Fields that are left out are zero.
     """
 
     struct: str
@@ -25,19 +26,19 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """A projection in the plan: some outputs of one of the checkpoint's matrices."""
+    """A linear projection for the CPU kernels: a range of output rows of one checkpoint matrix."""
 
     weight: str
     expert: int | None
     outputs: slice
     bias: np.ndarray | None
     least: Precision
-    """The lowest precision that the matrix may be rounded to."""
+    """The lowest precision that this weight matrix may be quantized to."""
 
 
 @dataclass(frozen=True, eq=False)
 class PagedCache:
-    """One layer's share of the window's pool of blocks, or of the main one."""
+    """The description of one layer's paged KV cache: its window, and its bytes for each token."""
 
     window: int | None
     token_bytes: int
@@ -49,13 +50,13 @@ class Table(NamedTuple):
     weight: str
     scale: float
     image_token: int = 0
-    """The row of an embedding table that stands for an image's tokens."""
+    """The row of an embedding table that is looked up for an image's tokens."""
 
 
 class Plan(NamedTuple):
     model: Node
     row_floats: int
-    """The most floats that one row needs in any buffer of the workspace."""
+    """The most floats that one token needs in any of the CPU kernels' scratch buffers."""
     embeddings: Table | None
     """The token embeddings' table, or None if the kernels read them from the tied output head."""
     layer_inputs: Table | None

@@ -100,7 +100,7 @@ class FusedRunner:
 
     @contextmanager
     def pinned(self, pins: Sequence[Pin]) -> Iterator[None]:
-        """Pins each layer's choice of experts for one pass. The pins must cover all of its rows."""
+        """Forces each MoE layer's choice of experts for all rows of one pass, for the start-up check."""
         sublayers, kind = self._model.sublayers[0 : self._model.sublayer_count], self._builder.kernels.MOE
         moes = [ffi.cast("Moe *", each.part) for each in sublayers if each.kind == kind]
         try:

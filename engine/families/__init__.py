@@ -1,4 +1,4 @@
-"""What is known of each family of models, as plain data. Each module here defines one `FAMILY`.
+"""The supported model families, such as Llama and Qwen. Each module here describes one, as `FAMILY`.
 
 The CPU's and the GPU's fused layers, the GGUF reader, the image encoder and tensor parallelism all read it.
 Every start imports all of them. So they import image processors only where they use them, since those bring
@@ -33,7 +33,7 @@ _UNLISTED = Family("Any other decoder", model_types=())
 
 
 def family_of(model_type: str) -> Family:
-    """The family of a language model. An unlisted model gets one with no facts."""
+    """Returns the model family for a config's `model_type`, or an empty one if the type is unknown."""
     return _BY_MODEL_TYPE.get(model_type, _UNLISTED)
 
 
@@ -45,7 +45,7 @@ def check_described(config: PreTrainedConfig) -> Callable[[Any], Decoder]:
 
 
 def describe(model: "PreTrainedModel") -> Decoder:
-    """The layers of a text-only causal LM, for the fused paths. Raises `NotFusable`."""
+    """Describes a causal LM's layers for the fused CPU and GPU kernels. Raises `NotFusable`."""
     read, model_type = check_described(model.config), model.config.model_type
     # A family describes transformers' own layers, which a repository's code may have replaced.
     if not type(model).__module__.startswith("transformers.models."):

@@ -30,7 +30,7 @@ def gguf_config(metadata: Metadata) -> dict[str, Any]:
 
 
 def _scaled_rope(metadata: Metadata, rope: dict[str, Any]) -> dict[str, Any]:
-    """Llama 3's settings, recovered from the divisor that the file stores for each frequency.
+    """Recovers Llama 3's RoPE scaling settings from the frequency divisors that a GGUF file stores.
 
     The share of a frequency that is left unscaled is linear in that frequency, clamped to 0 and 1.
     Only the ratios of the original context to the two other settings matter, so one is chosen.

@@ -33,7 +33,7 @@ def tile_tokens(layers: Sequence[AttentionLayer]) -> int:
 
 
 class TritonAttention:
-    """Paged attention in Triton, for whichever pass `buffers` holds when the kernels run."""
+    """Paged attention on the Triton kernels, which read the batch from the fixed input `buffers`."""
 
     def __init__(self, layers: StatefulLayers, caches: Sequence[Tensor], buffers: PassBuffers) -> None:
         self._layers, self._caches, self._buffers = layers, caches, buffers
@@ -107,7 +107,7 @@ class TritonAttention:
 
 
 def _tile_rows(layer: AttentionLayer) -> int:
-    """Returns an attention tile's rows: 64, the least for Hopper's matrix unit, unless they spill."""
+    """Returns the rows of an attention tile: 64, the least for Hopper's tensor cores, unless they spill."""
     return 64 if layer.key_dim <= 256 else 32
 
 

@@ -66,7 +66,7 @@ def build_cuda_runner(decoder: PagedDecoder, options: EngineOptions, reference: 
 def _choose_runner(
     decoder: PagedDecoder, options: EngineOptions
 ) -> tuple[Callable[..., Runner], Callable[..., Runner]]:
-    """Chooses the runner for a GPU. Returns its builder, and one for a like runner that is quick to build."""
+    """Chooses the GPU's runner. Returns its factory, and one for a trial runner without CUDA graphs."""
     if not (obstacle := triton_obstacle(decoder.device)):
         from formwork.engine.gpu.attention import attention_obstacle
         from formwork.engine.gpu.libraries.choice import choose_library

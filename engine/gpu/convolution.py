@@ -1,4 +1,4 @@
-"""The short convolutions whose inputs are paged like KV."""
+"""A Triton kernel for short causal convolutions, whose past inputs are kept in a paged cache."""
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs

@@ -58,7 +58,7 @@ def _replay(graph: torch.cuda.CUDAGraph, output: Tensor) -> Tensor:
 
 
 def _run_without_waiting(run: Pass) -> None:
-    """Runs a pass, and raises if the host waits for the device, which would break a capture."""
+    """Runs a forward pass, and raises if it synchronizes with the GPU, which would break graph capture."""
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")

@@ -1,4 +1,4 @@
-"""A pass's inputs, in one device buffer whose addresses never change, as a CUDA graph requires."""
+"""A forward pass's inputs, in one GPU buffer whose addresses never change, as a CUDA graph requires."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -21,9 +21,9 @@ class Tile(NamedTuple):
     first_token: int
     tokens: int
     position: int
-    """The position of the tile's first token in its sequence."""
+    """The position in its sequence of an attention tile's first token."""
     table: int
-    """The index in `tables` at which the blocks of the tile's sequence start."""
+    """The index at which an attention tile's sequence has its block table, in the joined `tables`."""
     split: int
 
 
@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
     tokens: int
     """The most tokens in one attention tile."""
     full_load: int
-    """The number of tiles that keeps the whole device busy."""
+    """The number of attention tiles that keeps the whole GPU busy."""
 
 
 class PassBuffers:
@@ -66,14 +66,14 @@ class PassBuffers:
         self.window_slots = window_slots[: max_tokens * window].view(max_tokens, window)
 
     def most_partials(self, tokens: int) -> int:
-        """The most partial attention results that a pass of so many tokens can have.
+        """Returns the most partial results that split-KV attention can give in a pass of so many tokens.
 
         A split context is longer than a split, so split runs make fewer than two full loads of tiles.
         """
         return min(tokens * MOST_SPLITS, 2 * self.full_load * self._tile_tokens)
 
     def clear(self) -> None:
-        """Make the pass all padding, which touches no cache."""
+        """Fills the GPU's input buffers with padding, so that a pass on them touches no cache."""
         self._upload([(0, _SPLIT_STEP)], ())
 
     def load(self, batch: Batch, sampled: Tensor | None = None) -> None:

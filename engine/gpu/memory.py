@@ -15,7 +15,7 @@ _TRITON_LOGIT_BYTES = 12
 _TORCH_LOGIT_BYTES = 44
 """The torch sampler's bytes for each logit, which are more because it also sorts them."""
 _MOST_HELD = 0.1
-"""The most of a card that `holding_room_for` takes from the caches."""
+"""The largest share of GPU memory that is withheld from the KV cache for encoding images."""
 _SEQUENCES_A_GIB = 4
 _MOST_RUNNING = 256
 """The largest default `--max-running` on a GPU. Beyond it, the host's work for a step outlasts a pass."""
@@ -48,7 +48,7 @@ def spare_device_bytes(
 
 @contextmanager
 def holding_room_for(work: Callable[[], object] | None, device: torch.device) -> Iterator[None]:
-    """Reserves the GPU memory that `work` takes, while caches are sized inside the block."""
+    """A context that reserves the GPU memory which `work` needs, so that the KV cache leaves it free."""
     if work is None or device.type != "cuda":
         yield
         return

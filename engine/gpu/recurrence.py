@@ -1,4 +1,4 @@
-"""The recurrent layers in Triton. Their plans lie in a fixed buffer, so that a CUDA graph can hold them."""
+"""Launches the recurrent layers' Triton kernels, from a fixed buffer that a CUDA graph can capture."""
 
 from collections.abc import Mapping
 
@@ -16,17 +16,17 @@ from formwork.engine.models.recurrence import RecurrentCache
 
 _CHUNK_TOKENS = 16
 _SHORT_TOKENS = 4
-"""The longest run that the recurrent kernels scan a token at a time, and not in chunks."""
+"""The most tokens of a sequence that the recurrent kernels scan one at a time, and not in chunks."""
 _SHORT_RUNS_AT_ONCE, _LONG_RUNS_AT_ONCE = 32, 4
-"""How many short and long runs the recurrent kernels scan at once: enough to fill a card, and no more."""
+"""How many short and long sequences the recurrent kernels scan at once: just enough to fill a GPU."""
 _VALUES_AT_ONCE = 32
 _COLUMNS_AT_ONCE = 256
 
 
 class TritonRecurrence:
-    """The recurrent layers' scan in Triton, for the pass that was last loaded.
+    """Runs the recurrent layers' scan in Triton, for the batch that was last loaded.
 
-    At first that is all padding.
+    Before the first one is loaded, the batch is all padding.
     """
 
     def __init__(self, caches: Mapping[RecurrentLayer, RecurrentCache], spec: RecurrentSpec) -> None:

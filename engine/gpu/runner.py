@@ -85,7 +85,7 @@ class TritonRunner:
             self._compile_kernels()
 
     def close(self) -> None:
-        """Destroy the graphs. Passes then run without them."""
+        """Destroys the runner's CUDA graphs. Passes then run without them."""
         self._graphs.clear()
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
@@ -125,7 +125,7 @@ class TritonRunner:
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
-        """Within the block, launches the graphs' kernels one by one, so that hooks run.
+        """A context in which the runner launches its kernels without CUDA graphs, so that hooks run.
 
         See `parity.GraphRunner`.
         """
@@ -139,7 +139,7 @@ class TritonRunner:
         return partial(_run, self._decoder, self._buffers, tokens, self._buffered_context(tokens))
 
     def _buffered_context(self, tokens: int) -> ForwardContext:
-        """Builds a forward context that reads only the fixed buffers, so that a graph can hold it."""
+        """Builds the layers' context for a pass from the fixed input buffers, for CUDA graph capture."""
         return ForwardContext(
             attend=self._attention,
             convolve=partial(convolve, self._caches.convolution_inputs, self._buffers.window_slots[:tokens]),
@@ -148,7 +148,7 @@ class TritonRunner:
         )
 
     def _compile_kernels(self) -> None:
-        """Run passes of every order of size, as capturing would have, so that no request waits for Triton."""
+        """Warms up with passes of many sizes, so that no request waits for Triton to compile a kernel."""
         info = self.info
         blocks = min([info.block_count, *(spec.block_count for spec in info.windows)])
         most = min(info.step_tokens, info.max_context, blocks * BLOCK_SIZE)

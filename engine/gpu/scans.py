@@ -26,9 +26,9 @@ class Run(NamedTuple):
     keep_from: int
     first_stop: int
     last_stop: int
-    """The index of the last stop in a segment's scan through a recurrent layer.
+    """The index of a sequence's last stop, a point at which the recurrent scan saves its state or ends.
 
-    A stop is (tokens, slot): a save, or with slot -1 the segment's end.
+    A stop is (tokens, slot), with slot -1 for the segment's end.
     """
 
 
@@ -51,7 +51,7 @@ def _rows(
     TAPS: tl.constexpr,
     RING_TOKENS: tl.constexpr,
 ):
-    """Returns where a recurrent layer's inputs for some positions are: in the pass, ring or tail."""
+    """Returns pointers to a recurrent layer's inputs at some positions: new ones, or cached ones."""
     position, start = tl.load(run + _POSITION), tl.load(run + _START)
     new = inputs + (tl.load(run + _ROW) + positions - start) * STRIDE
     replayed = rings + (tl.load(run + _RING).to(tl.int64) * RING_TOKENS + positions % RING_TOKENS) * WIDTH
@@ -86,7 +86,7 @@ def _step(gates, bias, least, most):
 
 @triton.jit
 def _invert(lower, later, earlier, PRECISION: tl.constexpr):
-    """The inverse of the identity plus a strictly lower triangle of 16 rows, by blocks that double."""
+    """Inverts a 16 by 16 matrix, the identity plus a strictly lower triangle, by blocks that double."""
     inverse = tl.where(later == earlier, 1.0, tl.where(later // 2 == earlier // 2, -lower, 0.0))
     for level in tl.static_range(1, 4):
         corners = tl.where((later >> level) ^ (earlier >> level) == 1, lower, 0.0)
@@ -206,7 +206,7 @@ def scan_chunks(
 
 @triton.jit
 def _convolved(rows, weight, bias, channels, real_channels, CHANNELS: tl.constexpr):
-    """Convolves some channels of one token from the `rows` of its window, and applies SiLU."""
+    """Applies a recurrent layer's short convolution and SiLU to some channels of one token."""
     total = tl.zeros(channels.shape, tl.float32)
     for tap in tl.static_range(len(rows)):
         inputs = tl.load(rows[tap] + channels, real_channels, 0.0).to(tl.float32)

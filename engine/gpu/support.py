@@ -1,4 +1,4 @@
-"""What the runner and the samplers need to know of a device."""
+"""Checks what a GPU supports: its compute capability, FP8 and Triton."""
 
 import os
 import shutil

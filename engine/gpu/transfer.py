@@ -22,7 +22,7 @@ def upload(array: NDArray, device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Callable[[], NDArray]:
-    """Start a copy to the host. The result waits for it, on any thread."""
+    """Starts copying a tensor to the host. Returns a function that waits for it, on any thread."""
     if not tensor.is_cuda:
         return tensor.numpy
     host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)

@@ -1,1 +1,1 @@
-"""Runs a decoder through transformers' own layers, around Formwork's caches."""
+"""Runs a model through transformers' own layers, with Formwork's paged attention and caches."""

@@ -47,7 +47,7 @@ def set_max_context(config: PreTrainedConfig, tokens: int) -> None:
 
 
 def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
-    """How many positions the layer's queries see, their own included. None means all."""
+    """Returns a layer's sliding window in tokens, the query's own included, or None for full attention."""
     # A checkpoint may carry the key although its architecture has no such setting.
     if not hasattr(type(config), "sliding_window"):
         return None

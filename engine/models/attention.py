@@ -17,12 +17,12 @@ from formwork.engine.protocols import Segment
 
 
 class _View(NamedTuple):
-    """The cache slots that one segment attends to, in the layers of one window."""
+    """The KV cache slots that one sequence attends to in a pass, for the layers with one window length."""
 
     rows: slice
     slots: Tensor
     visible: Tensor
-    """Which of the slots each of the segment's tokens may see, of shape (rows, slots)."""
+    """The attention mask: which KV slots each of a sequence's new tokens may see, as (rows, slots)."""
 
 
 class TorchAttention:
@@ -67,7 +67,7 @@ def _parted(layer: AttentionLayer, entries: Tensor) -> list[Tensor]:
 
 
 def looks_ahead(segment: Segment) -> bool:
-    """Whether a segment holds tokens of an image that attend to later ones, in some layer."""
+    """Whether a sequence's tokens in this pass include an image with bidirectional attention."""
     return bool(segment.images and segment.images.bidirectional and segment.image_spans)
 
 

@@ -35,11 +35,11 @@ class Batch(NamedTuple):
     A pool's shorter table ends in zeros.
     """
     table_starts: Indexes
-    """Where each segment's lines start in `tables`, with one more entry for the end."""
+    """Where each sequence's block table starts in `tables`, with one more entry for the end."""
 
     @property
     def adapters(self) -> Indexes:
-        """Each row's adapter, or -1 for the base model."""
+        """Returns the index of each token's LoRA adapter, or -1 for the base model."""
         adapters = [-1 if segment.adapter is None else segment.adapter for segment in self.segments]
         return np.array(adapters, np.int32)[self.row_segments]
 
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
         return self.slots(pool, self.row_segments, self.positions)
 
     def window_slots(self, pool: int, window: int) -> Indexes:
-        """Returns the cache slots of each row's window, its own last, of shape (rows, window)."""
+        """Returns the cache slots of each token's last `window` positions, of shape (tokens, window)."""
         positions = self.positions[:, None] + np.arange(1 - window, 1, dtype=np.int32)
         slots = self.slots(pool, self.row_segments[:, None], positions.clip(0))
         return np.where(positions < 0, -1, slots)
@@ -60,7 +60,7 @@ class Batch(NamedTuple):
 
 class _Table(NamedTuple):
     lengths: tuple[int, ...]
-    """The length of each pool's list of blocks at the time when `array` was made."""
+    """The lengths of a sequence's block tables when they were last converted to `array`."""
     array: Indexes
 
 
@@ -72,9 +72,9 @@ class BlockTables:
 
     def __init__(self) -> None:
         self._tables: deque[dict[tuple[int, ...], _Table]] = deque([{}, {}], 2)
-        """The last pass's block tables, by the ids of each sequence's lists of blocks."""
+        """The last two passes' block tables as arrays, by the ids of each sequence's lists of blocks."""
         self._segments: deque[Sequence[Segment]] = deque(maxlen=2)
-        """The last pass's segments, kept so that no other list can take the id of one of theirs."""
+        """The last two passes' segments, kept alive so that Python can't reuse their block lists' ids."""
 
     def update(self, segments: Sequence[Segment]) -> list[Indexes]:
         """Returns each segment's block table as an array of shape (blocks, pools)."""

@@ -75,12 +75,12 @@ class Caches:
         return RecurrentPass(self.recurrent, self._ring_tokens, batch) if self.recurrent else None
 
     def window_slots(self, batch: Batch) -> Indexes:
-        """The slots that each row's convolutions read."""
+        """Returns the cache slots of the past inputs that each token's short convolutions read."""
         window = self._layers.convolution_window
         return batch.window_slots(self._layers.pool(window), window)
 
     def convolve(self, slots: Tensor, convolution: Convolution, inputs: Tensor) -> Tensor:
-        """Stores a convolution's inputs and returns its outputs, in shapes that a graph can hold."""
+        """Caches a convolution's inputs and returns its outputs, in fixed shapes for CUDA graphs."""
         cache = self.convolution_inputs[convolution]
         cache[slots[:, -1]] = inputs
         return convolution(cache[slots].masked_fill(slots[:, :, None] < 0, 0)).to(inputs.dtype)

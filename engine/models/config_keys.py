@@ -112,7 +112,7 @@ def _is_off(key: str, value: Any) -> bool:
 
 @cache
 def _keys_in_source(config_file: str) -> frozenset[str]:
-    """The keys that the code of a config and of its model may read."""
+    """Returns the config keys that transformers' source for a model mentions, and so may read."""
     path = Path(config_file)
     keys = re.findall(r'(?:self\.|")(\w+)', path.read_text("utf-8"))
     for model in path.parent.glob("modeling_*.py"):

@@ -1,4 +1,4 @@
-"""What the hooks on transformers' layers know of the pass that is running."""
+"""The per-pass context through which the hooks on transformers' layers reach the caches and the batch."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -18,9 +18,9 @@ class ForwardContext:
     """Stores a convolution's inputs, of shape (tokens, channels), and gives its outputs."""
     recurrence: RecurrentPass | None = None
     scan: Scan | None = None
-    """The scan that fused recurrent layers use in place of `recurrence`."""
+    """The Triton scan function that fused recurrent layers call, in place of `recurrence`."""
     adapters: Tensor | None = None
-    """Each token's adapter, or -1 for the base model."""
+    """The index of each token's LoRA adapter, or -1 for the base model."""
     images: ImageRows | None = None
 
 

@@ -42,7 +42,7 @@ class PagedDecoder:
         self.dtype: torch.dtype = model.dtype
         self.layers = StatefulLayers()
         self.fused: Callable[[Tensor, Tensor, ForwardContext], Tensor] | None = None
-        """The fused layers. If set, they run in place of transformers' own body."""
+        """The model's fused GPU layers. If set, they run in place of transformers' decoder layers."""
         self.model = model
         body = model.get_decoder()
         self._body = body.forward

@@ -1,4 +1,4 @@
-"""Choosing a device and a precision, running there, and sending indexes to it."""
+"""Helpers that choose the torch device and dtype, and run code on that device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -41,7 +41,7 @@ def choose_dtype(checkpoint: Checkpoint, options: EngineOptions, device: torch.d
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """Make the device this thread's own, as Triton needs, and report its exhaustion as `MemoryError`."""
+    """A context for inference on a device, which turns torch's out-of-memory error into `MemoryError`."""
     try:
         with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield

@@ -16,7 +16,7 @@ SAMPLING_DEFAULTS = {
     "truncation": TRUNCATION,
     "auto": ("temperature", *TRUNCATION, "repetition_penalty"),
 }
-"""What each value of `--generation-config` takes from the checkpoint."""
+"""The checkpoint's sampling defaults that apply under each value of `--generation-config`."""
 
 
 def sampling_defaults(checkpoint: Checkpoint, choice: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Hooks that let a text-only decoder read the `ImageRows` of a pass."""
+"""Hooks that inject image embeddings and M-RoPE positions into a text-only decoder."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The rows of a pass that come from images."""
+"""Gathers the image embeddings and M-RoPE positions for the tokens of a forward pass."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The kinds of layer that keep something between passes. Plain data."""
+"""Data types for the layers that keep state between passes: attention, convolution and recurrence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class AttentionLayer:
     value_dim: int
     scale: float
     window: int | None
-    """How many positions a query sees, its own included."""
+    """The attention layer's sliding window in tokens, the query's own included. None is full attention."""
     softcap: float | None
     sinks: Tensor | None
     """The attention sinks: for each head, a score that joins the softmax and has no value."""
@@ -65,7 +65,7 @@ class RecurrentLayer:
 
 @dataclass(frozen=True, eq=False)
 class ScanRule:
-    """How a recurrent layer's inputs drive its scan, for a kernel that convolves and scans in one.
+    """The parameters of a recurrent layer, for a kernel that does its convolution and scan in one.
 
     The first gate of each head gives its time step, `softplus(gate + step_bias)`. Under the delta rule a
     second gives its `beta`. Tensors are in fp32, with a number for each head.
@@ -88,7 +88,7 @@ class ScanRule:
 class StatefulLayers:
     attention: list[AttentionLayer] = field(default_factory=list)
     convolutions: list[Convolution] = field(default_factory=list)
-    """The convolutions that are not part of a recurrent layer. Their inputs are paged like KV."""
+    """The model's standalone short convolutions, whose past inputs are kept in a paged cache like KV."""
     recurrent: list[RecurrentLayer] = field(default_factory=list)
 
     @property

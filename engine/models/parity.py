@@ -35,7 +35,10 @@ class GraphRunner(Protocol):
 
 
 class Reference:
-    """transformers' own logits and routing for a few tokens. Take it before a runner alters the model."""
+    """transformers' logits and MoE routing for a few tokens, to check a runner against at start-up.
+
+    Compute it before a runner alters the model.
+    """
 
     @torch.no_grad()
     def __init__(self, model: "PreTrainedModel") -> None:
@@ -85,7 +88,7 @@ class Reference:
         return float(_spreads(logits - expected).norm() / _spreads(expected).norm())
 
     def _passes(self, info: RunnerInfo) -> Iterator[list[Segment]]:
-        """Yields the check's passes: its tokens in chunks, each behind an unrelated sequence.
+        """Yields the start-up check's batches: its tokens in chunks, each behind an unrelated sequence.
 
         So a model comes out wrong if it carries state outside the runner's caches, or ignores positions.
         """

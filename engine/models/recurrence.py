@@ -1,4 +1,4 @@
-"""Follows each segment's `StatePlan` in the recurrent layers, in plain torch and for any device.
+"""Runs the recurrent layers for a batch in plain torch, reading and saving states as `StatePlan` says.
 
 A segment's *run* is the tokens that it replays from its ring, and then its own. Runs are cut into chunks
 that end where a state is saved, and chunks of a like length are scanned together.
@@ -22,7 +22,7 @@ from formwork.engine.models.scan import ScanInputs, scan_chunk
 
 CHUNK_TOKENS = 64
 _LAST = -1
-"""The index of the slot that holds the state before any token, and of the row that pads a chunk."""
+"""The index of the recurrent cache's all-zero state slot, and of the input row that pads a chunk."""
 
 
 class RecurrentCache:
@@ -49,23 +49,23 @@ class _Run(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """One step of a batched scan: a chunk from each of several runs."""
+    """One step of a batched recurrent scan: a chunk of tokens from each of several sequences."""
 
     runs: Tensor
     rows: Tensor
-    """The chunks' rows, of shape (runs, tokens), padded.
+    """The input rows of one step of a batched recurrent scan, of shape (sequences, tokens), padded.
 
     There may be no tokens, where a state is only copied.
     """
     saved: Tensor
-    """For each recurrent state that a scan step saves to `slots`, the index in `runs` of its run."""
+    """For each recurrent state that a scan step saves, which of the step's sequences it belongs to."""
     slots: Tensor
 
 
 class RecurrentPass:
-    """One pass through the recurrent layers, with indexes that all share.
+    """The indexes that all recurrent layers share for one batch, and the operations that use them.
 
-    Each calls `convolve`, then `scan`.
+    Each layer calls `convolve`, then `scan`.
     """
 
     def __init__(
@@ -149,9 +149,9 @@ def _find_runs(batch: Batch) -> list[_Run]:
 
 
 def _find_windows(runs: list[_Run], window: int) -> tuple[Indexes, Indexes]:
-    """Finds the input rows of each token's convolution window, and of each tail that is saved.
+    """Finds the input rows of each token's convolution window, and the last inputs to save with each state.
 
-    The sources' tails follow the rows.
+    The inputs that were saved with the starting states are numbered after the rows.
     """
     count = sum(len(run.rows) for run in runs)
     windows = np.empty((count, window), np.int32)

@@ -19,30 +19,30 @@ from formwork.engine.weights.skeleton import holds_experts
 
 @dataclass
 class Pin:
-    """The routing of one layer for the first rows of one pass. Each tensor has the shape (rows, top_k).
+    """The experts that one MoE layer must use for a pass's first tokens. Each tensor is (rows, top_k).
 
     A row for which the runner chooses the same experts keeps the runner's weights, so those are checked too.
     """
 
     experts: Tensor
-    """The pinned experts, in int32. The pass overwrites them with the runner's own choice."""
+    """The experts that each token must use, in int32. The pass overwrites them with its own choice."""
     weights: Tensor
 
 
 @runtime_checkable
 class PinningRunner(Protocol):
-    """A runner whose experts are not torch modules, so that hooks can't reach them."""
+    """A runner that can be told which MoE experts to use, as its experts are out of torch hooks' reach."""
 
     def pinned(self, pins: Sequence[Pin]) -> AbstractContextManager[None]:
-        """Applies a pin to each layer of experts, in order, during one pass."""
+        """A context that forces each MoE layer's choice of experts, in order, during one pass."""
 
 
 @dataclass
 class Routing:
-    """What transformers' router did in one layer, for each token."""
+    """The experts, weights and scores that transformers' MoE router gave each token in one layer."""
 
     module: str
-    """The name of the experts' module."""
+    """The name of the transformers module that holds an MoE layer's experts."""
     experts: Tensor
     weights: Tensor
     scores: Tensor | None
@@ -66,7 +66,7 @@ class Routing:
 
 @contextmanager
 def recorded(model: nn.Module) -> Iterator[list[Routing]]:
-    """Gives a list to which a pass of the model adds the routing of each layer of experts."""
+    """A context that records each MoE layer's routing during a forward pass, in the list that it yields."""
     layers: list[Routing] = []
 
     def note(name: str, _: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Turns a sequence's settled tokens into text and events."""
+"""Turns a sequence's final tokens into text and stream events."""

@@ -1,4 +1,4 @@
-"""Splits a choice's settled tokens into reasoning and content."""
+"""Splits a reply's tokens into reasoning and content."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,9 +16,9 @@ class Channels:
     def __init__(
         self, request: Request, choice: int, vocabulary: Vocabulary, may_end: Callable[[bytes], bool]
     ) -> None:
-        """Sets up a choice's channels.
+        """Sets up the detokenizers for one reply's reasoning and content.
 
-        `may_end` says whether a stop string may end the reply after some content.
+        `may_end` says whether a stop string may end the reply after the given content.
         """
         thinking = request.thinking
         self._vocabulary = vocabulary

@@ -1,4 +1,4 @@
-"""Settled tokens as text: whole characters, cut at a stop string."""
+"""Incremental detokenization: turns tokens into whole characters, and cuts the text at a stop string."""
 
 import codecs
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ class IncrementalDetokenizer:
         self._may_end = may_end
         self._bytes = bytearray()
         self.held: list[Token] = []
-        """The tokens that have not been sent yet."""
+        """The tokens that the detokenizer has received and not yet sent to the client."""
         self._released = 0
         self._unfinished_character = b""
         self._failures = 0

@@ -1,4 +1,4 @@
-"""Turns a choice's settled tokens into events and counts."""
+"""Turns a reply's final tokens into stream events and usage counts."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""One request's events, on their way to its one consumer."""
+"""The stream that carries one request's events from the engine to their consumer."""
 
 import asyncio
 from collections import deque

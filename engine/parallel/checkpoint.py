@@ -94,7 +94,7 @@ class ShardedCheckpoint(LazyCheckpoint):
 
     @cached_property
     def _joined_starts(self) -> list[dict[str, list[int]]]:
-        """Returns where the projections start in joined weights: for the whole model, and for this rank's."""
+        """Returns where projections start in joined weights, in the whole model and in this shard."""
         return [joined_starts(model) for model in (build_skeleton(self.whole.config), self._skeleton)]
 
     def _axes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:

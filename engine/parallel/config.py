@@ -13,7 +13,7 @@ DIVIDED = {
     "intermediate_size": "MLP channels",
     "moe_intermediate_size": "channels of an expert",
 }
-"""The sizes that ranks divide in every family, with what each counts."""
+"""The config sizes that tensor parallelism divides in every family, each with its name for errors."""
 VOCABULARIES = ("vocab_size", "vocab_size_per_layer_input")
 
 

@@ -1,4 +1,4 @@
-"""Which part of a weight a rank holds, and how it is taken without dequantizing a quantized one."""
+"""Slices weights into tensor-parallel shards, without dequantizing them where possible."""
 
 import math
 from collections import defaultdict
@@ -44,7 +44,7 @@ class Rank:
 
 
 def joined_starts(model: "PreTrainedModel") -> dict[str, list[int]]:
-    """For each weight that holds several projections end to end, the first row of each.
+    """Returns the first row of each projection in every weight that joins several, such as Q, K and V.
 
     A rank takes its part of each. Where gates alternate with their values, any run of rows holds both.
     """

@@ -1,4 +1,4 @@
-"""A rank other than 0: a process that repeats each of rank 0's calls on its own shard."""
+"""A tensor-parallel worker process, which repeats each of rank 0's calls on its own shard."""
 
 import os
 import select
@@ -26,7 +26,7 @@ class Assignment(NamedTuple):
     """
 
     rendezvous: str
-    """The file in which the ranks find each other."""
+    """The path of the file through which the tensor-parallel ranks find each other."""
     rank: Rank
     device: torch.device
     build: Callable[[Group], Runner]
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     segments: list[Segment] | None
     """The segments of the pass that a follower is to run. None asks it for logits."""
     tensor: tuple[torch.Size, torch.dtype] | None
-    """The shape and type of what rank 0 broadcasts next: hidden states for logits, or sampled tokens."""
+    """The shape and type of the tensor that rank 0 broadcasts next: hidden states, or sampled tokens."""
 
 
 class Failure(NamedTuple):

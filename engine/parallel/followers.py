@@ -63,7 +63,7 @@ class Followers:
         return answers
 
     def cause_of_error(self) -> str | None:
-        """After an error on rank 0: the failure of another rank that led to it, if any."""
+        """Returns the failure of another tensor-parallel rank that caused an error on rank 0, if any."""
         self._ended.wait(NOTICE_SECONDS)
         return self._failure
 

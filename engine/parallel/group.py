@@ -51,7 +51,7 @@ class Group:
         return tensor
 
     def interrupt(self) -> None:
-        """End the collectives that wait for a dead rank, as a card's would for ever. For any thread.
+        """Aborts the NCCL collectives that would wait for a dead rank for ever. Any thread may call it.
 
         It returns at once. Since NCCL 2.26 an abort itself does not, while a graph holds a collective.
         Gloo needs none, as it sees its socket close.

@@ -1,4 +1,4 @@
-"""Hooks that make the ranks' narrower models compute the whole one."""
+"""Tensor parallelism's hooks, which all-reduce the shards' outputs and gather their logits."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -13,7 +13,7 @@ from formwork.engine.parallel.group import Group
 
 
 def join_ranks(shard: ShardedCheckpoint, group: Group, model: PreTrainedModel) -> ExitStack:
-    """Hooks a rank's model to the others', and returns the hooks to close. Attach adapters first."""
+    """Adds the collectives to one tensor-parallel shard, and returns the hooks. Attach adapters first."""
     hooks = ExitStack()
     for name in shard.summed_modules:
         hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(_sum, group)))

@@ -30,7 +30,7 @@ class _HoldsGraphs(Protocol):
 
 
 def rank_devices(first: torch.device, count: int) -> list[torch.device]:
-    """Returns a device for each rank: consecutive cards, from `first` on."""
+    """Returns a device for each tensor-parallel rank: consecutive GPUs, from `first` on."""
     if first.type == "cpu":
         return [first] * count
     start, cards = first.index or 0, torch.cuda.device_count()
@@ -97,7 +97,7 @@ class ParallelRunner:
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """Fails all ranks if the block raises. One that leaves a pass midway is out of step for good."""
+        """A context that fails all tensor-parallel ranks on an error, as they would be out of step."""
         try:
             yield
         except Exception as error:
@@ -129,7 +129,7 @@ def _check_alike(infos: Sequence[RunnerInfo]) -> None:
 
 
 def _common_info(infos: Sequence[RunnerInfo]) -> RunnerInfo:
-    """Returns the cache sizes that all ranks have, since each sized its own from its free memory."""
+    """Returns the smallest cache sizes among the tensor-parallel ranks, as each sized its own."""
     own = infos[0]
     recurrent = own.recurrent and replace(
         own.recurrent,

@@ -1,1 +1,1 @@
-"""The engine in a process of its own, where it shares no GIL with HTTP, and the client that stands for it."""
+"""Runs the engine in a separate process, so that it shares no GIL with the HTTP server."""

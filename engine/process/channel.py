@@ -1,4 +1,4 @@
-"""Pickled messages over one of a pair of sockets, which only the two processes hold."""
+"""The socket connection that carries pickled messages between the server and the engine's process."""
 
 import asyncio
 import pickle

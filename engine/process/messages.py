@@ -1,4 +1,4 @@
-"""What the client and the engine's process say to each other. Plain data.
+"""The messages between the server and the engine's process.
 
 A *call* is a request to the process, with a number. It gets one `Reply`, and is open until it is closed.
 """
@@ -63,9 +63,9 @@ class Submit(NamedTuple):
 
 
 class Encode(NamedTuple):
-    """A call to encode a prompt's images.
+    """A message that asks the engine's process to encode a prompt's images.
 
-    Its reply is the expanded prompt, and they are held until it closes.
+    Its reply is the expanded prompt. The process holds the embeddings until the call is closed.
     """
 
     prompt: list[int]
@@ -94,7 +94,7 @@ class HeldImages(PromptImages):
 
 
 class Failure(NamedTuple):
-    """An exception as data. Pickling one would call its constructor with only its message."""
+    """An exception as plain data, to send between processes. Pickling one would lose its arguments."""
 
     kind: type[Exception]
     arguments: tuple[Any, ...]

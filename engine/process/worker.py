@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 STATUS_SECONDS = 0.25
 EXIT_SECONDS = 5
-"""How long the process may outlive its client."""
+"""The most seconds that the engine's process may outlive the server's."""
 COLLECTOR_THRESHOLD = 50_000
 """The garbage collector's threshold in the engine's process, above what one large step allocates."""
 
@@ -72,9 +72,9 @@ def _load(start: messages.Start, logs: logging.Handler, send: Callable[[object],
 
 
 def _exit_with_client(loaded: threading.Event) -> None:
-    """Ends this process when its client has gone.
+    """Ends the engine's process when the server's has gone.
 
-    Nothing is written to our input. It ends when the client does, however that comes about.
+    Nothing is written to our input. It ends when the server does, however that comes about.
     """
     os.read(sys.stdin.fileno(), 1)
     time.sleep(EXIT_SECONDS if loaded.is_set() else 0)

@@ -1,4 +1,4 @@
-"""What the samplers that work on a whole batch share: one upload of settings, and one read of results."""
+"""The base of the batched GPU samplers, which upload settings once and read results once a step."""
 
 import math
 from abc import ABC, abstractmethod
@@ -43,7 +43,7 @@ class DeviceSampler(ABC):
         self._vocab_size = vocab_size
         self._masks = MaskBuffer(device, vocab_size)
         self._parameters: deque[dict[int, tuple[SamplingParams, bytes]]] = deque([{}, {}], 2)
-        """The cached sampling settings of the last two steps, since a batch's halves may take turns."""
+        """The last two steps' sampling settings in packed form, cached since half-batches may alternate."""
         self.sampled: Tensor | None = None
 
     @abstractmethod
@@ -145,7 +145,7 @@ class DeviceSampler(ABC):
 
 
 def mask_(logits: Tensor, bits: Tensor | None, mask_rows: Tensor) -> Tensor:
-    """Set the blocked tokens' logits to -inf, in place."""
+    """Sets the logits of the tokens that the grammar's mask forbids to -inf, in place."""
     if bits is None:
         return logits
     shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)

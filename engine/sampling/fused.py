@@ -1,4 +1,4 @@
-"""The Triton sampler."""
+"""The GPU sampler that runs on Triton kernels."""
 
 import numpy as np
 import torch

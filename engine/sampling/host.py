@@ -25,7 +25,7 @@ Floats = NDArray[np.float32]
 _CDF_BLOCK = 256
 _MINUS_INF_BITS = np.float32(-np.inf).view(np.int32)
 _BYTE_TO_WORDS = -(np.arange(256, dtype=np.int32)[:, None] >> np.arange(8, dtype=np.int32) & 1)
-"""For each byte of a bitmask, eight words that are all ones for a legal token and zero otherwise."""
+"""A table that expands each byte of a token bitmask to eight words: all ones if legal, or else zero."""
 
 
 class HostSampler:
@@ -90,7 +90,7 @@ class HostSampler:
         return best, peak, peak + math.log(self._weights(logits, peak, 1).sum())
 
     def _candidates(self, logits: Floats, mask: Bitmask | None) -> tuple[NDArray[np.intp] | None, Floats]:
-        """Applies a mask. Returns a few legal ids and their logits, or the whole masked row."""
+        """Applies a token mask to logits. Returns the legal ids and logits if few, or else the whole row."""
         if mask is None:
             return None, logits
         if np.bitwise_count(mask.view(np.uint32)).sum() * 16 < self._vocab_size:
@@ -129,7 +129,7 @@ class HostSampler:
         return np.exp(weights, out=weights)
 
     def _largest(self, values: Floats, count: int) -> NDArray[np.intp]:
-        """The places of the `count` largest finite values and their ties, in ascending order."""
+        """Returns the indexes of the `count` largest finite values and their ties, in ascending order."""
         ranked = self._scratch[: len(values)]
         ranked[:] = values
         ranked.partition(-count)
@@ -158,9 +158,9 @@ def _nucleus(values: Floats, weights: Floats, top_p: float, min_p: float) -> NDA
 
 
 def _invert_cdf(weights: Floats, uniform: float) -> int:
-    """Samples an index by inverse CDF.
+    """Samples an index by inverse CDF, and never one of zero weight.
 
-    Never a place of zero weight. A long row is narrowed to one block first: a running sum is slow.
+    A long row is narrowed to one block first: a running sum is slow.
     """
     blocked = len(weights) > 4 * _CDF_BLOCK
     masses = np.add.reduceat(weights, np.arange(0, len(weights), _CDF_BLOCK)) if blocked else weights

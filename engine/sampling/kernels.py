@@ -26,7 +26,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @triton.jit
 def _locate(logits, stride, settings):
-    """Returns this kernel program's row: its index, its logits, its settings and its mask."""
+    """Returns the row that a sampling kernel's program works on: its index, logits, settings and mask."""
     row = tl.program_id(0)
     own = settings + row * _COLUMNS
     return row, logits + row.to(tl.int64) * stride, own, tl.load(own + _MASK_ROW).to(tl.int32)
@@ -62,7 +62,7 @@ def _weigh(values, peak, scale, floor):
 
 @triton.jit
 def _tally(logits, bits, mask_row, peak, scale, pivot, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """Returns the probability mass of the logits from `pivot` up, their least, and the next one below."""
+    """Returns the probability mass of the logits from `pivot` up, and the nearest logit on each side."""
     mass = tl.zeros((CHUNK // 32, 32), tl.float32)
     above = tl.full((CHUNK // 32, 32), _INF, tl.float32)
     below = tl.full((CHUNK // 32, 32), -_INF, tl.float32)
@@ -92,7 +92,7 @@ def _bisect(logits, bits, mask_row, peak, scale, low, goal, VOCAB: tl.constexpr,
 
 @triton.jit
 def find_floor(logits, stride, bits, settings, floors, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
-    """Store the least logit that a row's top-k, top-p and min-p keep."""
+    """A sampling kernel that stores the least logit which a row's top-k, top-p and min-p keep."""
     row, logits, settings, mask_row = _locate(logits, stride, settings)
     scale = tl.load(settings + _SCALE)
     top_k = tl.load(settings + _TOP_K)
@@ -158,7 +158,7 @@ def pick_token(
     CHUNK: tl.constexpr,
     PADDED_CHUNKS: tl.constexpr,
 ):
-    """Store a row's token, or -1 where its best legal logit is not finite."""
+    """A kernel that samples a row's token, or stores -1 if its best legal logit is not finite."""
     row, logits, settings, mask_row = _locate(logits, stride, settings)
     count = (VOCAB + CHUNK - 1) // CHUNK
     chunks = tl.arange(0, PADDED_CHUNKS)

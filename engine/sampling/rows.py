@@ -1,4 +1,4 @@
-"""What every sampler reads from a row in the same way."""
+"""Helpers that all samplers share, for a row's temperature, token mask and failure."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""The policies that may revise the values of a JSON answer, and the driver that applies them.
+"""Repairs of a JSON answer's values during generation: the policies, and the driver that applies them.
 
-The guide beneath admits exactly the constraint, so no policy can make a reply invalid.
+The grammar still checks every token that is kept, so no repair can make a reply invalid.
 """

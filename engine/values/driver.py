@@ -1,4 +1,4 @@
-"""Applies a reply's policies above its guide. Only the driver takes tokens back for them."""
+"""Applies the JSON repair policies to a reply as it is generated, and rolls tokens back for them."""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -34,31 +34,31 @@ _HEALED = re.compile(rb'(?<!\\)"$| $')
 
 
 class _Replacement(NamedTuple):
-    """A replacement in progress: the reply's text from `start` on must begin with one of the options."""
+    """A repair in progress: from `start` on, the model must write one of the replacement texts."""
 
     start: int
     options: list[bytes]
 
 
 class _FreeString(NamedTuple):
-    """A string in which plain tokens change nothing but the text, so that the policies need not be asked."""
+    """The cached token mask inside an unconstrained JSON string, where the repair policies can be skipped."""
 
     plain_tokens: Bitmask
     mask: Bitmask
     is_settled: bool
-    """Whether none of the string's text is held back from the stream."""
+    """Whether all of the open JSON string's text so far may be streamed."""
 
 
 class Driver:
-    """Runs the value policies for one answer, above its guide. With no policies, it passes every call on.
+    """Advances one answer through its grammar, and runs the JSON repair policies on each token.
 
-    `accept` and `truncate` try drafts, and leave no trace. A real token goes through `take`, and then through
-    `review`, or `recover` if it was refused. While the reply `is_plain`, `confirm` makes a draft's tokens
-    real as they stand.
+    With no policies, it passes every call on to the grammar's `Guide`. `accept` and `truncate` try drafts,
+    and leave no trace. A real token goes through `take`, and then through `review`, or `recover` if it was
+    refused. While the reply `is_plain`, `confirm` makes a draft's tokens real as they stand.
     """
 
     def __init__(self, guide: Guide, request: Request, vocabulary: Vocabulary, limit: int) -> None:
-        """Takes over a guide at position 0. The answer has at most `limit` tokens."""
+        """Wraps a grammar matcher that has read no tokens yet. The answer has at most `limit` tokens."""
         self._guide = guide
         self._transcript = transcript = guide.transcript
         text, may_quote = (transcript.text, transcript.may_quote) if transcript else (bytearray(), False)
@@ -77,7 +77,7 @@ class Driver:
         self._settled = 0
         self._plain_sampling = request.sampling, False
         self.is_plain = not self._scores.are_wanted and self.is_idle()
-        """Whether, at the last non-draft token, no value policy was active and no logprobs were needed."""
+        """Whether the next token can take the fast path: no repair is active and no logprobs are needed."""
 
     @property
     def position(self) -> int:
@@ -85,7 +85,10 @@ class Driver:
 
     @property
     def is_in_form(self) -> bool:
-        """Whether the reply follows the schema now. False while the model writes a value in its own form."""
+        """Whether the reply follows its schema now.
+
+        False while the model writes a value that will be repaired.
+        """
         return not self._reply.detours
 
     @property
@@ -97,7 +100,7 @@ class Driver:
         return self._ledger.interventions() + self._guide.interventions
 
     def is_idle(self) -> bool:
-        """Whether no policy has anything to revise in the reply as it stands, drafts included."""
+        """Whether no repair policy has anything to revise in the reply so far, draft tokens included."""
         for policy in self._policies:  # noqa: SIM110 (a generator takes twice as long)
             if not policy.is_idle():
                 return False
@@ -107,7 +110,10 @@ class Driver:
         self._guide.release()
 
     def give(self, tokens: Sequence[int]) -> bool:
-        """Begin with tokens that the request wrote, which are never revised. False if they are not valid."""
+        """Feeds the grammar the answer's prefilled tokens, which are never repaired.
+
+        False if they are invalid.
+        """
         self._num_given = len(tokens)
         self._reply.steps += [Step(Pick(t, "forced", None), None, Token(t, "forced", b"")) for t in tokens]
         return all(map(self._advance, tokens))
@@ -143,7 +149,10 @@ class Driver:
                     mask |= extra
 
     def known_mask(self) -> Bitmask | None:
-        """Returns the next token's mask if the guide has its part cached. It must not be changed."""
+        """Returns the next token's mask if the grammar has it cached, or else None.
+
+        It must not be changed.
+        """
         if self._free_string:
             return self._free_string.mask
         if self._reply.detours or (self._replacement and self._rests()):
@@ -210,7 +219,10 @@ class Driver:
             self._guide.truncate(len(reply.offsets) - 1)
 
     def take(self, pick: Pick) -> Token | None:
-        """Accepts a real token, and returns what the client will get for it. None if it is refused."""
+        """Appends a sampled or forced token to a reply.
+
+        Returns it as the client will get it, or None if the grammar refuses it.
+        """
         value = None if self.is_plain else self._value()
         if not self.accept(pick.token):
             return None
@@ -219,14 +231,17 @@ class Driver:
         return token
 
     def confirm(self, picks: Sequence[Pick]) -> list[Token]:
-        """Makes accepted draft tokens real, as `take` and `review` would. The policies must be idle."""
+        """Records verified draft tokens as part of the reply, in bulk. No repair policy may be active."""
         pieces = self._vocabulary.pieces
         tokens = [Token(pick.token, pick.origin, pieces[pick.token]) for pick in picks]
         self._reply.steps += map(Step, picks, repeat(None), tokens)
         return tokens
 
     def review(self) -> bool:
-        """Lets the policies that repair JSON values see the last token. True if they took tokens back."""
+        """Lets the JSON repair policies inspect the reply's last token.
+
+        True if they rolled the reply back.
+        """
         if self.is_idle():
             self.is_plain = not self._scores.are_wanted
             return False
@@ -283,7 +298,10 @@ class Driver:
             departures.popitem()
 
     def _cursor(self) -> JsonCursor | None:
-        """Returns the place in the JSON for the policies. None outside JSON, and in a forced ending."""
+        """Returns the reply's current place in its JSON, for the repair policies.
+
+        None outside JSON, and while the JSON is being closed at the token limit.
+        """
         if not self._policies or self._transcript is None or self._guide.cut_short:
             return None
         cursor = None if self._transcript.has_stopped else self._transcript.cursor()
@@ -299,7 +317,7 @@ class Driver:
         return wanted
 
     def _hold(self) -> None:
-        """Tells the guide from which offset the reply may still be repaired, so that it isn't streamed."""
+        """Marks the offset from which the reply may still be repaired, so that it isn't streamed yet."""
         if self._transcript is None:
             return
         held = self._replacement.start if self._replacement and self._rests() else NOTHING_HELD
@@ -348,7 +366,7 @@ class Driver:
         reply.detours.append(Detour(relaxation, written, is_over))
 
     def _in_layout(self, revision: Replace, cursor: JsonCursor) -> Replace:
-        """Strips the space before a replacement's value if the JSON layout has no room for one."""
+        """Strips the leading space from a repair's replacement text, if the grammar allows no space there."""
         is_before_value = revision.start == len(self._reply.text) and cursor.scan.scalar is None
         if not (is_before_value and revision.options and revision.options[0].startswith(b" ")):
             return revision
@@ -358,7 +376,7 @@ class Driver:
         return revision._replace(options=[option.lstrip() for option in revision.options])
 
     def _replace(self, revision: Replace) -> None:
-        """Applies a replacement, going back to the first token that its options don't all agree with."""
+        """Starts a repair: rolls the reply back to the first token that differs from a replacement text."""
         reply, start = self._reply, revision.start
         text, given = bytes(reply.text[start:]), bytes(reply.text[start : reply.offsets[self._num_given]])
         options = [each for each in revision.options if each.startswith(given) or given.startswith(each)]

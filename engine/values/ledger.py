@@ -1,4 +1,4 @@
-"""What the policies have done to a reply: its interventions, and the changes to the tokens that are sent."""
+"""The record of the repairs made to a reply, for reporting them and for editing the streamed tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Ledger:
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
         self._entries: list[_Entry] = []
-        """The replacements that were made in the reply, in the order of the text."""
+        """The repairs that have replaced text in the reply, in the order of the text."""
         self._num_settled = 0
         """How many of the recorded repairs to a reply are final."""
         self._num_sent = 0
@@ -92,7 +92,7 @@ class Ledger:
         return position
 
     def interventions(self) -> tuple[Intervention, ...]:
-        """Returns the reply's interventions: the last one for each value."""
+        """Returns the repairs to report to the client: the last one for each JSON value."""
         done: dict[tuple[int | None, str], Intervention] = {}
         slips: dict[int, list[_Entry]] = {}
         for entry in self._entries:
@@ -121,7 +121,7 @@ class Ledger:
         return None
 
     def _original(self, string_start: int, entries: list[_Entry]) -> str:
-        """Rebuilds a whole string as the model wrote it, by undoing each mended slip."""
+        """Rebuilds a JSON string as the model first wrote it, by undoing each repair inside it."""
         text = self._reply.text[string_start:]
         for entry in reversed(entries):
             if entry.slip and entry.slip.written is not None:
@@ -134,7 +134,7 @@ class Ledger:
         return tuple(replace(step.token) for step in reply.steps[position:]) if reply.request.evidence else ()
 
     def _redact(self, redaction: Redact) -> None:
-        """Applies a redaction to the tokens that are sent, without changing their number."""
+        """Replaces some text in the tokens that the client gets, without changing the number of tokens."""
         reply, (start, end, text, intervention) = self._reply, redaction
         first, last = reply.position_of(start), reply.position_of(end - 1)
         tokens = [step.token for step in reply.steps[first : last + 1]]

@@ -1,4 +1,4 @@
-"""Ends a container whose members repeat in a cycle that would run to the token limit.
+"""The repair that closes a JSON array or object in which the model is stuck repeating itself.
 
 That is an array's items, or the values of the keys that an object doesn't declare. Only the reply decides
 whether a cycle is ended. The source is consulted afterwards, for how much of it to keep.
@@ -16,9 +16,9 @@ from formwork.grammar.schema.forms import ArrayForm, ObjectForm
 
 MAX_PERIOD = 8
 RUNAWAY_CYCLES, RUNAWAY_BYTES = 100, 4096
-"""The repeats and bytes past which a cycle is ended, wherever the token limit is."""
+"""The repeats and bytes past which a repetition loop in a JSON reply is ended, before the token limit."""
 MIN_CYCLES, MIN_BYTES = 3, 64
-"""The repeats and bytes past which a cycle that takes half of the text is ended at the token limit."""
+"""The repeats and bytes past which a repetition loop that fills half a reply is ended at the token limit."""
 
 _STRING = re.compile(rb'("(?>(?:[^"\\]|\\.)*)")(:?)')
 _NO_RUNS = ((0, 0),) * MAX_PERIOD
@@ -32,14 +32,14 @@ class _Cycle(NamedTuple):
     repeats: int
     """How many members of a looping JSON array or object repeat the cycle's first `period` members."""
     start: int
-    """The offset of the comma before the cycle's first repeated member."""
+    """The offset in the reply of the comma before a repetition loop's first repeated item."""
 
 
 class LoopEnding(ValuePolicy):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._runs: dict[int, tuple[Member, Runs]] = {}
-        """The runs of repeats that end at each member of a container, by the offset of its separator."""
+        """The cached repetition counts at each JSON item or member, by the offset of its separator."""
         self._ended: set[tuple[int | None, str]] = set()
 
     def is_idle(self) -> bool:
@@ -73,7 +73,7 @@ class LoopEnding(ValuePolicy):
         return None
 
     def _cycles(self, frame: Frame) -> list[_Cycle]:
-        """Returns the cycles that a container's last members follow, or that its open item may begin."""
+        """Returns the repetition loops that a JSON container's last members follow or may be starting."""
         assert frame.last
         text, runs = self.reply.text, self._runs_of(frame)
         if not frame.is_array or frame.has_value:
@@ -89,7 +89,7 @@ class LoopEnding(ValuePolicy):
         return cycles
 
     def _runs_of(self, frame: Frame) -> Runs:
-        """Returns how long a container's last members have repeated, for each period."""
+        """Returns how many of a JSON container's last members are repeats, for each length of cycle."""
         member, unseen, runs = frame.last, [], _NO_RUNS
         while member:
             if (known := self._runs.get(member.separator)) and known[0] is member:
@@ -137,7 +137,7 @@ class LoopEnding(ValuePolicy):
         )
 
     def _copies_in_source(self, cursor: JsonCursor, items: list[Member]) -> int:
-        """Returns how often the source text has the most frequent of some array items' free strings."""
+        """Counts how often a repeated JSON item's strings occur in the source, and returns the highest."""
         if (passages := cursor.scan.passages) is None:
             return 0
         listed = passages.memo(LoopEnding, lambda: {text for slot in cursor.slots for text in slot.listed})
@@ -147,7 +147,7 @@ class LoopEnding(ValuePolicy):
 
 
 def _may_cycle(frame: Frame) -> bool:
-    """Whether a container could be looping: an array with items, or an object with undeclared keys."""
+    """Whether a JSON container could be repeating itself: an array, or an object with undeclared keys."""
     if frame.last is None or not frame.forms:
         return False
     form = frame.forms[0]

@@ -1,4 +1,4 @@
-"""Writes null in place of a quote that the mask chose, and not the model.
+"""The repair that turns a quoted value into null if the grammar's mask chose it, and not the model.
 
 Small models hardly ever choose `null` over an opening quotation mark, which stands for every string. The mask
 then turns what they were about to invent into some passage of the source. That shows in the *support*: the
@@ -17,14 +17,14 @@ from formwork.grammar.json.frames import NOTHING_HELD
 from formwork.grammar.protocols import Intervention, Value
 
 HEAD_BYTES = 24
-"""How many leading bytes a quote is judged by. A late slip says little about the whole."""
+"""How many leading bytes of a quoted value decide whether the model meant it, or it becomes null."""
 MIN_SUPPORT = 0.15
 MIN_RECASED_SUPPORT = 0.5
-"""The least support of a quote in which the model changed a word's case, and so was not copying."""
+"""The least probability that keeps a quoted value from becoming null, if the model changed a word's case."""
 
 
 class Nulling(ValuePolicy):
-    """The policy that writes null for a quote which the model did not mean.
+    """The repair that writes null for a value quoted from the source text which the model did not mean.
 
     A passage of which each token was the model's own first choice is kept, whatever its support, unless
     the model wrote it in another case.
@@ -69,7 +69,7 @@ class Nulling(ValuePolicy):
         return Redact(start, start + len(written), b"null", nulled)
 
     def _is_unmeant(self, start: int) -> bool:
-        """Whether the mask, and not the model, chose the quote that starts at this offset."""
+        """Whether the grammar's mask, and not the model, chose the quoted value at this offset."""
         reply = self.reply
         first, last = reply.position_of(start), reply.position_of(start + HEAD_BYTES - 1)
         # A mended slip is judged by the token that the model chose, and not by the server's text for it.
@@ -107,5 +107,5 @@ def _may_be_nulled(value: Value | None) -> TypeGuard[Value]:
 
 
 def _is_judged(value: Value | None) -> bool:
-    """Whether the next token counts towards the decision to null a quote."""
+    """Whether the next token's probability counts towards replacing a quoted value with null."""
     return _may_be_nulled(value) and len(value.written) < HEAD_BYTES

@@ -1,4 +1,4 @@
-"""The list of policies. `repair: false` empties it."""
+"""The list of JSON repair policies, and the choice of those that apply to a request."""
 
 from threading import Lock
 
@@ -14,7 +14,7 @@ from formwork.grammar.readings.locales import known_words
 from formwork.grammar.vocabulary import Vocabulary
 
 POLICIES: tuple[type[ValuePolicy], ...] = (Rewriting, CopiedBackslashes, LoopEnding, Nulling)
-"""The value policies, in order. After each token, the first that asks for a revision gets it."""
+"""The JSON repair policies, in order. After each token, the first that asks for a replacement gets it."""
 
 _preparing = Lock()
 
@@ -28,7 +28,7 @@ def policies_for(reply: Reply) -> list[ValuePolicy]:
 
 
 def prepare_tables(vocabulary: Vocabulary, locale: str | None) -> None:
-    """Build the policies' tables, which takes too long for the middle of a step."""
+    """Builds the repair policies' token masks and word lists in advance, as that is too slow for a step."""
     with _preparing:
         free_tokens(vocabulary)
         known_words(locale)

@@ -1,4 +1,4 @@
-"""What a policy sees of a reply, and the revisions that it can ask for."""
+"""The interface of a JSON repair policy: what it sees of a reply, and the revisions that it can ask for."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -15,12 +15,15 @@ from formwork.grammar.protocols import Bitmask, Intervention, Value
 from formwork.grammar.vocabulary import Vocabulary
 
 WANTS_RIVALS, WANTS_LEGAL_MASS = 1, 2
-"""Flags for `Logprobs.top` and `Logprobs.legal`. They are plain ints, since each token combines them."""
+"""Flags by which a repair policy asks for the top logprobs, or for the legal tokens' total probability.
+
+They are plain ints, since they are combined at every token.
+"""
 
 
 @dataclass(slots=True)
 class Pick:
-    """A token that a reply has taken, or is about to."""
+    """A token that was sampled, drafted or forced for a reply, with its logprobs."""
 
     token: int
     origin: Origin
@@ -30,21 +33,24 @@ class Pick:
 class Step(NamedTuple):
     pick: Pick
     value: Value | None
-    """The JSON value that a token was in or before. None during a repair, or if no policy is active."""
+    """The JSON value that a token was in or before. None during a repair, or if no repair is active."""
     token: Token
     """A generated token as the client will get it."""
 
 
 @dataclass
 class Relaxation(ABC):
-    """A place where the mask is wider than the schema. A token outside the schema starts a *detour*."""
+    """A place in a reply where the token mask allows more than the schema does, so that a repair can follow.
+
+    A token outside the schema starts a *detour*.
+    """
 
     policy: "ValuePolicy"
-    """The repair that lifted the mask for this value, and which reads what the model then writes."""
+    """The repair policy that relaxed the token mask here, and that rewrites what the model then writes."""
     start: int
-    """The offset in the reply from which the model may write a value in its own form."""
+    """The offset in the reply from which the model may write text that breaks the schema."""
     key: Hashable
-    """The identity of a place where the model may leave the schema. Once repaired, it may not again."""
+    """A key for a place where the model may break the schema, so that each place is repaired only once."""
     doubts_forced_run: bool
     """Whether to sample although the grammar forces the text, since the source suggests another form."""
     is_steady: bool = field(default=False, kw_only=True)
@@ -52,7 +58,7 @@ class Relaxation(ABC):
 
     @abstractmethod
     def extra_tokens(self) -> Sequence[Bitmask]:
-        """Masks of the tokens with which the model may leave the schema here. A shared one is read-only."""
+        """Returns masks of the extra tokens that may break the schema here. They must not be changed."""
 
     @abstractmethod
     def fill_detour_mask(self, mask: Bitmask) -> None: ...
@@ -63,7 +69,7 @@ class Relaxation(ABC):
 
 
 class Detour(NamedTuple):
-    """Tokens that the model writes with no mask. The guide never sees them, and they are taken back."""
+    """A stretch of tokens that the model writes outside the schema, to be rolled back and rewritten."""
 
     relaxation: Relaxation
     written: bytes
@@ -72,7 +78,7 @@ class Detour(NamedTuple):
 
 @dataclass(slots=True)
 class Reply:
-    """The tokens and text of one answer so far, as the value policies see it. Only the driver changes it.
+    """The tokens and text of an answer so far, as the repair policies see it. Only the driver changes it.
 
     A *position* counts its tokens, and an *offset* the bytes of its text.
     """
@@ -82,11 +88,11 @@ class Reply:
     limit: int
     """The most tokens that the answer may have."""
     text: bytearray
-    """The answer's text as far as it follows the constraint, so without a detour."""
+    """The answer's text that the grammar has accepted, without tokens that wait to be rewritten."""
     may_quote: bool
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=lambda: [0])
-    """The length of the answer's text after each token, up to a detour."""
+    """The length in bytes of the answer's text after each token that the grammar has accepted."""
     steps: list[Step] = field(default_factory=list)
     """A record of each of the answer's tokens that is not a draft."""
     detours: list[Detour] = field(default_factory=list)
@@ -100,7 +106,7 @@ class Reply:
         return len(self.tokens) >= self.limit - 1
 
     def position_of(self, offset: int) -> int:
-        """The position of the token that holds this byte."""
+        """Returns the index of the reply's token that holds the byte at `offset`."""
         return bisect_right(self.offsets, offset) - 1
 
     def piece(self, token: int) -> bytes:
@@ -108,19 +114,19 @@ class Reply:
 
 
 class Replace(NamedTuple):
-    """A revision that takes text back from `start`, and has the model write one of some options."""
+    """A repair that rolls a reply back to offset `start`, and makes the model write one of some texts."""
 
     start: int
     options: Sequence[bytes]
     """The texts that a repair may put in place of the model's. With none, the mask alone decides."""
     key: Hashable
     intervention: Intervention | None
-    """The intervention to report for a replacement. None if only a spelling changes."""
+    """The record of a repair that the client gets. None if the repair changes only how a value is escaped."""
     slip: "Slip | None" = None
 
 
 class Slip(NamedTuple):
-    """A replacement of a few bytes inside a string. Its intervention gets the whole string as `original`."""
+    """Marks a repair of a few bytes inside a JSON string, so that its report can give the whole original."""
 
     string_start: int
     written: bytes | None = None
@@ -128,7 +134,7 @@ class Slip(NamedTuple):
 
 
 class Redact(NamedTuple):
-    """A revision that shows the client `text` in place of some bytes, which the model still sees."""
+    """A repair that shows the client `text` in place of some bytes, while the model sees the original."""
 
     start: int
     end: int
@@ -140,7 +146,7 @@ Revision = Replace | Redact
 
 
 class ValuePolicy:
-    """The base class of a policy that may revise a reply's values. The defaults do nothing.
+    """The base class of the policies that repair a JSON reply's values. The defaults do nothing.
 
     Drafts are tried through `relax` and `wants_scores`, so those two must leave no trace.
     """
@@ -150,11 +156,11 @@ class ValuePolicy:
 
     @staticmethod
     def suits(reply: Reply) -> bool:
-        """Whether the policy can act on a reply at all. False spares the reply its cost."""
+        """Whether this repair policy can apply to a reply at all. If not, it is left out."""
         return True
 
     def is_idle(self) -> bool:
-        """Whether the policy wants no scores and has nothing to revise, drafts included.
+        """Whether this repair policy needs no logprobs and has nothing to revise, draft tokens included.
 
         The driver then skips `wants_scores` until the next real token, and that token's review. If it holds
         nothing, the driver also skips `held` after the guide's `plain_tokens`.
@@ -162,17 +168,23 @@ class ValuePolicy:
         return False
 
     def relax(self, cursor: JsonCursor) -> Sequence[Relaxation]:
-        """Returns the ways in which this policy lets the next token leave the schema, to be repaired."""
+        """Returns the ways in which this repair policy lets the next token break the schema."""
         return ()
 
     def wants_scores(self, value: Value | None) -> int:
-        """Returns which logprobs this policy needs from the sampler for the next token, as `WANTS_` flags."""
+        """Returns which logprobs this repair policy needs for the next token, as `WANTS_` flags."""
         return 0
 
     def held(self, cursor: JsonCursor) -> int:
-        """Returns the offset from which the policy may yet revise. No text from there on is streamed."""
+        """Returns the offset from which this policy may still repair the reply.
+
+        No text past it is streamed.
+        """
         return NOTHING_HELD
 
     def review(self, cursor: JsonCursor) -> Revision | None:
-        """Looks at the token just taken, and may return a revision. A finished detour must be replaced."""
+        """Inspects a reply's newest token, and returns a repair if one is due.
+
+        Text that the model has finished writing outside the schema must be replaced.
+        """
         return None

@@ -1,4 +1,4 @@
-"""What a reply asks of the sampler beyond a token: for its logprobs, its evidence and its policies."""
+"""Decides which logprobs the sampler must compute for a reply: for the client, confidence and repairs."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -9,9 +9,9 @@ from formwork.engine.values.policy import WANTS_LEGAL_MASS, WANTS_RIVALS, Pick
 from formwork.grammar.protocols import Value
 
 RIVALS = 24
-"""How many alternatives are kept for a token that chooses among listed values."""
+"""How many top logprobs are kept for a token that chooses among an enum's values."""
 FREE_RIVALS = 8
-"""How many alternative tokens are kept, for evidence, outside a choice among listed values."""
+"""How many top logprobs are kept for confidence scores, at a token that is not an enum's choice."""
 
 
 class Scores:
@@ -25,7 +25,7 @@ class Scores:
         self._evidence = request.evidence
         self._pieces = pieces
         self.are_wanted = request.evidence or request.sampling.logprobs is not None
-        """Whether the request itself needs scores from the sampler, whatever its policies want."""
+        """Whether the request asks for logprobs or confidence scores, whatever the repair policies need."""
 
     @cached_property
     def _with_logprobs(self) -> SamplingParams:
@@ -40,11 +40,11 @@ class Scores:
         return replace(self._sampling, logprobs=max(self._sampling.logprobs or 0, RIVALS))
 
     def scores_forced_token(self, value: Value | None) -> bool:
-        """Whether the request itself needs a logit row for a forced token."""
+        """Whether the request's logprobs or confidence scores need the model to score a forced token."""
         return self._sampling.logprobs is not None or bool(self._evidence and value and value.written)
 
     def sampling(self, value: Value | None, wanted: int) -> tuple[SamplingParams, bool]:
-        """Returns the sampling settings that `wanted` flags need, and whether to measure the legal mass."""
+        """Returns sampling settings with enough top logprobs, and whether to measure the legal tokens."""
         measures_mask = self._evidence or bool(wanted & WANTS_LEGAL_MASS)
         if wanted & WANTS_RIVALS or (self._evidence and value and _is_choice(value)):
             return self._with_rivals, measures_mask

@@ -15,7 +15,10 @@ def is_closed(written: bytes) -> bool:
 
 
 def string_at(written: bytes) -> str:
-    """The characters of the string that the text starts with. An escape that JSON lacks stays as it is."""
+    """Decodes the JSON string that `written` starts with, even if unfinished.
+
+    An invalid escape stays as it is.
+    """
     string = STRING.match(written)
     return _ESCAPE.sub(_character, string[1].decode(errors="replace")) if string else ""
 

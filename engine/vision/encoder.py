@@ -44,7 +44,7 @@ TRIAL_SIDES = (4096, 2896, 2048, 1448, 1024, 512, 256, 64)
 
 
 class _Blank(NamedTuple):
-    """An `ImageSource` of one colour."""
+    """A black square image, for measuring the vision tower's memory at start-up."""
 
     side: int
     digest: bytes = b""
@@ -70,7 +70,10 @@ class ImageEncoder:
     async def encode(
         self, prompt: list[int], images: Sequence[ImageSource], cache_salt: str = ""
     ) -> tuple[list[int], PromptImages]:
-        """The prompt with its placeholders expanded, and the `Request.images` that go with it."""
+        """Encodes a prompt's images.
+
+        Returns the prompt with its image placeholders expanded, and the embeddings.
+        """
         if (places := prompt.count(self.family.placeholder)) != len(images):
             message = (
                 f"There are {len(images)} images, and the model's chat template has places for {places}."
@@ -93,7 +96,7 @@ class ImageEncoder:
         return expand_prompt(self.family, prompt, encoded)
 
     def encode_largest(self) -> None:
-        """Run the tower on the largest image that fits the context and the device."""
+        """Runs the vision tower on the largest image that fits, so that its memory can be measured."""
         assert self._tower
         for side in TRIAL_SIDES:
             with suppress(InvalidRequest, Overloaded):

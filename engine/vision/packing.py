@@ -13,7 +13,7 @@ from formwork.engine.cpu.modules import PackedLinear, attend_all, new_packer
 
 ATTENTION = "formwork_vision"
 GELU_AFTER = {"fc1": "activation_fn", "linear_fc1": "act_fn"}
-"""The first projection of the towers' MLPs, and the activation after it, by their attributes' names."""
+"""The attribute names of a vision MLP's first projection and of its activation, for fusing GELU."""
 
 
 def _attend(
@@ -36,7 +36,7 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
 def pack_tower(model: PreTrainedModel) -> None:
-    """Packs the projections of a model in fp32 that have weights. Raises `NotFusable` before any change."""
+    """Moves an fp32 vision tower onto the CPU kernels. Raises `NotFusable` before any change."""
     packer = new_packer("16-bit")
     model.set_attn_implementation({"vision_config": ATTENTION})
     for parent in list(model.modules()):

@@ -1,4 +1,4 @@
-"""Puts encoded images in the place of a prompt's placeholders."""
+"""Expands a prompt's image placeholders into the tokens and positions of the encoded images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

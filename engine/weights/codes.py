@@ -1,4 +1,4 @@
-"""The form that every weight takes on its way to a packer: a code for each weight, and their scales."""
+"""The common form of quantized weights before they are packed for kernels: codes, and their scales."""
 
 from dataclasses import dataclass
 
@@ -7,25 +7,25 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Factors:
-    """The scales or minimums of a matrix's groups of weights: `coarse`, times `fine` if there is one."""
+    """The scales or minimums of a quantized matrix's groups: `coarse`, times `fine` if there is one."""
 
     coarse: np.ndarray
-    """A matrix's coarse scales or minimums, [outputs, spans]: float32, float16, or a uint8 exponent."""
+    """A quantized matrix's block scales or minimums, [outputs, spans]: floats, or a uint8 exponent."""
     fine: np.ndarray | None = None
-    """The int8 multipliers of a quantized matrix's coarse scales or minimums, [outputs, groups]."""
+    """The int8 sub-block scales or minimums of a K-quant matrix, [outputs, groups]."""
     span: int | None = None
     """How many of a quantized matrix's inputs share a coarse scale, where the last span is short."""
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Quantized rows, as a code for each weight. A weight is `scale * (level - zero) - minimum`.
+    """Rows of a quantized matrix, as a code for each weight.
 
-    Its level is its code, or that entry of `table`.
+    A weight is `scale * (level - zero) - minimum`. Its level is its code, or that entry of `table`.
     """
 
     format: str
-    """The name of one of the formats in `cpu/kernels/linear_api.h`."""
+    """The name of the weights' quantization format in the CPU kernels' `linear_api.h`."""
     values: np.ndarray
     """The weights' codes, of shape [outputs, inputs], with at least a byte for each."""
     scales: Factors | None = None

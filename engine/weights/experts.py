@@ -41,7 +41,7 @@ def group_experts(stored: Mapping[str, Reader]) -> dict[str, list[list[Reader]]]
 
 
 def stack_experts(projections: list[list[Reader]], name: str, model: PreTrainedModel) -> Reader | Experts:
-    """The reader of the model's stack `name`. Each expert stays quantized."""
+    """Returns a reader for an MoE parameter whose experts are stored separately. Each stays quantized."""
     stack, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
     if any(len(readers) != len(stack) for readers in projections):
         raise Unreadable(f"it doesn't have all {len(stack)} experts of {name}")
@@ -61,7 +61,7 @@ def stack_experts(projections: list[list[Reader]], name: str, model: PreTrainedM
 
 
 def quantized_stack(stored: StoredMatrix, name: str, model: PreTrainedModel) -> Experts:
-    """The reader of a stack that was quantized whole."""
+    """Returns a reader for an MoE parameter whose experts are stored as one quantized tensor."""
     stack, module = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
     outputs = stack.shape[2 if getattr(module, "is_transposed", False) else 1]
     return Experts(len(stack), partial(stored.expert, outputs), stored.size)

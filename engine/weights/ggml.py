@@ -1,4 +1,4 @@
-"""Takes ggml's blocks apart, without changing any weight."""
+"""Unpacks ggml's quantized blocks, such as Q4_K, into codes and scales, without loss."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -90,7 +90,7 @@ def _q3_k(blocks: Bytes) -> Codes:
 
 
 def _six_bit_factors(field: Bytes) -> tuple[Factors, Factors]:
-    """The scales and minimums of Q4_K and Q5_K. The last four of each lend their top bits to the first."""
+    """Unpacks Q4_K's and Q5_K's 6-bit scales and minimums. The first four hold the others' top bits."""
     scale, minimum, scales, minimums, rest = _cut(field, 2, 2, 4, 4, 4)
     return (
         _half(scale, np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])),

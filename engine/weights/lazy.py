@@ -1,4 +1,4 @@
-"""What all checkpoints share: a table of readers, checked against the model that the config describes."""
+"""The base class of checkpoints, which read weights lazily and check them against the config."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -36,13 +36,13 @@ class Experts:
 
 
 class _Outline(NamedTuple):
-    """The weights that a config asks for."""
+    """The names, shapes and ties of the weights that a model's config implies."""
 
     shapes: dict[str, tuple[int, ...]]
     ties: dict[str, str]
     """For each tied weight, the name of the weight that it is a copy of."""
     transposed: set[str]
-    """The stacks of experts that are [experts, inputs, outputs] in transformers."""
+    """The names of the MoE parameters that transformers stores as [experts, inputs, outputs]."""
 
 
 class LazyCheckpoint(ABC):

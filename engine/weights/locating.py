@@ -26,13 +26,13 @@ def is_gguf(name: str) -> bool:
 
 
 def locate(name: str, revision: str | None = None) -> list[Path]:
-    """The model's files in order. What the hub's cache lacks is downloaded."""
+    """Returns the paths of a GGUF model's files in order, downloading those that are not cached."""
     repository, files = find_files(name, revision)
     return [repository.at_hand(file) or repository.fetch(file) for file in files]
 
 
 def find_files(name: str, revision: str | None = None) -> tuple[Repository, list[str]]:
-    """Where the model is, and the names of its parts in order. Nothing is downloaded."""
+    """Returns a GGUF model's repository, and the names of its files in order. Nothing is downloaded."""
     path = Path(name).expanduser()
     if path.is_file() or not (match := ON_THE_HUB.fullmatch(name)):
         check_revision(path, revision)

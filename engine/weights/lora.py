@@ -32,7 +32,7 @@ UNSUPPORTED = {
     "bias": "trained biases",
 }
 ALTERS_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-"""Values of `init_lora_weights` whose adapters fit only the base weights as they rewrote them."""
+"""The values of PEFT's `init_lora_weights` that also change the base weights, as PiSSA does."""
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 LANGUAGE_MODEL = re.compile(r"^(model\.)?(language_model|text_model)(\.model)?\.")
 

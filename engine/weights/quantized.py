@@ -43,7 +43,7 @@ def dense(matrix: Matrix) -> Tensor:
 
 
 def dequantize(matrix: Matrix, rows: Rows = ALL_ROWS) -> Tensor:
-    """Rows of any matrix, in fp32."""
+    """Returns some rows of a weight matrix in fp32, whether or not it is quantized."""
     return matrix[rows].float() if isinstance(matrix, Tensor) else matrix.dequantize(rows)
 
 
@@ -169,7 +169,7 @@ class ConcatenatedMatrix(QuantizedMatrix):
 
 
 def concatenate(parts: Sequence[Matrix]) -> Matrix:
-    """Joins matrices row-wise into one. Parts of one format are really joined."""
+    """Concatenates weight matrices by rows. If their quantization differs, the result wraps the parts."""
     if len(parts) == 1:
         return parts[0]
     if len(dense := [part for part in parts if isinstance(part, Tensor)]) == len(parts):

@@ -1,4 +1,4 @@
-"""From the names in a checkpoint's files to transformers' parameters, by transformers' own rules."""
+"""Maps a checkpoint's tensor names to transformers' parameter names, by transformers' own rules."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -25,11 +25,11 @@ from formwork.engine.weights.quantized import dense
 from formwork.engine.weights.skeleton import decoder_prefix
 
 STACKING = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
-"""The conversions that only stack experts, which can therefore stay apart and quantized."""
+"""transformers' weight conversions that only stack MoE experts, so each expert can stay quantized."""
 
 
 def rename_weights(stored: Mapping[str, Reader], model: PreTrainedModel) -> dict[str, Reader | Experts]:
-    """The readers of the model's parameters. Stored tensors that it has no use for are left out."""
+    """Returns a reader for each of the model's parameters, by name. Unused tensors are left out."""
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]

@@ -54,7 +54,7 @@ class Repository:
 
     @property
     def _saved_listing(self) -> CacheEntry[list[str]]:
-        """A commit's files never change, so the hub is asked for them once."""
+        """The cached list of a hub repository's files at one commit, which never changes."""
         return CacheEntry("listings", (constants.ENDPOINT, constants.HF_HUB_CACHE, self.name, self.revision))
 
     def has_at_hand(self, files: re.Pattern[str]) -> bool:
@@ -94,7 +94,7 @@ class Repository:
             raise
 
     def read(self, file: str, start: int, size: int) -> bytes:
-        """A part of a file on the hub, which is shorter than `size` where the file ends."""
+        """Downloads a byte range of a file on the hub. The result is shorter where the file ends."""
         url = hf_hub_url(self.name, file, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
         with get_session().stream(
@@ -120,7 +120,7 @@ class Repository:
         return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
 
     def pinned(self) -> Self:
-        """The repository at the commit that its revision names now, so that all files are of one state."""
+        """Returns this hub repository pinned to its revision's present commit, so its files agree."""
         try:
             config = self.fetch(CONFIG)
         except Unreadable:
@@ -130,7 +130,7 @@ class Repository:
         return self if self.is_folder else replace(self, revision=config.parent.name)
 
     def weight_files(self) -> list[str]:
-        """The names of the safetensors, or else of torch's own files. None of them is downloaded."""
+        """Returns the names of a model's safetensors or PyTorch weight files, without downloading them."""
         found = next(filter(self.at_hand, WEIGHT_FILES), None)
         if not (found := found or next((file for file in WEIGHT_FILES if file in self.listing), None)):
             raise Unreadable(f"it has no {WEIGHT_FILES[0]} (for GGUF, name the file, or REPO:QUANT)")

@@ -1,4 +1,4 @@
-"""The table of contents of a file of named tensors: safetensors, or one of torch's own."""
+"""Lists the tensors in a safetensors or PyTorch weight file."""
 
 import json
 import zipfile
@@ -32,7 +32,7 @@ DTYPES = {
 
 
 class LoadedTensor:
-    """A tensor of one of torch's own files, which `torch.load` has mapped."""
+    """A tensor in a PyTorch weight file, which `torch.load` has memory-mapped."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self.dtype, self.shape, self.size = (

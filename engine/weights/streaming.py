@@ -11,7 +11,7 @@ from formwork.engine.weights.quantized import Matrix, dequantize, slice_rows
 from formwork.engine.weights.virtual import VirtualWeight
 
 MAPPED_SLICES = 512
-"""A larger matrix is opened anew after this many slices, which frees the pages that were read."""
+"""How many slices of a weight are read before its file is mapped anew, to free the pages read."""
 
 
 class StreamedWeight(VirtualWeight):

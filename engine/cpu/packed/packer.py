@@ -19,7 +19,7 @@ FACTOR_TYPES = {"float32": "FLOAT32_FACTOR", "float16": "FLOAT16_FACTOR", "uint8
 
 
 class Layout(TypedDict):
-    """How to read a packed matrix's bytes. Keys are fields of the C struct, with a dot for a nested one."""
+    """The byte layout of a packed weight matrix, by the C struct's field names, dotted if nested."""
 
     numbers: dict[str, Any]
     offsets: dict[str, int]
@@ -62,7 +62,7 @@ class Packer:
 
     @property
     def description(self) -> str:
-        """The size of most of the weights, such as "4-bit"."""
+        """Names the precision of most of the model's packed weights, such as "4-bit"."""
         [(bits, _)] = self._weights_by_bits.most_common(1)
         return "float32" if bits == 32 else f"{bits}-bit"
 
@@ -155,7 +155,7 @@ class Packer:
         return matrix
 
     def _in_panels(self, array: np.ndarray) -> np.ndarray:
-        """Reshapes a matrix to [panel, output, column], padded with zeros."""
+        """Splits a weight matrix into panels of output rows, as [panel, output, column], zero-padded."""
         if missing := -len(array) % self._panel:
             array = np.pad(array, ((0, missing), (0, 0)))
         return np.ascontiguousarray(array).reshape(-1, self._panel, array.shape[1])

@@ -1,4 +1,4 @@
-"""Chooses each matrix's packed format, and reads its rows as codes."""
+"""Chooses the CPU kernels' format for each weight matrix, and reads its rows as quantized codes."""
 
 import math
 from collections.abc import Callable

@@ -26,9 +26,9 @@ class Family:
     model_types: tuple[str, ...]
     """The values of a config's `model_type` that mark a language model as one of this model family."""
     describe: Callable[[Any], Decoder] | None = None
-    """The function that describes a model's layers for the fused paths.
+    """The function that describes a model family's layers for the fused CPU and GPU kernels.
 
-    With None, only the generic path serves.
+    If it is None, the family runs on transformers' modules.
     """
     mixers: Mapping[str, MixerKind] = field(default_factory=dict)
     """The kinds of a model family's recurrent and convolution layers, by transformers' class name."""
@@ -43,9 +43,9 @@ class Family:
     None refuses tensor parallelism: a cut can be wrong with every shape right, as where a norm spans heads.
     """
     yarn_factor: int = 1
-    """By how much the family's makers extend its context with YaRN."""
+    """The YaRN factor by which a model family's makers say that its context can be extended."""
     trained_contexts: Mapping[int, int] = field(default_factory=dict)
-    """The original context that YaRN scales from, by the context that a config states, if they differ."""
+    """For each context length that a config may state, the trained length that YaRN scales from."""
     gguf: Mapping[str, GgufFormat] = field(default_factory=dict)
     """How a model family's GGUF files are read, by their `general.architecture`."""
     images: Mapping[str, type[ImageLayout]] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Family:
     projectors: Mapping[str, ProjectorFormat] = field(default_factory=dict)
     """How a model family's GGUF vision files (`mmproj`) are read, by their `clip.projector_type`."""
     text_only_twins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The config changes that turn a model with no causal LM in transformers into a twin that has one.
+    """For model types with no causal LM in transformers, the config changes to a text-only type with one.
 
-    On text, such a model's M-RoPE equals its twin's plain RoPE.
+    On text, such a model's M-RoPE equals that type's plain RoPE.
     """

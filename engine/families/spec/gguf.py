@@ -1,4 +1,4 @@
-"""How a family is stored in GGUF, and the parts of that which families share."""
+"""The description of how a model family is stored in GGUF files, and helpers that families share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ SANDWICH_NAMES = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
-"""The changes to `NAMES` for a model with a norm on both sides of each sublayer."""
+"""The GGUF tensor names that differ for a model with a norm on both sides of each sublayer."""
 YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
@@ -43,7 +43,7 @@ YARN_KEYS = {
 
 
 class Metadata(Protocol):
-    """A GGUF file's keys, which may leave out the architecture's prefix, and its table of tensors."""
+    """A GGUF file's metadata and table of tensors. Keys may be given without the architecture's prefix."""
 
     def __getitem__(self, key: str) -> Any: ...
 
@@ -60,7 +60,7 @@ class Metadata(Protocol):
         """Returns a GGUF key's value for each layer, whether the file has one for all or a list."""
 
     def has(self, tensor: str) -> bool:
-        """Whether the model, or any of its layers, has the tensor."""
+        """Whether the GGUF file has a tensor of this name, at the top level or in any layer."""
 
     def shape(self, tensor: str) -> tuple[int, ...]: ...
 
@@ -71,7 +71,7 @@ class Restore(NamedTuple):
     """The steps that undo what llama.cpp's converter did to a parameter, or to one expert's part of it."""
 
     values: Callable[[Tensor], Tensor] | None = None
-    """A function that restores the tensor's values. It is applied first, to the dequantized tensor."""
+    """A function that undoes the GGUF converter's change to a dequantized tensor's values."""
     rows: Tensor | None = None
     """For each row of a weight in transformers' order, the index of that row in the GGUF file.
 
@@ -82,7 +82,7 @@ class Restore(NamedTuple):
 
 @dataclass(frozen=True)
 class GgufFormat:
-    """How the files of one `general.architecture` become a transformers model."""
+    """The rules for reading GGUF files of one `general.architecture` as a transformers model."""
 
     config: Callable[[Metadata], dict[str, Any]]
     """A function from a GGUF file's metadata to the keywords of transformers' config.
@@ -92,7 +92,10 @@ class GgufFormat:
     names: Mapping[str, str] = field(default_factory=dict)
     """The family's GGUF tensor names, where they add to or differ from `NAMES`."""
     restore: Callable[[PreTrainedConfig, str, int], Restore] = lambda config, name, rows: Restore()
-    """A function that gives a parameter's `Restore`, from the config, its name and its number of rows."""
+    """A function that says how to undo the GGUF converter's changes to a parameter.
+
+    It takes the config, the parameter's name and its number of rows.
+    """
     spare: tuple[str, ...] = ()
     """The tensors that a GGUF file may have although the model has no parameter for them."""
     spare_keys: tuple[str, ...] = ()
@@ -107,7 +110,7 @@ def restore_rotary_order(config: PreTrainedConfig, name: str, rows: int) -> Rest
 
 
 def less_one(gains: Tensor) -> Tensor:
-    """Subtracts the one that llama.cpp's converter adds to the gains of norms that store them less one."""
+    """Subtracts the 1 that llama.cpp's converter adds to norm weights, in models that store weight - 1."""
     return gains - 1
 
 
@@ -117,7 +120,7 @@ def log_of_negative(rates: Tensor) -> Tensor:
 
 
 def decoder_config(metadata: Metadata) -> dict[str, Any]:
-    """The config keys that all families' files state in the same way."""
+    """Reads transformers' config from the GGUF keys that all model families have in common."""
     heads, width = max(metadata.by_layer("attention.head_count")), metadata["embedding_length"]
     head_dim = metadata.get("attention.key_length", width // heads)
     return {
@@ -186,7 +189,7 @@ def _rope(metadata: Metadata, head_dim: int) -> dict[str, Any]:
 
 
 def sandwich_config(metadata: Metadata) -> dict[str, Any]:
-    """The config of a model whose sliding layers, five in six by default, have a RoPE of their own."""
+    """Reads from GGUF the config of a Gemma-like model, whose sliding-window layers have their own RoPE."""
     config = decoder_config(metadata)
     local_rope = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base_swa", 10000.0)}
     return config | {

@@ -12,7 +12,7 @@ from transformers import BatchFeature, PreTrainedTokenizerBase
 
 class ImageLayout(ABC):
     bidirectional: Literal["all", "sliding"] | None = None
-    """The layers in which an image's tokens all see each other, as in `PromptImages.bidirectional`."""
+    """The layers in which an image's tokens attend to each other both ways, if there are any."""
     processor_settings: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(self, config: Any, processor: Any, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -25,7 +25,7 @@ class ImageLayout(ABC):
 
     @staticmethod
     def load_processor(name: str, revision: str | None) -> Any:
-        """The image processor of a checkpoint in transformers' layout."""
+        """Loads a multimodal checkpoint's image processor through transformers."""
         from transformers import AutoImageProcessor
 
         return AutoImageProcessor.from_pretrained(
@@ -34,7 +34,7 @@ class ImageLayout(ABC):
 
     @property
     def whole_tokens(self) -> int:
-        """Returns the most tokens of an image that can't be split between passes."""
+        """Returns the most tokens of an image that must be computed in the same forward pass."""
         return 1
 
     @abstractmethod
@@ -49,7 +49,7 @@ class ImageLayout(ABC):
         """
 
     def parts(self, inputs: BatchFeature) -> list[BatchFeature]:
-        """Splits a processed image into parts that the tower takes one at a time, to save memory."""
+        """Splits a processed image into parts that the vision tower encodes one at a time, to save memory."""
         return [inputs]
 
     @property

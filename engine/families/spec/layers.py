@@ -1,4 +1,4 @@
-"""Reads parts off the modules that several of transformers' models lay out in the same way."""
+"""Describes the attention, MLP and decoder modules that many of transformers' models have in common."""
 
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -21,7 +21,7 @@ from formwork.engine.families.spec.parts import (
 
 
 def split(module: Any, *sizes: int) -> list[Projection]:
-    """The projections that lie end to end in one module's outputs."""
+    """Splits a linear module's outputs into consecutive projections of the given sizes."""
     return [Projection(module, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
@@ -42,13 +42,13 @@ def gated_mlp(module: Any, activation: str) -> Mlp:
 
 
 def joined_mlp(gate_up: Any, down: Any, activation: str) -> Mlp:
-    """An MLP whose first module gives the gates, and then the values that they gate."""
+    """Describes a gated MLP whose gate and up projections are joined in one module."""
     gate, up = split(gate_up, down.in_features, down.in_features)
     return Mlp(gate, up, Projection(down), Activation(activation))
 
 
 def mlp_or_moe(module: Any, activation: str) -> Mlp | Moe:
-    """A gated MLP, or experts under a softmax router."""
+    """Describes a feed-forward module: a gated MLP, or an MoE block with a softmax router."""
     if not hasattr(module, "experts"):
         return gated_mlp(module, activation)
     router = Router(Projection(module.gate), module.gate.top_k, getattr(module.gate, "norm_topk_prob", True))
@@ -92,7 +92,7 @@ def pre_norm_decoder(
     offset: float = 0,
     update_scale: float = 1.0,
 ) -> Decoder:
-    """The usual decoder, with a norm before each sublayer. `offset` is that of `Norm.of`.
+    """Describes a standard pre-norm decoder. `offset` is added to its norms' weights.
 
     `mixer` and `feed_forward` read a layer's two parts. By default those are attention and `mlp_or_moe`.
     """
@@ -116,7 +116,7 @@ def sandwich_decoder(
     feed_forward: Callable[[Any], Part] | None = None,
     offset: float = 0,
 ) -> Decoder:
-    """A decoder with a norm on both sides of each sublayer, scaled embeddings, and perhaps capped logits."""
+    """Describes a Gemma-like decoder: a norm on both sides of each sublayer, and scaled embeddings."""
     feed_forward = feed_forward or (lambda layer: gated_mlp(layer.mlp, body.config.hidden_activation))
 
     def sublayer(part: Part, before: Any, after: Any) -> Sublayer:

@@ -1,4 +1,4 @@
-"""The parts that a decoder is made of: plain data that points at transformers' modules."""
+"""Data types that describe a decoder's layers for the fused kernels, pointing at transformers' modules."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self
@@ -47,7 +47,7 @@ class Projection(NamedTuple):
 
 class Activation(NamedTuple):
     name: str
-    """The activation's name in transformers, or `clamped_swiglu`, which has `alpha` and `limit`."""
+    """An MLP's activation function, by transformers' name or as `clamped_swiglu` with `alpha` and `limit`."""
     alpha: float = 1.0
     limit: float = 0.0
 
@@ -101,7 +101,7 @@ class Attention(NamedTuple):
     softcap: float | None = None
     """The soft cap on attention scores, which a tanh enforces."""
     scale_growth: tuple[float, int] | None = None
-    """A factor and a period: queries grow with the log of their position, counted in periods."""
+    """The factor and period of query scaling by position: queries grow with log(position / period)."""
 
 
 class ShortConvolution(NamedTuple):
@@ -116,7 +116,7 @@ class ShortConvolution(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """Linear attention behind a convolution: the gated delta rule, or Mamba2's."""
+    """A recurrent layer of linear attention after a short convolution: a gated delta net, or Mamba2."""
 
     module: Any
     gate: Projection
@@ -142,7 +142,7 @@ class Recurrence(NamedTuple):
     """A recurrent layer's skip connection: the share of each head's value that goes straight to output."""
     norm: Norm
     norm_group: int
-    """How many columns of a recurrent layer's output are normalized together."""
+    """The group size of the norm on a recurrent layer's output."""
 
     def check_activation(self) -> None:
         """Raises `NotFusable` unless the convolution's activation is SiLU, as the kernels assume."""
@@ -160,7 +160,7 @@ class Mlp(NamedTuple):
 
 
 class LayerInputGate(NamedTuple):
-    """An MLP that multiplies by the layer's share of `LayerInputs`, in place of an up projection."""
+    """An MLP whose gate multiplies a per-layer input embedding, in place of an up projection's output."""
 
     gate: Projection
     down: Projection
@@ -174,19 +174,19 @@ class Router(NamedTuple):
     scores: Projection
     top_k: int
     renormalize: bool = True
-    """Whether the chosen experts' weights sum to one, before `scale` and `expert_scales`."""
+    """Whether the router normalizes its chosen experts' weights to sum to one, before any scaling."""
     sigmoid: bool = False
-    """Whether scores are sigmoids, and not a softmax."""
+    """Whether an MoE router scores the experts with a sigmoid, and not a softmax."""
     choice_bias: Tensor | None = None
     """A bias that is added to the router's scores to choose the experts, but not to weigh them."""
     scale: float = 1.0
     expert_scales: Tensor | None = None
     float32: bool = False
-    """Whether the scores are computed in fp32, whatever the model's type."""
+    """Whether an MoE router computes its scores in fp32, whatever the model's type."""
 
 
 class BranchNorms(NamedTuple):
-    """The norms of a MoE whose router and experts read the residual, beside a dense MLP."""
+    """The separate norms of an MoE block that runs in parallel with a dense MLP, as in Gemma 4."""
 
     router: Norm
     experts_input: Norm
@@ -206,14 +206,14 @@ class Moe(NamedTuple):
     shared_gate: Projection | None = None
     """The projection that gives the logit of the shared expert's weight."""
     norms: BranchNorms | None = None
-    """The norms of experts that run beside a dense MLP.
+    """The MoE block's own norms, if it runs in parallel with a dense MLP.
 
     If set, the sublayer's input norm is that MLP's alone.
     """
 
 
 class Opaque(NamedTuple):
-    """A stateless part that the terms here can't express, so that only transformers' module can run it."""
+    """A stateless sublayer that the fused kernels don't implement, so only transformers' module runs it."""
 
     module: Any
     reason: str
@@ -236,7 +236,10 @@ class Sublayer(NamedTuple):
 
 
 class LayerInputs(NamedTuple):
-    """An input for each layer: (norm(projection(embedding) * projection_scale) + table(token)) * scale."""
+    """Gemma 4's per-layer input embeddings.
+
+    Each is (norm(projection(embedding) * projection_scale) + table(token)) * scale.
+    """
 
     table: nn.Embedding
     table_scale: float
@@ -246,7 +249,7 @@ class LayerInputs(NamedTuple):
     norm: Norm
     scale: float
     image_token: int
-    """The token whose row in the table stands for an image's tokens."""
+    """The token whose per-layer embedding is used for an image's tokens."""
 
 
 class Decoder(NamedTuple):

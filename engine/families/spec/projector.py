@@ -21,7 +21,7 @@ SIGLIP_NAMES = {
 
 
 class LanguageModel(NamedTuple):
-    """What a GGUF language model's own file says, for reading the `mmproj` file beside it."""
+    """A GGUF language model's config, metadata and token ids, for reading its vision file (`mmproj`)."""
 
     config: PreTrainedConfig
     metadata: Metadata
@@ -30,14 +30,14 @@ class LanguageModel(NamedTuple):
 
 @dataclass(frozen=True)
 class ProjectorFormat:
-    """How the files of one `clip.projector_type` become the vision part of a transformers model."""
+    """The rules for reading GGUF vision files of one `clip.projector_type` as a transformers model."""
 
     architectures: tuple[str, ...]
     """The GGUF architectures of the language models that this vision tower may go with."""
     marker: str
     """A token that a GGUF language model's vocabulary has only if the model can take images."""
     config: Callable[[Metadata, LanguageModel], dict[str, Any]]
-    """A function that gives the multimodal config's keywords.
+    """A function that builds a multimodal config's keywords from a GGUF vision file.
 
     Its `text_config` needs only what images use.
     """

@@ -19,7 +19,7 @@ class Activation:
     kind: ActivationKind
     alpha: float = 1.0
     limit: float = 0.0
-    """The bound of a `clamped` activation. Only that kind has a limit and an alpha."""
+    """The bound at which a clamped SwiGLU clips its inputs. Other activations have no limit or alpha."""
 
     def __call__(self, gates: Tensor, values: Tensor | None = None) -> Tensor:
         rows, width = gates.shape
@@ -40,7 +40,7 @@ class Activation:
         return output
 
     def gated(self, joined: Tensor, interleaved: bool = False) -> Tensor:
-        """Activates the gates and multiplies by their values, which follow or alternate with them."""
+        """Applies a gated activation to joined gate and up outputs, which are halves or interleaved."""
         return self(joined[:, ::2], joined[:, 1::2]) if interleaved else self(*joined.chunk(2, 1))
 
 

@@ -1,4 +1,4 @@
-"""An attention sublayer: one product, one launch for the norms and RoPE of all heads, and attention."""
+"""A fused GPU attention sublayer: one QKV product, one kernel for all norms and RoPE, and attention."""
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -45,7 +45,7 @@ class Attention:
     gated: bool = False
     """Whether an attention layer's projection gives, after each query, a gate for that head's output."""
     scale_growth: tuple[float, int] | None = None
-    """A factor and a period: queries grow with the log of their position, counted in periods."""
+    """The factor and period of query scaling by position: queries grow with log(position / period)."""
 
     def __post_init__(self) -> None:
         layer = self.layer

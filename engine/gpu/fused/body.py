@@ -1,4 +1,4 @@
-"""A model's fused layers, and the pass through them."""
+"""The forward pass through a model's fused GPU layers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class PassInputs:
 
 
 Part = Callable[[Tensor, PassInputs], Tensor]
-"""A mixer or a feed-forward part, on states of shape (tokens, width)."""
+"""A fused sublayer's function, such as attention or an MLP, on hidden states (tokens, width)."""
 
 
 class Sublayer(NamedTuple):
@@ -48,7 +48,7 @@ class FusedBody:
     """
 
     embed: Callable[[Tensor], Tensor]
-    """transformers' embedding module, with its hooks."""
+    """The model's token embedding: transformers' own module, so that its hooks run."""
     layers: Sequence[Sequence[Sublayer]]
     final_norm: Norm
     embedding_scale: float = 1.0

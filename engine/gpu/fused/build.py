@@ -1,4 +1,4 @@
-"""Fuses a decoder's layers, and takes that back if they don't compute what transformers' modules do."""
+"""Switches a model to the fused GPU layers, and back if their logits differ from transformers'."""
 
 import logging
 from collections.abc import Callable
@@ -18,9 +18,9 @@ logger = logging.getLogger(__name__)
 def fuse_checked(
     decoder: PagedDecoder, reference: Reference, build_trial: Callable[[], Runner], whole_layers: bool = True
 ) -> None:
-    """Fuses a decoder's layers and checks them.
+    """Fuses a decoder's layers for the GPU, and checks the result against transformers.
 
-    Experts fuse in any family; `whole_layers` needs Triton attention.
+    MoE experts fuse in any family; `whole_layers` needs Triton attention.
     """
     fuse_experts(decoder.model)
     try:

@@ -71,7 +71,7 @@ def _stack(module: Any, name: str) -> tuple[PackedMatrix, Tensor | None]:
 
 @triton.jit(do_not_specialize=["count"])
 def _group_choices(choices, count, order, tiles, TOKENS: tl.constexpr, BLOCK: tl.constexpr):
-    """A kernel that lists the tokens which chose one expert, after earlier experts', and tiles them.
+    """A kernel that groups tokens by the MoE expert that they chose, and cuts each group into tiles.
 
     Where its tiles start follows from those choices alone, so no program waits for another. That leaves
     up to one empty tile for each expert, and never more tiles than choices.

@@ -26,7 +26,7 @@ class Mlp:
 class Moe:
     router: Router
     experts: Any
-    """transformers' module of experts, after `fuse_experts`."""
+    """The transformers module that holds an MoE layer's experts, with a fused `forward`."""
     shared: Part | None = None
     shared_gate: Linear | None = None
 
@@ -44,7 +44,7 @@ class Moe:
 
 @dataclass
 class MoeBesideMlp:
-    """Experts and a dense MLP that each read the residual through norms of their own."""
+    """An MoE block and a dense MLP that run in parallel, each with norms of its own."""
 
     router: Router
     experts: Any

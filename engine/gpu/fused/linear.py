@@ -1,4 +1,4 @@
-"""Projections of the same input, joined into one product."""
+"""Joins linear projections of the same input, such as Q, K and V, into one matrix product."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

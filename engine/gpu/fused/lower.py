@@ -62,7 +62,7 @@ def _sublayer(sublayer: parts.Sublayer, attention: Iterator[AttentionLayer]) -> 
 
 
 def _product(*projections: parts.Projection | None) -> Linear:
-    """One product that gives the projections' outputs side by side."""
+    """Builds one matrix product that gives several projections' outputs side by side."""
     modules = []
     for module, run in groupby(filter(None, projections), lambda projection: projection.module):
         outputs = range(module.weight.shape[0])

@@ -1,4 +1,4 @@
-"""A recurrent sublayer: one product, the scan, a gated norm, and the output's product."""
+"""A fused GPU recurrent sublayer: the input projection, the scan, a gated norm and the output projection."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Chooses each token's experts, in one launch."""
+"""An MoE router that chooses each token's experts in one Triton kernel."""
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs

@@ -1,4 +1,4 @@
-"""A pass's attention through a library, which reads our caches as pages."""
+"""Runs attention through a library such as FlashInfer, which reads Formwork's paged KV cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -49,9 +49,9 @@ def has_long_prompt(batch: Batch) -> bool:
 
 
 def layer_kind(layer: AttentionLayer) -> AttentionLayer | None:
-    """Returns the key of the layers that can share a library's plan.
+    """Returns a key that is equal for attention layers which can share one plan of an attention library.
 
-    None if only our own kernels serve it.
+    None if only Formwork's own kernels can run the layer.
     """
     return (
         replace(layer, cache=0, stores_kv=False) if layer.sinks is None and layer.key_dim in _DIMS else None
@@ -74,7 +74,10 @@ def as_pages(cache: Tensor, layer: AttentionLayer, page_size: int) -> Sequence[T
 
 
 class LibraryAttention:
-    """One pass's attention through a library. `own`, our kernels, must be loaded with the same pass."""
+    """One forward pass's attention through a library such as FlashInfer.
+
+    The other layers fall back on `own`, the Triton kernels, which must be loaded with the same pass.
+    """
 
     def __init__(
         self,

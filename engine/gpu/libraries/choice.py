@@ -1,4 +1,4 @@
-"""Chooses among the installed libraries, by a start-up check against attention in plain torch."""
+"""Chooses an installed attention library, by a start-up check against attention in plain torch."""
 
 import logging
 from collections.abc import Sequence
@@ -45,9 +45,9 @@ def choose_library(
 
 
 def _error(library: Library, kind: AttentionLayer, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """How far a library's attention is off plain torch's on a trial pass.
+    """Measures an attention library's relative error against plain torch, on a trial pass.
 
-    That has a chunk of a prompt that has left its window behind, and a single token, on scattered pages.
+    The pass has a prompt chunk that has left its window behind, and a single token, on scattered pages.
     """
     generator = torch.Generator().manual_seed(0)
     start, count = (kind.window or 0) + 37, 150

@@ -1,4 +1,4 @@
-"""Some rows of a quantized matrix with a byte for each code, as read from a checkpoint or rounded."""
+"""Converts weight rows to the GPU kernels' quantized formats, with a byte for each code before packing."""
 
 import math
 from typing import NamedTuple
@@ -91,7 +91,7 @@ def _fit_four_bits(groups: Tensor) -> tuple[Tensor, Tensor]:
 def _integers(
     codes: Tensor, bits: int, group: int, scales: Tensor, zeros: Tensor | int, minimums: Tensor | int = 0
 ) -> Rows:
-    """Moves the codes to the middle of the next width that the kernels read, and zero points to minimums."""
+    """Converts integer weights to 4, 6 or 8-bit codes centred on zero, with an offset for each group."""
     width, center = max(4, bits + bits % 2), 1 << bits - 1
     offsets = minimums + scales * (zeros - center)
     codes = codes + ((1 << width - 1) - center)
@@ -99,9 +99,9 @@ def _integers(
 
 
 def _read_mxfp4(rows: Tensor) -> Rows:
-    """Reads MXFP4 blocks.
+    """Unpacks rows of MXFP4 blocks into 4-bit codes and scales.
 
-    Each is the exponent of its scale, and then bytes with a code of each of its halves.
+    A block is its scale's exponent, and then bytes that each hold a code from both halves of the block.
     """
     exponents, pairs = rows.unflatten(1, (-1, 1 + _MXFP4_GROUP // 2)).tensor_split([1], 2)
     codes = torch.cat([pairs & 15, pairs >> 4], 2).flatten(1)

@@ -1,4 +1,4 @@
-"""The Triton kernels that read a `PackedMatrix`.
+"""The Triton kernels that dequantize quantized weight matrices, and multiply by them.
 
 Weights are dequantized in registers, a *piece* of 64 inputs at a time. They are the left operand of each
 product, since that is the one which the tensor cores take from registers, and the right one may then be 16
@@ -23,7 +23,7 @@ from formwork.engine.gpu.packed.matrix import FP4_PLACES
 _IQ4_0, _IQ4_1, _IQ4_2, _IQ4_3 = map(
     tl.constexpr, (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8).view(np.int32).tolist()
 )
-"""The levels of ggml's IQ4_NL table plus 128, four to a word."""
+"""The 16 values of ggml's IQ4_NL lookup table, plus 128, packed four to a 32-bit word."""
 _FP4_SIGNS, _FP4_MAGNITUDES = (
     tl.constexpr(sum(place << 4 * pair for pair, place in enumerate(places)))
     for places in zip(*FP4_PLACES, strict=True)
@@ -40,7 +40,7 @@ def _words(row, piece):
 
 @triton.jit
 def _low_and_high(row, piece, steps, BITS: tl.constexpr):
-    """Loads the low four bits of a piece's codes and, for 6-bit codes, the top two."""
+    """Loads the low four bits of 64 quantized weights a row and, for 6-bit weights, the top two."""
     low = _words(row.to(tl.pointer_type(tl.uint32)), piece)
     high = low
     if BITS == 6:
@@ -94,7 +94,7 @@ def _levels(codes, KIND: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit
 def _spread(values, COUNT: tl.constexpr):
-    """Repeats each column, to `COUNT` columns in all."""
+    """Repeats each column of a 2-D Triton tensor, to `COUNT` columns in all."""
     rows: tl.constexpr = values.shape[0]
     columns: tl.constexpr = values.shape[1]
     return values[:, :, None].broadcast_to(rows, columns, COUNT // columns).reshape(rows, COUNT)
@@ -196,7 +196,7 @@ def dequantize_rows(
     UNIT: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Dequantizes the rows that `chosen` lists, or without it the first `count`."""
+    """A kernel that dequantizes a matrix's rows: those that `chosen` lists, or else the first `count`."""
     places, piece = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     rows = tl.minimum(places, count - 1)
     if chosen is not None:
@@ -236,7 +236,7 @@ def multiply(
     DEPTH: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    """The product of some rows of the matrix and some of `count` tokens.
+    """A kernel that multiplies a tile of a quantized matrix's rows by a tile of `count` tokens.
 
     Several programs may share the inputs, so that a small product fills the card. The last of
     them to arrive adds their results in a fixed order, and sets their counter in `arrivals` back to zero.
@@ -297,7 +297,7 @@ def multiply_experts(
     DEPTH: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    """Multiplies some rows of one expert by a tile of the tokens that chose it. See `Grouping`.
+    """A kernel that multiplies one MoE expert's rows by a tile of the tokens that chose it. See `Grouping`.
 
     `FAN_OUT` consecutive choices read the same row of `states`.
     """

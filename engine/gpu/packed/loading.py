@@ -62,7 +62,7 @@ class _Packer:
         self._checkpoint, self._device, self._dtype, self._precision = checkpoint, device, dtype, precision
         self._checked: set[Format] = set()
         self._fp8_works: dict[int, bool] = {}
-        """Whether FP8 products work on this card, by the height of the scales' blocks."""
+        """Whether FP8 matrix products work on this GPU, by how many weight rows share a scale."""
         self.dequantized: list[str] = []
 
     def load(self, name: str, module: Any, empty: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The form of a matrix on the device. Plain data."""
+"""Data types for a quantized weight matrix as the GPU kernels store it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,12 +38,12 @@ class Fp8Scales(NamedTuple):
     values: Tensor
     """An FP8 matrix's scales, of shape (rows, 1) or (rows / 128, inputs / 128)."""
     height: int
-    """How many rows share a scale: 1 or 128."""
+    """How many rows of an FP8 weight matrix share a scale: 1 or 128."""
 
     def of_rows(self, start: int, stop: int) -> "Fp8Scales | None":
-        """Returns the scales of a range of rows.
+        """Returns an FP8 matrix's scales for a range of its rows.
 
-        None if it cuts through a block, or is not aligned to 16 rows.
+        None if the range cuts through a block, or is not aligned to 16 rows.
         """
         if start % max(self.height, 16) or stop % max(self.height, 16):
             return None
@@ -64,7 +64,7 @@ class PackedMatrix:
     factors: Tensor | None = None
     """Each group's scale and perhaps its offset, of shape (rows, groups, 1 or 2)."""
     exponent: int = 0
-    """The power of two by which the stored scales are larger than the true ones.
+    """The power of two by which a quantized matrix's stored scales are larger than the true ones.
 
     See `pairs.scale_exponent`.
     """

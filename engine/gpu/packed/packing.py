@@ -1,4 +1,4 @@
-"""Packs a checkpoint's matrices on the device, a few rows at a time.
+"""Quantizes and packs a checkpoint's weight matrices on the GPU, a few rows at a time.
 
 Codes of 4 bits lie in the order in which the tensor cores take weights. There a thread holds pairs of
 neighbouring inputs, so a 32-bit word has four pairs that lie 16 inputs apart. Of each 64 inputs, input
@@ -95,7 +95,10 @@ def _pack_codes(codes: Tensor, form: Format) -> Tensor:
 
 
 def _words(fields: Tensor, places: tuple[int, ...], distance: int) -> Tensor:
-    """Puts the first field of each pair at its place in a word, and the second `distance` bits higher."""
+    """Packs quantized codes into 32-bit words, in the order in which the tensor cores take weights.
+
+    The first field of each pair goes at its place in a word, and the second `distance` bits higher.
+    """
     by_word = fields.unflatten(1, (-1, 4, 2, 4, 2)).permute(2, 5, 0, 1, 4, 3)
     words = fields.new_zeros(by_word.shape[2:], dtype=torch.int32)
     for (first, second), place in zip(by_word, places, strict=True):

@@ -25,11 +25,11 @@ _AND_OR, _AND_XOR = 0xEA, 0x6A
 class Program(NamedTuple):
     ptx: str
     gain: float
-    """The power of two by which dequantized weights come out too small, and a product is corrected."""
+    """The power of two that corrects a matrix product, since the PTX dequantizes weights too small."""
 
 
 class _Float(NamedTuple):
-    """A 16-bit type, with its name in PTX, its mantissa's bits and its exponent's bias."""
+    """A 16-bit float type: its name in PTX, its mantissa's bits and its exponent's bias."""
 
     dtype: torch.dtype
     name: str
@@ -54,7 +54,7 @@ _BIASES = {"fp4": 1, "fp8": 7}
 
 
 def scale_exponent(form: Format, dtype: torch.dtype) -> int:
-    """Returns the power of two that stored scales gain, to make up for levels that come out small."""
+    """Returns the power of two that stored scales gain, since the PTX dequantizes weights too small."""
     if dtype not in _FLOATS:
         return 0
     number = _FLOATS[dtype]
@@ -174,4 +174,7 @@ def _iq4(bits: int, pair: int, number: _Float) -> Iterator[str]:
 
 
 _LEVELS = {"integer": _integer, "fp4": _fp4, "fp8": _fp8, "iq4": _iq4}
-"""The PTX generator for each kind of code. Each leaves one pair's levels in the register `x`."""
+"""The function that generates dequantizing PTX, for each kind of quantized weight.
+
+Each leaves one pair's levels in the register `x`.
+"""

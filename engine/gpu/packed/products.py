@@ -17,7 +17,7 @@ DEQUANTIZED_TOKENS = 512
 """The most tokens that multiply a packed matrix directly. For more, one dequantized copy is cheaper."""
 _LEAST_SPLIT_STEPS = 4
 _PROGRAMS = 512
-"""About how many programs a large card runs at once, with tiles of up to 32 tokens."""
+"""About how many Triton programs of a matrix product a large GPU runs at once, with up to 32 tokens each."""
 
 
 class Grouping(NamedTuple):
@@ -135,9 +135,11 @@ def _arguments(matrix: PackedMatrix, dtype: torch.dtype) -> tuple[tuple[Any, ...
 
 
 def _tuning(matrix: PackedMatrix, tokens: int, states: Tensor) -> dict[str, int]:
-    """The largest tile whose sums fit the registers, with as many steps in flight as fit the shared memory.
+    """Chooses the tile size, warps and pipeline stages for a quantized matrix product.
 
-    More rows share the cost of a step's loads and barriers. Fewer make more programs, to fill the card.
+    It takes the largest tile whose sums fit the registers, with as many steps in flight as fit the shared
+    memory. More rows share the cost of a step's loads and barriers. Fewer make more programs, to fill the
+    card.
     """
     # Only Hopper's tensor cores read the activations from shared memory, and it has over twice as much.
     hopper = support.capability(states.device)[0] == 9
@@ -165,8 +167,8 @@ def _in_order(states: Tensor, matrix: PackedMatrix) -> Tensor:
 
 @cache
 def _arrivals(device: torch.device) -> Tensor:
-    """Returns the counters by which a split product's programs meet.
+    """Returns the counters with which the programs of a split-K matrix product synchronize.
 
-    All share them, so none may run at once.
+    All products share them, so no two may run at once.
     """
     return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)

@@ -1,1 +1,1 @@
-"""Lets the model finish a value in its own form, and puts that in the schema's where nothing is lost."""
+"""The repair that rewrites a value, such as a date, from the model's format to the schema's without loss."""

@@ -1,4 +1,4 @@
-r"""Words such as `\frac` or `C:\temp`, which a model copies from the source without doubling the backslash.
+r"""The repair of words such as `\frac` or `C:\temp`, which a model copies into JSON without escaping.
 
 JSON reads their first two characters as a control character, so the mask has no objection.
 """

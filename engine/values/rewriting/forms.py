@@ -1,4 +1,4 @@
-"""Whole values that a model may write in its own form: dates, times, numbers and listed strings."""
+"""Repairs of whole values that a model wrote in another format: dates, times, numbers and enum strings."""
 
 import json
 import re
@@ -18,9 +18,9 @@ from formwork.grammar.schema.forms import Slot
 from formwork.grammar.schema.reading.values import json_string
 
 MAX_DETOUR_TOKENS = 32
-"""The most tokens of a value in the model's own form. A longer one is a mismatch."""
+"""The most tokens that a model may spend on a value outside the schema. A longer value is not rewritten."""
 MAX_ESCAPES = 128
-r"""How many `\uXXXX` escapes, at six tokens each, don't count towards a detour's length."""
+r"""How many `\uXXXX` escapes, at six tokens each, don't count towards `MAX_DETOUR_TOKENS`."""
 
 _BARE_NUMBER = re.compile(rb'\s*((?>(?:[^,"}\]\n\xff]|,(?=[0-9-]))*))(,?)')
 _ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
@@ -28,7 +28,7 @@ _ENDS_NUMBER = (b",", b"}", b"]", b" ", b"\n", STOP)
 
 @dataclass
 class OwnForm(Relaxation):
-    """A place where the model may write a value in its own form, to be rewritten afterwards."""
+    """A place in a JSON reply where the model may use a format that the schema forbids, to be rewritten."""
 
     tokens: FreeTokens
     pointer: str
@@ -39,7 +39,7 @@ class OwnForm(Relaxation):
 
     @abstractmethod
     def rewrite(self, written: bytes, locale: str | None) -> Replace:
-        """Returns the replacement for a value that the model wrote in its own form, perhaps cut off."""
+        """Returns the repair for a value that the model wrote outside the schema, perhaps unfinished."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class FreeValue(OwnForm):
 
 @dataclass
 class FreeString(FreeValue):
-    """A place where the model may write an enum's string, a date or a time in its own form."""
+    """A place where the model may write an enum's string, a date or a time in any format, to be rewritten."""
 
     shape: Shape | None
     is_open: bool
@@ -101,9 +101,12 @@ class FreeString(FreeValue):
 @dataclass
 class FreeNumber(FreeValue):
     rests: list[bytes] | None
-    """How the source text's numbers go on after the digits written so far. None before the first digit."""
+    """How the source text's numbers continue after the digits that the reply has written.
+
+    None before the first digit.
+    """
     is_open: bool = False
-    """Whether the number's last byte is a digit, after which an operator may come."""
+    """Whether the number being written ends in a digit, so that a sign such as `%` or `/` may follow."""
 
     def extra_tokens(self) -> list[Bitmask]:
         if self.rests is None:
@@ -120,14 +123,14 @@ class FreeNumber(FreeValue):
 
 
 def _own_text(written: bytes) -> tuple[str, bool]:
-    """A value's text, with quotes or without, and whether the model ended it."""
+    """Returns the text of a value that the model wrote, quoted or not, and whether the model finished it."""
     return (string_at(written), is_closed(written)) if STRING.match(written) else _bare_number(written)
 
 
 def _bare_number(written: bytes) -> tuple[str, bool]:
-    """Returns an unquoted number's text up to what ends a value, and whether that has come.
+    """Returns the text of an unquoted number that the model wrote, and whether a delimiter has ended it.
 
-    A comma before a digit ends none.
+    A comma before a digit is part of the number.
     """
     found = _BARE_NUMBER.match(written)
     assert found

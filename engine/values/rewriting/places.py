@@ -1,4 +1,4 @@
-"""Decides where in a document the model may leave the required form."""
+"""Decides where in a JSON reply the model may break the schema, so that its text can be rewritten."""
 
 import re
 from bisect import bisect_left
@@ -27,9 +27,9 @@ from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.forms import Slot
 
 CONTEXT_BYTES = 24
-"""How many of a string's last bytes must be in the source for it to count as a copy."""
+"""How many of a JSON string's last bytes must be in the source text for the string to count as copied."""
 MAX_RESTS = 32
-"""The most numbers or words with the same start that are followed in the source."""
+"""The most numbers or words in the source text that are examined as continuations of a value."""
 
 _HALF_DAY = re.compile(r"\d\s*[ap]\.?m\b", re.IGNORECASE)
 _EARLY_HOUR = re.compile(rb'"(?:0[1-9]|1[0-2])(?::\d\d){0,2}')
@@ -48,7 +48,7 @@ _ValueFields = tuple[*_Fields, Slot, Callable[[Any], bool]]
 
 
 class Places:
-    """Finds the places in one reply where the model may write a value in its own form."""
+    """Finds the places in one JSON reply where the model may break the schema, to be rewritten afterwards."""
 
     def __init__(self, policy: ValuePolicy) -> None:
         self._policy = policy
@@ -187,7 +187,7 @@ class Places:
         return [FreeNumber(*self._value(cursor, slot, start, pointer, doubt), rests, is_open)]
 
     def _rests_of(self, digits: bytes) -> list[bytes]:
-        """What follows these digits in the source's numbers, unless it is more digits that JSON allows."""
+        """Returns how the source text's numbers continue after these digits, except by more legal digits."""
         numbers = self._numbers
         takes_digits = digits[-1:].isdigit() and digits != b"0"
         rests = []
@@ -207,16 +207,14 @@ class Places:
         return Escape(*self._slip(cursor, Escape, start, string_start), starters, self._source)
 
     def _slip(self, cursor: JsonCursor, kind: type, start: int, string_start: int) -> _SlipFields:
-        """Returns the constructor arguments of an `InString` relaxation at the cursor."""
         return *self._place(cursor, start, (kind.__name__, start), False, cursor.pointer), string_start
 
     def _value(self, cursor: JsonCursor, slot: Slot, start: int, pointer: str, doubt: bool) -> _ValueFields:
-        """Returns the constructor arguments of a `FreeValue`. A value is rewritten once at most."""
+        """Returns the arguments for relaxing the mask over a value, keyed so that it is rewritten once."""
         place = self._place(cursor, start, (cursor.call, pointer), doubt, pointer)
         return *place, slot, partial(_admits, cursor, slot)
 
     def _place(self, cursor: JsonCursor, start: int, key: Hashable, doubt: bool, pointer: str) -> _Fields:
-        """Returns the constructor arguments of an `OwnForm` relaxation at the cursor."""
         return self._policy, start, key, doubt, self._tokens, pointer, cursor.call
 
 
@@ -227,7 +225,11 @@ def _last_pointer(cursor: JsonCursor) -> str:
 
 
 def _admits(cursor: JsonCursor, slot: Slot, value: Any) -> bool:
-    """Whether a slot admits a value. A merged slot has no subschemas, so its mask decides the rest."""
+    """Whether the schema allows a value at this place.
+
+    Where several schemas were merged, there are no subschemas to validate against, and the token mask decides
+    the rest.
+    """
     if isinstance(value, str) and "string" not in slot.types:
         return value in slot.values
     return not slot.nodes or cursor.validator.admits(slot.nodes, value)

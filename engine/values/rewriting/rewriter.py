@@ -1,4 +1,4 @@
-"""The policy that rewrites values."""
+"""The repair policy that rewrites JSON values into the format that the schema requires."""
 
 import math
 import weakref
@@ -19,7 +19,7 @@ from formwork.grammar.protocols import Value
 
 
 class Rewriting(ValuePolicy):
-    """The policy that puts a value which the model wrote in its own form into the schema's.
+    """The repair that converts a value from the format that the model used into the one the schema requires.
 
     It acts only on a token that the schema doesn't allow, so it can't change a valid value.
     """
@@ -29,7 +29,7 @@ class Rewriting(ValuePolicy):
         # A cycle would keep the request, with its images, until the next garbage collection.
         self._places = Places(weakref.proxy(self))
         self._retry: Replace | None = None
-        """The repair of a nullable string that did not fit the schema, until the model begins it again."""
+        """The pending retry of a nullable string that broke the schema, until the model begins it again."""
 
     def is_idle(self) -> bool:
         return not (self._retry or self.reply.detours)

@@ -1,4 +1,4 @@
-"""Mends slips inside a string, such as a bare quote or a bad escape, as soon as they are written."""
+"""Repairs of small mistakes inside a JSON string, such as an unescaped quote or an invalid escape."""
 
 import re
 from dataclasses import dataclass
@@ -39,12 +39,12 @@ class InString(OwnForm):
 
 @dataclass
 class InnerQuote(InString):
-    """A `"` that may belong to the text of a string, and not end it."""
+    """The repair of an unescaped `"` that belongs to a JSON string's text, and was not meant to end it."""
 
     before: bytes
-    """The string's text before the doubtful quotation mark."""
+    """A JSON string's text before a quotation mark that may or may not end it."""
     after: bytes | None
-    """The text since the doubtful quotation mark, once that has been taken to close the string."""
+    """The text after a quotation mark that closed a JSON string but may belong inside it. None before it."""
 
     def extra_tokens(self) -> list[Bitmask]:
         if self.after == b"" and has_open_quote(self.before):
@@ -57,7 +57,7 @@ class InnerQuote(InString):
 
 @dataclass
 class OtherCase(InString):
-    """A place where the model may write a quoted passage's next word in another case.
+    """The repair of a word that the model quotes from the source text in the wrong letter case.
 
     The model finishes the word first, since `Me` may begin `Mexican` as well as stand for the source's `ME`.
     """
@@ -90,7 +90,7 @@ class OtherCase(InString):
 
 @dataclass
 class JoinedLines(InString):
-    """A comma or `\\n` in a passage, where the source breaks the line."""
+    r"""The repair of a comma or `\n` in a quoted value, where the source text has a line break."""
 
     def extra_tokens(self) -> list[Bitmask]:
         return [self.tokens.starting([b",", b"\\n"])]
@@ -101,7 +101,7 @@ class JoinedLines(InString):
 
 @dataclass
 class Escape(InString):
-    """An escape that the mask bans: a needless one, as `\\u00f6`, or one that JSON lacks, as `\\h`."""
+    r"""The repair of a JSON escape that is needless, like `\u00f6`, or invalid, like `\h`."""
 
     starters: Bitmask
     source: str
@@ -136,7 +136,7 @@ def has_open_quote(string: bytes) -> bool:
 
 
 def _finished_word(written: bytes) -> str | None:
-    """The word that a string's text starts with, or "" if there is none. None while it may go on."""
+    """Returns the first word that the model wrote, or "" if there is none. None while it is unfinished."""
     string = b'"' + UNFINISHED_ESCAPE.sub(b"", written)
     # A token may end inside a character.
     text = string_at(string).rstrip("\ufffd")

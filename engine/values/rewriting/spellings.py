@@ -1,4 +1,4 @@
-"""The readings of a text, spelled as a schema wants them."""
+"""Converts dates, times, numbers and enum strings from a model's wording to a schema's format."""
 
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -39,9 +39,9 @@ class Shape(Enum):
 class Spellings(NamedTuple):
     texts: list[str]
     is_whole: bool
-    """Whether each rewriting of a value into the schema's form is complete, but for a time's zone.
+    """Whether the texts that a value was converted to are complete, apart from a time's zone.
 
-    If not, they are only the starts from which the model chooses again.
+    If not, they are only prefixes, which the model completes.
     """
 
 
@@ -88,7 +88,10 @@ def _words(text: str) -> list[str]:
 
 
 def _dates(moment: Moment, shape: Shape) -> list[str]:
-    """Spells a date in a schema's form. Each spelling stops where the text leaves the rest open."""
+    """Formats a date as a schema requires.
+
+    Where a part such as the day is unknown, the text stops before it.
+    """
     days = [f"{moment.day:02}" if moment.day else ""]
     if moment.clock is not None and shape is Shape.DATE_TIME:
         days = [f"{days[0]}T{each}" for each in _times(moment.clock, shape)]

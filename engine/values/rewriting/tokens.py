@@ -1,4 +1,4 @@
-"""Masks of the tokens with which a model leaves the required form."""
+"""Masks of the tokens with which a model may break a schema, where a repair will follow."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -16,7 +16,7 @@ _PLAIN = r'[^"\\\x00-\x1f]'
 
 
 class FreeTokens:
-    """One vocabulary's masks of the tokens with which a model may leave the required form."""
+    """One vocabulary's masks of the tokens that may break a schema, where a repair will follow."""
 
     index: TokenIndex
 

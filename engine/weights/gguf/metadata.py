@@ -1,4 +1,4 @@
-"""A GGUF file's keys and tensors, as families read them."""
+"""Access to a GGUF file's metadata and table of tensors, for the code of each model family."""
 
 import reprlib
 from typing import Any
@@ -46,7 +46,7 @@ class Metadata:
         return self._values.get(key, default)
 
     def check_all_read(self, spare: tuple[str, ...]) -> None:
-        """Refuses a GGUF file with a key that nothing has read, unless it is off or `spare` starts it."""
+        """Refuses a GGUF file with a setting that nothing read, unless it is off or starts with `spare`."""
         for key in sorted(self._unread):
             value = self._values[key]
             is_on = any(value) if isinstance(value, list) else value

@@ -31,7 +31,7 @@ SPARE_KEYS = (
 """The `mmproj` keys that may go unread. The converter writes them even where they mean nothing."""
 AUDIO_TENSORS = ("a.", "mm.a.")
 SECOND_FRAME = ".1"
-"""The suffix of the second half of a convolution over two frames, which the converter splits."""
+"""The suffix of the GGUF tensor for the second frame of a vision tower's patch convolution."""
 
 
 class ProjectorCheckpoint(LazyCheckpoint):

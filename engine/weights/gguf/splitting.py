@@ -1,4 +1,4 @@
-"""How vocabularies split text. GGUF stores only the name of the rule."""
+"""The pre-tokenizers' regexes, which split text into words. GGUF stores only a pre-tokenizer's name."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Splitting:
     patterns: tuple[str, ...]
     """The regexes that split text into words. Each splits the pieces that the one before left."""
     whole_words: bool = False
-    """Whether a word that is a token is taken as it is, whatever the merges would make of it."""
+    """Whether the tokenizer takes a word that is in its vocabulary whole, ignoring the BPE merges."""
     adds_bos: bool = False
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:

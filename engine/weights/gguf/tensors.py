@@ -26,13 +26,13 @@ JOINED = [
     ("ffn_gate_up_shexp", ("ffn_gate", "ffn_up")),
     ("ffn_down_shexp", ("ffn_down",)),
 ]
-"""Tensors whose rows are those of several others. A file may have either form, and a model wants one."""
+"""The GGUF tensors that are concatenations of others, such as QKV. A file may have either form."""
 PARAMETER = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
 TENSOR = re.compile(r"(?:blk\.(\d+)\.)?([^.]*)(.*)")
 
 
 class Source(NamedTuple):
-    """Where a parameter is stored: in some rows of the concatenation of these tensors."""
+    """Where a parameter is stored in a GGUF file: in some rows of the concatenation of these tensors."""
 
     tensors: list[GgufTensor]
     rows: slice
@@ -61,7 +61,7 @@ def quantized_bits(
     config: PreTrainedConfig,
     shapes: dict[str, tuple[int, ...]],
 ) -> dict[str, float]:
-    """The bits of a weight in each matrix of a type that the kernels read. This reads no tensor."""
+    """Returns the bits for each weight of the GGUF matrices that can stay quantized, from the header."""
     return {
         name: 8 * sum(each.data.size for each in source.tensors) / sum(each.count for each in source.tensors)
         for name, source in _match(tensors, layout, config, shapes).items()

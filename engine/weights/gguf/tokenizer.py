@@ -23,7 +23,7 @@ TURN_ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<eos>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<|return|>", "<|call|>"),
 }
-"""A file has room for one end-of-sequence token where a model has several, so the rest go by their text."""
+"""The texts of known end-of-turn tokens, since a GGUF file names only one end-of-sequence token."""
 KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 """The added tokens of Phi-3 that keep the whitespace after them. Its others swallow it."""
 

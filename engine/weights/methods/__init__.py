@@ -26,7 +26,7 @@ OTHER_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "mo
 
 
 def choose_method(config: dict[str, Any]) -> Method:
-    """Refuses what the config alone rules out, and any key that the method doesn't know."""
+    """Returns the reader for a `quantization_config`, or refuses an unknown method or setting."""
     unnamed = "modelopt" if "quant_algo" in config else "an unnamed method"
     name = str(config.get("quant_method", unnamed)).lower()
     if (name := OTHER_NAMES.get(name, name)) not in METHODS:

@@ -10,7 +10,7 @@ from formwork.engine.weights.methods.method import check_keys
 from formwork.engine.weights.quantized import IntegerMatrix, Matrix
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
-"""What to add to the stored zero points in each GPTQ format. The first stores them less one."""
+"""What to add to the stored zero points in each GPTQ format. Version 1 stores them less one."""
 KEYS = {
     *(
         "checkpoint_format",

@@ -1,4 +1,4 @@
-"""Bit packing and grids of scales, which several methods share."""
+"""Helpers that several quantization methods share, to unpack bits and expand scales."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,7 +20,10 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def span(size: int, count: int, stated: Iterable[int] = ()) -> int:
-    """How many rows or columns share a scale. Only the config can tell when the last group is short."""
+    """Returns a quantized matrix's group size: how many of its rows or columns share a scale.
+
+    Only the config's `stated` sizes can tell when the last group is short.
+    """
     for candidate in (*stated, size // count):
         if candidate > 0 and -(-size // candidate) == count:
             return candidate
@@ -28,7 +31,7 @@ def span(size: int, count: int, stated: Iterable[int] = ()) -> int:
 
 
 def by_row(grid: Tensor, rows: int, stated: Iterable[int] = ()) -> Tensor:
-    """Scales or zero points by tensor, channel, group or block, as [rows, groups]."""
+    """Expands a quantized matrix's scales or zero points to one line for each row, as [rows, groups]."""
     grid = grid if grid.ndim == 2 else grid.reshape(-1, 1)
     return grid.repeat_interleave(span(rows, len(grid), stated), 0)[:rows]
 

@@ -16,7 +16,7 @@ from formwork.engine.weights.mapped import StoredTensor
 from formwork.engine.weights.quantized import Matrix
 
 STACK = re.compile(r"(.*\.experts\.\w*?_proj)(?:[._](.+))?")
-"""Matches a tensor of stacked experts, whose ending is added to a bare parameter's name."""
+"""Matches the name of a tensor of stacked MoE experts, and splits off a suffix such as `_scale`."""
 NOT_OF_THE_WEIGHTS = re.compile(r"bias|(input|output|activation|act|[qkv])_(global_)?(scale|zero_point|bias)")
 """Matches a module's tensors that are not part of its quantized weight, such as activation scales."""
 COMMON_KEYS = {
@@ -37,7 +37,7 @@ _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 @contextmanager
 def decoding_on(device: torch.device) -> Iterator[None]:
-    """Within it, a quantized matrix's stored tensors are sent to the device, and unpacked there."""
+    """A context in which quantized matrices are unpacked on the given device."""
     token = _device.set(device)
     try:
         yield
@@ -81,7 +81,7 @@ class StoredMatrix:
         return self._decode({part: read().to(_device.get()) for part, read in self.parts.items()})
 
     def expert(self, outputs: int, index: int) -> Matrix:
-        """One matrix of a stack, as [outputs, inputs]. A scale that all experts share is a scalar."""
+        """Reads one expert's quantized matrix from a stack of MoE experts, as [outputs, inputs]."""
         rows, columns = self.parts["values"].shape[1:3]
         transposed = self.method.stacks_transposed if rows == columns else rows != outputs
         parts = {part: read() for part, read in self.parts.items()}
@@ -106,7 +106,7 @@ class StoredMatrix:
 def gather_matrices(
     stored: Mapping[str, StoredTensor], method: Method
 ) -> dict[str, StoredTensor | StoredMatrix]:
-    """Puts one reader, under the plain weight's name, in place of each quantized matrix's tensors."""
+    """Groups each quantized matrix's tensors, such as values and scales, into one reader under its name."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key in stored:
         name, ending = _split(key)
