@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.launch import Launched, NotStarted, free_port, running
 
-CONTEXT_FOR_EACH_CLIENT = 1024
+CONTEXT_FOR_EACH_CLIENT = 1280
 # The fork needs --jinja to use the file's chat template, and would drop a long prompt's tokens in silence.
 # A slot keeps its last prompt either way. Copies of older ones would only cost time and memory, since no
 # workload repeats a document.

@@ -13,7 +13,7 @@ from formwork.server.bench.report import Reply, Report, score
 from formwork.server.bench.workload import BenchError, Case
 from formwork.server.clientside import http_client, server_root, strict_format
 
-STRUCTURED_TOKENS = 256
+STRUCTURED_TOKENS = 512
 FREE_TOKENS = 64
 _TIMEOUT_SECONDS = 600
 _UNEXPECTED_SHAPE = (ValueError, LookupError, TypeError, AttributeError)

@@ -62,7 +62,7 @@ async def test_requests_carry_the_limits_the_schema_and_the_extra_fields():
         "strict": True,
         "schema": SCHEMA,
     }
-    assert structured["max_tokens"] == 256
+    assert structured["max_tokens"] == 512
     assert free == {
         "model": "named",
         "messages": [{"role": "user", "content": "Hello"}],
