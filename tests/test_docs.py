@@ -2,8 +2,7 @@
 
 Every ```python block is run, and every ```bash block that has a line starting with `curl`, or with
 `formwork extract` or `read` on the examples. On the line above a block, `<!-- not run: REASON -->` skips it,
-`<!-- continues -->` joins it to the block before, and `<!-- fails: 400 -->` says which status its curl
-must get.
+and `<!-- continues -->` joins it to the block before.
 """
 
 import os
@@ -37,7 +36,6 @@ class Example:
     place: str
     language: str
     code: str
-    mark: str
 
 
 def tokens_of(page):
@@ -53,7 +51,7 @@ def examples_of(page):
             if above == "<!-- continues -->":
                 examples[-1].code += token.content
             elif not re.fullmatch(r"<!-- not run: \S.* -->", above):
-                examples.append(Example(f"{page.name}:{token.map[0] + 1}", token.info, token.content, above))
+                examples.append(Example(f"{page.name}:{token.map[0] + 1}", token.info, token.content))
     return examples
 
 
@@ -79,9 +77,8 @@ def test_example_runs(example, live_server, tmp_path):
 
     assert done.returncode == 0, done.stdout + done.stderr
     if not is_python and re.search(r"^curl\b", code, re.MULTILINE):
-        failure = re.fullmatch(r"<!-- fails: (\d+) -->", example.mark)
         statuses = set(re.findall(r"status=(\d+)", (tmp_path / "curl.log").read_text()))
-        assert statuses == {failure[1] if failure else "200"}, done.stdout
+        assert statuses == {"200"}, done.stdout
         assert 'data: {"error"' not in done.stdout
 
 
