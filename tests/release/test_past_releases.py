@@ -48,3 +48,19 @@ def test_batch_results_resume_with_the_model_that_they_began_with(tmp_path, monk
     assert {name for name, row in rows.items() if row["error"]} == {"refused"}
     assert rows["torn"]["response"]["body"]["model"] == "SmolLM2-360M-Instruct"
     assert (loaded, len(rows), result.exit_code) == (["HuggingFaceTB/SmolLM2-360M-Instruct"], 7, 1)
+
+
+def test_batch_results_of_the_second_release_resume(tmp_path, monkeypatch):
+    """303055d wrote results.jsonl for the same requests. Its rows have no fingerprint."""
+    engine = scripted_engine(says("Yes"))
+    monkeypatch.setattr("formwork.server.cli.loading.load", lambda settings: engine)
+    output = Path(shutil.copy(SECOND / "results.jsonl", tmp_path))
+    before = set(output.read_text().splitlines())
+
+    command = ["batch", str(FIRST / "requests.jsonl"), "-o", str(output), "--retry-cut-off=20"]
+    CliRunner().invoke(app, command, catch_exceptions=False)
+
+    after = output.read_text().splitlines()
+    redone = {row["custom_id"]: row["response"] for row in map(json.loads, set(after) - before)}
+    assert (len(after), redone.keys()) == (7, {"cut off", "refused"})
+    assert redone["cut off"]["body"]["choices"][0]["finish_reason"] == "stop"
