@@ -52,7 +52,7 @@ async def choices_for(url: str, bodies: list[Json]) -> list[Json]:
 
 
 def document_in(choice: Json) -> Any:
-    """The first JSON object of a reply, whatever stands around it. A reply without one says nothing."""
+    """Parses the first JSON object in a reply's text, or returns None if there is none."""
     text = choice["message"]["content"] or ""
     with suppress(ValueError):
         return json.JSONDecoder().raw_decode(text, text.index("{"))[0]

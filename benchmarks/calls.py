@@ -99,7 +99,7 @@ def _plain(value: Any) -> Any:
 
 
 def run(url: str, ask: Ask, rows: list[Json], clients: int) -> tuple[list[list[Json]], float]:
-    """Each row's calls, and the seconds that all took."""
+    """Sends every row to a server, and returns each row's tool calls and the total seconds."""
     with httpx.Client(base_url=url, timeout=3600, trust_env=False) as client:
         client.post("/v1/chat/completions", json=WARM_UP).raise_for_status()
         started = time.perf_counter()

@@ -38,7 +38,7 @@ app = typer.Typer(add_completion=False)
 
 
 class Judged(NamedTuple):
-    """One value of a reply, with its signals and whether it is right."""
+    """One extracted value, with its confidence signals and whether it matches its label."""
 
     model: str
     quote: bool
@@ -46,9 +46,9 @@ class Judged(NamedTuple):
     row: int
     signals: Signals
     right: bool
-    """Whether the value is right. An array's item is compared with the most similar labelled one."""
+    """Whether the extracted value matches its label. Array items are paired by similarity."""
     item_right: bool
-    """Whether the whole array item that holds it is right, which is how F1 counts."""
+    """Whether the whole array item around the extracted value is right, which is how F1 counts."""
 
 
 def judge(document: Any, expected: Any, keys: Keys) -> tuple[bool, bool]:

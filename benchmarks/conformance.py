@@ -96,7 +96,7 @@ def judge(case: Case, build: Callable[[str], MatcherGrammar], tally: Tally) -> t
 
 
 def run_text(grammar: MatcherGrammar, text: str, tally: Tally) -> tuple[int | None, bool]:
-    """Where the text is rejected, if it is, and whether only the last validation did that."""
+    """Feeds a text to a grammar. Returns the rejected offset, and whether only final validation failed."""
     guide = grammar.plain_guide(None)
     try:
         timed: Any = TimedGuide(guide, tally)

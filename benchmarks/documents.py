@@ -94,7 +94,7 @@ def _words(text: str) -> list[str]:
 
 @app.command()
 def words(files: list[Path]) -> None:
-    """Whether each word of another reader's text is in ours, or else ours names something as missing.
+    """Checks that our document reader finds each word that another reader does, or reports the gap.
 
     The other readers are Poppler, LibreOffice, msgconvert, and Python's `email` with lxml. A word that we
     have only as part of a word or across two, as where a hyphen is mended, counts as `parted_otherwise`.
@@ -203,7 +203,7 @@ def scans(workload: Path, folder: Path, url: str = "http://127.0.0.1:8000", coun
 
 @app.command()
 def speed(files: list[Path]) -> None:
-    """Pages of PDFs and images for each second of processor time. The first file also warms up, untimed."""
+    """Measures pages of PDFs and images read per CPU second. The first file is also an untimed warm-up."""
     _read(files[0])
     pages = sum(len(pypdfium2.PdfDocument(path)) if path.suffix == ".pdf" else 1 for path in files)
     started = time.process_time()
@@ -272,7 +272,10 @@ def _cost(suffix: str, warm_up: bytes, data: bytes) -> dict[str, float]:
 
 @app.command()
 def growth(rows: int = 2_000) -> None:
-    """Time and added peak memory for ROWS rows, or a page for each 50, and for ten times as many."""
+    """Measures how a document reader's time and peak memory grow from ROWS rows to ten times as many.
+
+    A PDF has a page for each 50 rows.
+    """
     for suffix, make in _MAKERS.items():
         for size in (rows, 10 * rows):
             # A child of this process would start from its peak, and reuse the memory that it has freed.

@@ -72,7 +72,7 @@ def accuracy(
     quote: bool = False,
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
 ) -> None:
-    """F1 with the gzipped workload TRAINING as examples, beside copying the nearest example's record."""
+    """Measures extraction F1 with few-shot examples from TRAINING, beside copying the nearest example."""
     cases = load_workload(workload)[:count]
     instructions, schema = _task_of(cases)
     labels = _labelled(cases)
@@ -105,7 +105,7 @@ def accuracy(
 
 @app.command()
 def throughput(workload: Path, count: int = 32, clients: int = 16, model: str = MODEL) -> None:
-    """Documents a second of `extract --url` and of `bench`, in turns on one server.
+    """Compares documents a second of `formwork extract --url` and `formwork bench`, on one server.
 
     Each run has a cache salt of its own, so that none gains from another's prefixes or drafts.
     """
@@ -153,7 +153,7 @@ def throughput(workload: Path, count: int = 32, clients: int = 16, model: str = 
 
 @app.command()
 def memory(suffix: str = ".csv") -> None:
-    """Peak resident memory for 1,000 and 100,000 rows, each in a process of its own, with no model."""
+    """Measures the peak memory of `extract` on 1,000 and 100,000 rows, against a mock model."""
     for rows in (1_000, 100_000):
         with ProcessPoolExecutor(1) as process:
             print(json.dumps(process.submit(_extract_from_mock, rows, suffix).result()))

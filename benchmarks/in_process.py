@@ -1,4 +1,4 @@
-"""A service in the benchmark's own process, for figures that no reply holds."""
+"""Runs the inference service in the benchmark's own process, to read its internal state."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing

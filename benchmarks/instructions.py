@@ -33,7 +33,7 @@ from formwork.engine.gpu.packed.matrix import STEP, Format, PackedMatrix
 from formwork.engine.gpu.packed.pairs import scale_exponent
 
 MOST = 4.0
-"""The most instructions for a 4-bit weight. An H100 can issue 5.6 while it reads one."""
+"""The target for GPU instructions per 4-bit weight. An H100 can issue 5.6 while it reads one."""
 FORMATS = {
     "awq": (Format("integer", 4, 128), 2),
     "q4_k": (Format("integer", 4, 32), 2),
@@ -45,7 +45,10 @@ FORMATS = {
     "q8_0": (Format("integer", 8, 32), 1),
     "fp8": (Format("fp8", 8, 128), 2),
 }
-"""The formats that are counted, each with its factors in a group. GPTQ is like `awq`, int4 `q4_k`."""
+"""The quantization formats whose kernels are measured, each with its scale factors per group.
+
+GPTQ is like `awq`, and int4 like `q4_k`.
+"""
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)(.*);")
 
 
@@ -56,7 +59,7 @@ class Launch(NamedTuple):
 
 @contextmanager
 def compiling_for(architecture: int) -> Iterator[list[Launch]]:
-    """Turns each launch into a compile, specialized as on that card, and collects the results."""
+    """Makes Triton compile kernels for a GPU architecture instead of launching them. Yields the list."""
     target = GPUTarget("cuda", architecture, 32)
     backend, launches = make_backend(target), []
 
@@ -98,7 +101,7 @@ def main_loop(listing: str) -> list[str]:
 
 
 def per_weight(launch: Launch) -> Counter[str]:
-    """The main loop's instructions for each weight, by opcode."""
+    """Counts the instructions per weight in a matrix kernel's main loop, by opcode."""
     kernel, settings = launch
     loop = main_loop(read_binary(kernel, "nvdisasm", "-c"))
     # The products in the loop show that it is the right one, and that it is not unrolled. A product of

@@ -37,7 +37,10 @@ Policy = type[ValuePolicy]
 
 
 class Score(NamedTuple):
-    """One reply's share of an F1. A reply's calls count as one value, which is right if all of them are."""
+    """One reply's counts of right and wrong values, from which F1 is computed.
+
+    A reply's tool calls count as one value, which is right if all of them are.
+    """
 
     counts: Counts
     is_valid: bool
@@ -61,7 +64,7 @@ def scored(row: Json, choice: Json) -> Score:
 
 
 def without_nulls(choice: Json) -> Json:
-    """Returns a reply with the model's passage back in each value that the server nulled."""
+    """Returns a reply with the model's original text restored where the server replaced it by null."""
     if choice["finish_reason"] == "length":
         return choice
     document = json.loads(choice["message"]["content"])
@@ -81,7 +84,7 @@ def has_free_string(schema: Any) -> bool:
 
 
 class Run:
-    """The replies to one data set, with or without quotes."""
+    """The replies to one data set, with all value repairs on and with each switched off in turn."""
 
     def __init__(self, llm: LLM, rows: list[Json], quote: bool, max_tokens: int) -> None:
         self._llm, self._rows = llm, rows
@@ -132,7 +135,7 @@ def print_row(*cells: object) -> None:
 
 
 def print_totals(runs: list[Run]) -> None:
-    """A sign test over the replies whose own F1 a policy changed."""
+    """Prints, for each repair policy, a sign test over the replies whose F1 it changed."""
     print("\n| Policy | Replies revised | Better | Worse | p | Valid only with it |\n" + "|---" * 6 + "|")
     for policy in policies.POLICIES:
         pairs = [(run.on[number], run.off[policy][number]) for run in runs for number in run.revised[policy]]

@@ -127,7 +127,7 @@ def sample(client: httpx.Client, path: Path, seeds: int) -> bool:
 
 
 def hostile(client: httpx.Client) -> bool:
-    """Sends each constraint while a stream of small requests goes on beside it."""
+    """Sends a server each pathological constraint, while a stream of small requests goes on beside it."""
 
     def timed(send: Callable[[], httpx.Response]) -> tuple[httpx.Response, float]:
         started = time.perf_counter()

@@ -102,7 +102,7 @@ def tune(
 def bound(
     workload: Path, folder: Path, documents: int = 75, splits: int = 200, precision: float = 0.9
 ) -> None:
-    """How often a certified threshold falls short of its precision.
+    """Measures how often a confidence threshold that `tune` certified misses its promised precision.
 
     The workload's rows stand for all documents. Each split draws held-out rows from them, calibrates and
     certifies on those as `tune` does, and measures the threshold's precision on all.

@@ -1,1 +1,1 @@
-"""The grammar package: schema analysis, the constraint compiler and its cache, matchers and forced runs."""
+"""Constrained decoding: schema analysis, the grammar compiler and its cache, token masks and jump-forward."""

@@ -16,13 +16,16 @@ class JsonSchema:
     text: str
     """The schema as JSON text, which keeps the declared order of its keys."""
     strict: bool = False
-    """Close every object that declares properties and is silent on others."""
+    """Whether to forbid extra keys in each object that has `properties` and is silent on others."""
     whitespace: Whitespace = "auto"
     key_order: KeyOrder = "auto"
     quote: bool = False
-    """Treat every string without `enum`, `const`, `format`, `pattern` or `"x-quote": false` as a quote."""
+    """Whether free strings must be quotes: text copied from the request's source.
+
+    A string is free if it has no `enum`, `const`, `format`, `pattern` or `"x-quote": false`.
+    """
     open_if_empty: bool = False
-    """Under `strict`, leave an object open if its `properties` is empty."""
+    """Whether an object with empty `properties` still allows any key under `strict`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Lark:
 
 
 def grammar_constraint(text: str) -> Ebnf | Lark:
-    """Tell the two notations apart by their first rule: EBNF defines it with `::=`, and Lark with `:`."""
+    """Wraps a grammar's text as `Ebnf` or `Lark`, by whether its first rule has `::=` or `:`."""
     first_rule = re.search(
         r"^[ \t]*[?!]?[\w.-]+(?:\[[^\]\n]{0,200}\])?\s*(::=|:)", text.lstrip("\ufeff"), re.MULTILINE
     )
@@ -94,7 +97,7 @@ class ToolCalls:
     """
     key_order: KeyOrder = "auto"
     quote: bool = False
-    """Whether the tools' string arguments must be passages of the source, as with `JsonSchema.quote`."""
+    """Whether the tools' string arguments must be copied from the source, as with `JsonSchema.quote`."""
 
 
 Constraint = JsonSchema | Regex | Choice | Ebnf | Lark | Dfa | ToolCalls

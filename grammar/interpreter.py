@@ -10,7 +10,7 @@ from typing import Any
 def start_process(
     function: Callable[..., object], *arguments: int, **options: Any
 ) -> subprocess.Popen[bytes]:
-    """Calls a module-level function with this process's import path. `options` go to `Popen`."""
+    """Runs a module-level function in a new Python process. `options` go to `Popen`."""
     # The empty entry is the current folder, which may have a formwork.py of its own by now.
     path = [entry for entry in sys.path if isinstance(entry, str) and entry]
     path.append(str(Path(__file__).parents[2]))

@@ -7,10 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bitmask = NDArray[np.int32]
-"""A set of tokens as packed bits: token `t` is bit `t % 32` of word `t
-
-32`. One row, or a batch.
-"""
+"""A set of tokens as packed bits: token `t` is bit `t % 32` of word `t // 32`. One row, or a batch."""
 
 
 class ForcedRun(NamedTuple):
@@ -20,9 +17,9 @@ class ForcedRun(NamedTuple):
     They end with a stop token where only the end is legal.
     """
     healing_text: bytes = b""
-    """Fixed text after the forced tokens.
+    """Text that the grammar forces after the forced tokens, left to token healing.
 
-    It is left to token healing, as a longer token could span its end.
+    A longer token could span its end.
     """
 
 
@@ -33,19 +30,19 @@ InterventionKind = Literal["rewritten", "mismatch", "nulled", "loop_ended", "clo
 
 @dataclass(frozen=True)
 class Intervention:
-    """A value that the server, and not the model, ended or rewrote."""
+    """A record that the server, and not the model, ended or rewrote a JSON value of the reply."""
 
     pointer: str
     """A JSON pointer into the document, or into a call's arguments."""
     kind: InterventionKind
     original: str | None = None
-    """What the model first wrote, or for `nulled` the passage that the mask made of it."""
+    """What the model wrote before the server changed the value. For `nulled`, the quoted passage."""
     call: int | None = None
     """The index of the tool call, where the value is one of its arguments."""
 
 
 class Value(NamedTuple):
-    """The JSON value that a guide stands in, or just before."""
+    """The JSON value that is being generated, or is about to start."""
 
     pointer: str
     written: bytes
@@ -55,27 +52,27 @@ class Value(NamedTuple):
     is_closed: bool
     """Whether the listed choices are the only values that the schema allows here."""
     is_quote: bool
-    """Whether a string here must be a passage of the source."""
+    """Whether a string here must be copied from the request's source text."""
     call: int | None = None
     """The index of the tool call, where the value is one of its arguments."""
     is_independent: bool = False
-    """Whether any other of the value's choices could replace it, and leave the finished document valid."""
+    """Whether another of the value's `enum` choices could replace it and leave the document valid."""
 
 
 class Transcript(Protocol):
-    """The text that a guide has accepted, for a caller that may take some of it back."""
+    """The reply's text so far under a constraint, for a caller that may roll some of it back."""
 
     text: bytearray
-    """The bytes that the guide has accepted. The guide changes them in place."""
+    """The reply's bytes that the constraint has accepted. The buffer is changed in place."""
     held_from: int
-    """The offset from which the caller may still take text back. The guide settles nothing from there on."""
+    """The offset from which the caller may still roll the reply back. Text from there on is not final."""
 
     @property
     def has_stopped(self) -> bool: ...
 
     @property
     def may_quote(self) -> bool:
-        """Whether any string of the text can be a quote from the source."""
+        """Whether any string of the reply may have to be copied from the source text."""
 
     def cursor(self) -> object | None:
         """The place in the JSON document that is being written, if one is."""
@@ -92,7 +89,7 @@ class Guide(Protocol):
 
     @property
     def settled(self) -> int:
-        """The position up to which the reply's tokens are final, since `recover` will never go behind it.
+        """How many of the reply's tokens are final, since no retry will roll them back.
 
         Only these tokens may be streamed.
         """
@@ -103,7 +100,7 @@ class Guide(Protocol):
 
     @property
     def transcript(self) -> Transcript | None:
-        """Returns the accepted text, or None if the guide keeps none, as under a regex."""
+        """The reply's accepted text, or None if this constraint keeps none, as under a regex."""
 
     @property
     def interventions(self) -> tuple[Intervention, ...]:
@@ -130,7 +127,7 @@ class Guide(Protocol):
         """Returns the next token's mask if it is cached and not empty. It is shared, and read-only."""
 
     def plain_tokens(self) -> Bitmask | None:
-        """In a string that may be anything, the tokens that only add to it.
+        """Returns the tokens that just extend an unconstrained JSON string, or None outside one.
 
         After any of them this answer and the mask are the same, nothing is forced, and no more is held back.
         """
@@ -142,10 +139,10 @@ class Guide(Protocol):
         """
 
     def recover(self, refused: int | None) -> int:
-        """Rule out the choice that led to a refused token, or to a dead end (None).
+        """Bans the choice that led to a refused token or an empty mask (None), and rolls the reply back.
 
-        Goes back to the position from which to sample again, and returns it. A forced run may follow.
-        Raises a `GrammarError` where there is no way on.
+        Returns the position from which to sample again. A forced run may follow. Raises a `GrammarError`
+        where there is no way on.
         """
 
     def truncate(self, position: int) -> None: ...
@@ -154,14 +151,14 @@ class Guide(Protocol):
         """Returns the bounded run of tokens that the constraint fixes from here, without advancing."""
 
     def release(self) -> None:
-        """Returns the guide's matcher to its pool. The guide must not be used again."""
+        """Returns the sequence's grammar matcher to its pool. The guide must not be used again."""
 
 
 @dataclass(frozen=True)
 class Verdict:
     accepted: bool
     offset: int | None = None
-    """The character at which the text leaves the constraint; its length where it ends too early."""
+    """The index of the first character that breaks the constraint, or the text's length if it ends early."""
 
 
 class Grammar(Protocol):
@@ -172,7 +169,7 @@ class Grammar(Protocol):
         """JSON pointers of the keywords that value checks enforce, and the mask does not."""
 
     def guide(self, close_within: int | None = None, source: str = "", leading_space: bool = False) -> Guide:
-        """Check out a guide at position 0.
+        """Creates the guide that tracks one new sequence through this constraint.
 
         Quotes are passages of `source`.
         With `leading_space`, the first token may start with a space that is no part of the text.
@@ -182,7 +179,7 @@ class Grammar(Protocol):
         """
 
     def check(self, text: str, source: str | None = None) -> Verdict:
-        """Run a whole text through the masks and value checks that generation uses.
+        """Checks a whole text against the constraint, with the masks and checks that generation uses.
 
         Without a `source`, a quote is judged as an ordinary string.
         """
@@ -199,6 +196,6 @@ class Matcher(Protocol):
     def rollback(self, count: int) -> None: ...
 
     def forced_bytes(self) -> bytes:
-        """The text that every continuation starts with, bounded in length."""
+        """Returns the text that the grammar forces next, up to a bounded length."""
 
     def reset(self) -> None: ...

@@ -31,7 +31,7 @@ class Limits:
 
 
 class JobKilled(Exception):
-    """The job ran out of time, or else it ran out of memory or stack, or crashed."""
+    """Raised when a worker process's job runs out of time, memory or stack, or crashes."""
 
     def __init__(self, timed_out: bool) -> None:
         self.timed_out = timed_out
@@ -76,7 +76,7 @@ class Worker:
         return result
 
     def interrupt(self) -> None:
-        """Kill the process from another thread. The `call` that waits for it then fails."""
+        """Kills the worker process from another thread. The `call` that waits for it then fails."""
         if process := self._process:
             process.kill()
 
@@ -111,7 +111,7 @@ class Worker:
 
 
 def serve() -> None:
-    """The worker's loop. It ends when the server's end of the pipe closes."""
+    """The main loop of a worker process. It runs jobs until the server's end of the pipe closes."""
     pipe = socket.socket(fileno=0)
     jobs = pipe.makefile("rb")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

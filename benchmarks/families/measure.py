@@ -1,4 +1,4 @@
-"""Times passes of random tokens, with all their logits and no sampling, on either engine."""
+"""Times forward passes over random tokens, without sampling, in Formwork and in llama.cpp."""
 
 import json
 import random
@@ -26,7 +26,7 @@ CONTEXT = 512
 
 
 class Speeds(NamedTuple):
-    """Tokens a second, over all sequences."""
+    """Prefill and decode throughput in tokens a second, summed over all sequences."""
 
     prompt: float
     decode: float
@@ -35,14 +35,14 @@ class Speeds(NamedTuple):
 class Figures(NamedTuple):
     speeds: dict[int, Speeds]
     verify_cost: float
-    """The time of a pass that verifies a draft, over that of a pass of one token."""
+    """The time to verify a speculative draft, relative to a forward pass of one token."""
     dense_verify_cost: float
     resident_bytes: int
-    """The memory after a run of one sequence, caches included, beyond that of the idle process."""
+    """The resident memory that running one sequence adds to the idle process, caches included."""
 
 
 class _Sequence:
-    """A synthetic sequence for timing passes, with blocks, a state slot and a ring of its own."""
+    """A synthetic sequence for timing forward passes, with its own KV blocks and recurrent state."""
 
     def __init__(self, runner: Runner, index: int) -> None:
         self._info, self._index = runner.info, index
@@ -51,7 +51,10 @@ class _Sequence:
         self._computed = self._committed = 0
 
     def next(self, count: int, rejected: int = 0) -> Segment:
-        """Returns the sequence's next segment. With `rejected`, it is a draft of which so many are undone."""
+        """Returns the sequence's input to its next forward pass, of `count` random tokens.
+
+        With `rejected`, they are a speculative draft, and that many of them are rolled back.
+        """
         start, state = self._computed, None
         commit = start + 1 if rejected else start + count
         if self._info.recurrent:
@@ -104,7 +107,7 @@ def _seconds(runner: Runner, passes: Iterable[list[Segment]]) -> float:
 
 
 def _verify_costs(runner: Runner) -> Iterator[float]:
-    """Yields the time of a pass that verifies a draft, relative to a pass of one token."""
+    """Yields the time to verify a speculative draft, relative to a forward pass of one token."""
     plain, drafting = _Sequence(runner, 0), _Sequence(runner, 1)
     _seconds(runner, [[plain.next(VERIFY_AFTER), drafting.next(VERIFY_AFTER)]])
     for _ in range(DECODE_PASSES):

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tensors = dict[str, tuple[int, int] | NDArray[np.float32]]
-"""A model's tensors by name. A matrix is given by its shape (outputs, inputs), and a small one whole."""
+"""A model's tensors by name: a weight matrix as its shape (outputs, inputs), a small tensor as values."""
 PATTERN_WEIGHTS = 1_000_003
-"""How many random weights a matrix repeats, which is as good for timing and far quicker to make."""
+"""The length of the random pattern that fills each weight matrix. Repeating it is quick to generate."""
 
 
 class Shape(NamedTuple):

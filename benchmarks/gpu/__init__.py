@@ -1,1 +1,1 @@
-"""The floors of the GPU path, measured offline on random weights: `make gpu`."""
+"""The GPU benchmark, `make gpu`: speeds on random weights, checked against their targets."""

@@ -1,4 +1,4 @@
-"""Measurements beside their floors, and the file in which a run's processes collect them."""
+"""The GPU benchmark's measurements, their targets (floors), and the file that collects them."""
 
 import json
 import math
@@ -20,7 +20,7 @@ class Figure:
 
     @property
     def missed(self) -> bool:
-        """Whether a figure misses its floor, as one that could not be measured does."""
+        """Whether the measurement misses its target. One that could not be taken counts as a miss."""
         return (self.at_least is not None and not self.value >= self.at_least) or (
             self.at_most is not None and not self.value <= self.at_most
         )
@@ -36,14 +36,15 @@ class Figure:
 
 @dataclass(frozen=True)
 class Report:
-    """A file with a JSON line for each figure and each fault. Both are also printed as they come.
+    """The GPU benchmark's results file, with a JSON line for each measurement and each fault.
 
-    A fault is an error, an invalid reply or a time-out. A missed floor is not one.
+    Both are also printed as they come. A fault is an error, an invalid reply or a time-out, and not a missed
+    target.
     """
 
     path: Path
     part: str = ""
-    """The name of the part of the run that this report writes for."""
+    """The name of the benchmark part, such as `bf16`, whose results are being written."""
 
     def add(self, figure: Figure) -> None:
         print(figure, flush=True)
@@ -63,18 +64,21 @@ class Report:
             self.add_fault(f"{type(error).__name__}: {error}".splitlines()[0])
 
     def figures(self) -> list[tuple[str, Figure]]:
-        """Returns the figures of all parts so far, each with its part's name."""
+        """Returns all measurements so far, each with the name of the benchmark part that took it."""
         lines = [line for line in self._read() if "fault" not in line]
         for line in lines:
             line["value"] = math.nan if line["value"] is None else line["value"]
         return [(line.pop("part"), Figure(**line)) for line in lines]
 
     def value(self, part: str, name: str) -> float:
-        """Returns a part's figure by name, or NaN if that part has not measured it."""
+        """Returns a benchmark part's measurement by name, or NaN if that part has not taken it."""
         return {(owner, each.name): each.value for owner, each in self.figures()}.get((part, name), math.nan)
 
     def conclude(self) -> int:
-        """Print the faults and the missed floors. Returns the exit status: 1 for a fault, 3 for a miss."""
+        """Prints the benchmark's faults and missed targets, and returns the exit status.
+
+        That is 1 for a fault, and 3 for a miss.
+        """
         faults = [f"{line['part']}: {line['fault']}" for line in self._read() if "fault" in line]
         misses = [f"{part}: {figure}" for part, figure in self.figures() if figure.missed]
         for title, lines in {"Faults": faults, "Missed floors": misses}.items():

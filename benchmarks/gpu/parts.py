@@ -1,4 +1,4 @@
-"""The parts of the benchmark. Each loads one model, and gives its most telling figures first."""
+"""The parts of the GPU benchmark. Each loads one model, and takes its most important measurements first."""
 
 import gc
 import math
@@ -127,7 +127,7 @@ async def _collect(report: Report, *measurements: AsyncIterator[Figure]) -> None
 async def _with_speed_up(
     figures: AsyncIterator[Figure], report: Report, floor: float | None = None
 ) -> AsyncIterator[Figure]:
-    """Passes a measurement's figures on, and adds the ratio of its rate to the reference part's."""
+    """Yields a benchmark part's measurements, and its throughput's ratio to that of the bf16 part."""
     yield (rate := await anext(figures))
     name = f"speed-up over {REFERENCE}: {rate.name}"
     yield _ratio(name, rate.value, report.value(REFERENCE, rate.name), floor)

@@ -1,4 +1,4 @@
-"""The real server with no flags, on random weights, under `formwork bench`."""
+"""Runs `formwork bench` against a real server with default settings and random weights."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""Runs the checks of a card. Each part of a stage has a process of its own and a time limit.
+"""Runs the GPU tests and benchmarks in parts, each with its own process and time limit.
 
 So a CUDA error, which lasts as long as its process, or a hang costs only that part.
 """
@@ -25,7 +25,7 @@ STAGES = {
 """The parts of each stage of the GPU checks. The most telling come first."""
 PART_SECONDS = {"bench": 300, "serve": 480, "tests": 540}
 GRACE_SECONDS = 15
-"""How long before its time limit a part is interrupted, so that it can still report."""
+"""How long before its time limit a benchmark process is interrupted, so that it can still report."""
 # A machine's other plugins may be written for another pytest.
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 DESCRIBE = """
@@ -50,7 +50,7 @@ def arguments_of(part: str, report: Path, tiny: bool) -> list[str]:
 
 
 def run_part(command: list[str], log: Path, seconds: float) -> str | None:
-    """Runs one part's command, copying its output to ours and the log. Returns its fault, if any."""
+    """Runs one benchmark command, copying its output to ours and the log. Returns its fault, if any."""
     process = subprocess.Popen(
         ["sh", "-c", GUARD, "sh", *command],
         cwd=ROOT,

@@ -1,4 +1,4 @@
-"""The engine's steps: how long they take, and how busy they keep the card."""
+"""Measures how long the engine's decode steps take, and how busy they keep the GPU."""
 
 import asyncio
 import json
@@ -59,7 +59,7 @@ async def measure_busy(subject: Subject, batch: int) -> AsyncIterator[Figure]:
 async def _median_steps(
     subject: Subject, batch: int, tokens: int, constraints: list[JsonSchema | None]
 ) -> list[float]:
-    """Returns the median step time under each constraint. Empty if the batch doesn't fit."""
+    """Returns the median decode step time under each constraint. Empty if the batch doesn't fit."""
     engine, plan = subject.engine, subject.plan
     blocks = batch * ((tokens + plan.steps) // engine.info.block_size + 1)
     if blocks > engine.info.block_count or batch > engine.scheduler.residency.max_running:
@@ -114,10 +114,7 @@ def seconds_a_step(runs: list[list[float]]) -> float:
 
 
 def busy_share(spans: list[tuple[float, float]]) -> float:
-    """Returns the share of a run's middle half during which the card was busy.
-
-    That leaves out the run's two ends.
-    """
+    """Returns the share of time that the GPU was busy, over the middle half of a profiled run."""
     if not spans:
         return math.nan
     first, last = min(start for start, _ in spans), max(end for _, end in spans)

@@ -46,7 +46,7 @@ async def measure_extraction(subject: Subject, batch: int) -> AsyncIterator[Figu
 
 
 async def measure_documents(subject: Subject, batch: int) -> AsyncIterator[Figure]:
-    """Measures documents a second on the baseline's workload, in the best round after a warm-up."""
+    """Measures JSON documents a second on the transformers baseline's workload, in the best round."""
     plan = subject.plan
     prompts = partial(random_prompts, plan, batch, plan.prompt_tokens)
     rates = [await _documents_a_second(subject, prompts(), batch) for _ in range(1 + plan.rounds)]

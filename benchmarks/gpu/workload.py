@@ -42,7 +42,10 @@ class Architecture(NamedTuple):
     sizes: dict[str, Any]
     """The fields of the model's config that set its size."""
     most_reads: float | None = None
-    """The longest that a free step may take, in reads of the weights and KV. None for a small model."""
+    """The target for an unconstrained decode step, as a multiple of the time to read weights and KV.
+
+    None for a small model.
+    """
 
 
 @dataclass(frozen=True)
@@ -156,9 +159,9 @@ class RandomCheckpoint(LazyCheckpoint):
         return weights + self._plan.working_bytes < torch.cuda.mem_get_info(CARD)[0]
 
     def step_bytes(self, sequences: int, context_tokens: float, options: EngineOptions) -> float:
-        """What a step must read: each weight but the embeddings' table, and each sequence's KV and state.
+        """Returns the bytes that a decode step must read: weights, KV cache and recurrent state.
 
-        The scales of quantized weights are not counted.
+        The embedding table and the scales of quantized weights are not counted.
         """
         config, plain = self.config, self._plan.dtype.itemsize
         weights = sum(math.prod(shape) for name, shape in self.shapes.items() if "embed_tokens" not in name)
@@ -193,7 +196,7 @@ def largest_that_fits(plan: Plan) -> RandomCheckpoint:
 
 
 class Subject(NamedTuple):
-    """A running engine, with what its figures are compared to."""
+    """The engine under benchmark, with its workload, its weights and the GPU's memory bandwidth."""
 
     engine: Engine
     plan: Plan

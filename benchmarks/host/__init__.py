@@ -1,1 +1,1 @@
-"""The host's time for each token of a large batch, around a device that computes nothing."""
+"""Measures the engine's CPU overhead per token in a large batch, with a simulated GPU."""

@@ -42,7 +42,7 @@ def read(subject: Subject) -> Reading:
 
 
 async def measure(subject: Subject, work: list[Encoded], schema: str | None, clients: int) -> Reading:
-    """Measures the host's time while the batch is full, until the last request is sent."""
+    """Measures the engine's CPU overhead while the batch is full, until the last request is sent."""
     pending, ended, readings = iter(work), count(1), []
 
     async def client() -> None:

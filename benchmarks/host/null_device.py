@@ -1,4 +1,4 @@
-"""A device that computes nothing, behind the GPU path's own host code.
+"""A simulated GPU that computes nothing, behind the GPU path's real host code.
 
 A pass is packed and laid out as for the kernels, and its settings and masks are readied as for the sampler's.
 The device then takes as long as a large model might, without using a core, and each row gets the next token
@@ -18,7 +18,7 @@ from formwork.engine.sampling.device import DeviceSampler
 
 PASS_SECONDS = 0.006
 TOKEN_SECONDS = 25e-6
-"""The simulated time for each token. With `PASS_SECONDS`, it is about an 8B model's on an H100."""
+"""The simulated GPU's time per token. With `PASS_SECONDS`, it is about an 8B model's on an H100."""
 STEP_TOKENS = 2048
 BLOCK_SIZE = 16
 MAX_CONTEXT = 4096
@@ -45,11 +45,11 @@ class NullDevice:
         self._free_at = 0.0
 
     def expect(self, prompt: list[int], reply: list[int]) -> None:
-        """Registers the reply to a prompt. No other prompt may start with the same token."""
+        """Registers the simulated model's reply to a prompt, whose first token must be unique."""
         self._by_first_token[prompt[0]] = _Reply(len(prompt), reply, self._pieces)
 
     def run(self, segments: Sequence[Any], tokens: Tensor) -> Tensor:
-        """Simulates a forward pass over `tokens`, on the device, and returns each logit row's token."""
+        """Simulates a forward pass, and returns the scripted next token for each row of logits."""
         started, fed, first, chosen = time.thread_time(), tokens.tolist(), 0, []
         for segment in segments:
             if not segment.start:
@@ -69,7 +69,7 @@ class NullDevice:
         return result
 
     def when_done(self, result: Callable[[], Any]) -> Callable[[], Any]:
-        """Makes a result wait for the passes so far."""
+        """Wraps `result` so that it blocks until the simulated GPU has finished its queued passes."""
         due = self._free_at
 
         def wait() -> Any:

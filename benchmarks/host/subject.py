@@ -1,4 +1,4 @@
-"""An engine over the null device."""
+"""Builds the engine for the host-overhead benchmark, over a simulated GPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Prompts, and the replies that the null device gives them. The prose is Python's own manual."""
+"""The host-overhead benchmark's prompts and scripted replies. The prose is Python's own manual."""
 
 import json
 import random

@@ -35,9 +35,12 @@ from tests.engine.models.tiny import run
 from tests.producers.running import producers_logits, run_producer
 
 FLOAT32_LIMIT = 1e-3
-"""The largest error of any position in float32, as the difference's norm over that of the logits."""
+"""The tolerance for logits in float32: the largest relative error (by norm) at any position."""
 DEFAULT_LIMIT = 0.1
-"""The largest error of the median position under default settings. Unrelated logits are 1.4 off."""
+"""The tolerance for logits under default settings: the relative error at the median position.
+
+Unrelated logits are 1.4 off.
+"""
 DECODED = 8
 QUANT_CONFIG, INDEX = "hf_quant_config.json", "model.safetensors.index.json.gz"
 
@@ -104,7 +107,10 @@ def expected_logits(published: Published, folder: Path) -> Tensor:
 
 
 def errors(folder: Path, expected: Tensor, dtype: Literal["auto", "float32"]) -> tuple[Tensor, str]:
-    """The error at each position, and the layers that ran. The last tokens are decoded one at a time."""
+    """Runs a checkpoint, and returns its logits' error at each position and which layers ran it.
+
+    The layers are `fused` or `generic`. The last tokens are decoded one at a time.
+    """
     options = EngineOptions(
         model=str(folder), device="cpu", dtype=dtype, kv_cache_tokens=256, weight_cache_gb=0
     )

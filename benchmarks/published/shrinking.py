@@ -58,7 +58,7 @@ def _lower(config: Config, ceilings: dict[str, int]) -> None:
 
 
 def _keep_first_layers(text: Config) -> None:
-    """Keeps the fewest layers among which each kind occurs, and at least two."""
+    """Cuts a model's config to the fewest layers that include each layer type, and at least two."""
     lists = [text[key] for key in BY_LAYER if text.get(key)]
     crossing = text.get("cross_attention_layers", [])[:1]
     has_gemma_3s_pattern = text["model_type"] == "gemma3_text"

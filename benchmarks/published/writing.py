@@ -64,7 +64,7 @@ def quantize(config: Config, folder: Path) -> None:
 
 
 def rename_like(published: list[str], folder: Path) -> None:
-    """Gives each tensor the name that it has in a published index: the one with the same ending."""
+    """Renames a checkpoint's tensors to the names in a published safetensors index, matched by suffix."""
     tensors, renamed = load_file(folder / WEIGHTS), {}
     for name, tensor in tensors.items():
         parts = name.split(".")
@@ -91,7 +91,7 @@ def transformers_logits(config: Config, folder: Path) -> Tensor:
 
 
 def modelopt_job(quantization: Config, source: Path, output: Path) -> dict[str, Any]:
-    """The job for tests/producers/scripts/with_modelopt.py that quantizes what a config names."""
+    """Builds the job with which tests/producers/scripts/with_modelopt.py quantizes a checkpoint."""
     algorithm, overrides = quantization["quant_algo"], []
     if algorithm == "MIXED_PRECISION":
         layers = quantization["quantized_layers"]
@@ -120,7 +120,10 @@ def _in_transformers(module: str) -> str:
 
 
 def _any_layer(module: str) -> str:
-    """A pattern for the module in every layer. All of a layer's experts are one module in transformers."""
+    """Turns a module's name into a glob that matches it in every layer.
+
+    All of a layer's experts are one module in transformers.
+    """
     return re.sub(r"\d+", "*", re.sub(r"(?<=\.experts)\..*", "", _in_transformers(module)))
 
 

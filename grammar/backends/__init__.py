@@ -1,4 +1,4 @@
-"""The matching backends, and all else that the grammars of one vocabulary share."""
+"""The grammar backends (xgrammar and llguidance), and the token tables that grammars share."""
 
 import threading
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Backends:
         return self.retokenizer.index
 
     def compile(self, source: Source, vet: bool = True) -> MatcherPool:
-        """Compiles a grammar's source, blocking.
+        """Compiles a grammar's text into a pool of matchers, blocking.
 
         With `vet`, a worker process that can be killed tries it first.
         """
@@ -68,7 +68,7 @@ class Backends:
 
 
 def try_source(source: Source) -> None:
-    """Compile a source and take its first step, over a vocabulary of bytes."""
+    """Compiles a grammar and computes its first mask over a byte vocabulary, to see that both succeed."""
     vocabulary = byte_vocabulary()
     matcher = byte_backends().backend(source.backend).compile(source)()
     try:

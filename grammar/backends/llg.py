@@ -1,4 +1,4 @@
-"""llguidance behind the matcher protocol. Its fuel limits bound the work of every mask."""
+"""The llguidance grammar backend. Its fuel limits bound the work of every token mask."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,10 @@ LIMITS = LLParserLimits(
 
 
 class _TokenTable:
-    """The vocabulary as llguidance reads it. Under `NO_FORCING` it is never asked to encode."""
+    """The vocabulary in the form that llguidance's `TokenizerWrapper` reads.
+
+    Under `NO_FORCING` it is never asked to encode.
+    """
 
     bos_token_id = None
 
@@ -67,9 +70,9 @@ class LlguidanceMatcher:
         self._tokens: list[int] = []
         self._stopped = False
         self._masked_at = 0
-        """The matcher's position when it last computed a mask."""
+        """How many tokens the llguidance matcher had accepted when it last computed a mask."""
         self._fork: int | None = None
-        """The earliest position before the last mask that the matcher has since gone back to."""
+        """The lowest token count that the matcher has been rolled back to since its last mask."""
 
     def fill_mask(self, mask: Bitmask) -> None:
         if self._stopped:

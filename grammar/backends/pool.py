@@ -1,4 +1,4 @@
-"""The matchers of one compiled grammar."""
+"""A pool that reuses the matchers of one compiled grammar."""
 
 import threading
 from collections.abc import Callable

@@ -11,7 +11,10 @@ from formwork.grammar.worker import JobKilled, Limits, Worker, pack
 Result = TypeVar("Result")
 
 PROCESSES = {8 << 10: 2, 128 << 10: 1, sys.maxsize: 2}
-"""The number of compile workers for each size of job, in bytes. A job waits only behind its own size."""
+"""The number of compile worker processes for each class of job size, by its limit in bytes.
+
+A job waits only behind its own class.
+"""
 CPU_SECONDS = 4
 """The processor time of one compile job. The server repeats part of it, so a compile can take twice this."""
 WALL_SECONDS = 30
@@ -40,7 +43,7 @@ class Workers:
                 self._idle[limit].put(self._all[-1])
 
     def call(self, function: Callable[..., Result], *arguments: Any, preload: str = "llguidance") -> Result:
-        """Run a module-level function in a worker. Importing `preload` is outside the job's limits."""
+        """Runs a function in a compile worker process. Importing `preload` is outside its limits."""
         job = pack(function, arguments, preload, Limits(CPU_SECONDS, WALL_SECONDS, MEMORY_BYTES))
         idle = self._idle[size_class(len(job))]
         worker = idle.get()

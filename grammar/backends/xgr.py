@@ -1,4 +1,4 @@
-"""xgrammar behind the matcher protocol. Importing it imports torch."""
+"""The xgrammar grammar backend. Importing this module imports torch."""
 
 from collections.abc import Callable
 from functools import partial

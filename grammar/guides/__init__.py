@@ -1,1 +1,1 @@
-"""A sequence's place in its constraint: masks, forced runs, value checks and closing."""
+"""Guides, which track one sequence through its constraint: masks, jump-forward, checks and early endings."""

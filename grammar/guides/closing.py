@@ -1,4 +1,4 @@
-"""A guide that always has a way to end in time.
+"""Makes a constrained reply end validly within its token limit (`on_length: "close"`).
 
 It keeps checkpoints: positions from which it has found, and tried, an ending that fits. The model
 writes freely, so a reply that ends in time is never changed. One that reaches the limit goes back
@@ -15,9 +15,9 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Intervention, Transcr
 from formwork.grammar.vocabulary.tokens import mask_of
 
 FindEnding = Callable[[MatcherGuide, int], list[int] | None]
-"""A function that finds a short valid ending for a guide, with its stop token, without moving it.
+"""A function that finds a few tokens that validly complete a reply, the stop token included.
 
-It works harder while its best is longer than the given number of tokens.
+It leaves the guide where it was, and works harder while its best is longer than the given number of tokens.
 """
 
 MIN_STRIDE = 16
@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 class ClosingGuide:
     def __init__(self, guide: MatcherGuide, limit: int, find_ending: FindEnding) -> None:
-        """Wraps a guide at position 0. If no ending fits the limit, it releases the guide and raises."""
+        """Wraps a fresh guide. Releases it and raises if no valid reply fits the token limit."""
         self._guide = guide
         self._limit = limit
         self._find_ending = find_ending
@@ -129,7 +129,7 @@ class ClosingGuide:
 
     @property
     def _checkpoint_due(self) -> bool:
-        """Whether to search for an ending at this position.
+        """Whether it is time to search again for a valid ending that fits the reply's token limit.
 
         Less often where endings are long, and half as often after each search that fails.
         """
@@ -176,9 +176,9 @@ class ClosingGuide:
         return best
 
     def _values_in(self, closing: Checkpoint) -> Iterator[Intervention]:
-        """Yields an intervention for what an ending cuts off, and for each value that it makes up.
+        """Reports the JSON value that a forced early ending cuts off, and each one that it makes up.
 
-        It moves the guide.
+        It advances the guide.
         """
         guide, backends = self._guide, self._guide.backends
         cursor = guide.cursor()

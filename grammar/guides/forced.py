@@ -12,18 +12,18 @@ from formwork.grammar.vocabulary.retokenizer import CONTEXT_TOKENS
 from formwork.grammar.vocabulary.tokens import are_legal, legal_tokens
 
 FEW_TOKENS = 8
-"""Up to this many candidate tokens are tried one by one, which mostly spares filling a mask."""
+"""The most candidate tokens that are tried on a matcher one by one, before a full mask is computed."""
 
 
 class Coalescer:
-    """Finds forced runs. It keeps nothing of any sequence."""
+    """Finds the tokens that a grammar forces next, for jump-forward decoding. It keeps no sequence state."""
 
     def __init__(self, backends: Backends) -> None:
         self._vocabulary = backends.vocabulary
         self._retokenizer = backends.retokenizer
 
     def run(self, matcher: Matcher, tokens: Sequence[int], place: Place | None = None) -> ForcedRun:
-        """Returns the forced run that follows the accepted `tokens`.
+        """Returns the tokens that the grammar forces after the accepted `tokens`.
 
         With a `place`, it also continues the layout of JSON.
         """
@@ -44,7 +44,7 @@ class Coalescer:
         return self._retokenizer.encode(before[-1 if is_new_word else -CONTEXT_TOKENS :], text)
 
     def run_over(self, matcher: Matcher, text: bytes, encoded: tuple[int, ...]) -> ForcedRun:
-        """Returns the forced run for a text: its tokens, up to an end that a longer token could span."""
+        """Returns the tokens of grammar-forced text, minus a tail that a longer token could span."""
         run: list[int] = []
         with Probe(matcher, self._retokenizer) as probe:
             for token in encoded:
@@ -68,11 +68,11 @@ class Coalescer:
         return len(longer) > FEW_TOKENS and bool(are_legal(self._mask(probe.matcher), longer).any())
 
     def _may_be_over(self, probe: Probe) -> bool:
-        """Whether the grammar may require the reply to end here. This mostly spares filling a mask."""
+        """Whether the grammar may force the stop token here: a cheap test that mostly saves a mask."""
         return probe.allows(self._vocabulary.stop_tokens[0]) and not any(probe.legal_bytes(b"e"))
 
     def _only_token(self, matcher: Matcher) -> list[int]:
-        """The one legal token, if there is just one. All stop tokens count as the same."""
+        """Returns the grammar's only legal next token in a list, or []. Stop tokens count as one."""
         mask = self._mask(matcher)
         stops = self._vocabulary.stop_tokens
         if np.bitwise_count(mask.view(np.uint32)).sum() > len(stops):

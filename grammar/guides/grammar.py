@@ -1,4 +1,4 @@
-"""A compiled constraint over any matcher. It puts together the guides of its sequences."""
+"""The base class of compiled constraints, which builds a guide for each sequence."""
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.closing import ClosingGuide
@@ -23,7 +23,7 @@ class MatcherGrammar:
         return LeadingSpaceGuide(guide, self.backends) if leading_space else guide
 
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:
-        """A guide that knows of no token limit."""
+        """Creates a sequence's guide, without the wrappers for a token limit or a leading space."""
         return MatcherGuide(self.pool, self.backends)
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:
@@ -38,7 +38,7 @@ class MatcherGrammar:
 
 
 def check_text(guide: Guide, backends: Backends, text: str) -> Verdict:
-    """Feed a text to a fresh guide as generation would: a mask, then a token, and a stop token last."""
+    """Checks a text against a constraint token by token, through the masks as generation would."""
     vocabulary = backends.vocabulary
     mask = vocabulary.empty_mask()
     encoded = text.encode(errors="surrogatepass")
@@ -61,7 +61,7 @@ def check_text(guide: Guide, backends: Backends, text: str) -> Verdict:
 
 
 def _tokenize(text: bytes, backends: Backends) -> list[tuple[int | None, bytes]]:
-    """Tokenizes a text into tokens and their bytes. If they don't spell it, it is one piece with no token."""
+    """Splits a text into (token, bytes) pairs. If tokenizing alters it, it is one pair with no token."""
     vocabulary = backends.vocabulary
     tokens = vocabulary.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
     pieces = [vocabulary.pieces[token] for token in tokens]

@@ -1,4 +1,4 @@
-"""The layout that the model has chosen for its JSON, and the text that this choice settles.
+"""Tracks the whitespace style of the model's JSON, so that jump-forward decoding can continue it.
 
 Where whitespace is free, a grammar fixes nothing past a `,` or a `:`. But a model keeps to the layout
 it began with, so forced runs continue it. The masks stay as they are.
@@ -25,14 +25,14 @@ QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 class Container(NamedTuple):
     opener: bytes
     margin: bytes
-    """The line break and indent of the line on which the container opens."""
+    """The line break and indent of the line on which a JSON array or object opens."""
     padding: bytes | None
-    """The whitespace before the container's first member."""
+    """The whitespace before the first member of a JSON array or object."""
     parent: "Container | None"
 
 
 class Place(NamedTuple):
-    """A point in a JSON text, with the layout that the text has had so far."""
+    """A position in a JSON text, with its open containers and the whitespace style seen so far."""
 
     container: Container | None = None
     last: bytes = b""
@@ -110,7 +110,7 @@ class Layout:
 
 
 def settled_text(probe: Probe, place: Place) -> bytes:
-    """Returns the text that the grammar and the reply's JSON layout force next. Advances the probe."""
+    """Returns the text that the grammar and the reply's whitespace style force next, and feeds it."""
     text = b""
     while len(text) < MAX_SETTLED_BYTES:
         step = probe.matcher.forced_bytes() or _layout_step(probe, place)
@@ -122,7 +122,7 @@ def settled_text(probe: Probe, place: Place) -> bytes:
 
 
 def _layout_step(probe: Probe, place: Place) -> bytes:
-    """Returns the whitespace that the reply's layout has here, and the next byte if only one is legal."""
+    """Returns the JSON whitespace that the reply's style predicts, and the next byte if it is forced."""
     container = place.container
     if place.in_string or container is None:
         return b""
@@ -160,7 +160,7 @@ def _closing_gap(container: Container) -> bytes | None:
 
 
 def _usual_padding(container: Container) -> bytes | None:
-    """The whitespace that is expected inside a container, if the reply so far shows it.
+    """Predicts the whitespace after a JSON object's opening brace, from the reply so far.
 
     An object is laid out as the one that holds it. Arrays and their items go either way.
     """

@@ -14,7 +14,7 @@ from formwork.grammar.vocabulary.tokens import are_legal, forbid, mask_of
 
 
 class LeadingSpaceGuide:
-    """A guide that strips a space from the start of the first token, and passes on the rest."""
+    """A constraint wrapper that strips a leading space from the reply's first token before matching it."""
 
     def __init__(self, inner: Guide, backends: Backends) -> None:
         self.inner = inner
@@ -114,7 +114,11 @@ class LeadingSpaceGuide:
 
 @lru_cache(maxsize=4)
 def _spaced_tokens(vocabulary: Vocabulary) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
-    """Lists the tokens that start with a space, each rest's first token, and whether that is all of it."""
+    """Returns three arrays about the vocabulary's tokens that start with a space.
+
+    They hold the tokens, the first token of each one's text after the space, and whether that is all of the
+    text.
+    """
     retokenizer = retokenizer_for(vocabulary)
     spaced = retokenizer.index.longer_than(b" ").tolist()
     rests = {token: rest for token in spaced if (rest := retokenizer.split(vocabulary.pieces[token][1:]))}

@@ -1,4 +1,4 @@
-"""A guide over any matcher."""
+"""The basic guide, which tracks one sequence through its constraint with a backend's matcher alone."""
 
 from collections.abc import Iterable
 from itertools import takewhile
@@ -12,11 +12,11 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, 
 
 SLOW_MASK_SECONDS = 0.02
 MAX_OVERRUN_SECONDS = 2.0
-"""How long one reply's masks may take in all, beyond `SLOW_MASK_SECONDS` for each."""
+"""The time budget for one reply's token masks. Only time over `SLOW_MASK_SECONDS` a mask counts."""
 
 
 class MatcherGuide:
-    """The guide of a constraint that masks enforce in full, so that nothing is ever taken back."""
+    """Tracks a sequence through a constraint that token masks enforce in full, with no retries."""
 
     cut_short = False
     interventions: tuple[Intervention, ...] = ()
@@ -95,7 +95,7 @@ class MatcherGuide:
 
 
 def accepted_run(guide: Guide, position: int, tokens: Iterable[int]) -> list[int]:
-    """As many of the tokens as a guide at this position accepts. It is left where it was."""
+    """Returns the longest prefix of `tokens` that the constraint accepts, and rolls back to `position`."""
     run = list(takewhile(guide.accept, tokens))
     guide.truncate(position)
     return run

@@ -1,4 +1,4 @@
-"""What matchers have answered in a state that many replies pass through, so that they need not be asked."""
+"""A cache of token masks and forced tokens, for the grammar states that many replies pass through."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Matcher
 
 MAX_BYTES = 32 << 20
 ENTRY_BYTES = 400
-"""The estimated memory of a cached state, or of any cached answer but a mask."""
+"""The estimated memory of one entry in the mask cache, not counting the mask itself."""
 
 
 @dataclass(slots=True, eq=False)
@@ -27,13 +27,13 @@ class Memo:
     """The tokens that a grammar state is known to accept, each with the cached state after it."""
     forced_texts: dict[Place | None, bytes] = field(default_factory=dict)
     forced_runs: dict[tuple[bytes, tuple[int, ...]], ForcedRun] = field(default_factory=dict)
-    """The forced runs found in this state, by the forced text and its tokens."""
+    """The cached jump-forward results in this grammar state, by the forced text and its tokens."""
 
 
 class Memos:
-    """A bounded cache of the masks and forced runs of matcher states.
+    """A bounded cache of the token masks and forced tokens of grammar states.
 
-    For any thread. When they outgrow their room all are dropped, and the busy ones soon come back.
+    Any thread may use it. When it is full all entries are dropped, and the busy ones soon come back.
     """
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ def memos_for(backends: Backends) -> Memos:
 
 
 class DeferredMatcher:
-    """A matcher that is given the tokens which are known to be legal only once it is asked something."""
+    """A grammar matcher that queues tokens known to be legal, and consumes them only when queried."""
 
     def __init__(self, matcher: Matcher) -> None:
         self.inner = matcher

@@ -1,4 +1,4 @@
-"""The passages of a request's source, which are the values that a quote may have."""
+"""An index of a request's source text, for strings that must be copied from it (quotes)."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -15,10 +15,10 @@ from formwork.grammar.prefixes import common_prefix
 Result = TypeVar("Result")
 
 SORTED_BYTES = 64
-"""How many bytes the source's suffixes are sorted by. Longer matches are compared one by one."""
+"""The length of the sort key in the source text's suffix array. Longer matches are compared singly."""
 
 _UNIT = regex.compile(r"(?:\p{LC}[\p{M}\u200c\u200d]*)+|\p{N}+| |\X")
-"""What a passage can't split: a word of a script that has case, a run of digits, or else one character.
+"""The pattern of what a quote from the source can't split: a cased word, digits, or one character.
 
 Other scripts have no spaces, as Chinese, or join particles to their words, as Korean and Arabic.
 """
@@ -26,9 +26,10 @@ _ESCAPES = {code: f"\\u{code:04x}" for code in [*range(32), 127]} | {8: r"\b", 3
 
 
 class Passages:
-    """A suffix array over the places where a word starts. Each part is built on first use.
+    """A suffix array over the word starts of a source text, to find the passages that can be quoted.
 
-    All texts are as a JSON string holds them: UTF-8, with only the escapes that are needed.
+    Each part is built on first use. All texts are as a JSON string holds them: UTF-8, with only the escapes
+    that are needed.
     """
 
     def __init__(self, source: str) -> None:
@@ -43,12 +44,12 @@ class Passages:
 
     @cached_property
     def text(self) -> bytes:
-        """The source, with each run of whitespace as one space."""
+        """The source text, JSON-escaped, with each run of whitespace as one space."""
         return _escape(" ".join(self.source.split()))
 
     @cached_property
     def starts(self) -> list[int]:
-        """Returns the offsets at which a passage can start, sorted by the text that follows."""
+        """The suffix array: the source offsets at which a quote can start, sorted by their text."""
         text = self.text
         return sorted(
             (start for start, _ in self._units), key=lambda start: text[start : start + SORTED_BYTES]
@@ -60,7 +61,7 @@ class Passages:
 
     @cached_property
     def line_ends(self) -> frozenset[int]:
-        """The offsets of the spaces that stand for a line break."""
+        """The offsets of the spaces in the normalized source text that were line breaks."""
         lines = [words for line in self.source.splitlines() if (words := " ".join(line.split()))]
         return frozenset(end - 1 for end in accumulate(len(_escape(line)) + 1 for line in lines[:-1]))
 
@@ -71,7 +72,7 @@ class Passages:
         return kept
 
     def after(self, prefix: bytes) -> list[int]:
-        """Returns the offsets in the source at which each passage's start with `prefix` ends."""
+        """Returns the end offset of each occurrence of `prefix` at a word start in the source text."""
         return [start + len(prefix) for start in self._starting_with(prefix)]
 
     def has_prefix(self, prefix: bytes) -> bool:
@@ -86,7 +87,7 @@ class Passages:
         return self.next_end(offset) == offset
 
     def next_end(self, offset: int) -> int:
-        """The first offset from this one on at which a passage can end."""
+        """Returns the first word end in the source text at or after `offset`."""
         return self.ends[bisect_left(self.ends, offset)]
 
     def common_text(self, offsets: list[int], limit: int) -> bytes:
@@ -94,7 +95,7 @@ class Passages:
         return common_prefix([self.text[offset : offset + limit] for offset in offsets])
 
     def count(self, passage: bytes) -> int:
-        """How often the source has these whole words, in any case."""
+        """Counts the whole-word occurrences of a passage in the source text, ignoring case."""
         return len(re.findall(rb"(?<!\w)%s(?!\w)" % re.escape(passage), self.text, re.IGNORECASE))
 
     @cached_property

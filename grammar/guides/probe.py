@@ -1,4 +1,4 @@
-"""Looking ahead in a matcher, byte by byte."""
+"""Lookahead on a grammar matcher: tries tokens or bytes, then rolls them back."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ from formwork.grammar.vocabulary.retokenizer import Retokenizer
 
 
 class Probe:
-    """Tries text on a matcher, as a context manager that leaves the matcher where it found it."""
+    """A context manager that tries text on a grammar matcher, and rolls it back on exit."""
 
     def __init__(self, matcher: Matcher, retokenizer: Retokenizer) -> None:
         self.matcher = matcher

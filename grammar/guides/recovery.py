@@ -1,4 +1,4 @@
-"""Choices that have been ruled out, kept as text so that no other tokenization can repeat them."""
+"""Reply prefixes that are banned after a failed check, kept as text so that no tokenization repeats them."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,11 +10,11 @@ from formwork.grammar.vocabulary.tokens import forbid
 STOP = b"\xff"
 """The byte that stands for a stop token in a text. No UTF-8 text holds it."""
 _ENDS_CONTAINER = WHITESPACE + b"]}"
-"""The bytes that commit a container to ending: after a value, whitespace can lead only to that."""
+"""The bytes that commit a JSON array or object to closing. After a value, whitespace does too."""
 
 
 class DeadPrefixes:
-    """Texts that no reply may start with."""
+    """The set of prefixes that one reply is banned from, since they led to a failed check or a dead end."""
 
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
@@ -50,9 +50,9 @@ class DeadPrefixes:
         next_bytes: Callable[[bytes], Iterator[bytes]],
         between_values: Callable[[bytes], bool],
     ) -> set[bytes] | None:
-        """Traces a text with no valid ending back to its last choice with an alternative, from `floor` on.
+        """Backtracks from a reply that can't be completed to its last byte that had an alternative.
 
-        Gives the prefixes that rule that choice out, or None if there is no such choice.
+        Returns the prefixes that ban that choice, or None if there is no such byte from `floor` on.
         """
         found: set[bytes] = set()
         while len(dead) > floor:

@@ -1,4 +1,4 @@
-"""Finds a short ending by trying bytes on a guide, so it holds for any grammar and its value checks.
+"""Searches for a short text that validly completes a partial reply, under any grammar and its checks.
 
 The search is depth-first, in an order that closes what is open. It can fail to find an ending, or
 miss the very shortest, but an ending that it gives has been accepted by the guide.
@@ -15,13 +15,13 @@ from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.vocabulary.tokens import is_legal
 
 Move = tuple[int, ...]
-"""The tokens of one step in the search for an ending. The last step is a stop token."""
+"""The tokens of one step in the search for a reply's valid ending. The last step is a stop token."""
 
 FEW_TRIES = 2_000
 MAX_TRIES = 20_000
 """The most tokens tried in one stage of the search for a valid ending to a reply."""
 MAX_SECONDS = 0.4
-"""The time limit of each stage of the search, for a grammar whose tokens are slow to try."""
+"""The time limit of each stage of the search for a reply's valid ending, in case the grammar is slow."""
 TRIES_A_MASK = 20
 MAX_ALTERNATIVES = 16
 MAX_PADDING = 4096
@@ -45,7 +45,7 @@ _CLASSES = bytes.maketrans((string.digits + string.ascii_letters).encode(), b"0"
 def search_ending(
     guide: MatcherGuide, enough: int, markers: Sequence[int] = (), example: bytes = b""
 ) -> list[int] | None:
-    """Searches for a short valid ending from a guide's position, or returns None.
+    """Searches for a few tokens that validly complete a partial reply, or returns None.
 
     `markers` are the special tokens that the grammar uses, and `example` is a text that may end it.
     """
@@ -66,7 +66,10 @@ class _Search:
     ) -> None:
         self._guide = guide
         self._closers = closers
-        """Closing texts that are taken whenever they are legal. That suits nested text, but can loop."""
+        """The closing punctuation that the search for a reply's ending tries first.
+
+        That suits nested text, but can loop.
+        """
         self._vocabulary = guide.backends.vocabulary
         self._retokenizer = guide.backends.retokenizer
         self._stop = (self._vocabulary.stop_tokens[0],)
@@ -76,7 +79,10 @@ class _Search:
         self._start_stage(tries)
 
     def complete(self, path: list[Move]) -> list[Move] | None:
-        """Extends a partial ending to a stop token, or returns None. The guide stands at the path's end."""
+        """Extends a partial ending of the reply to a stop token, depth-first, or returns None.
+
+        The guide must have accepted `path` already.
+        """
         position = len(self._guide.tokens)
         path = list(path)
         choices = [self._legal_moves(path)]
@@ -118,7 +124,10 @@ class _Search:
         return self._tries_left > 0 and thread_time() < self._deadline
 
     def _legal_moves(self, path: list[Move]) -> Iterator[Move]:
-        """Yields the steps that the guide accepts here. Each stays accepted while it is yielded."""
+        """Yields the next steps of a reply's ending that the constraint accepts.
+
+        Each stays accepted while it is yielded.
+        """
         position = len(self._guide.tokens)
         tried = set()
         for move in self._candidates(path):
@@ -189,7 +198,7 @@ class _Search:
         return text[max((text.rfind(closer) for closer in self._closers), default=-1) + 1 :]
 
     def _retokenize(self, path: list[Move]) -> list[int]:
-        """Re-encodes an ending in the fewest tokens that the guide accepts."""
+        """Re-encodes a reply's ending in fewer tokens, if the constraint accepts those too."""
         stepwise = [token for move in path for token in move]
         joined: list[int] = []
         for special, run in groupby(stepwise, self._vocabulary.special_tokens.__contains__):

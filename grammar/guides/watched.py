@@ -1,4 +1,4 @@
-"""A guide whose matcher admits too much: a watcher checks the rest, and a failure is taken back."""
+"""A guide for constraints that masks enforce only in part: it checks values, and retries those that fail."""
 
 import sys
 from bisect import bisect_right
@@ -18,7 +18,7 @@ from formwork.grammar.protocols import Bitmask, ForcedRun, Transcript
 from formwork.grammar.vocabulary.tokens import is_legal
 
 MAX_RETRIES = 64
-"""The most retries for one span that is held back. The count starts again once it has settled."""
+"""The most retries after failed value checks, counted since the reply's final text last grew."""
 
 
 class WatchedGuide(MatcherGuide, Generic[State]):
@@ -36,7 +36,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         self.watcher = watcher
         self.text = bytearray()
         self.states = [watcher.begin(0, passages)]
-        """The watcher's state at each position."""
+        """The value checker's state before the reply's first token, and after each one."""
         self.offsets = [0]
         """The length of the reply's text after each token."""
         self.held_from = sys.maxsize
@@ -44,7 +44,10 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         self._pieces = backends.vocabulary.pieces
         self._dead = DeadPrefixes(backends)
         self._foreseen: list[tuple[State, int, State]] = []
-        """The watcher's steps over the last forced run, last first: a state, a token and the next state."""
+        """The value checker's steps over the last forced tokens, kept for reuse when they are accepted.
+
+        Each is a state, a token and the next state, and the last step comes first.
+        """
         self._floor = 0
         self._retries = 0
         self._failures: dict[tuple[str | None, int], int] = {}
@@ -102,7 +105,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
             del self.text[self.offsets[-1] :]
 
     def forced_run(self) -> ForcedRun:
-        """Returns the forced tokens that pass the value checks, or in a quote the rest of the word."""
+        """Returns the forced tokens that pass the value checks, or the rest of a word being quoted."""
         if self.may_quote and (rest := self._rest_of_word()):
             return ForcedRun(rest)
         run = self.matcher_run()
@@ -168,7 +171,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return self.watcher.advance(state, self.text, len(self.text))
 
     def _diagnose(self, refused: int | None) -> tuple[Violation, bytes]:
-        """Returns the violation behind a refused token or a dead end, and the text that shows it."""
+        """Returns the failed check behind a refused token or an empty mask, and the text that failed."""
         if refused is None:
             return self._dead_end(len(self.text)), bytes(self.text)
         with Probe(self.matcher, self.backends.retokenizer) as probe:
@@ -186,7 +189,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return Violation(blamed or ConstraintUnmet("No token can continue the reply validly."), end)
 
     def _rule_out(self, violation: Violation, text: bytes) -> set[bytes] | None:
-        """Bans the text that failed a check.
+        """Returns the reply prefixes to ban after a failed value check, or None if no retry is possible.
 
         The failed text is dead for certain. An earlier choice goes too, if the violation suggests one.
         """
@@ -239,5 +242,5 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return not isinstance(state, Violation) and self.watcher.between_values(state)
 
     def position_of(self, offset: int) -> int:
-        """The position of the token that holds this byte."""
+        """Returns the index of the reply's token that holds the byte at `offset`."""
         return bisect_right(self.offsets, offset) - 1

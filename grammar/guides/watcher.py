@@ -1,4 +1,4 @@
-"""What a guide asks of the checks that go beyond its matcher."""
+"""The interface of value checks, which enforce the parts of a constraint that token masks can't."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeVar
@@ -17,13 +17,13 @@ class Violation(NamedTuple):
     Anything but `ConstraintUnmet` is raised without a retry.
     """
     end: int
-    """The length of the text's shortest prefix with which no valid reply can start."""
+    """The length of the reply's shortest prefix that can no longer lead to a valid reply."""
     retreats: tuple[int, ...] = ()
-    """Offsets to roll a reply back to when a check fails: the first time, the second, and so on round."""
+    """The offsets to roll a reply back to when a value check fails. Repeated failures cycle through them."""
 
 
 class Cursor(Protocol):
-    """A place in a JSON document. It is valid until the text changes."""
+    """A read-only view of the current position in the JSON being generated, valid until its text changes."""
 
     @property
     def pointer(self) -> str:
@@ -35,35 +35,36 @@ class Cursor(Protocol):
     def value(self) -> Value | None: ...
 
     def continuation(self) -> tuple[bytes, int]:
-        """The rest of a quoted passage, and how many bytes must come before the quote can end."""
+        """Returns the source text that continues the open quote, and how many bytes of it must come."""
 
     def examples(self) -> Iterator[bytes]:
         """Yields texts to try in the search for a document's ending, which single bytes would not find."""
 
 
 class Watcher(Protocol[State]):
-    """Reads a reply's bytes. Its states are immutable, so rewinding is keeping an old one.
+    """Checks a reply's text as it grows, for what token masks can't enforce.
 
-    Offsets count from the start of the reply. It is given only text that the matcher has accepted.
+    Its states are immutable, so a rollback is keeping an old one. Offsets count from the start of the reply.
+    It is given only text that the matcher has accepted.
     """
 
     def begin(self, offset: int, passages: Passages | None) -> State:
-        """Returns the watcher's first state. Without `passages`, a quote is an ordinary string."""
+        """Returns the value checker's first state. Without `passages`, quotes are not enforced."""
 
     def advance(self, state: State, text: bytearray, end: int) -> State | Violation:
-        """Reads the text from the state's offset to `end`, and returns the new state or a violation."""
+        """Checks the reply's new text up to `end`, and returns the next state or the failed check."""
 
     def finish(self, state: State, text: bytearray) -> Violation | None:
-        """Runs the checks that are due when the document ends at the state's offset."""
+        """Runs the value checks that are due when the JSON document ends, and returns any that fails."""
 
     def narrow(self, state: State, text: bytearray, mask: Bitmask) -> None:
-        """Take tokens that can't succeed out of the matcher's mask."""
+        """Removes from a token mask the tokens that would fail a value check."""
 
     def held(self, state: State) -> int:
         """Returns the offset from which a value check that fails later may take the reply's text back."""
 
     def cursor(self, state: State, text: bytearray) -> Cursor | None:
-        """Returns the place in the JSON document, or None if the text is not JSON."""
+        """Returns the current position in the reply's JSON, or None outside JSON."""
 
     def between_values(self, state: State) -> bool:
         """Whether the reply is in JSON but outside a string, where whitespace means nothing."""

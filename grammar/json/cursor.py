@@ -1,4 +1,4 @@
-"""A place in a JSON document, and what the schema and the source say of the value there."""
+"""The current position in the JSON being generated, with the schema and source text that apply there."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ MAX_EXAMPLES = 16
 
 @dataclass(slots=True)
 class JsonCursor:
-    """A place in a JSON document, with its schema. It is valid until the text changes."""
+    """The current position in the JSON being generated, with its schema. Valid until the text changes."""
 
     scan: Scan
     text: bytearray
@@ -29,7 +29,7 @@ class JsonCursor:
     validator: Validator
     _value: Value | None = field(default=None, init=False)
     _pointer: tuple[Frame, str] | None = None
-    """The cached JSON pointer of the cursor, with the frame for which it holds."""
+    """The cached JSON pointer of the current value, with the open container for which it holds."""
 
     def moved_to(self, scan: Scan) -> "JsonCursor":
         return JsonCursor(scan, self.text, self.call, self.slots, self.quotes, self.validator, self._pointer)
@@ -74,7 +74,7 @@ class JsonCursor:
             yield from self._after_gap(frame, b"]" if frame.is_array else b"}")
 
     def _ways_on(self, frame: Frame, written: bytes) -> Iterator[bytes]:
-        """Yields ways to go on between values: the container's end, or a key that it still needs.
+        """Yields texts that lead a JSON container to its end: its closer, or a missing required key.
 
         Where an object is open, single bytes would only lead from one made-up key to the next.
         """

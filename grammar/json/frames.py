@@ -1,4 +1,4 @@
-"""The scanner's state: the containers that are open, and the members that they have so far."""
+"""The incremental JSON parser's state: the open arrays and objects, and their members so far."""
 
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ NOTHING_HELD = 1 << 62
 
 
 class Member(NamedTuple):
-    """A finished value in a container, by its offsets."""
+    """A finished member of a JSON array or object, as offsets in the reply's text."""
 
     separator: int
     start: int
@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """An open JSON array or object. The document itself is a frame with one member and no forms."""
+    """An open JSON array or object on the parser's stack. The bottom frame is the document itself."""
 
     parent: "Frame | None"
     slot: Slot
@@ -37,7 +37,7 @@ class Frame(NamedTuple):
     deferred: bool = False
     """Whether a JSON container is validated whole at its end, as its schema's alternatives disagreed."""
     in_listed: bool = False
-    """Whether the container is, or is inside, a value that the schema lists."""
+    """Whether a JSON container is, or is inside, one of the schema's `enum` or `const` values."""
     members: int = 0
     seen: frozenset[Hashable] = frozenset()
     key: str = ""
@@ -50,7 +50,7 @@ class Frame(NamedTuple):
 
     @property
     def has_value(self) -> bool:
-        """Whether the present member's value has ended."""
+        """Whether the value of the JSON container's current member is complete."""
         return self.last is not None and self.last.separator == self.separator
 
     @property
@@ -65,7 +65,7 @@ class Frame(NamedTuple):
 
     @property
     def has_free_members(self) -> bool:
-        """Whether this container and those around it stay valid whichever valid value a member has."""
+        """Whether any valid member keeps this JSON container, and those around it, valid."""
         if self.parent is None:
             return True
         form = self.forms[0]
@@ -76,7 +76,7 @@ class Frame(NamedTuple):
 
     @property
     def held(self) -> int:
-        """Returns the offset from which checks on this container, or one around it, may take text back."""
+        """The earliest offset to which a failed check on an open JSON container may roll the reply back."""
         if self.held_outside < NOTHING_HELD or not self.forms:
             return self.held_outside
         if self.slot.has_checks and (len(self.forms) > 1 or self.is_validated):
@@ -110,20 +110,20 @@ class Frame(NamedTuple):
 class Scan(NamedTuple):
     frame: Frame
     offset: int
-    """The offset in the text from which scanning goes on."""
+    """The offset in the reply at which the JSON parser continues."""
     passages: Passages | None
-    """The source's passages that quotes must be among. None if quotes are not enforced."""
+    """The index of the source text that quoted strings must be copied from. None if that is not enforced."""
     scalar: int | None = None
-    """Where the string, number or literal that is being read starts."""
+    """The offset at which the JSON string, number or literal that is being read starts."""
 
     @property
     def slot(self) -> Slot | None:
-        """Returns the slot of the value that is being read, or that comes next."""
+        """The resolved schema of the JSON value that is being read, or that comes next."""
         return None if self.frame.has_value else self.frame.member
 
     @property
     def quoted(self) -> tuple[Passages, Slot] | None:
-        """Returns the source's passages and the value's slot, if a string here must quote the source."""
+        """The source text's index and the value's schema, if a string here must quote the source."""
         slot = self.frame.member
         if self.passages and slot and slot.quotes and not self.frame.in_listed and not self.frame.has_value:
             return self.passages, slot

@@ -1,4 +1,4 @@
-"""The grammar of a JSON schema."""
+"""The compiled grammar of a JSON schema constraint."""
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import JsonSchema

@@ -1,4 +1,4 @@
-"""The guide of a JSON schema. It asks its matcher only what no earlier reply has asked at the same site."""
+"""Tracks a sequence through a JSON schema, reusing the masks that earlier replies cached for each state."""
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.guides.layout import Layout
@@ -27,7 +27,7 @@ class SchemaGuide(WatchedGuide[Progress]):
         self.may_quote = watcher.has_quotes
         self._store = memos_for(backends)
         self._memos = [self._memo_here()]
-        """For each position in the reply, the cached mask and forced runs of the grammar's state there."""
+        """For each position in the reply, the cached mask and forced tokens of the grammar state there."""
         self._cursor = watcher.cursor(self.states[0], self.text)
         self._cursor_state = self.states[0]
 
@@ -103,7 +103,7 @@ class SchemaGuide(WatchedGuide[Progress]):
         return run
 
     def _append_plain(self, token: int, memo: Memo) -> None:
-        """Appends a plain token to a free string. It can fail no check, so the watcher reads it later."""
+        """Appends an escape-free token to an unconstrained JSON string. The checker reads it later."""
         self.text += self._pieces[token]
         end, (start, _, _, lexed, scan) = len(self.text), self.states[-1]
         self.tokens.append(token)

@@ -1,4 +1,4 @@
-"""What JSON text may look like under any schema: its whitespace, its runs of digits and its strings.
+"""A JSON lexer that limits whitespace, digit runs and string escapes, the same under every schema.
 
 The backends get free whitespace and long numbers. This small automaton bounds both, the same way for
 each of them, and its masks are shared by all schemas.
@@ -24,7 +24,7 @@ MAX_EXPONENT_DIGITS = 2
 """The most digits of an exponent: few enough that every number is finite as a double."""
 MAX_LINE_BREAKS = 2
 MAX_BLANKS = 4
-"""The most blanks in a row within a line. A new line may have this many for each level, plus two."""
+"""The most spaces in a row in generated JSON. An indent may have this many for each level, plus two."""
 MASK_CACHE_BYTES = 24 << 20
 
 _ESCAPE = re.compile(rb"\\(?:[^u]|u(?:d[89ab]..\\ud[c-f]..|(?!d[89a-f])....))", re.DOTALL)
@@ -33,7 +33,7 @@ _PLAIN = re.compile(r'[^"\\\x00-\x1f\ud800-\udfff]+')
 
 
 class Mode(IntEnum):
-    """The kind of JSON text that the lexer is in, or outside a string the kind that came last."""
+    """The JSON lexer's mode: inside a string or number, or else the kind of text that came last."""
 
     START = auto()
     OPENER = auto()
@@ -68,7 +68,7 @@ class Lexer:
             [t for b in WHITESPACE for t in backends.tokens.starting_with(bytes([b]))], words
         )
         self._verdicts = LRUCache[LexerState, tuple[Bitmask, Bitmask]](MASK_CACHE_BYTES // (8 * words))
-        """For each JSON lexer state, masks of the tokens not yet tried there, and of those not refused."""
+        """For each JSON lexer state, a mask of the tokens not yet tried and a mask of those not refused."""
         self._lock = threading.Lock()
         self._step = lru_cache(maxsize=1 << 15)(self._after_byte)
         self.after = lru_cache(maxsize=1 << 14)(self._after)
@@ -94,7 +94,7 @@ class Lexer:
         return ~known, np.full_like(known, -1)
 
     def _forbid_idle_whitespace(self, state: LexerState, mask: Bitmask) -> None:
-        """Masks whitespace out if the byte that it would have to lead to is illegal."""
+        """Masks out whitespace where no byte that could follow it is legal in the JSON."""
         if state.mode in (Mode.VALUE, Mode.NUMBER) and state.depth:
             following = b"}]"
         elif state.mode is Mode.OPENER and self._whitespace == "indent":

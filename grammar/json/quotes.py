@@ -1,4 +1,4 @@
-"""Holds a string to the passages of the source. The source narrows the mask, and is never compiled."""
+"""Restricts a JSON string to passages copied from the source text, by narrowing the token mask."""
 
 import json
 from bisect import bisect_right
@@ -15,16 +15,16 @@ from formwork.grammar.vocabulary.tokens import mask_of
 
 DRAFT_BYTES = 96
 LOOKAHEAD_BYTES = 256
-"""How far a passage is followed to see whether it can meet a pattern. One that still can is kept."""
+"""How many bytes of a source passage are tried against a string's pattern before it is assumed to fit."""
 MAX_LOOKAHEAD_STEPS = 100_000
-"""The most steps spent looking for passages that can meet a pattern, for one source.
+"""The most matcher steps spent, for one source text, on finding passages that fit a string's pattern.
 
-Later starts are kept unseen, and a dead end among them is taken back.
+Later passages are assumed to fit, and the reply is rolled back if one does not.
 """
 
 
 class Quotes:
-    """Builds the masks that hold a string to passages of the source.
+    """Builds the token masks that restrict a JSON string to passages of the source text.
 
     `written` is always a string's text so far, with its opening quote.
     """
@@ -43,7 +43,10 @@ class Quotes:
         return fitting.has_prefix(written[1:]) or (written == b'"' and not slot.listed)
 
     def mask(self, passages: Passages, slot: Slot, written: bytes) -> Bitmask:
-        """The tokens that keep the string a quote. Before it opens, those that don't start it wrongly."""
+        """Returns the mask of tokens that keep a JSON string a passage of the source text.
+
+        Before the string opens, it forbids only the tokens that would start it wrongly.
+        """
         if len(written) > 1:
             return self._inside(passages, slot, written)
         compute = partial(self._inside, written=written) if written else self._opening
@@ -62,7 +65,7 @@ class Quotes:
         return text, min(passages.next_end(offset) - offset for offset in offsets)
 
     def endings(self, passages: Passages, slot: Slot, written: bytes) -> Iterator[bytes]:
-        """Yields ways to finish a quote: from each place in the source, the shortest that is valid."""
+        """Yields ways to finish a string quoted from the source: each occurrence's shortest valid one."""
         for offset in self._fitting(passages, slot).after(written[1:]):
             start = offset - len(written) + 1
             if end := self._valid_end(
@@ -143,10 +146,10 @@ class Quotes:
 
 
 def is_restricted(slot: Slot) -> bool:
-    """Whether a quote has lengths or patterns, so that a passage may turn out to have no valid end."""
+    """Whether a string quoted from the source also has lengths or patterns, which a passage may fail."""
     return any(len(form.keywords) > 1 or form.unmasked for form in slot.quotes)
 
 
 def _may_be_empty(passages: Passages, slot: Slot) -> bool:
-    """Whether a quote may be empty, as it may only if the source is, and nothing else is allowed."""
+    """Whether a quoted string may be empty: only if the source is, and the schema lists no other value."""
     return not passages.text and not slot.listed

@@ -1,4 +1,4 @@
-"""Reading a document as it grows, and checking each value as it closes.
+"""An incremental JSON parser that checks each value against its schema as the value closes.
 
 The text has passed the mask, so it is JSON. States are immutable, and share all but their top frame.
 """
@@ -79,7 +79,7 @@ class Scanner:
         return scan
 
     def finish(self, scan: Scan, text: bytearray, end: int) -> None:
-        """Closes a number or literal at the root, which has nothing after it to do so."""
+        """Checks a number or literal that is the whole document, since no later byte closes it."""
         if scan.scalar is not None:
             self._close_scalar(scan.frame, text, scan.scalar, end)
 
@@ -133,7 +133,7 @@ class Scanner:
         )
 
     def _enter(self, frame: Frame, members: list[int | None]) -> Frame:
-        """Enters a container's next member, keeping only the forms that allow it."""
+        """Starts a JSON container's next member, keeping only the schema alternatives that allow it."""
         forms = tuple(form for form, member in zip(frame.forms, members, strict=True) if member is not None)
         slots = frozenset(member for member in members if member is not None)
         if len(slots) == 1:
@@ -143,7 +143,10 @@ class Scanner:
         return frame._replace(forms=forms or frame.forms, member=member, deferred=deferred)
 
     def _merge_slots(self, numbers: frozenset[int]) -> Slot:
-        """Merges several slots into one without checks, since its container is validated whole."""
+        """Returns the union of several resolved schemas, without their value checks.
+
+        The container is validated whole instead.
+        """
         slots = [self._slots[number] for number in sorted(numbers)]
         values = [value for slot in slots for value in slot.values]
         return Slot((), values, [form for slot in slots for form in slot.forms])

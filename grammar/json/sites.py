@@ -1,7 +1,7 @@
-"""Names a place in a document by only that which decides what a backend allows next.
+"""Computes the mask cache's key for a position in a JSON document: only what decides the next mask.
 
 Finished values are left out, as is the text of a string or a number that may be anything. So the replies
-under one schema pass through the same few *sites*.
+under one schema pass through the same few keys.
 """
 
 import re
@@ -31,9 +31,9 @@ class Site(NamedTuple):
 
 
 def site_of(state: Progress, text: bytearray) -> Site | None:
-    """Returns the site of a place in a document, or None if more of its text may matter.
+    """Returns the mask cache's key for the current JSON position, or None if it can't be cached.
 
-    That is so in a union of containers, and in a bounded string or number.
+    It can't in a union of containers, nor in a bounded string or number, where more of the text may matter.
     """
     scan, lexed = state.scan, state.lexed
     if lexed.mode is Mode.DONE:

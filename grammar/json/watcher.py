@@ -1,4 +1,4 @@
-"""All that a JSON document must meet beyond its backend's mask."""
+"""Checks generated JSON for what the backend's mask can't enforce: layout, quotes and schema keywords."""
 
 import json
 from bisect import bisect_left
@@ -28,17 +28,17 @@ class Progress(NamedTuple):
     start: int
     offset: int
     loose: int
-    """The offset at which the text's final run of digits or whitespace starts. It may be a dead end."""
+    """The offset of the reply's trailing digits or whitespace, which a dead end may still roll back."""
     lexed: LexerState
     scan: Scan
 
 
 class JsonWatcher:
-    """The `Watcher` of one schema. It stops reading where a string or a container at the root closes."""
+    """The value checker of one JSON schema. It stops reading where a root string or container closes."""
 
     def __init__(self, plan: Plan, backends: Backends) -> None:
         self.identity = object()
-        """An object that identifies the schema's plan in caches, without keeping it alive."""
+        """An object that identifies this compiled schema in caches, without keeping it alive."""
         self.has_quotes = any(slot.quotes for slot in plan.slots)
         self._slots = plan.slots
         self._tokens = backends.tokens

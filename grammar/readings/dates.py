@@ -12,7 +12,7 @@ from formwork.grammar.readings.locales import Words, known_words, normalized, pa
 
 MAX_CHARACTERS = 80
 CENTURIES = (1900, 2000)
-"""The centuries in which a two-digit year is read. It has a reading in each."""
+"""The centuries that a two-digit year may belong to. A date is parsed once for each."""
 _LEAP_YEAR = 2000
 
 _CLOCK = regex.compile(
@@ -52,7 +52,7 @@ _FIGURES = regex.compile(
 
 
 class Moment(NamedTuple):
-    """A date, with None for each part that its text leaves open."""
+    """A parsed date, with None for each part that its text does not give."""
 
     year: int | None
     month: int
@@ -62,7 +62,7 @@ class Moment(NamedTuple):
 
 
 def read_time(text: str) -> list[time]:
-    """The reading of a text that is one time of day, if it is. A zone's name, such as CST, is not read."""
+    """Parses a text that is one time of day, as a list of one or none. Zone names like CST don't parse."""
     found = _CLOCK.fullmatch(normalized(text).casefold()) if len(text) <= MAX_CHARACTERS else None
     if not found or not (found["minute"] or found["half"]):
         return []
@@ -84,7 +84,7 @@ def read_time(text: str) -> list[time]:
 
 
 def read_date(text: str, locale: str | None = None) -> list[Moment]:
-    """Every reading of a text that is one date, perhaps with its weekday and a time. `03/04/26` has six.
+    """Parses a date, with an optional weekday and time, in every possible way. `03/04/26` has six.
 
     A locale settles the order of day, month and year, where several are possible. A range has no reading.
     """

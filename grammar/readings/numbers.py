@@ -21,7 +21,7 @@ _CURRENCY_SIGN = regex.compile(r"[a-z]{0,3}[^\P{Sc}¢₥￠]")
 
 
 def read_number(text: str, locale: str | None = None) -> list[Decimal]:
-    """Every reading of a text that is one number, in ascending order. `1,459` has two.
+    """Parses a written number in every possible way, in ascending order. `1,459` has two readings.
 
     A locale settles which mark is the decimal one, where either could be. The currency is not part of
     a reading. A text with anything else in it, such as a unit, `<` or `%`, has none.

@@ -11,7 +11,7 @@ _PATH_DEPTH = 4
 
 
 def schemas_by_path(root: Any) -> Iterator[tuple[tuple[str, ...], dict]]:
-    """Each subschema with the last keys of its value's path, in declared order. A definition comes once."""
+    """Yields each subschema once, in declared order, with the last few property names on its path."""
     pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
     seen: set[int] = set()
     while pending:

@@ -1,4 +1,4 @@
-"""Makes short example values for a schema's slots, to help end a document. A guide checks their validity."""
+"""Makes short example values for a schema, to end a document early. The caller checks that they are valid."""
 
 import math
 
@@ -31,12 +31,12 @@ def example_of(slots: list[Slot], number: int, depth: int = 0) -> bytes:
 
 
 def string_examples(form: Form) -> list[bytes]:
-    """For each pattern of a string, the inside of a JSON string that matches it."""
+    """Returns, for each pattern of a string schema, a short JSON-escaped text that is likely to match it."""
     return [json_string(shortest_match(each["pattern"]))[1:-1] for each in form.keywords.get("allOf", ())]
 
 
 def _integer(form: Form) -> int:
-    """Returns the integer nearest to zero within a number form's bounds."""
+    """Returns the integer nearest to zero within a number schema's bounds."""
     bounds = form.keywords
     low = (
         math.floor(bounds["exclusiveMinimum"]) + 1 if "exclusiveMinimum" in bounds else bounds.get("minimum")

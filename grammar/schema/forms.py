@@ -1,4 +1,4 @@
-"""A schema with its combinators resolved: for each place in a document, the forms a value may take."""
+"""A schema with its combinators resolved: for each value (`Slot`), its alternatives (`Form`)."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,12 +11,12 @@ from formwork.grammar.schema.reading.values import json_string
 MAX_DEPTH = 100
 """The most levels of nesting in a generated document."""
 ANYTHING = 0
-"""The number of the slot that admits every JSON value."""
+"""The index of the resolved schema that admits every JSON value."""
 
 
 @dataclass(eq=False)
 class Form:
-    """One shape that a value may take: here a null, boolean, number or string.
+    """One alternative of a resolved schema, with a single JSON type: null, boolean, number or string.
 
     Subclasses describe containers, which refer to the slots of their members by number.
     """
@@ -29,9 +29,9 @@ class Form:
     rounds: bool = False
     """Whether a number that the mask admits may be out of range once a client has read it as a double."""
     is_quote: bool = False
-    """Whether the value is a string that must be a passage of the source."""
+    """Whether the value is a string that must be copied from the source text."""
     quoted_by: Nodes = ()
-    """The subschemas whose `x-quote` makes this string a quote."""
+    """The subschemas whose `x-quote` says that this string must be copied from the source text."""
 
     @property
     def is_validated(self) -> bool:
@@ -39,14 +39,14 @@ class Form:
 
     @property
     def has_check(self) -> bool:
-        """Whether a value of this form, or its items or keys, must be checked beyond the mask."""
+        """Whether a value of this schema alternative, or its items or keys, needs a check beyond masks."""
         return self.is_validated
 
     def members(self) -> list[int]:
         return []
 
     def needed(self) -> list[int]:
-        """Returns the slots of the members that the shortest value of this form must have."""
+        """Returns the schema indexes of the members that this alternative's shortest value must have."""
         return []
 
 
@@ -58,7 +58,7 @@ class ArrayForm(Form):
     most: int | None = None
     unique: Blame | None = None
     contains: int | None = None
-    """The slot of an array's items that meet the keyword `contains`, where the mask counts those."""
+    """The index of the resolved schema of an array's `contains` matches, where the mask counts them."""
     fewest_matches: int = 0
     contained_by: Blame | None = None
 
@@ -79,7 +79,7 @@ class ArrayForm(Form):
 class KeyPattern(NamedTuple):
     mask: str
     node: int
-    """The number of a graph node that matches the same keys as this pattern, for the validator."""
+    """The schema graph's node with which the validator tests a key against this pattern."""
     slot: int
 
 
@@ -96,7 +96,7 @@ class ObjectForm(Form):
     most: int | None = None
     counted_by: Blame | None = None
     keys_can_repeat: bool = False
-    """Whether the mask admits some key twice, which leaves that to a value check."""
+    """Whether the mask lets an object repeat a key, so that a value check must catch that."""
 
     @property
     def has_check(self) -> bool:
@@ -117,14 +117,14 @@ class ObjectForm(Form):
 @dataclass(eq=False)
 class Slot:
     nodes: Nodes
-    """The subschemas that apply to a value in this slot."""
+    """The subschemas that all apply to this value."""
     values: list[Any] = field(default_factory=list)
-    """The values that the schema lists for this slot, as by `enum`. All of them are valid."""
+    """The values that the schema lists here, as by `enum` or `const`. All of them are valid."""
     forms: list[Form] = field(default_factory=list)
     obstacle: "Impossible | None" = None
-    """The reason why a form, or every value, is impossible in this slot."""
+    """The reason why one of this schema's alternatives, or all of them, can match no value."""
     has_checks: bool = False
-    """Whether a value in this slot, or any value inside it, needs a check beyond the mask."""
+    """Whether this schema's value, or any value inside it, needs a check beyond the token mask."""
 
     @property
     def is_listed(self) -> bool:
@@ -136,17 +136,17 @@ class Slot:
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """Returns the JSON types of the slot's forms. Its listed values don't count."""
+        """The JSON types of this schema's alternatives. Its `enum` and `const` values don't count."""
         return frozenset(form.type for form in self.forms)
 
     @cached_property
     def is_closed(self) -> bool:
-        """Whether the slot allows only its listed values."""
+        """Whether this schema allows only `enum` or `const` values, null and booleans."""
         return self.types <= {"null", "boolean"}
 
     @cached_property
     def takes_any_string(self) -> bool:
-        """Whether the mask holds a string here to no pattern and no source."""
+        """Whether this schema allows a string that has no pattern and need not quote the source."""
         return "string" in self.types and not any(f.is_quote or "allOf" in f.keywords for f in self.forms)
 
     @cached_property
@@ -163,19 +163,22 @@ class Slot:
 
     @cached_property
     def quotes(self) -> list[Form]:
-        """Returns the slot's quote forms. If there are any, a string here is a passage or a listed value."""
+        """This schema's string alternatives that must quote the source text.
+
+        If there are any, a string here is a passage of the source or a listed value.
+        """
         return [form for form in self.forms if form.is_quote]
 
     @cached_property
     def listed(self) -> tuple[bytes, ...]:
-        """The JSON texts of the listed values, with `null`, `true` and `false` where they may stand."""
+        """The JSON texts of this schema's `enum` and `const` values, and of its null and booleans."""
         literals: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
         values = self.values + [value for form in self.forms for value in literals.get(form.type, ())]
         return tuple(dict.fromkeys(map(json_string, values)))
 
 
 class Impossible(Exception):
-    """Raised when the keywords of a form contradict each other, so that no value can take it."""
+    """Raised when the keywords of a schema's alternative contradict each other, so that no value fits."""
 
     def __init__(self, blame: Blame, problem: str) -> None:
         super().__init__(blame, problem)

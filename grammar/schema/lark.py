@@ -1,4 +1,4 @@
-"""Slots as a Lark grammar, for what a JSON schema can't tell a backend: free key order and `contains`."""
+"""Writes a resolved schema as a Lark grammar, for free key order and `contains`, which backends lack."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def literal(text: str) -> str:
 
 
 class LarkWriter:
-    """Writes a schema's slots as a Lark grammar of JSON. A subclass can write another syntax."""
+    """Writes a resolved schema as a Lark grammar of JSON. A subclass can write another syntax."""
 
     OPEN_OBJECT, CLOSE_OBJECT = rf"/\{{{_SPACE}/", rf"/{_SPACE}\}}/"
     OPEN_ARRAY, CLOSE_ARRAY = rf"/\[{_SPACE}/", rf"/{_SPACE}\]/"
@@ -38,7 +38,7 @@ class LarkWriter:
         self._pending: list[int] = []
 
     def rules(self, root: int) -> tuple[str, list[str]]:
-        """Returns the name of the root slot's Lark rule, and the text of all rules."""
+        """Returns the name of the root schema's Lark rule, and the text of all rules."""
         name = self.slot(root)
         while self._pending:
             number = self._pending.pop()
@@ -46,7 +46,7 @@ class LarkWriter:
         return name, self.lines
 
     def slot(self, number: int) -> str:
-        """Returns the name of the Lark rule for a schema's slot, and queues that rule to be written."""
+        """Returns the name of a resolved subschema's Lark rule, and queues that rule to be written."""
         if number not in self._reached:
             self._reached.add(number)
             self._pending.append(number)
@@ -79,7 +79,7 @@ class LarkWriter:
         return literal(json_string(name).decode())
 
     def key_matching(self, pattern: str | None) -> str:
-        """A terminal for any key, or for those that match an anchored pattern."""
+        """Returns the Lark terminal for any object key, or for the keys that match an anchored pattern."""
         return _ANY_KEY if pattern is None else f'({_UNESCAPED_KEY} & /"{pattern[1:-1]}"/)'
 
     def member(self, key: str, slot: int) -> str:

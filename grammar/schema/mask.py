@@ -1,4 +1,4 @@
-"""Writes a schema's slots as a plain JSON schema for a backend, and chooses that backend."""
+"""Writes a resolved schema as a plain JSON schema for a grammar backend, and chooses that backend."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ XGRAMMAR_MAX_COUNT = 32
 
 
 def used_slots(slots: list[Slot], root: int) -> Counter[int]:
-    """Counts the references to each slot of a resolved schema that can be reached from its root."""
+    """Counts the references to each resolved subschema that can be reached from the root."""
     uses = Counter([root])
     pending = [root]
     while pending:
@@ -28,7 +28,7 @@ def used_slots(slots: list[Slot], root: int) -> Counter[int]:
 
 
 def mask_schema(slots: list[Slot], root: int) -> dict[str, Any]:
-    """Writes slots as a JSON schema with no keyword that a backend could ignore, and only `anyOf`."""
+    """Writes a resolved schema as a JSON schema that backends enforce in full, with no union but `anyOf`."""
     uses = used_slots(slots, root)
 
     def is_defined(number: int) -> bool:

@@ -1,4 +1,4 @@
-"""A schema analysed: what goes into the mask, on which backend, and what is left to value checks."""
+"""Splits a JSON schema into what token masks enforce, on which backend, and what is left to value checks."""
 
 import json
 import math
@@ -35,7 +35,7 @@ _NUMERIC = {"const", *BY_TYPE["number"]}
 
 @dataclass(frozen=True)
 class Plan:
-    """A schema, analysed for compiling. It is plain data, so that a worker can make it."""
+    """An analysed JSON schema: its grammar and its value checks. It is plain data, to cross processes."""
 
     graph: Graph
     slots: list[Slot]
@@ -110,7 +110,10 @@ class _Budget:
 
 
 def _resolve(constraint: JsonSchema, in_worker: bool) -> tuple[Graph, list[Slot], int]:
-    """Resolves a schema into slots. One that grows far past its own size is redone with more value checks."""
+    """Resolves a schema's references and combinators into each value's alternatives.
+
+    A schema that grows far past its own size is redone with more left to value checks.
+    """
     graph = read_graph(constraint.text, constraint.quote, _Budget(MAX_STEPS if in_worker else HARMLESS_STEPS))
     if not in_worker and _is_risky(graph):
         raise _OverBudget
@@ -164,7 +167,7 @@ def _needs_lark(form: Form, key_order: KeyOrder) -> bool:
 
 
 def _is_validated(slot: Slot) -> bool:
-    """Whether a slot's values may need the schema validator: for a check, or to try a passage or a date."""
+    """Whether a resolved schema's values may need the validator: for a check, or to try a quote or date."""
     return slot.has_checks or any(form.type == "string" and len(form.keywords) > 1 for form in slot.forms)
 
 
@@ -179,7 +182,7 @@ def _refuse_idle_quotes(graph: Graph, forms: list[Form]) -> None:
 
 
 def _is_risky(graph: Graph) -> bool:
-    """Whether a few characters of the schema could make large automata."""
+    """Whether a schema has keywords, such as `pattern`, that can compile to very large automata."""
     return sum("format" in node for node in graph.nodes) > HARMLESS_FORMATS or any(
         "pattern" in node
         or "patternProperties" in node

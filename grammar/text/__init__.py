@@ -1,4 +1,4 @@
-"""The constraints other than a JSON schema or tools."""
+"""The regex, choice, EBNF, Lark and token-automaton constraints."""
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import Choice, Dfa, Ebnf, Lark, Regex

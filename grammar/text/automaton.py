@@ -89,7 +89,7 @@ def _refusal(index: int, problem: str) -> ConstraintRefused:
 
 
 def _shortest_ways_out(exits: dict[State, dict[int, State]]) -> dict[State, int]:
-    """The first token of a shortest ending, for each state that has an ending."""
+    """Maps each automaton state that can reach acceptance to the first token of a shortest path there."""
     entries: dict[State, dict[State, int]] = defaultdict(dict)
     for state, ways in exits.items():
         for token, target in ways.items():

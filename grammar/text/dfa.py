@@ -1,4 +1,4 @@
-"""A reply whose tokens are a path through the user's automaton."""
+"""The constraint that a reply's tokens are a path through the user's automaton (DFA)."""
 
 from collections import defaultdict
 from functools import cache

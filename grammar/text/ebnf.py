@@ -48,7 +48,7 @@ def _forced_bytes(over_bytes: Matcher) -> bytes:
 
 
 class _TwinMatcher:
-    """Finds forced text with a second matcher, over single bytes.
+    """An EBNF matcher that finds forced text with a second matcher, over single bytes.
 
     xgrammar's own search has no bound, and a few rules that each double the next fix gigabytes.
     """

@@ -54,7 +54,7 @@ def _can_end(item: Item, ending: set[str]) -> bool:
 
 
 def _spelled(name: str) -> str:
-    """Prefixes a rule's name, so that it avoids xgrammar's keywords and may start with a digit."""
+    """Prefixes a grammar rule's name, so that it avoids xgrammar's keywords and may start with a digit."""
     return name if name == "root" else f"r_{name}"
 
 

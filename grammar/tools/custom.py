@@ -148,7 +148,7 @@ class CustomInputMatcher:
         return mask
 
     def _after_escapes(self, matcher: Matcher) -> Bitmask:
-        """Returns the tokens that may follow a backslash in a custom tool's input, such as `n` and more."""
+        """Returns the tokens that may follow a backslash in a custom tool's input, such as `next`."""
         allowed: list[int] = []
         for letter, (tokens, rests) in lettered_tokens(self._backends).items():
             mask = self._mask_after(matcher, ESCAPES[letter])

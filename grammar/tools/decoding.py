@@ -22,7 +22,7 @@ IN_INPUT = 3
 
 
 class Position(NamedTuple):
-    """A state of reading a reply with tool calls.
+    """The tool-call reader's state, with its progress into a custom tool's input.
 
     It has no offset, so equal states can share cached tables.
     """
@@ -42,14 +42,14 @@ class Effect(NamedTuple):
 
     text: bytes
     then: tuple[bytes, ...]
-    """Texts of which a custom tool's grammar must allow one after this token, if any are given.
+    """The texts of which a custom tool's grammar must allow at least one next. Empty if any will do.
 
-    An empty one is the input's end.
+    An empty text stands for the input's end.
     """
 
 
 class Table(NamedTuple):
-    """The effects on a custom tool's input of the tokens that may be markup at one position."""
+    """For one reader state, what each token that may be markup adds to a custom tool's input."""
 
     effects: dict[int, Effect]
     tokens: Bitmask
@@ -131,7 +131,7 @@ class InputDecoder:
 
 @lru_cache(maxsize=4)
 def lettered_tokens(backends: Backends) -> dict[int, NDArray[np.int32]]:
-    """Maps each letter of a JSON escape to the tokens that start with it, and the tokens of their rests."""
+    """Maps each JSON escape letter to the tokens that start with it, each paired with its tail's token."""
     pieces, token_of = backends.vocabulary.pieces, backends.retokenizer.token
     found = {}
     for letter in b"bfnrt":

@@ -1,4 +1,4 @@
-"""The union of two matchers.
+"""A grammar matcher that accepts what either of two matchers does: tool calls, or a JSON answer.
 
 A call and an answer can start alike, and within one grammar llguidance's lexer would commit to one
 of them too early.
@@ -13,7 +13,7 @@ from formwork.grammar.protocols import Bitmask, Matcher
 class EitherMatcher:
     def __init__(self, first: Matcher, second: Matcher) -> None:
         self._alive: list[tuple[Matcher, ...]] = [(first, second)]
-        """At each position, the matchers that have accepted every token."""
+        """For each token position, which of the two grammar matchers have accepted every token so far."""
 
     def fill_mask(self, mask: Bitmask) -> None:
         first, *others = self._alive[-1]

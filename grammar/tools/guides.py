@@ -1,4 +1,4 @@
-"""Guides for a reply that may call tools."""
+"""Tracks a sequence through the constraint of a reply that may call tools."""
 
 from functools import lru_cache
 
@@ -40,7 +40,7 @@ class ToolGuide(WatchedGuide[ToolState]):
 
 
 class CallOrAnswerGuide(ToolGuide):
-    """A guide for a reply that is either tool calls or an answer.
+    """Constrains a reply to either tool calls or a JSON answer, as its first token decides.
 
     The first token is chosen freely, and one that starts no call means an answer.
 

@@ -1,4 +1,4 @@
-"""Reads a reply that the tool grammar allowed back into content and calls, as it arrives."""
+"""Parses a streamed reply into content and tool calls, as it arrives."""
 
 from dataclasses import dataclass
 
@@ -25,9 +25,9 @@ class Arguments:
     text: str
     start: int = 0
     end: int = 0
-    """The end of the reply's bytes that gave this piece, `written` included.
+    """The end offset of the reply's bytes that gave this piece of arguments.
 
-    Equal lengths match one to one.
+    It counts the parser's `written` too. If the bytes are as long as the piece, they match it one to one.
     """
 
 
@@ -41,9 +41,10 @@ class CallParser:
     """
 
     def __init__(self, constraint: ToolCalls, written: str = "") -> None:
-        """Creates a parser of calls.
+        """Creates a parser of tool calls.
 
-        `written` is a start of the reply that the client has: only its calls recur.
+        `written` is a start of the reply that the client already has: its calls are parsed again, and its
+        content is not repeated.
         """
         self._reader = Reader(constraint)
         self._unread = written.encode()
@@ -73,7 +74,7 @@ class CallParser:
         return parts
 
     def finish(self) -> list[Part]:
-        """Returns the parts that were still held back when the reply ended."""
+        """Returns the content and tool-call pieces that were still buffered when the reply ended."""
         return self.feed("") + self._new_content(
             self._reader.held_content(self._reading), self._reading.offset
         )

@@ -1,4 +1,4 @@
-"""Checks a request's tools, and plans the schema of each."""
+"""Validates a request's tools, and analyses each one's parameter schema for compiling."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def _check_names(tools: tuple[Tool, ...]) -> None:
 
 
 def _plan_arguments(arguments: JsonSchema, backends: Backends) -> Plan:
-    """Plans the schema of a tool's arguments: always an object, and empty if it has no properties."""
+    """Analyses the schema of a tool's arguments, narrowed to an object: an empty one if it declares none."""
     plan = plan_schema(arguments, backends)
     schema = json.loads(arguments.text)
     if isinstance(schema, dict) and "object" in schema.get("type", "object"):

@@ -13,14 +13,14 @@ from formwork.grammar.tools.formats import FORMATS
 
 class Phase(Enum):
     START = auto()
-    """The phase before any call: free text, or a start that a call and an answer share."""
+    """The reader's phase before any tool call: free text, or a start that a call and an answer share."""
     ANSWER = auto()
     MARKUP = auto()
     ARGUMENTS = auto()
 
 
 class Reading(NamedTuple):
-    """How far a reply has been read. Immutable, so that going back is keeping an earlier one."""
+    """The tool-call reader's state in a reply. It is immutable, so a rollback is keeping an earlier one."""
 
     phase: Phase = Phase.START
     offset: int = 0
@@ -92,7 +92,7 @@ class Reader:
         return reading.phase is Phase.ARGUMENTS
 
     def exits(self, reading: Reading) -> list[bytes]:
-        """Returns the text that ends an open argument, both whole and cut at any special token."""
+        """Returns the markup that ends an open tool argument, both whole and cut at a special token."""
         whole = self._syntax.exit(reading.within) or self._ending
         before_marker = whole[: min((start_of(marker, whole) for marker in self._markers), default=None)]
         return [text.removeprefix(reading.held) for text in dict.fromkeys([whole, before_marker])]

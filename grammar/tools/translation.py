@@ -18,7 +18,7 @@ _MAY_BE_MARKUP = re.compile(rb"""["'\\<>\x00-\x1f]""")
 
 
 class Source(NamedTuple):
-    """A link from tool arguments translated to JSON back to the reply: a span, its offset, earlier spans."""
+    """A linked list that maps offsets in tool arguments translated to JSON back to the model's text."""
 
     span: Span
     offset: int
@@ -43,7 +43,7 @@ class Translation(NamedTuple):
 
 
 class TranslatedWatcher:
-    """Runs a schema's watcher on arguments that are translated to JSON. Its offsets are the reply's."""
+    """Runs a schema's value checks on tool arguments translated to JSON, with offsets in the reply."""
 
     def __init__(self, watcher: JsonWatcher, vocabulary: Vocabulary) -> None:
         self._watcher = watcher
@@ -53,7 +53,7 @@ class TranslatedWatcher:
         return Translation(b"", Source(Span(b"", offset, offset), 0, None), self._watcher.begin(0, passages))
 
     def advance(self, state: Translation, span: Span, read: int) -> Translation | Violation:
-        """Checks one more span of translated arguments.
+        """Runs the value checks on one more span of tool arguments translated to JSON.
 
         `read` is how much of the reply has been read in all.
         """
@@ -96,7 +96,10 @@ class TranslatedWatcher:
 
 
 class TranslatedCursor:
-    """A `Cursor` in tool arguments translated to JSON. It offers only text that both notations share."""
+    """The current position in tool arguments translated to JSON.
+
+    It offers only text that both notations share.
+    """
 
     def __init__(self, cursor: Cursor, exits: list[bytes]) -> None:
         self.pointer, self.call = cursor.pointer, cursor.call
@@ -120,14 +123,14 @@ class TranslatedCursor:
 
 @lru_cache(maxsize=4)
 def literal_tokens(vocabulary: Vocabulary) -> Bitmask:
-    """The tokens that stand for their own bytes inside a string, in every notation."""
+    """Returns the mask of tokens that stand for their own bytes in any notation's string arguments."""
     pieces, special = vocabulary.pieces, vocabulary.special_tokens
     tokens = [t for t, piece in enumerate(pieces) if t not in special and not _MAY_BE_MARKUP.search(piece)]
     return mask_of(tokens, vocabulary.mask_words)
 
 
 def _in_reply(violation: Violation, json: bytes, last: Source, read: int) -> Violation:
-    """Maps a violation in translated JSON back to offsets in the reply.
+    """Maps a failed check's offsets from tool arguments translated to JSON back to the reply.
 
     Markup is several tokens that stand for one byte, so a retry at that byte starts before all of them. A
     retry at a string's start goes to its first character: another delimiter would change nothing.

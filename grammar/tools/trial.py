@@ -20,9 +20,10 @@ def keep_viable(
     state: State,
     step: Callable[[State, bytes], State | None],
 ) -> None:
-    """Removes from a mask each token with a byte for which `step` gives None. Most literal ones go untried.
+    """Removes from a token mask each token with a byte for which `step` gives None.
 
-    A prefix is tried once for all its tokens, so this is quick where few prefixes are viable.
+    Unless `literal_too`, tokens that can't be markup are kept untried. A prefix is tried once for all its
+    tokens, so this is quick where few prefixes are viable.
     """
     tokens, pieces = _sorted_tokens(vocabulary, literal_too)
     viable: list[int] = []

@@ -1,4 +1,4 @@
-"""Gives each call's arguments, and an answer, to the watcher of their own schema."""
+"""Runs the value checks on a reply with tools: each call's arguments, or the answer, under its own schema."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,14 +21,14 @@ class ToolState(NamedTuple):
     reading: Reading
     passages: Passages | None
     document: Any = None
-    """The state of the schema's watcher for the arguments or the answer being written, if any."""
+    """The value checker's state for the tool arguments or the answer being written, if any."""
 
 
 class ToolWatcher:
     def __init__(
         self, constraint: ToolCalls, watchers: Mapping[str | None, DocumentWatcher], vocabulary: Vocabulary
     ) -> None:
-        """Creates the watcher of a reply's calls.
+        """Creates the value checker of a reply's tool calls.
 
         `watchers` are by tool name, with the answer's under None.
         """

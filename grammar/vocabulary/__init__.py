@@ -34,7 +34,7 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> bytes:
-        """Names the vocabulary in the cache folder, which keeps the tables that are slow to build."""
+        """A hash of the vocabulary, which keys the disk cache of its slow-to-build tables."""
         state = f"{self.size} {self.stop_tokens} {version('llguidance')} {self.tokenizer.to_str()}"
         return xxhash.xxh3_128_digest(Path(__file__).read_bytes() + state.encode())
 

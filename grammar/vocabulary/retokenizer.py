@@ -14,7 +14,7 @@ CACHE_ENTRIES = 4096
 
 
 class Retokenizer:
-    """Encodes forced text as the tokenizer would.
+    """Encodes text that a grammar forces, as the model's tokenizer would.
 
     Never gives a special token: text that looks like one is spelled out.
     """
@@ -47,7 +47,7 @@ class Retokenizer:
         return usual if len(usual) <= len(greedy) and self._length(usual) == len(text) else greedy
 
     def encode(self, before: Sequence[int], text: bytes) -> tuple[int, ...]:
-        """Tokens for `text` after the tokens `before`, up to a partial character or a byte with no token."""
+        """Tokenizes `text` as it would follow `before`, up to a partial character or an unknown byte."""
         context = b"".join(
             b"\n" if token in self._special else self.pieces[token] for token in before[-CONTEXT_TOKENS:]
         )
@@ -86,7 +86,7 @@ class Retokenizer:
 
 
 def _spelling_out(original: Tokenizer) -> Tokenizer:
-    """A tokenizer that reads special tokens as plain text. In the original's prompts, they must count.
+    """Returns a copy of a tokenizer that encodes special tokens' spellings as plain text.
 
     The two share their model, a copy of which would take tens of megabytes.
     """

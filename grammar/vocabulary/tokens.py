@@ -15,7 +15,7 @@ from formwork.grammar.vocabulary import Vocabulary
 MAX_UNIONS = 256
 
 _unions: dict[tuple[int, int], tuple[Bitmask, Bitmask, Bitmask]] = {}
-"""The cached unions of masks, by the two masks' ids. An entry holds both, so the ids stay theirs."""
+"""The cached unions of token masks, by the `id` of both. An entry holds both, so no id is reused."""
 
 
 def is_legal(mask: Bitmask, token: int) -> bool:
@@ -66,7 +66,7 @@ def forbid(mask: Bitmask, tokens: Iterable[int]) -> None:
 
 
 class TokenIndex:
-    """The ordinary tokens, sorted by their bytes."""
+    """An index of the vocabulary's non-special tokens, sorted by their bytes for prefix searches."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         pieces, special = vocabulary.pieces, vocabulary.special_tokens
@@ -111,7 +111,7 @@ class TokenIndex:
         return self._tokens[bisect_left(self._pieces, prefix) : self._end_of(prefix)]
 
     def longer_than(self, text: bytes) -> NDArray[np.int32]:
-        """The tokens that start with `text` and go on."""
+        """Returns the tokens that start with `text` and are longer than it."""
         return self._array[bisect_right(self._pieces, text) : self._end_of(text)]
 
     def _end_of(self, prefix: bytes) -> int:

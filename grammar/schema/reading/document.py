@@ -1,4 +1,4 @@
-"""A schema's text as data, its draft, and where its references lead."""
+"""Parses a JSON schema's text, detects its draft, and resolves its references."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The string formats that are asserted, each with the pattern that masks it."""
+"""The JSON Schema string formats that are enforced, each with the regex for its token mask."""
 
 from typing import NamedTuple
 

@@ -46,7 +46,7 @@ class Graph:
         return self._origins[node].keyword is not None
 
     def blame(self, node: int, keyword: str | None = None) -> Blame:
-        """Returns a node's keyword as the author wrote it: its place, and its name in that draft."""
+        """Returns a schema keyword's location and name as its author wrote them, for error messages."""
         origin = self._origins[node]
         if origin.keyword or keyword is None:
             return origin
@@ -117,7 +117,7 @@ class _Reader:
         return self._graph
 
     def _number(self, pointer: str, schema: Any) -> int:
-        """Returns a subschema's node number. One that is only a reference shares its target's node."""
+        """Returns a subschema's node number in the graph. A bare `$ref` shares its target's node."""
         aliases: dict[str, None] = {}
         while pointer not in self._numbers:
             self._spend()

@@ -1,4 +1,4 @@
-"""The keywords that constrain a value: what each must hold, and the drafts that know it."""
+"""The JSON Schema keywords that constrain a value: each one's allowed shape, and its first draft."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -15,7 +15,7 @@ from formwork.grammar.schema.reading.graph import Graph, map_children
 from formwork.grammar.schema.reading.patterns import translate
 
 Nodes = tuple[int, ...]
-"""The numbers of the graph's nodes that all apply to one value."""
+"""The indexes, in a schema's graph, of the subschemas that all apply to one value."""
 
 MAX_VISITS = 200_000
 MAX_EAGER_PATTERNS = 32
@@ -31,9 +31,9 @@ _fuel = _Fuel()
 
 
 class _Meter:
-    """A custom keyword that counts the validator's visits, and stops it at a limit.
+    """A custom schema keyword that counts the validator's visits, and stops it at a limit.
 
-    A keyword on each shared node. Only through those can validation take exponential time.
+    It is put on each shared subschema, since only those can make validation take exponential time.
     """
 
     def __init__(self, *where: object) -> None:

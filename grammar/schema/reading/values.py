@@ -30,5 +30,5 @@ def identity(value: Any) -> Hashable:
 
 
 def json_string(value: Any) -> bytes:
-    """Writes a value as JSON in the masks' spelling, with no needless escape."""
+    """Serializes a value as JSON the way the token masks spell it, with no needless escape."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f").encode()

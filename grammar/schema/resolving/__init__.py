@@ -1,1 +1,1 @@
-"""From a schema's graph to the forms that each value may take."""
+"""Resolves a schema's combinators into the alternatives that each value may take."""

@@ -1,4 +1,4 @@
-"""Unions, conditionals and negations, multiplied out into alternatives that a mask can hold.
+"""Expands a schema's unions, conditionals and negations into alternatives that a token mask can enforce.
 
 Where that would take too many, the keyword is marked `Unmasked`, and the alternative admits more.
 """
@@ -26,7 +26,7 @@ _GROUPS = {"number": NUMBERS} | {kind: frozenset({kind}) for kind in sorted(ALL_
 
 class Alternatives:
     def __init__(self, logic: Logic, thorough: bool) -> None:
-        """Prepares to expand a schema's unions.
+        """Prepares to expand a schema's unions into alternatives.
 
         Unless `thorough`, none are multiplied and nothing is negated.
         """
@@ -37,7 +37,7 @@ class Alternatives:
         self._chosen: dict[tuple[Clauses, Either], list[Clauses]] = {}
 
     def of(self, nodes: Nodes) -> list[Clauses]:
-        """Expands the subschemas of a value into alternatives, each a list of clauses.
+        """Expands the subschemas of a value into alternatives, each a list of clauses that all hold.
 
         One whose values are listed keeps its `Neither` clauses, since the validator sifts those values.
         """

@@ -12,7 +12,7 @@ from formwork.grammar.schema.reading.validator import Nodes, Validator
 from formwork.grammar.schema.reading.values import ALL_KINDS, Kinds, identity, kind_of, kinds_of_types
 
 LOOKAHEAD_DEPTH = 3
-"""How far into required properties a contradiction is looked for."""
+"""How many levels of required properties are searched for a contradiction in a schema."""
 LISTING = frozenset({"type", "enum", "const", "x-quote"})
 
 
@@ -26,7 +26,7 @@ class Either:
 
 @dataclass(frozen=True, eq=False)
 class Neither:
-    """A clause that holds if none of its nodes matches, apart from the one at index `but`."""
+    """A schema clause that holds if none of its subschemas matches, apart from the one at index `but`."""
 
     blame: Blame
     nodes: list[int]
@@ -35,19 +35,19 @@ class Neither:
 
 @dataclass(frozen=True)
 class Unmasked:
-    """A clause that leaves a keyword to a value check, and not to the mask, for some kinds of value."""
+    """A schema clause that leaves a keyword to validation after generation, for some JSON types."""
 
     blame: Blame
     kinds: Kinds | None = None
-    """The kinds of value for which the keyword is unmasked. None for a union that was left out whole."""
+    """The JSON types for which the mask doesn't enforce the keyword. None for a union left out whole."""
 
 
 Clauses = tuple[int | Either | Neither | Unmasked, ...]
-"""Clauses that all hold for one value. A number stands for a node's own keywords, without combinators."""
+"""A conjunction of schema clauses on one value. An integer is a subschema without its combinators."""
 
 
 class Outline(NamedTuple):
-    """The kinds and values that a subschema may allow. No value outside it can be valid."""
+    """An upper bound on what a subschema allows: its possible JSON types and `enum` values."""
 
     kinds: Kinds
     values: dict[Hashable, Any] | None = None
@@ -130,7 +130,7 @@ class Logic:
         return negated.isdisjoint(nodes) and bool(self.possible(clauses, depth if len(nodes) > 1 else 0))
 
     def _listed(self, node: int) -> Outline | None:
-        """Returns a node's outline if it only restricts types and listed values, and otherwise None."""
+        """Returns the types and values that a subschema allows, or None if it has other keywords too."""
         clauses = self._of_node(node)
         if all(isinstance(clause, int) and self.graph.nodes[clause].keys() <= LISTING for clause in clauses):
             return self.outline(clauses)
@@ -154,7 +154,7 @@ class Logic:
         return Outline(kinds, values)
 
     def _read_node(self, number: int) -> Clauses:
-        """Converts a node to clauses.
+        """Converts a subschema to a conjunction of clauses.
 
         Its own clause stands where its `properties` do, which orders merged keys.
         """
@@ -199,7 +199,7 @@ class Logic:
                 yield Either(blame, [(absent,), (present, *self._of_node(demand))])
 
     def _add_pattern(self, pattern: str) -> int:
-        """Adds a node that matches keys by a pattern.
+        """Adds a subschema that tests object keys against a pattern, and returns its node number.
 
         Its errors point at the first keyword with that pattern.
         """

@@ -1,4 +1,4 @@
-"""Builds the forms of arrays and objects from the keywords that apply to them."""
+"""Builds a resolved schema's array and object alternatives from the keywords that apply to them."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The keywords of several nodes that apply to one value, read together."""
+"""Reads the keywords of several subschemas that apply to one value, as if they were one schema."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class Merge:
         self.unmasked_union = any(isinstance(clause, Unmasked) and clause.kinds is None for clause in clauses)
 
     def each(self, keyword: str) -> list[tuple[int, Any]]:
-        """Returns each of the merged nodes that has a keyword, with its value."""
+        """Returns each of the merged subschemas that has a keyword, with the keyword's value."""
         nodes = self.graph.nodes
         return [(atom, nodes[atom][keyword]) for atom in self.atoms if keyword in nodes[atom]]
 

@@ -1,4 +1,4 @@
-"""Removes the forms that no finite value can take, so that a mask never leads into one."""
+"""Removes a schema's alternatives that no finite value satisfies, so that a mask never leads into one."""
 
 import math
 
@@ -8,7 +8,7 @@ from formwork.grammar.schema.reading.graph import Graph
 
 
 def prune(graph: Graph, slots: list[Slot], root: int) -> None:
-    """Removes impossible forms from a schema's slots.
+    """Removes the unsatisfiable alternatives from a resolved schema.
 
     Raises `ConstraintRefused` if the root has none left.
     """
@@ -30,7 +30,7 @@ def prune(graph: Graph, slots: list[Slot], root: int) -> None:
 
 
 def _least_depths(slots: list[Slot]) -> list[float]:
-    """Returns the least nesting depth of a value in each slot."""
+    """Returns, for each resolved subschema, the least nesting depth of a valid value."""
     depths = [0 if slot.values else math.inf for slot in slots]
     for _ in range(MAX_DEPTH + 1):
         before = depths[:]
@@ -44,9 +44,9 @@ def _least_depths(slots: list[Slot]) -> list[float]:
 
 
 def _trim(slot: Slot, slots: list[Slot], alive: list[bool]) -> bool:
-    """Drops a slot's forms and members that no value can take.
+    """Drops a resolved subschema's unsatisfiable alternatives and members.
 
-    Returns whether a count then proved impossible.
+    Returns whether a minimum number of items or properties then proved out of reach.
     """
     slot.forms = [form for form in slot.forms if all(alive[member] for member in form.needed())]
     for form in slot.forms:

@@ -1,4 +1,4 @@
-"""Builds the forms of numbers and strings from the keywords that apply to them."""
+"""Builds a resolved schema's number and string alternatives from the keywords that apply to them."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Turns a schema's graph into slots: one for each set of subschemas that apply to a value together."""
+"""Turns a schema's graph into resolved schemas (`Slot`), one for each set of subschemas on one value."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,7 +28,7 @@ class SlotBuilder:
         self._slots: list[Slot] = []
 
     def build(self) -> tuple[list[Slot], int]:
-        """Builds all of a schema's slots, and returns them with the root's number."""
+        """Resolves every subschema that the root reaches, and returns them with the root's index."""
         self._number([])
         root = self._number([0])
         # Filling a slot appends those of its members.
@@ -94,7 +94,7 @@ class SlotBuilder:
         return len(atoms) == len(clauses) and all(self._graph.nodes[atom].keys() <= LISTING for atom in atoms)
 
     def _contradiction(self, nodes: Nodes) -> Impossible:
-        """Finds the clause to blame where subschemas admit no value."""
+        """Finds the keyword to name in the error when some subschemas together admit no value."""
         clauses = self._logic.clauses(nodes)
         counts = range(1, len(clauses) + 1)
         culprit = next((clauses[n - 1] for n in counts if not self._logic.outline(clauses[:n]).kinds), None)

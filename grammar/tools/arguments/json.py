@@ -1,4 +1,4 @@
-"""Arguments as one JSON object, which needs no translation."""
+"""The notation in which a tool call's arguments are one JSON object, which needs no translation."""
 
 from formwork.grammar.constraints import Tool
 from formwork.grammar.guides.layout import Place

@@ -1,4 +1,4 @@
-"""Arguments as the members of an object with bare keys: `city="Oslo", days=[1, 2])`.
+"""The notation of tool arguments with bare keys, as in a Python call: `city="Oslo", days=[1, 2])`.
 
 Strings are either Python's, or lie without escapes between two markers.
 """

@@ -1,4 +1,4 @@
-"""Reads strings that have no escapes, and literals in Python's spelling too, as JSON."""
+"""Translates a tool argument's raw strings, and its JSON or Python literals, to JSON."""
 
 import re
 
@@ -11,9 +11,10 @@ _NUMBER_PART = re.compile(rb"[-+.eE0-9]+")
 
 
 def read_raw(text: bytes, closers: tuple[bytes, ...]) -> tuple[bytes, int, bool] | None:
-    """Reads a piece of a raw string that ends at one of `closers`: its JSON, its length, and if it ended.
+    """Translates the next piece of an unescaped string argument that ends at one of `closers`.
 
-    A piece is a run that JSON holds as it is, one character that it escapes, or the closer.
+    Returns its JSON, its length, and whether the string ended. A piece is a run that JSON holds as it is, one
+    character that it escapes, or the closer.
     """
     end = min(start_of(closer, text) for closer in closers)
     if end == 0:

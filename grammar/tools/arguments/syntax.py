@@ -9,7 +9,7 @@ from formwork.grammar.schema.plan import Plan
 State = TypeVar("State")
 
 Markup = Callable[[str], list[str]]
-"""A function that writes fixed text as Lark: literals, and special tokens where the text spells them."""
+"""A function that converts a tool call's fixed markup to Lark literals and special tokens."""
 
 
 class Step(NamedTuple, Generic[State]):

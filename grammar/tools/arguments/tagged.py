@@ -59,7 +59,7 @@ class Member(NamedTuple):
     kinds: Kinds = ALL
     place: Place = Place()
     closer: bytes = b""
-    """The bracket that will close the argument's outermost array or object."""
+    """The bracket that will close a tool argument's outermost array or object."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class TaggedSyntax:
     separator: str
     """The text that follows each argument of a tool call."""
     before_literal: str = ""
-    """The markup before a value that is not a string, if the format has one in place of `before_value`."""
+    """The markup before a tool argument that is not a string, if that differs from `before_value`."""
 
     @property
     def end_tag(self) -> str:

@@ -1,4 +1,4 @@
-"""What the Lark grammars of the notations other than JSON have in common."""
+"""Helpers that write Lark grammars for tool arguments in notations other than JSON."""
 
 import json
 from typing import Any
@@ -53,22 +53,22 @@ class FixedLayoutWriter(LarkWriter):
 
 
 def either_spelling(values: list[Any]) -> list[str]:
-    """Terminals for numbers, booleans and null, as JSON and Python write them."""
+    """Returns Lark terminals for numbers, booleans and null, as JSON and Python write them."""
     return list(dict.fromkeys(literal(text) for value in values for text in (json.dumps(value), repr(value))))
 
 
 def without(marker: str) -> str:
-    """A terminal for any text that doesn't contain `marker`."""
+    """Returns a Lark terminal for any text that doesn't contain `marker`."""
     return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})"
 
 
 def matching(pattern: str) -> str:
-    """A terminal for one of the mask's patterns, which are anchored at both ends."""
+    """Converts a schema's regex, anchored at both ends, to a Lark terminal."""
     return f"/{regex_to_lark(pattern[1:-1], 'dw')}/"
 
 
 def limited(body: str, form: Form) -> str:
-    """The terminal `body`, narrowed to a string form's lengths and patterns."""
+    """Narrows the Lark terminal `body` to a string schema's lengths and patterns."""
     keywords = form.keywords
     limits = [matching(each["pattern"]) for each in keywords.get("allOf", ())]
     if "minLength" in keywords or "maxLength" in keywords:

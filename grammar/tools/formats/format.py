@@ -59,7 +59,7 @@ class ToolFormat:
         return self.opening + self.before_name + tool.name + self.before_arguments
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """The text of calls, each a name and its arguments as JSON."""
+        """Renders tool calls in this format, each from its name and its arguments as JSON."""
         written = (
             self.before_name + name + self.before_arguments + self.arguments.write(arguments) + self.ending
             for name, arguments in calls
