@@ -1,6 +1,6 @@
 """Makes a constrained reply end validly within its token limit (`on_length: "close"`).
 
-It keeps checkpoints: positions from which it has found, and tried, an ending that fits. The model
+It keeps fallbacks: positions from which it has found, and tried, an ending that fits. The model
 writes freely, so a reply that ends in time is never changed. One that reaches the limit goes back
 to the last position with an ending that fits, and from there the masks allow that ending alone.
 """
@@ -25,7 +25,7 @@ ANY_LENGTH = 1 << 30
 _STARTS_VALUE = {bytes([byte]) for byte in VALUE_STARTS}
 
 
-class Checkpoint(NamedTuple):
+class Fallback(NamedTuple):
     position: int
     ending: list[int]
 
@@ -37,10 +37,10 @@ class ClosingGuide:
         self._limit = limit
         self._find_ending = find_ending
         self._stop_tokens = guide.backends.vocabulary.stop_tokens
-        self._closing: Checkpoint | None = None
+        self._closing: Fallback | None = None
         self._closed: tuple[Intervention, ...] = ()
         try:
-            self._checkpoints = [self._first_checkpoint()]
+            self._fallbacks = [self._first_fallback()]
         except BaseException:
             guide.release()
             raise
@@ -54,7 +54,7 @@ class ClosingGuide:
         if self._closing or self._guide.has_stopped:
             return self._position
         bound = self._guide.settled
-        return next(point.position for point in reversed(self._checkpoints) if point.position <= bound)
+        return next(point.position for point in reversed(self._fallbacks) if point.position <= bound)
 
     @property
     def transcript(self) -> Transcript | None:
@@ -87,8 +87,8 @@ class ClosingGuide:
             return ending[:1] == [token] and self._guide.accept(token)
         if (self._at_limit and token not in self._stop_tokens) or not self._guide.accept(token):
             return False
-        if self._checkpoint_due and not self._guide.has_stopped and (checkpoint := self._checkpoint()):
-            self._checkpoints.append(checkpoint)
+        if self._fallback_due and not self._guide.has_stopped and (fallback := self._fallback()):
+            self._fallbacks.append(fallback)
         return True
 
     def recover(self, refused: int | None) -> int:
@@ -105,8 +105,8 @@ class ClosingGuide:
 
     def truncate(self, position: int) -> None:
         self._guide.truncate(position)
-        while self._checkpoints[-1].position > position:
-            self._checkpoints.pop()
+        while self._fallbacks[-1].position > position:
+            self._fallbacks.pop()
 
     def forced_run(self) -> ForcedRun:
         if (ending := self._rest_of_ending()) is not None:
@@ -128,12 +128,12 @@ class ClosingGuide:
         return self._position >= self._limit - 1
 
     @property
-    def _checkpoint_due(self) -> bool:
+    def _fallback_due(self) -> bool:
         """Whether it is time to search again for a valid ending that fits the reply's token limit.
 
         Less often where endings are long, and half as often after each search that fails.
         """
-        last = self._checkpoints[-1]
+        last = self._fallbacks[-1]
         strides, rest = divmod(self._position - last.position, max(MIN_STRIDE, len(last.ending) // 4))
         return rest == 0 and strides.bit_count() == 1
 
@@ -142,7 +142,7 @@ class ClosingGuide:
             return None
         return self._closing.ending[self._position - self._closing.position :]
 
-    def _first_checkpoint(self) -> Checkpoint:
+    def _first_fallback(self) -> Fallback:
         ending = self._find_ending(self._guide, self._limit)
         if ending is None:
             raise ConstraintRefused(
@@ -154,28 +154,28 @@ class ClosingGuide:
                 f'`on_length: "close"` needs {len(ending)} tokens for the shortest valid reply that was '
                 f"found, and the limit is {self._limit}. Raise the limit."
             )
-        return Checkpoint(0, ending)
+        return Fallback(0, ending)
 
-    def _checkpoint(self) -> Checkpoint | None:
+    def _fallback(self) -> Fallback | None:
         ending = self._find_ending(self._guide, ANY_LENGTH)
         if ending is None or self._position + len(ending) > self._limit:
             return None
-        return Checkpoint(self._position, ending)
+        return Fallback(self._position, ending)
 
-    def _last_chance(self) -> Checkpoint:
+    def _last_chance(self) -> Fallback:
         """Bisects for the reply's last position from which a valid ending fits the token limit."""
         written = list(self._guide.tokens)
-        best, too_late = self._checkpoints[-1], self._position + 1
+        best, too_late = self._fallbacks[-1], self._position + 1
         while too_late - best.position > 1:
             self._move_to((best.position + too_late) // 2, written)
-            if checkpoint := self._checkpoint():
-                best = checkpoint
+            if fallback := self._fallback():
+                best = fallback
             else:
                 too_late = self._position
         self._move_to(best.position, written)
         return best
 
-    def _values_in(self, closing: Checkpoint) -> Iterator[Intervention]:
+    def _values_in(self, closing: Fallback) -> Iterator[Intervention]:
         """Reports the JSON value that a forced early ending cuts off, and each one that it makes up.
 
         It advances the guide.

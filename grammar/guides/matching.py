@@ -6,8 +6,8 @@ from time import thread_time
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, TokenRejected
+from formwork.grammar.guides.checker import Cursor
 from formwork.grammar.guides.forced import Coalescer
-from formwork.grammar.guides.watcher import Cursor
 from formwork.grammar.protocols import Bitmask, ForcedRun, Guide, Intervention, Matcher, Transcript, Value
 
 SLOW_MASK_SECONDS = 0.02

@@ -1,34 +1,34 @@
 """Tracks a sequence through a JSON schema, reusing the masks that earlier replies cached for each state."""
 
 from formwork.grammar.backends import Backends, MatcherPool
+from formwork.grammar.guides.checked import CheckedGuide
 from formwork.grammar.guides.layout import Layout
 from formwork.grammar.guides.memos import DeferredMatcher, Memo, memos_for
 from formwork.grammar.guides.passages import Passages
-from formwork.grammar.guides.watched import WatchedGuide
+from formwork.grammar.json.checker import JsonChecker, Progress
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.lexer import LexerState
-from formwork.grammar.json.sites import Site, site_of
-from formwork.grammar.json.watcher import JsonWatcher, Progress
+from formwork.grammar.json.state_keys import StateKey, state_key
 from formwork.grammar.protocols import NO_RUN, Bitmask, ForcedRun, Value
 from formwork.grammar.vocabulary.tokens import is_legal
 
-_STOPPED = Site(None, LexerState(), b"", False, 0)
+_STOPPED = StateKey(None, LexerState(), b"", False, 0)
 
 
-class SchemaGuide(WatchedGuide[Progress]):
-    watcher: JsonWatcher
+class SchemaGuide(CheckedGuide[Progress]):
+    checker: JsonChecker
     matcher: DeferredMatcher
 
     def __init__(
-        self, pool: MatcherPool, backends: Backends, watcher: JsonWatcher, passages: Passages | None
+        self, pool: MatcherPool, backends: Backends, checker: JsonChecker, passages: Passages | None
     ) -> None:
-        super().__init__(pool, backends, watcher, Layout(), passages)
+        super().__init__(pool, backends, checker, Layout(), passages)
         self.matcher = DeferredMatcher(self.matcher)
-        self.may_quote = watcher.has_quotes
+        self.may_quote = checker.has_quotes
         self._store = memos_for(backends)
         self._memos = [self._memo_here()]
         """For each position in the reply, the cached mask and forced tokens of the grammar state there."""
-        self._cursor = watcher.cursor(self.states[0], self.text)
+        self._cursor = checker.cursor(self.states[0], self.text)
         self._cursor_state = self.states[0]
 
     def cursor(self) -> JsonCursor:
@@ -46,27 +46,27 @@ class SchemaGuide(WatchedGuide[Progress]):
             return
         if memo.mask is None:
             self.fill_matcher_mask(mask)
-            self.watcher.lexer.narrow(state.lexed, mask)
+            self.checker.lexer.narrow(state.lexed, mask)
             memo.is_dead_end = not mask.any()
             memo.mask = self._store.keep(mask)
         else:
             mask[:] = memo.mask
-        self.watcher.narrow_by_values(state, self.text, mask)
+        self.checker.narrow_by_values(state, self.text, mask)
 
     def plain_tokens(self) -> Bitmask | None:
         memo = self._memos[-1]
         is_free = memo and memo.in_free_string and not self.may_quote and not self._dead.reach(len(self.text))
-        return self.watcher.lexer.plain if is_free else None
+        return self.checker.lexer.plain if is_free else None
 
     def known_mask(self) -> Bitmask | None:
         memo = self._memos[-1]
         if memo is None or memo.mask is None or memo.is_dead_end or self._dead.reach(len(self.text)):
             return None
-        return None if self.watcher.narrows_by_values(self.states[-1]) else memo.mask
+        return None if self.checker.narrows_by_values(self.states[-1]) else memo.mask
 
     def accept(self, token: int) -> bool:
         memo = self._memos[-1]
-        if memo and memo.in_free_string and is_legal(self.watcher.lexer.plain, token):
+        if memo and memo.in_free_string and is_legal(self.checker.lexer.plain, token):
             if not self.may_quote and not self._dead.reach(len(self.text)):
                 self._append_plain(token, memo)
                 return True
@@ -128,5 +128,5 @@ class SchemaGuide(WatchedGuide[Progress]):
         return accepted
 
     def _memo_here(self) -> Memo | None:
-        site = _STOPPED if self.has_stopped else site_of(self.states[-1], self.text)
-        return site and self._store.of((self.watcher.identity, site), site.in_free_string, site.size)
+        key = _STOPPED if self.has_stopped else state_key(self.states[-1], self.text)
+        return key and self._store.of((self.checker.identity, key), key.in_free_string, key.size)

@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from formwork.grammar.errors import ConstraintUnmet
+from formwork.grammar.guides.checker import Violation
 from formwork.grammar.guides.layout import BACKSLASH, COMMA, QUOTE, STRING_BODY
 from formwork.grammar.guides.passages import Passages, no_passage
-from formwork.grammar.guides.watcher import Violation
 from formwork.grammar.json.frames import NOTHING_HELD, Frame, Member, Scan
 from formwork.grammar.json.quotes import Quotes, is_restricted
 from formwork.grammar.schema.forms import ANYTHING, ArrayForm, Form, ObjectForm, Slot

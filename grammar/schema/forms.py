@@ -12,13 +12,14 @@ MAX_DEPTH = 100
 """The most levels of nesting in a generated document."""
 ANYTHING = 0
 """The index of the resolved schema that admits every JSON value."""
+LITERALS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 
 
 @dataclass(eq=False)
 class Form:
     """One alternative of a resolved schema, with a single JSON type: null, boolean, number or string.
 
-    Subclasses describe containers, which refer to the slots of their members by number.
+    Subclasses describe containers, which refer to the schemas of their members by index.
     """
 
     type: str
@@ -116,6 +117,8 @@ class ObjectForm(Form):
 
 @dataclass(eq=False)
 class Slot:
+    """The resolved schema of one value in a document: its listed values and its other alternatives."""
+
     nodes: Nodes
     """The subschemas that all apply to this value."""
     values: list[Any] = field(default_factory=list)
@@ -159,7 +162,7 @@ class Slot:
 
     @cached_property
     def validates_literals(self) -> bool:
-        return any(form.is_validated for form in self.forms if form.type in ("null", "boolean"))
+        return any(form.is_validated for form in self.forms if form.type in LITERALS)
 
     @cached_property
     def quotes(self) -> list[Form]:
@@ -172,8 +175,7 @@ class Slot:
     @cached_property
     def listed(self) -> tuple[bytes, ...]:
         """The JSON texts of this schema's `enum` and `const` values, and of its null and booleans."""
-        literals: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
-        values = self.values + [value for form in self.forms for value in literals.get(form.type, ())]
+        values = self.values + [value for form in self.forms for value in LITERALS.get(form.type, ())]
         return tuple(dict.fromkeys(map(json_string, values)))
 
 

@@ -43,7 +43,7 @@ class Plan:
     mask: dict[str, Any]
     """The schema that either backend builds masks from, with keys in their declared order.
 
-    Its whitespace is free under every layout, which the watcher enforces. Without whitespace, a small schema
+    Its whitespace is free under every layout, which the checker enforces. Without whitespace, a small schema
     could force a text so long that a backend never finishes finding it.
     """
     rules: str | None

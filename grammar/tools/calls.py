@@ -9,18 +9,18 @@ from formwork.grammar.guides.grammar import MatcherGrammar
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.passages import Passages
 from formwork.grammar.guides.search import search_ending
-from formwork.grammar.json.watcher import JsonWatcher
+from formwork.grammar.json.checker import JsonChecker
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.schema.plan import Plan, plan_schema
 from formwork.grammar.tools.arguments.json import JSON
+from formwork.grammar.tools.checker import DocumentChecker, ToolChecker
 from formwork.grammar.tools.custom import with_input_grammars
 from formwork.grammar.tools.either import EitherMatcher
 from formwork.grammar.tools.formats import FORMATS
 from formwork.grammar.tools.guides import CallOrAnswerGuide, ToolGuide, telling_tokens
 from formwork.grammar.tools.lark import ToolLark
 from formwork.grammar.tools.plans import plan_tools
-from formwork.grammar.tools.translation import TranslatedWatcher
-from formwork.grammar.tools.watcher import DocumentWatcher, ToolWatcher
+from formwork.grammar.tools.translation import TranslatedChecker
 
 
 class ToolGrammar(MatcherGrammar):
@@ -33,13 +33,13 @@ class ToolGrammar(MatcherGrammar):
         self._call_starts: Bitmask | None = None
         """The mask of tokens that start a call, if a call can be told from an answer by its first token."""
         super().__init__(self._compile(constraint, plans, answer_plan, backends), backends)
-        watchers: dict[str | None, DocumentWatcher] = {}
+        checkers: dict[str | None, DocumentChecker] = {}
         for name, plan in plans.items():
-            watcher = JsonWatcher(plan, backends)
-            watchers[name] = watcher if form.arguments is JSON else TranslatedWatcher(watcher, vocabulary)
+            checker = JsonChecker(plan, backends)
+            checkers[name] = checker if form.arguments is JSON else TranslatedChecker(checker, vocabulary)
         if answer_plan:
-            watchers[None] = JsonWatcher(answer_plan, backends)
-        self._watcher = ToolWatcher(constraint, watchers, vocabulary)
+            checkers[None] = JsonChecker(answer_plan, backends)
+        self._checker = ToolChecker(constraint, checkers, vocabulary)
         self.checked_on_close = (
             *(
                 f"/tools/{index}/parameters{pointer}"
@@ -52,9 +52,9 @@ class ToolGrammar(MatcherGrammar):
     def plain_guide(self, passages: Passages | None) -> MatcherGuide:
         markers = list(self._markers.values())
         if self._call_starts is None:
-            return ToolGuide(self.pool, self.backends, self._watcher, passages, markers)
+            return ToolGuide(self.pool, self.backends, self._checker, passages, markers)
         return CallOrAnswerGuide(
-            self.pool, self.backends, self._watcher, passages, markers, self._call_starts
+            self.pool, self.backends, self._checker, passages, markers, self._call_starts
         )
 
     def find_ending(self, guide: MatcherGuide, enough: int) -> list[int] | None:

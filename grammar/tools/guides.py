@@ -3,26 +3,26 @@
 from functools import lru_cache
 
 from formwork.grammar.backends import Backends, MatcherPool
+from formwork.grammar.guides.checked import CheckedGuide
 from formwork.grammar.guides.layout import Place
 from formwork.grammar.guides.passages import Passages
-from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.protocols import Bitmask
-from formwork.grammar.tools.watcher import ToolState, ToolWatcher
+from formwork.grammar.tools.checker import ToolChecker, ToolState
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.tokens import forbid, is_legal, mask_of
 
 
-class ToolGuide(WatchedGuide[ToolState]):
+class ToolGuide(CheckedGuide[ToolState]):
     def __init__(
         self,
         pool: MatcherPool,
         backends: Backends,
-        watcher: ToolWatcher,
+        checker: ToolChecker,
         passages: Passages | None,
         markers: list[int],
     ) -> None:
         """Creates a guide for tool calls. `markers` are the special tokens that the grammar uses."""
-        super().__init__(pool, backends, watcher, passages=passages)
+        super().__init__(pool, backends, checker, passages=passages)
         self._markers = markers
 
     def fill_mask(self, mask: Bitmask) -> None:
@@ -52,12 +52,12 @@ class CallOrAnswerGuide(ToolGuide):
         self,
         pool: MatcherPool,
         backends: Backends,
-        watcher: ToolWatcher,
+        checker: ToolChecker,
         passages: Passages | None,
         markers: list[int],
         call_starts: Bitmask,
     ) -> None:
-        super().__init__(pool, backends, watcher, passages, markers)
+        super().__init__(pool, backends, checker, passages, markers)
         self._call_starts = call_starts
         self._free = True
         self._declined = False

@@ -11,8 +11,8 @@ from formwork.grammar.errors import GrammarError
 from formwork.grammar.schema.lark import literal
 from formwork.grammar.schema.plan import Plan
 from formwork.grammar.tools.arguments.writers import ANY_TEXT, without
+from formwork.grammar.tools.checker import about_tool
 from formwork.grammar.tools.formats import FORMATS
-from formwork.grammar.tools.watcher import about_tool
 
 MAX_CALLS = 16
 

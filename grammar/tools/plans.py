@@ -10,8 +10,8 @@ from formwork.grammar.backends import Backends
 from formwork.grammar.constraints import NO_PARAMETERS, JsonSchema, Tool, ToolCalls
 from formwork.grammar.errors import ConstraintRefused
 from formwork.grammar.schema.plan import Plan, plan_schema
+from formwork.grammar.tools.checker import about_tool
 from formwork.grammar.tools.formats import FORMATS
-from formwork.grammar.tools.watcher import about_tool
 
 MAX_TOOLS = 512
 MAX_PLANNING_SECONDS = 20

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from formwork.grammar.guides.checker import Cursor, Violation
 from formwork.grammar.guides.passages import Passages
-from formwork.grammar.guides.watcher import Cursor, Violation
-from formwork.grammar.json.watcher import JsonWatcher, Progress
+from formwork.grammar.json.checker import JsonChecker, Progress
 from formwork.grammar.protocols import Bitmask, Value
 from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.tools.reader import Span
@@ -17,19 +17,19 @@ from formwork.grammar.vocabulary.tokens import mask_of
 _MAY_BE_MARKUP = re.compile(rb"""["'\\<>\x00-\x1f]""")
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """A linked list that maps offsets in tool arguments translated to JSON back to the model's text."""
 
     span: Span
     offset: int
-    earlier: "Source | None"
+    earlier: "Origin | None"
 
     def reply_offset(self, offset: int) -> int:
         """Maps an offset in the translated JSON to the offset in the reply of the text that gave it."""
-        source = self
-        while source.earlier is not None and source.offset > offset:
-            source = source.earlier
-        span, within = source.span, offset - source.offset
+        origin = self
+        while origin.earlier is not None and origin.offset > offset:
+            origin = origin.earlier
+        span, within = origin.span, offset - origin.offset
         if within >= len(span.text):
             return span.end
         return span.start + within if span.end - span.start == len(span.text) else span.start
@@ -37,58 +37,58 @@ class Source(NamedTuple):
 
 class Translation(NamedTuple):
     json: bytes
-    last: Source
+    last: Origin
     checks: Progress
     """The state of the value checks on a tool call's arguments, whose offsets count in `json`."""
 
 
-class TranslatedWatcher:
+class TranslatedChecker:
     """Runs a schema's value checks on tool arguments translated to JSON, with offsets in the reply."""
 
-    def __init__(self, watcher: JsonWatcher, vocabulary: Vocabulary) -> None:
-        self._watcher = watcher
+    def __init__(self, checker: JsonChecker, vocabulary: Vocabulary) -> None:
+        self._checker = checker
         self._not_literal = ~literal_tokens(vocabulary)
 
     def begin(self, offset: int, passages: Passages | None) -> Translation:
-        return Translation(b"", Source(Span(b"", offset, offset), 0, None), self._watcher.begin(0, passages))
+        return Translation(b"", Origin(Span(b"", offset, offset), 0, None), self._checker.begin(0, passages))
 
     def advance(self, state: Translation, span: Span, read: int) -> Translation | Violation:
         """Runs the value checks on one more span of tool arguments translated to JSON.
 
         `read` is how much of the reply has been read in all.
         """
-        json, last = state.json + span.text, Source(span, len(state.json), state.last)
-        checks = self._watcher.advance(state.checks, bytearray(json), len(json))
+        json, last = state.json + span.text, Origin(span, len(state.json), state.last)
+        checks = self._checker.advance(state.checks, bytearray(json), len(json))
         if isinstance(checks, Violation):
             return _in_reply(checks, json, last, read)
         return Translation(json, last, checks)
 
     def finish(self, state: Translation, text: bytearray) -> Violation | None:
-        violation = self._watcher.finish(state.checks, bytearray(state.json))
+        violation = self._checker.finish(state.checks, bytearray(state.json))
         return violation and _in_reply(violation, state.json, state.last, len(text))
 
     def narrow(self, state: Translation, text: bytearray, mask: Bitmask) -> None:
         """Narrows the mask inside a string, for the tokens that mean the same in this notation as in JSON."""
-        if state.last.span.end == len(text) and not self._watcher.between_values(state.checks):
+        if state.last.span.end == len(text) and not self._checker.between_values(state.checks):
             narrowed = mask.copy()
-            self._watcher.narrow(state.checks, bytearray(state.json), narrowed)
+            self._checker.narrow(state.checks, bytearray(state.json), narrowed)
             mask &= narrowed | self._not_literal
 
     def in_quote(self, state: Translation) -> bool:
-        value = self._watcher.cursor(state.checks, bytearray(state.json)).value()
+        value = self._checker.cursor(state.checks, bytearray(state.json)).value()
         return value is not None and value.is_quote and value.written.startswith(b'"')
 
     def may_hold(self, state: Translation, held: bytes) -> bool:
         """Whether undecided text in a tool's string argument can validly end it, or be a part of it."""
         as_part = held if held == b"\\" else json_string(held.decode(errors="ignore"))[1:-1]
         texts = (bytearray(state.json + text) for text in (b'"', as_part))
-        return any(not isinstance(self._watcher.advance(state.checks, t, len(t)), Violation) for t in texts)
+        return any(not isinstance(self._checker.advance(state.checks, t, len(t)), Violation) for t in texts)
 
     def held(self, state: Translation) -> int:
-        return state.last.reply_offset(self._watcher.held(state.checks))
+        return state.last.reply_offset(self._checker.held(state.checks))
 
     def cursor(self, state: Translation, call: int, exits: list[bytes]) -> "TranslatedCursor":
-        return TranslatedCursor(self._watcher.cursor(state.checks, bytearray(state.json), call), exits)
+        return TranslatedCursor(self._checker.cursor(state.checks, bytearray(state.json), call), exits)
 
     def between_values(self, state: Translation) -> bool:
         """Always False: no whitespace can be chosen between values, since the notation's markup fixes it."""
@@ -129,7 +129,7 @@ def literal_tokens(vocabulary: Vocabulary) -> Bitmask:
     return mask_of(tokens, vocabulary.mask_words)
 
 
-def _in_reply(violation: Violation, json: bytes, last: Source, read: int) -> Violation:
+def _in_reply(violation: Violation, json: bytes, last: Origin, read: int) -> Violation:
     """Maps a failed check's offsets from tool arguments translated to JSON back to the reply.
 
     Markup is several tokens that stand for one byte, so a retry at that byte starts before all of them. A

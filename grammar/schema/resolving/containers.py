@@ -86,7 +86,7 @@ class Containers:
         form.rest = None if closed or listed is not None else self._slot_of(self._undeclared(merge, None))
         if listed is None:
             self._add_patterns(form, merge)
-            self._add_names(form, merge, names)
+            self._add_names(form, names)
         self._add_counts(form, merge)
         return form
 
@@ -145,7 +145,7 @@ class Containers:
         form.rest = self._slot_of([self._graph.add({"anyOf": branches}, blame)])
         form.unmasked += merge.blames("patternProperties")
 
-    def _add_names(self, form: ObjectForm, merge: Merge, names: Nodes) -> None:
+    def _add_names(self, form: ObjectForm, names: Nodes) -> None:
         """Applies `propertyNames` to an object: a pattern in the mask, and the rest as a check."""
         clauses = self._logic.clauses(names)
         atoms = atoms_of(clauses)

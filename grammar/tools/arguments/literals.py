@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from formwork.grammar.constraints import Tool
-from formwork.grammar.schema.forms import Form
+from formwork.grammar.schema.forms import LITERALS, Form
 from formwork.grammar.schema.lark import literal
 from formwork.grammar.schema.plan import Plan
 from formwork.grammar.schema.reading.values import json_string
@@ -150,7 +150,7 @@ class _Writer(FixedLayoutWriter):
             return self.string(form)
         if form.type == "number":
             return super().scalar(form)
-        return self.listed([None] if form.type == "null" else [True, False])
+        return self.listed(LITERALS[form.type])
 
     def listed_strings(self, strings: list[str]) -> str:
         return super().listed(strings)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from formwork.grammar.constraints import Tool
 from formwork.grammar.guides.layout import Place
-from formwork.grammar.schema.forms import Slot
+from formwork.grammar.schema.forms import LITERALS, Slot
 from formwork.grammar.schema.lark import literal
 from formwork.grammar.schema.plan import Plan
 from formwork.grammar.schema.reading.values import json_string
 from formwork.grammar.tools.arguments.json import read_container
-from formwork.grammar.tools.arguments.kinds import ALL, Kinds, kind_of, parameter_kinds
+from formwork.grammar.tools.arguments.parameter_types import ALL, Types, parameter_types, type_of
 from formwork.grammar.tools.arguments.scalars import read_raw, read_scalar
 from formwork.grammar.tools.arguments.syntax import Markup, Step
 from formwork.grammar.tools.arguments.writers import (
@@ -28,7 +28,7 @@ from formwork.grammar.tools.arguments.writers import (
     without,
 )
 
-_STRING: Kinds = frozenset({"string"})
+_STRING: Types = frozenset({"string"})
 _KEY = r'[^<>"\x00-\x1F]+'
 _ENDS_SCALAR = r"(?:[\n<](?s:.*))?"
 _STARTS = {
@@ -39,7 +39,6 @@ _STARTS = {
     "object": r"\{(?s:.*)",
 }
 """Patterns for how a value of each non-string type starts. Such a text is never read as a string."""
-_WORDS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 _MAY_BE_SCALAR = re.compile(rb"[-+.\w]*")
 
 
@@ -56,7 +55,7 @@ class Mode(Enum):
 class Member(NamedTuple):
     parameters: str
     mode: Mode = Mode.START
-    kinds: Kinds = ALL
+    types: Types = ALL
     place: Place = Place()
     closer: bytes = b""
     """The bracket that will close a tool argument's outermost array or object."""
@@ -132,11 +131,11 @@ class TaggedSyntax:
             return None
         key = head[1].decode()
         if self.before_literal:
-            kinds = ALL - _STRING if head[2].decode() == self.before_literal else _STRING
+            types = ALL - _STRING if head[2].decode() == self.before_literal else _STRING
         else:
-            kinds = parameter_kinds(state.parameters, key)
+            types = parameter_types(state.parameters, key)
         comma = b", " if state.mode is Mode.KEY else b""
-        return Step(Member(state.parameters, Mode.VALUE, kinds), comma + json_string(key) + b": ", head.end())
+        return Step(Member(state.parameters, Mode.VALUE, types), comma + json_string(key) + b": ", head.end())
 
     def _write_member(self, key: str, value: Any) -> str:
         if isinstance(value, str):
@@ -146,17 +145,17 @@ class TaggedSyntax:
 
 
 def _begin_value(state: Member, text: bytes) -> Step[Member] | None:
-    if state.kinds != _STRING:
+    if state.types != _STRING:
         if _MAY_BE_SCALAR.fullmatch(text):
             return None
-        if "string" not in state.kinds or re.fullmatch(_not_strings(state.kinds).encode(), text):
+        if "string" not in state.types or re.fullmatch(_not_strings(state.types).encode(), text):
             closer = {b"{": b"}", b"[": b"]"}.get(text[:1], b"")
             return Step(state._replace(mode=Mode.CONTAINER if closer else Mode.SCALAR, closer=closer), b"", 0)
     return Step(state._replace(mode=Mode.STRING), b'"', 0)
 
 
-def _not_strings(kinds: Kinds) -> str:
-    return "|".join(start for kind, start in _STARTS.items() if kind in kinds)
+def _not_strings(types: Types) -> str:
+    return "|".join(start for name, start in _STARTS.items() if name in types)
 
 
 class _Writer(FixedLayoutWriter):
@@ -186,26 +185,26 @@ class _Writer(FixedLayoutWriter):
 
     def member(self, key: str, slot: int) -> str:
         syntax, name = self._syntax, self._keys.get(key)
-        kinds = ALL if syntax.before_literal else parameter_kinds(self._tool.parameters, name)
+        types = ALL if syntax.before_literal else parameter_types(self._tool.parameters, name)
         options = [
-            f"{self.text(syntax.before_value)} {each}" for each in self._strings(self.slots[slot], kinds)
+            f"{self.text(syntax.before_value)} {each}" for each in self._strings(self.slots[slot], types)
         ]
         before_literal, after = (
             self.text(syntax.before_literal or syntax.before_value),
             self.text(syntax.after_value),
         )
-        options += [f"{before_literal} {each} {after}" for each in self._literals(self.slots[slot], kinds)]
+        options += [f"{before_literal} {each} {after}" for each in self._literals(self.slots[slot], types)]
         if not options:
             raise unwritable(f"any value of the parameter `{name}`", "Give it one type.")
         value = self.define(" | ".join(options))
         return f"{self.text(syntax.before_key)} {key} {value} {self.text(syntax.separator)}"
 
-    def _strings(self, slot: Slot, kinds: Kinds) -> Iterator[str]:
+    def _strings(self, slot: Slot, types: Types) -> Iterator[str]:
         """Yields the Lark expressions for a string argument, each with the markup that ends it."""
         syntax = self._syntax
-        if "string" not in kinds:
+        if "string" not in types:
             return
-        others = "" if syntax.before_literal else _not_strings(kinds)
+        others = "" if syntax.before_literal else _not_strings(types)
         listed = [value for value in slot.values if isinstance(value, str) and syntax.end_tag not in value]
         if listed := [value for value in listed if not (others and re.fullmatch(others, value))]:
             yield self.ending_in(self.any_of(list(map(literal, listed))), syntax.after_value)
@@ -214,15 +213,15 @@ class _Writer(FixedLayoutWriter):
             is_free = form.keywords.keys() == {"type"}
             yield self.ending_in(limited(body, form), syntax.end_tag if is_free else syntax.after_value)
 
-    def _literals(self, slot: Slot, kinds: Kinds) -> Iterator[str]:
-        values = [value for value in slot.values if kind_of(value) in kinds - _STRING]
-        forms = [form for form in slot.forms if form.type in kinds - _STRING]
+    def _literals(self, slot: Slot, types: Types) -> Iterator[str]:
+        values = [value for value in slot.values if type_of(value) in types - _STRING]
+        forms = [form for form in slot.forms if form.type in types - _STRING]
         scalars = [value for value in values if not isinstance(value, dict | list)]
-        scalars += [value for form in forms for value in _WORDS.get(form.type, ())]
+        scalars += [value for form in forms for value in LITERALS.get(form.type, ())]
         if scalars:
             yield self.any_of(either_spelling(scalars))
         rest = Slot((), [value for value in values if isinstance(value, dict | list)])
-        rest.forms = [form for form in forms if form.type not in _WORDS]
+        rest.forms = [form for form in forms if form.type not in LITERALS]
         if rest.is_possible:
             self.nested.slots.append(rest)
             yield self.nested.rules(len(self.nested.slots) - 1)[0]

@@ -6,10 +6,10 @@ from random import Random
 import pytest
 
 from formwork.grammar.guides import memos
+from formwork.grammar.guides.checked import CheckedGuide
 from formwork.grammar.guides.layout import Layout
 from formwork.grammar.guides.matching import MatcherGuide
 from formwork.grammar.guides.passages import Passages
-from formwork.grammar.guides.watched import WatchedGuide
 from formwork.grammar.vocabulary.tokens import legal_tokens
 from tests.grammar.walks import generate, legal, record, wandering, writing
 
@@ -29,7 +29,7 @@ SCHEMAS = {
 
 def walk_beside_a_plain_guide(grammar, vocabulary, random, steps=40):
     guide = grammar.plain_guide(Passages(SOURCE))
-    plain = WatchedGuide(grammar.pool, grammar.backends, grammar.watcher, Layout(), Passages(SOURCE))
+    plain = CheckedGuide(grammar.pool, grammar.backends, grammar.checker, Layout(), Passages(SOURCE))
     choose = wandering(vocabulary, random)
     for _ in range(steps):
         allowed, run = legal(plain, vocabulary), plain.forced_run()
@@ -83,5 +83,5 @@ def test_the_keys_of_a_large_map_are_not_kept(grammar_of):
     grammar = grammar_of({"type": "object"})
     store = memos.memos_for(grammar.backends)
     assert grammar.check(json.dumps({f"key {number}": 1 for number in range(300)})).accepted
-    sites = [site for identity, site in store._memos if identity is grammar.watcher.identity]
-    assert sites and not any("key 200" in str(site) for site in sites)
+    keys = [key for identity, key in store._memos if identity is grammar.checker.identity]
+    assert keys and not any("key 200" in str(key) for key in keys)

@@ -137,7 +137,7 @@ def reaches_last_validation(grammar, vocabulary, text):
         if all(map(guide.accept, encode(vocabulary, text))) and guide.matcher.accept(
             vocabulary.stop_tokens[0]
         ):
-            return isinstance(guide.watcher.finish(guide.states[-1], guide.text).error, InvalidDocument)
+            return isinstance(guide.checker.finish(guide.states[-1], guide.text).error, InvalidDocument)
         return False
     finally:
         guide.release()

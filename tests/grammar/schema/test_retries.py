@@ -108,7 +108,7 @@ def test_an_illegal_token_is_not_retried(grammar_of, vocabulary):
 
 def test_the_last_validation_catches_a_mask_that_admits_too_much(grammar_of, vocabulary):
     guide = grammar_of(STRING).plain_guide(None)
-    guide.watcher = grammar_of(STRING | {"maxLength": 1}).watcher
+    guide.checker = grammar_of(STRING | {"maxLength": 1}).checker
     assert all(map(guide.accept, encode(vocabulary, '"long"')))
     assert not guide.accept(vocabulary.stop_tokens[0])
     with pytest.raises(InvalidDocument, match="maxLength"):

@@ -41,7 +41,7 @@ class Cursor(Protocol):
         """Yields texts to try in the search for a document's ending, which single bytes would not find."""
 
 
-class Watcher(Protocol[State]):
+class Checker(Protocol[State]):
     """Checks a reply's text as it grows, for what token masks can't enforce.
 
     Its states are immutable, so a rollback is keeping an old one. Offsets count from the start of the reply.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from formwork.grammar.backends import Backends
 from formwork.grammar.errors import ConstraintUnmet, InvalidDocument
+from formwork.grammar.guides.checker import Violation
 from formwork.grammar.guides.passages import Passages
-from formwork.grammar.guides.watcher import Violation
 from formwork.grammar.json.cursor import JsonCursor
 from formwork.grammar.json.frames import Frame, Scan
 from formwork.grammar.json.lexer import LexerState, Mode, lexer_for
@@ -33,7 +33,7 @@ class Progress(NamedTuple):
     scan: Scan
 
 
-class JsonWatcher:
+class JsonChecker:
     """The value checker of one JSON schema. It stops reading where a root string or container closes."""
 
     def __init__(self, plan: Plan, backends: Backends) -> None:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from formwork.grammar.constraints import ToolCalls
 from formwork.grammar.errors import GrammarError
+from formwork.grammar.guides.checker import Cursor, Violation
 from formwork.grammar.guides.passages import Passages
-from formwork.grammar.guides.watcher import Cursor, Violation
-from formwork.grammar.json.watcher import JsonWatcher
+from formwork.grammar.json.checker import JsonChecker
 from formwork.grammar.protocols import Bitmask
 from formwork.grammar.tools.reader import Phase, Reader, Reading
-from formwork.grammar.tools.translation import TranslatedWatcher
+from formwork.grammar.tools.translation import TranslatedChecker
 from formwork.grammar.tools.trial import keep_viable
 from formwork.grammar.vocabulary import Vocabulary
 
-DocumentWatcher = JsonWatcher | TranslatedWatcher
+DocumentChecker = JsonChecker | TranslatedChecker
 
 
 class ToolState(NamedTuple):
@@ -24,16 +24,16 @@ class ToolState(NamedTuple):
     """The value checker's state for the tool arguments or the answer being written, if any."""
 
 
-class ToolWatcher:
+class ToolChecker:
     def __init__(
-        self, constraint: ToolCalls, watchers: Mapping[str | None, DocumentWatcher], vocabulary: Vocabulary
+        self, constraint: ToolCalls, checkers: Mapping[str | None, DocumentChecker], vocabulary: Vocabulary
     ) -> None:
         """Creates the value checker of a reply's tool calls.
 
-        `watchers` are by tool name, with the answer's under None.
+        `checkers` are by tool name, with the answer's under None.
         """
         self._reader = Reader(constraint)
-        self._watchers = watchers
+        self._checkers = checkers
         self._vocabulary = vocabulary
 
     def begin(self, offset: int, passages: Passages | None = None) -> ToolState:
@@ -43,16 +43,16 @@ class ToolWatcher:
         reading, spans = self._reader.read(state.reading, bytes(text[state.reading.end : end]))
         document = state.document
         for span in spans:
-            if (watcher := self._watchers.get(span.tool)) is None:
+            if (checker := self._checkers.get(span.tool)) is None:
                 continue
             if document is None:
-                document = watcher.begin(span.start, state.passages)
-            if isinstance(watcher, TranslatedWatcher):
-                document = watcher.advance(document, span, end)
+                document = checker.begin(span.start, state.passages)
+            if isinstance(checker, TranslatedChecker):
+                document = checker.advance(document, span, end)
             else:
-                document = watcher.advance(document, text, span.end)
+                document = checker.advance(document, text, span.end)
             if span.ends_call and not isinstance(document, Violation):
-                document = watcher.finish(document, text)
+                document = checker.finish(document, text)
             if isinstance(document, Violation):
                 return _naming(span.tool, document)
         return ToolState(reading, state.passages, document)
@@ -63,25 +63,25 @@ class ToolWatcher:
     def narrow(self, state: ToolState, text: bytearray, mask: Bitmask) -> None:
         if state.document is None:
             return
-        watcher = self._open(state)
-        watcher.narrow(state.document, text, mask)
-        if isinstance(watcher, TranslatedWatcher) and watcher.in_quote(state.document):
+        checker = self._open(state)
+        checker.narrow(state.document, text, mask)
+        if isinstance(checker, TranslatedChecker) and checker.in_quote(state.document):
             # Few tokens can go on in a quote, and retries would not find them.
             keep_viable(mask, self._vocabulary, bool(state.reading.held), (state, text), self._after_byte)
 
     def held(self, state: ToolState) -> int:
         if state.document is not None:
             return self._open(state).held(state.document)
-        may_be_answer = state.reading.phase is Phase.START and None in self._watchers
+        may_be_answer = state.reading.phase is Phase.START and None in self._checkers
         return 0 if may_be_answer else state.reading.end
 
     def cursor(self, state: ToolState, text: bytearray) -> Cursor | None:
         if state.document is None:
             return None
-        watcher, reading = self._open(state), state.reading
-        if isinstance(watcher, TranslatedWatcher):
-            return watcher.cursor(state.document, reading.calls - 1, self._reader.exits(reading))
-        return watcher.cursor(state.document, text, None if reading.tool is None else reading.calls - 1)
+        checker, reading = self._open(state), state.reading
+        if isinstance(checker, TranslatedChecker):
+            return checker.cursor(state.document, reading.calls - 1, self._reader.exits(reading))
+        return checker.cursor(state.document, text, None if reading.tool is None else reading.calls - 1)
 
     def between_values(self, state: ToolState) -> bool:
         return state.document is not None and self._open(state).between_values(state.document)
@@ -90,9 +90,9 @@ class ToolWatcher:
         self, place: tuple[ToolState, bytearray], byte: bytes
     ) -> tuple[ToolState, bytearray] | None:
         state, text = place
-        watcher = self._open(state)
-        assert isinstance(watcher, TranslatedWatcher)
-        if not watcher.in_quote(state.document):
+        checker = self._open(state)
+        assert isinstance(checker, TranslatedChecker)
+        if not checker.in_quote(state.document):
             # What follows the string is the matcher's to judge.
             return place
         text = text + byte
@@ -100,10 +100,10 @@ class ToolWatcher:
         if isinstance(following, Violation):
             return None
         held = following.reading.held
-        return (following, text) if not held or watcher.may_hold(following.document, held) else None
+        return (following, text) if not held or checker.may_hold(following.document, held) else None
 
-    def _open(self, state: ToolState) -> DocumentWatcher:
-        return self._watchers[state.reading.tool]
+    def _open(self, state: ToolState) -> DocumentChecker:
+        return self._checkers[state.reading.tool]
 
 
 def _naming(tool: str | None, violation: Violation) -> Violation:

@@ -8,19 +8,19 @@ import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from formwork.grammar.json.checker import Progress
 from formwork.grammar.json.frames import Frame
 from formwork.grammar.json.lexer import LexerState, Mode
-from formwork.grammar.json.watcher import Progress
 from formwork.grammar.schema.forms import ArrayForm, Slot
 
-MAX_SITE_BYTES = 8192
+MAX_KEY_BYTES = 8192
 """The largest grammar state whose mask is cached. Larger ones, as in a map of many keys, seldom recur."""
 _PART_BYTES = 80
 """The estimated bytes of each open container or key in a cached grammar state, beside its text."""
 _DIGITS = re.compile(rb"(?<=\.)\d+|[1-9]\d*")
 
 
-class Site(NamedTuple):
+class StateKey(NamedTuple):
     containers: Hashable
     lexed: LexerState
     scalar: bytes
@@ -30,14 +30,14 @@ class Site(NamedTuple):
     """The estimated memory, in bytes, of this key into the cache of masks."""
 
 
-def site_of(state: Progress, text: bytearray) -> Site | None:
+def state_key(state: Progress, text: bytearray) -> StateKey | None:
     """Returns the mask cache's key for the current JSON position, or None if it can't be cached.
 
     It can't in a union of containers, nor in a bounded string or number, where more of the text may matter.
     """
     scan, lexed = state.scan, state.lexed
     if lexed.mode is Mode.DONE:
-        return Site((), lexed, bytes(text[state.offset :]), False, len(text) - state.offset)
+        return StateKey((), lexed, bytes(text[state.offset :]), False, len(text) - state.offset)
     scalar, slot, in_free_string = b"", scan.frame.member, False
     if scan.scalar is not None:
         kind = "string" if lexed.mode is Mode.STRING else "number" if lexed.mode is Mode.NUMBER else None
@@ -48,14 +48,14 @@ def site_of(state: Progress, text: bytearray) -> Site | None:
         elif not (in_free_string := kind == "string"):
             scalar = _DIGITS.sub(b"1", text[scan.scalar :])
     size = len(scalar) + sum(map(_size, scan.frame.outwards()))
-    containers = None if size > MAX_SITE_BYTES else _containers(scan.frame)
-    return None if containers is None else Site(containers, lexed, scalar, in_free_string, size)
+    containers = None if size > MAX_KEY_BYTES else _containers(scan.frame)
+    return None if containers is None else StateKey(containers, lexed, scalar, in_free_string, size)
 
 
 def _size(frame: Frame) -> int:
     keys = () if frame.is_array else frame.seen
     parts = _PART_BYTES * (1 + len(keys))
-    return parts if parts > MAX_SITE_BYTES else parts + sum(len(str(key)) for key in keys)
+    return parts if parts > MAX_KEY_BYTES else parts + sum(len(str(key)) for key in keys)
 
 
 def _is_free(slot: Slot, kind: str | None) -> bool:

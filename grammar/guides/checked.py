@@ -8,12 +8,12 @@ from typing import Generic
 
 from formwork.grammar.backends import Backends, MatcherPool
 from formwork.grammar.errors import ConstraintUnmet, GrammarError
+from formwork.grammar.guides.checker import Checker, Cursor, State, Violation
 from formwork.grammar.guides.layout import Layout, Place
 from formwork.grammar.guides.matching import MatcherGuide, accepted_run, rejected
 from formwork.grammar.guides.passages import Passages, no_passage
 from formwork.grammar.guides.probe import Probe
 from formwork.grammar.guides.recovery import STOP, DeadPrefixes
-from formwork.grammar.guides.watcher import Cursor, State, Violation, Watcher
 from formwork.grammar.protocols import Bitmask, ForcedRun, Transcript
 from formwork.grammar.vocabulary.tokens import is_legal
 
@@ -21,21 +21,21 @@ MAX_RETRIES = 64
 """The most retries after failed value checks, counted since the reply's final text last grew."""
 
 
-class WatchedGuide(MatcherGuide, Generic[State]):
+class CheckedGuide(MatcherGuide, Generic[State]):
     may_quote = True
 
     def __init__(
         self,
         pool: MatcherPool,
         backends: Backends,
-        watcher: Watcher[State],
+        checker: Checker[State],
         layout: Layout | None = None,
         passages: Passages | None = None,
     ) -> None:
         super().__init__(pool, backends)
-        self.watcher = watcher
+        self.checker = checker
         self.text = bytearray()
-        self.states = [watcher.begin(0, passages)]
+        self.states = [checker.begin(0, passages)]
         """The value checker's state before the reply's first token, and after each one."""
         self.offsets = [0]
         """The length of the reply's text after each token."""
@@ -57,7 +57,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
     def settled(self) -> int:
         if self.has_stopped:
             return len(self.tokens)
-        held = self.position_of(min(self.watcher.held(self.states[-1]), self.held_from))
+        held = self.position_of(min(self.checker.held(self.states[-1]), self.held_from))
         return max(held, min(self._floor, len(self.tokens)))
 
     @property
@@ -65,7 +65,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         return self
 
     def cursor(self) -> Cursor | None:
-        return self.watcher.cursor(self.states[-1], self.text)
+        return self.checker.cursor(self.states[-1], self.text)
 
     def place(self) -> Place | None:
         """The reply's place in its JSON layout, if forced tokens are to continue that layout."""
@@ -74,7 +74,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
     def fill_mask(self, mask: Bitmask) -> None:
         super().fill_mask(mask)
         self._dead.narrow(self.text, mask)
-        self.watcher.narrow(self.states[-1], self.text, mask)
+        self.checker.narrow(self.states[-1], self.text, mask)
 
     def accept(self, token: int) -> bool:
         if not self.matcher.accept(token):
@@ -164,11 +164,11 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         if token in self._stop_tokens:
             if self._dead.cover(self.text + STOP, start):
                 return self._dead_end(start + 1)
-            return self.watcher.finish(state, self.text) or state
+            return self.checker.finish(state, self.text) or state
         self.text += self._pieces[token]
         if self._dead.cover(self.text, start):
             return self._dead_end(len(self.text))
-        return self.watcher.advance(state, self.text, len(self.text))
+        return self.checker.advance(state, self.text, len(self.text))
 
     def _diagnose(self, refused: int | None) -> tuple[Violation, bytes]:
         """Returns the failed check behind a refused token or an empty mask, and the text that failed."""
@@ -227,7 +227,7 @@ class WatchedGuide(MatcherGuide, Generic[State]):
                 self.fill_matcher_mask(mask)
                 state = self._state_after(stem)
                 if not isinstance(state, Violation):
-                    self.watcher.narrow(state, bytearray(stem), mask)
+                    self.checker.narrow(state, bytearray(stem), mask)
         if is_legal(mask, self._stop_tokens[0]):
             yield STOP
         yield from (
@@ -235,11 +235,11 @@ class WatchedGuide(MatcherGuide, Generic[State]):
         )
 
     def _state_after(self, stem: bytes) -> State | Violation:
-        return self.watcher.advance(self.states[self.position_of(len(stem))], bytearray(stem), len(stem))
+        return self.checker.advance(self.states[self.position_of(len(stem))], bytearray(stem), len(stem))
 
     def _between_values(self, stem: bytes) -> bool:
         state = self._state_after(stem)
-        return not isinstance(state, Violation) and self.watcher.between_values(state)
+        return not isinstance(state, Violation) and self.checker.between_values(state)
 
     def position_of(self, offset: int) -> int:
         """Returns the index of the reply's token that holds the byte at `offset`."""
