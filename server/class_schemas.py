@@ -1,10 +1,13 @@
-"""The JSON schema of a Pydantic class, narrowed where Pydantic's own admits what the class then rejects."""
+"""Pydantic classes as schemas: the `Quote` type, and JSON schemas that admit only what a class accepts."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
+
+Quote = Annotated[str, Field(json_schema_extra={"x-quote": True})]
+"""The type of a string field whose value must be a passage of the source text."""
 
 _BOUNDS = {
     "ge": "minimum",

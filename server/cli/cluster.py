@@ -1,6 +1,7 @@
 """The `formwork cluster` command, which serves a model from several replicas."""
 
 import os
+import socket
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,6 @@ from formwork.server.cluster.settings import ClusterSettings
 def cluster(settings: ClusterSettings) -> None:
     """Serve a model from several replicas, on Ray Serve."""
     from formwork.server.cli.loading import fail
-    from formwork.server.cluster.port import reserve
     from formwork.server.observability.logs import report
 
     if not find_spec("ray"):
@@ -22,7 +22,7 @@ def cluster(settings: ClusterSettings) -> None:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     with ExitStack() as reservation:
         if not settings.address:
-            reservation.enter_context(reserve(settings.host, settings.port))
+            reservation.enter_context(_reserve(settings.host, settings.port))
         report("Joining Ray" if settings.address else "Starting Ray")
         from formwork.server.cluster.running import ClusterFailed, run
 
@@ -30,6 +30,20 @@ def cluster(settings: ClusterSettings) -> None:
             run(with_absolute_paths(settings), on_listening=reservation.close)
         except ClusterFailed as error:
             fail(str(error))
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """Binds the cluster's port to reserve it, or exits with the reason. Close it once Serve's proxy listens.
+
+    Left free, the port could go to one of Ray's own sockets, or to a second cluster, whose proxy would then
+    share it with ours. Only a socket with SO_REUSEPORT, as the proxy's is, can join this one.
+    """
+    from formwork.server.http.listener import bind
+
+    reservation = bind(host, port)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "1"
+    return reservation
 
 
 def with_absolute_paths(settings: ClusterSettings) -> ClusterSettings:

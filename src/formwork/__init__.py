@@ -7,12 +7,12 @@ from formwork.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from formwork.engine.errors import ModelRefused
+    from formwork.server.class_schemas import Quote
     from formwork.server.errors import ApiError
     from formwork.server.extraction.records import ExtractionError, Record
     from formwork.server.library.async_llm import AsyncLLM
     from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, ParseError
     from formwork.server.library.llm import LLM
-    from formwork.server.library.quote import Quote
     from formwork.server.tuning.tune import tune
 
 __all__ = [
@@ -40,7 +40,7 @@ _MODULES = {
     "ExtractionError": "server.extraction.records",
     "ModelRefused": "engine.errors",
     "ParseError": "server.library.completions",
-    "Quote": "server.library.quote",
+    "Quote": "server.class_schemas",
     "Record": "server.extraction.records",
     "tune": "server.tuning.tune",
 }
