@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from formwork.server.extraction.labelled import Labelled, refuse_rows
+from formwork.server.extraction.labelled import Labelled
 from formwork.server.extraction.records import ExtractionError, comparable
 from formwork.server.extraction.schema import RecordSchema
 from formwork.server.tuned.short_form import ShortForm
@@ -57,10 +57,8 @@ def row_fault(label: Labelled, schema: RecordSchema, form: ShortForm) -> str | N
     return fault and f"does not follow the schema: {fault}"
 
 
-def checked_rows(labelled: Sequence[Labelled], schema: RecordSchema, form: ShortForm) -> list[Row]:
-    """Raises one `ExtractionError` that lists every row that can't be learned from."""
-    faults = ((each, row_fault(each, schema, form) if each.text else "has no text") for each in labelled)
-    refuse_rows([f"{each.place} {fault}" for each, fault in faults if fault])
+def whole_rows(labelled: Sequence[Labelled], form: ShortForm) -> list[Row]:
+    """Converts checked labels to tuning rows, whose records have all their nulls, as a reply does."""
     return [Row(each.place, each.text or "", _whole_record(each, form)) for each in labelled]
 
 

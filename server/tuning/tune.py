@@ -3,18 +3,19 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from formwork.server.extraction.documents import find_documents
-from formwork.server.extraction.labelled import read_labelled
+from formwork.server.extraction.labelled import read_labelled, refuse_rows
 from formwork.server.extraction.labelled_texts import with_texts
 from formwork.server.extraction.records import ExtractionError
 from formwork.server.extraction.schema import RecordSchema, SchemaSource
 from formwork.server.library.inputs import AnyPath, ExampleRows, examples_of, input_columns
 from formwork.server.tuned.short_form import ShortForm
 from formwork.server.tuning.report import Report
-from formwork.server.tuning.rows import checked_rows, row_fault, split_rows
+from formwork.server.tuning.rows import row_fault, split_rows, whole_rows
 
 _EXTRA = ("peft", "sklearn", "matplotlib")
 
@@ -52,16 +53,16 @@ def tune(
         raise ExtractionError(f"precision must be between 0 and 1, such as 0.9, but is {precision}")
     record_schema, columns = RecordSchema(schema), input_columns(column, id_column, ())
     form = ShortForm(record_schema.definition)
+    fault_of = partial(row_fault, schema=record_schema, form=form)
     if isinstance(examples, str | os.PathLike):
         names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
         documents = find_documents(names, columns, skip=[path := Path(examples)])
-        labelled = read_labelled(
-            path, record_schema, columns, locale, lambda label: row_fault(label, record_schema, form)
-        )
+        labelled = read_labelled(path, record_schema, columns, locale, fault_of)
         labelled = with_texts(labelled, documents, path.parent, password)
     else:
         labelled = list(examples_of(examples, record_schema, columns, locale, password))
-    split = split_rows(checked_rows(labelled, record_schema, form), seed)
+        refuse_rows([f"{each.place} {fault}" for each in labelled if (fault := fault_of(each))])
+    split = split_rows(whole_rows(labelled, form), seed)
 
     from formwork.server.tuning.run import Job, Run
 

@@ -77,6 +77,9 @@ def test_bad_labels_are_all_listed_before_any_training():
     assert "line 6 of labels.csv has no text" in result.stderr
     Path("labels.csv").write_text("text,item\nTape,Tape\n")
     assert "at least 10" in command(*flags).stderr
+    bad = [{"text": " ", "expected": {}}, *ROWS, {"text": "Pie", "expected": {"dish": 3}}]
+    with pytest.raises(ExtractionError, match=r"examples\[0\] has no text\nexamples\[13\] does not follow"):
+        formwork.tune(bad, SCHEMA, "out")
     assert [path.name for path in Path().iterdir()] == ["labels.csv"]
 
 
