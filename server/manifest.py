@@ -59,6 +59,16 @@ class Manifest(BaseModel):
     training: dict[str, int] = {}
     """The training run's seed and its numbers of steps and rows. They are only for information."""
 
+    def check_weights(self, folder: Path) -> None:
+        """Hashes a tuned folder's weights, and raises `ModelRefused` if they are not as `tune` wrote them."""
+        try:
+            found = weight_digests(folder)
+        except OSError as error:
+            raise ModelRefused(f"{folder} can't be read: {error}.") from None
+        for name, digest in self.digests.items():
+            if found.get(name) != digest:
+                raise ModelRefused(f"{folder / name} is not as `tune` wrote it: copy the folder again.")
+
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(self.model_dump_json(indent=2), encoding="utf-8")
 
@@ -82,11 +92,7 @@ def read_manifest(folder: str | Path) -> Manifest | None:
         text = path.read_text(encoding="utf-8-sig")
         if _Versioned.model_validate_json(text).format > FORMAT:
             raise ModelRefused(f"{folder} was tuned by a later release of Formwork: upgrade.")
-        manifest, found = Manifest.model_validate_json(text), weight_digests(path.parent)
-        for name, digest in manifest.digests.items():
-            if found.get(name) != digest:
-                raise ModelRefused(f"{path.parent / name} is not as `tune` wrote it: copy the folder again.")
-        return manifest
+        return Manifest.model_validate_json(text)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise ModelRefused(f"{path} is damaged: {'.'.join(map(str, error['loc']))} {error['msg']}.") from None

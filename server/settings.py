@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from formwork.engine.errors import ModelRefused
@@ -69,14 +69,17 @@ class EngineSettings(BaseSettings, EngineOptions):
     @model_validator(mode="before")
     @classmethod
     def _take_tuned_base(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Defaults the model to the base model of the first tuned adapter."""
+        """Checks the tuned adapters' weights, and defaults the model and its revision to the first one's."""
         paths = (str(entry).partition("=")[2] for entry in cls._list_adapters(given.get("lora") or []))
         try:
-            manifests = [manifest for path in paths if path and (manifest := read_manifest(path))]
+            manifests = {path: manifest for path in paths if path and (manifest := read_manifest(path))}
+            for path, manifest in manifests.items():
+                manifest.check_weights(Path(path).expanduser())
         except ModelRefused as error:
             raise ValueError(str(error)) from None
-        if manifests and "model" not in given:
-            return {"model": manifests[0].model, "revision": manifests[0].revision} | given
+        first = next(iter(manifests.values()), None)
+        if first and given.get("model", first.model) == first.model:
+            return {"model": first.model, "revision": first.revision} | given
         return given
 
     def with_tuned(self, folder: str | os.PathLike[str]) -> Self:
@@ -84,7 +87,10 @@ class EngineSettings(BaseSettings, EngineOptions):
         require_manifest(Path(folder))
         given = self.model_dump(exclude_unset=True)
         given["lora"] = [*self.lora, f"{TUNED}={os.fspath(folder)}"]
-        return type(self)(**given)
+        try:
+            return type(self)(**given)
+        except ValidationError as invalid:
+            raise ModelRefused(invalid.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
     def engine_options(self) -> EngineOptions:
         """Returns the engine's options.

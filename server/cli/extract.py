@@ -138,10 +138,11 @@ def extract(
     try:
         if tuned and not url:
             settings, fields = settings.with_tuned(tuned), fields | {"model": TUNED}
+        manifest = require_manifest(tuned) if tuned else None
         sets_review = precision is not None and not labels
-        if tuned and sets_review and precision != (certified := require_manifest(tuned).precision):
+        if manifest and sets_review and precision != (certified := manifest.precision):
             give_up(f"{tuned} marks values for review at a precision of {certified}: for another, tune again")
-        record_schema = task_schema(schema, tuned, instructions, examples is not None)
+        record_schema = task_schema(schema, manifest, instructions, examples is not None)
         target = Output(output, record_schema, columns.kept, reviewed=tuned is not None)
         own_files += [
             *target.files,

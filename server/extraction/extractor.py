@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from formwork.server.batch.concurrency import answer_patiently
@@ -22,7 +21,7 @@ from formwork.server.extraction.merge import Reading, has_unplaced_items, merge
 from formwork.server.extraction.parts import Part
 from formwork.server.extraction.records import ExtractionError, FieldEvidence, Passage, Record
 from formwork.server.extraction.schema import RecordSchema, SchemaSource
-from formwork.server.manifest import require_manifest
+from formwork.server.manifest import Manifest
 
 DEFAULT_INSTRUCTIONS = "Extract the information from the document. Answer in JSON."
 MAX_TOKENS = 2048
@@ -64,19 +63,18 @@ class Task:
 
 
 def task_schema(
-    schema: SchemaSource | None, tuned: Path | None, instructions: str | None, has_examples: bool
+    schema: SchemaSource | None, tuned: Manifest | None, instructions: str | None, has_examples: bool
 ) -> RecordSchema:
     """Returns an extraction's schema: the given one, or else the tuned folder's."""
     if tuned is None:
         if schema is None:
             raise ExtractionError("a schema is needed, or a tuned folder")
         return RecordSchema(schema)
-    manifest = require_manifest(tuned)
-    if has_examples or instructions not in (None, manifest.instructions):
+    if has_examples or instructions not in (None, tuned.instructions):
         raise ExtractionError(
             "a tuned model reads no instructions or examples: leave them out, or tune it again"
         )
-    return RecordSchema(manifest.record_schema if schema is None else schema)
+    return RecordSchema(tuned.record_schema if schema is None else schema)
 
 
 class Extractor:

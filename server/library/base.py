@@ -26,6 +26,7 @@ from formwork.server.extraction.schema import SchemaSource
 from formwork.server.library.completions import ChatCompletion, ChatCompletionChunk, read_completion
 from formwork.server.library.inputs import AnyPath, ExampleRows, Inputs, documents_of, examples_of
 from formwork.server.library.session import Session
+from formwork.server.manifest import require_manifest
 from formwork.server.settings import TUNED, EngineSettings
 
 Messages = str | Sequence[Mapping[str, Any] | BaseModel]
@@ -67,7 +68,8 @@ class BaseLLM:
     ) -> tuple[Session, Task]:
         """Reads an extraction's schema and examples, and loads a tuned folder's base model."""
         folder = self._tuned if tuned is None else Path(tuned).resolve()
-        record_schema = task_schema(schema, folder, instructions, examples is not None)
+        manifest = require_manifest(folder) if folder else None
+        record_schema = task_schema(schema, manifest, instructions, examples is not None)
         rows = None if examples is None else examples_of(examples, record_schema, columns, locale, password)
         shown = None if rows is None else Examples(rows, record_schema, shots)
         settings = self._session.settings

@@ -61,10 +61,12 @@ def test_a_sampled_reply_needs_review_throughout(server):
 def test_weights_that_were_not_copied_whole_are_refused(tmp_path):
     (weights := tmp_path / "adapter_model.safetensors").write_bytes(b"weights")
     write_folder(tmp_path, digests=weight_digests(tmp_path))
-    assert read_manifest(tmp_path)
+    assert EngineSettings().with_tuned(tmp_path)
     weights.write_bytes(b"weig\0\0\0")
     with pytest.raises(ModelRefused, match="copy the folder again"):
-        read_manifest(tmp_path)
+        EngineSettings().with_tuned(tmp_path)
+    with pytest.raises(ValueError, match="copy the folder again"):
+        EngineSettings(lora=[f"a={tmp_path}"])
 
 
 def test_the_sdk_parses_a_reply_on_both_routes_with_no_other_setting(server):
@@ -100,7 +102,10 @@ def test_a_reply_that_is_cut_off_is_left_as_it_was_written(server):
 
 
 def test_a_folder_names_its_base_model_and_a_bad_one_its_fault(tmp_path):
-    write_folder(tmp_path)
+    write_folder(tmp_path, revision="abc")
+    assert EngineSettings(model=MODEL).with_tuned(tmp_path).revision == "abc"
+    with pytest.raises(ModelRefused, match="two models are named 'tuned'"):
+        EngineSettings(lora=["tuned=other"]).with_tuned(tmp_path)
     assert (
         EngineSettings(lora=[f"a={tmp_path}"]).model
         == EngineSettings().with_tuned(tmp_path).engine_options().model
