@@ -53,7 +53,7 @@ class Service:
         self.engine = engine
         self.metrics = Metrics(engine, FAILURE_CODES)
         prompter = Prompter(engine.tokenizer, engine.max_length)
-        thinks, tuned = {"on": True, "off": False}.get(thinking), load_tuned(engine.options.adapters)
+        thinks, tuned = {"on": True, "off": False}.get(thinking), load_tuned(engine.options)
         self.context = Context(name, engine, prompter, Store(instance), thinks, tuned)
         self._large = WorkerThread("large requests")
         self._checks = WorkerThread("grammar checks")

@@ -242,6 +242,8 @@ def _summarize(tally: "Tally", seconds: float, files: list[Path]) -> None:
         say(f"  the server touched some values, and marked each as an intervention: {kinds}")
     if tally.to_review:
         say(f"  {tally.to_review} with a value that is marked for review")
+    for reason in sorted(tally.uncertified):
+        say(f"  {reason}")
     list_failures(tally.failed, [f"{record.id}: {record.error}" for record in tally.first_failures])
 
 

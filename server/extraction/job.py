@@ -26,6 +26,8 @@ class Tally:
     interventions: Counter[str] = field(default_factory=Counter)
     """How many values the server repaired or otherwise intervened on, by kind of intervention."""
     to_review: int = 0
+    uncertified: set[str] = field(default_factory=set)
+    """The server's reasons why a tuned model's review threshold did not hold in this run."""
     first_failures: list[Record] = field(default_factory=list)
 
 
@@ -57,6 +59,7 @@ class Job:
                 self.tally.written += 1
                 self.tally.interventions.update(filter(None, (item.intervention for item in record.evidence)))
                 self.tally.to_review += any(item.review for item in record.evidence)
+                self.tally.uncertified.update(filter(None, (item.uncertified for item in record.evidence)))
                 if record.error:
                     self.tally.failed += 1
                     if len(self.tally.first_failures) < _FAILURES_KEPT:

@@ -52,6 +52,8 @@ class FieldEvidence(BaseModel):
     """A sentence that says how the server changed the value."""
     review: bool | None = _if_given()
     """Whether the value needs review, by a tuned model's certified threshold. None without one."""
+    uncertified: str | None = _if_given()
+    """Why the tuned model's threshold doesn't hold under these settings, so that every value needs review."""
     signals: dict[str, float] | None = _if_given()
     """The raw signals that `formwork tune` calibrates confidence on.
 

@@ -1,7 +1,7 @@
 """A tuned adapter as the server holds it, and what it makes of a request that names it."""
 
 import json
-from collections.abc import Mapping
+import logging
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import jsonschema_rs
 
+from formwork.engine.options import EngineOptions
 from formwork.engine.request import Request
 from formwork.grammar.constraints import JsonSchema
 from formwork.server.body import Json
@@ -30,15 +31,19 @@ def prompt_tokens(prompter: Prompter, system: str, text: str, field: str = "mess
 
 
 class TunedAdapter:
-    def __init__(self, name: str, manifest: Manifest, folder: Path) -> None:
+    def __init__(self, name: str, manifest: Manifest, options: EngineOptions) -> None:
         self.name = name
         self.manifest = manifest
         self.form = ShortForm(manifest.record_schema)
+        self.uncertified = _why_uncertified(_engine_changes(manifest, options))
+        """Why the review threshold doesn't hold on this engine, as a sentence. None if it holds."""
+        if self.uncertified:
+            logging.getLogger("formwork").warning("%s: %s", name, self.uncertified)
         self.classifier: Classifier | None = None
         if manifest.head:
             from formwork.server.tuned import head
 
-            self.classifier = head.Classifier(manifest.head, folder)
+            self.classifier = head.Classifier(manifest.head, Path(options.adapters[name]).expanduser())
 
     def task(self, messages: list[Json], schema: JsonSchema, field: str) -> "TunedTask | None":
         """Builds a request's `TunedTask`. None unless the conversation is one user message of text."""
@@ -68,8 +73,8 @@ class TunedTask:
     text: str
     probabilities: list[float] = field(default_factory=list)
     """The classifier head's probability for each possible answer. Empty until it has run."""
-    is_sampled: bool = False
-    """Whether the temperature is above 0, where no threshold is certified."""
+    uncertified: str | None = None
+    """Why the review threshold doesn't hold for this request, as a sentence. None if it holds."""
     listed: int | None = None
     """How many top logprobs the client asked for. Calibration may need more, which are not returned."""
 
@@ -88,7 +93,14 @@ class TunedTask:
             sampling = replace(sampling, logprobs=max(self.listed or 0, ALTERNATIVES))
         if not has_temperature:
             sampling = replace(sampling, temperature=0)
-        self.is_sampled = sampling.temperature > 0
+        changes = {
+            "a temperature above 0": sampling.temperature > 0,
+            "penalties": sampling.penalized,
+            "logit_bias": bool(sampling.logit_bias),
+            "quote": self.schema.quote,
+            "repair switched off": request.repair is False,
+        }
+        self.uncertified = self.adapter.uncertified or _why_uncertified(changes)
         return replace(request, sampling=sampling, locale=request.locale or self.adapter.manifest.locale)
 
     def chosen_by_head(self, request: Request) -> Request:
@@ -102,13 +114,32 @@ class TunedTask:
         return replace(request, constraint=JsonSchema(json.dumps({"const": answer}), whitespace="compact"))
 
 
-def load_tuned(adapters: Mapping[str, str]) -> dict[str, TunedAdapter]:
+def load_tuned(options: EngineOptions) -> dict[str, TunedAdapter]:
     """Loads those of an engine's adapters that `formwork tune` wrote, by name."""
     return {
-        name: TunedAdapter(name, manifest, Path(path).expanduser())
-        for name, path in adapters.items()
+        name: TunedAdapter(name, manifest, options)
+        for name, path in options.adapters.items()
         if (manifest := read_manifest(path))
     }
+
+
+def _engine_changes(manifest: Manifest, options: EngineOptions) -> dict[str, bool]:
+    """Says, for each setting that changes a model's answers, whether it differs from the calibration's."""
+    served, tuned = (Path(each).expanduser().resolve() for each in (options.model, manifest.model))
+    return {
+        f"another base model than {Path(manifest.model).name}": served != tuned,
+        "another revision of the base model": served == tuned and options.revision != manifest.revision,
+        "--quantize": bool(options.quantize),
+        "--kv-cache-dtype fp8": options.fp8_kv,
+        "--chat-template": bool(options.chat_template),
+        "--no-repair": not options.repair,
+    }
+
+
+def _why_uncertified(changes: dict[str, bool]) -> str | None:
+    if causes := " and ".join(name for name, is_changed in changes.items() if is_changed):
+        return f"Every value is marked for review, since the threshold was not certified with {causes}."
+    return None
 
 
 @lru_cache(maxsize=16)

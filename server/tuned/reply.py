@@ -82,7 +82,7 @@ class TunedReply:
                     unit, sum(bool(each["span"]) for each in stated) / max(len(stated), 1)
                 )
             touched = [each["confidence"] for each in items if each.get("intervention")]
-            yield item | _verdict(signals, calibration, touched, self._task.is_sampled)
+            yield item | _verdict(signals, calibration, touched, self._task.uncertified)
 
     def _shares(self, pointer: str) -> dict[str, float]:
         assert self._task.adapter.classifier
@@ -92,7 +92,7 @@ class TunedReply:
 
 
 def _verdict(
-    signals: Signals, calibration: Calibration | None, touched: list[float], is_sampled: bool
+    signals: Signals, calibration: Calibration | None, touched: list[float], uncertified: str | None
 ) -> Json:
     """Returns a value's `confidence` and `review`.
 
@@ -102,7 +102,6 @@ def _verdict(
         # Only `formwork tune` serves an adapter before it is calibrated, and this is what it fits.
         return {"signals": signals}
     confidence = min([calibration.confidence(signals), *touched])
-    return {
-        "confidence": confidence,
-        "review": bool(touched) or is_sampled or calibration.needs_review(confidence),
-    }
+    if uncertified:
+        return {"confidence": confidence, "review": True, "uncertified": uncertified}
+    return {"confidence": confidence, "review": bool(touched) or calibration.needs_review(confidence)}

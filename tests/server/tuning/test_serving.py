@@ -3,10 +3,14 @@ import json
 import openai
 import pytest
 from pydantic import BaseModel
+from typer.testing import CliRunner
 
 from formwork.engine.errors import ModelRefused
+from formwork.engine.options import EngineOptions
+from formwork.server.cli.main import app
 from formwork.server.manifest import MANIFEST, read_manifest, weight_digests
 from formwork.server.settings import EngineSettings
+from formwork.server.tuned.adapter import load_tuned
 from tests.engine.scripted import ScriptedRunner, believes, scripted_engine
 from tests.model import MODEL
 from tests.server.harness import serving
@@ -52,10 +56,55 @@ def test_doubt_about_a_key_falls_on_its_value_and_on_the_null_that_it_nearly_fil
     assert not any(each["top_logprobs"] for each in choice["logprobs"]["content"])
 
 
-def test_a_sampled_reply_needs_review_throughout(server):
-    assert all(
-        item["review"] for item in server.choice(**BOOKING, evidence=True, temperature=0.5)["evidence"]
-    )
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"temperature": 0.5}, "a temperature above 0"),
+        ({"presence_penalty": 0.1}, "penalties"),
+        ({"logit_bias": {"5": -1}}, "logit_bias"),
+        ({"structured_outputs": {"quote": True}}, "quote"),
+        ({"structured_outputs": {"repair": False}}, "repair switched off"),
+    ],
+)
+def test_a_request_that_decodes_otherwise_than_the_calibration_needs_review_throughout(server, fields, cause):
+    evidence = server.choice(**BOOKING, evidence=True, **fields)["evidence"]
+    assert [item["review"] and cause in item["uncertified"] for item in evidence] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model": "other"}, "another base model than SmolLM2-135M-Instruct."),
+        ({"revision": "abc"}, "another revision"),
+        ({"quantize": "int4", "kv_cache_dtype": "fp8"}, "--quantize and --kv-cache-dtype fp8"),
+        ({"chat_template": "mine.jinja"}, "--chat-template"),
+        ({"repair": False}, "--no-repair"),
+    ],
+)
+def test_an_engine_that_differs_from_the_calibrations_is_named_at_the_start(tmp_path, caplog, options, cause):
+    as_tuned = EngineOptions(model=MODEL, lora=[f"a={write_folder(tmp_path)}"])
+    assert load_tuned(as_tuned)["a"].uncertified is None
+    assert cause in load_tuned(as_tuned.model_copy(update=options))["a"].uncertified
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_extract_certifies_nothing_on_quantized_weights_and_says_why(tmp_path, monkeypatch, quantize):
+    def load(settings):
+        script = believes({'{"dish":"Soup","city":"Oslo"}': 1})
+        return scripted_engine(script, lora=settings.lora, quantize=settings.quantize)
+
+    hashed = []
+    monkeypatch.setattr("formwork.server.cli.loading.load", load)
+    monkeypatch.setattr("formwork.server.manifest.weight_digests", lambda folder: hashed.append(folder) or {})
+    monkeypatch.chdir(write_folder(tmp_path))
+    (tmp_path / "in.csv").write_text(f"text\n{TEXT}\n")
+    flags = ["--quantize", quantize] if quantize else []
+    result = CliRunner().invoke(app, ["extract", "in.csv", "--tuned=.", "-o", "out.jsonl", *flags])
+    evidence = json.loads((tmp_path / "out.jsonl").read_text())["evidence"]
+    assert [item["review"] for item in evidence] == [bool(quantize)] * 3
+    assert ("not certified with --quantize" in result.stdout) == bool(quantize)
+    assert len(hashed) == 1
 
 
 def test_weights_that_were_not_copied_whole_are_refused(tmp_path):
