@@ -1,6 +1,10 @@
-"""A tuned folder without weights, for a scripted model."""
+"""A tuned folder without weights, for a scripted model, and a tiny model to tune."""
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from formwork.server.manifest import Calibration, Manifest
+from tests.engine.scripted import load_tokenizer
 from tests.model import MODEL
 
 TEXT_OR_NULL = {"type": ["string", "null"]}
@@ -13,6 +17,16 @@ SCHEMA = {
     },
     "required": ["city", "dish", "time"],
 }
+
+
+def save_tiny_model(folder):
+    tokenizer = load_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def write_folder(path, **fields):

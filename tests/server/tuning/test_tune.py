@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig
 from typer.testing import CliRunner
 
 import formwork
@@ -27,7 +26,7 @@ from tests.engine.scripted import load_tokenizer
 from tests.model import MODEL
 from tests.server.cli.conftest import files_limited_to
 from tests.server.scripting import json_format
-from tests.server.tuning.folder import SCHEMA, write_folder
+from tests.server.tuning.folder import SCHEMA, save_tiny_model, write_folder
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 ROWS = [
@@ -53,13 +52,7 @@ def on_one_thread():
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("tiny"), load_tokenizer()
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
-    torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return str(save_tiny_model(tmp_path_factory.mktemp("tiny")))
 
 
 def command(*arguments):
@@ -208,7 +201,8 @@ def test_the_loop_on_a_trained_model_and_peft_writes_what_the_server_does(monkey
 
     folder = str(Path("made").rename("moved").resolve())
     Path("in.csv").write_text("text\nPie in Rome\n")
-    assert command("extract", "in.csv", f"--tuned={folder}", "-o", "out.csv").exit_code == 0
+    result = command("extract", "in.csv", f"--tuned={folder}", "-o", "out.csv")
+    assert result.exit_code == 0 and "not certified" not in result.output
     (row,) = csv.DictReader(Path("out.csv").read_text().splitlines())
     assert [row[name] for name in ("city", "dish", "time", "city.review")] == ["Rome", "Pie", "", "true"]
 
