@@ -34,7 +34,7 @@ from formwork.engine.sampling.suppressing import SuppressingSampler
 from formwork.engine.sampling.warm_up import warm_up
 from formwork.engine.vision.encoder import ImageEncoder, open_encoder
 from formwork.engine.weights.checkpoint import Checkpoint, open_checkpoint
-from formwork.engine.weights.lora import load_adapters
+from formwork.engine.weights.lora import Adapter, load_adapters
 from formwork.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def load_engine(
     checkpoint = checkpoint or open_checkpoint(options)
     # The fingerprint and other ranks must read the same commit, even if its branch moves on.
     options = options.model_copy(update={"revision": checkpoint.revision})
-    receipt = _prepare(checkpoint, options, progress)
+    receipt, adapters = _prepare(checkpoint, options, progress)
     tokenizer = checkpoint.tokenizer
     if options.chat_template:
         tokenizer.chat_template = read_template(options.chat_template)
@@ -76,7 +76,8 @@ def load_engine(
     if vision:
         options = _with_room_for(vision.family.whole_tokens, options, device)
     with holding_room_for(vision.encode_largest if vision else None, device):
-        runner = _choose_runner(checkpoint, receipt, options, progress)
+        runner = _choose_runner(checkpoint, receipt, adapters, options, progress)
+    del adapters  # The runner has its own copies, so their memory can go back to the system below.
     vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.info.vocab_size, stop_tokens)
     sampler = partial(_prepare_sampler, checkpoint, runner, options, device, progress)
     defaults = sampling_defaults(checkpoint, options.generation_config)
@@ -97,7 +98,8 @@ def build_runner(
     checkpoint: Checkpoint, options: EngineOptions, progress: Progress = lambda _: None
 ) -> Runner:
     """Builds a runner with no engine around it, and checks it against transformers' forward pass."""
-    return _choose_runner(checkpoint, _prepare(checkpoint, options, progress), options, progress)
+    receipt, adapters = _prepare(checkpoint, options, progress)
+    return _choose_runner(checkpoint, receipt, adapters, options, progress)
 
 
 def _prepare_sampler(
@@ -119,8 +121,13 @@ def _expects_gpu() -> bool:
     return has_sign and torch.version.cuda is not None
 
 
-def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> Receipt:
-    """Refuses an unsupported or oversized model before its weights download, and sets its context length."""
+def _prepare(
+    checkpoint: Checkpoint, options: EngineOptions, progress: Progress
+) -> tuple[Receipt, list[Adapter]]:
+    """Refuses an unsupported or oversized model before its weights download, and sets its context length.
+
+    Returns the record of an earlier start, and the LoRA adapters.
+    """
     config, receipt = checkpoint.config, Receipt(checkpoint, options)
     has_passed = choose_device(options.device).type == "cpu" and receipt.plan is not None
     skeleton = None if has_passed else check_supported(checkpoint, options.ignore_config_key)
@@ -128,11 +135,12 @@ def _prepare(checkpoint: Checkpoint, options: EngineOptions, progress: Progress)
         set_max_context(config, options.max_context)
     elif (context := max_context(config)) < (longest := stated_context(config)):
         progress(f"The context is {context:,} tokens; --max-context lifts it to {longest:,}")
-    if skeleton is not None:
-        _check_memory(checkpoint, skeleton, options)
-        load_adapters(options, checkpoint)
-        checkpoint.inspect()
-    return receipt
+    if skeleton is None:
+        return receipt, load_adapters(options, checkpoint)
+    _check_memory(checkpoint, skeleton, options)
+    adapters = load_adapters(options, checkpoint)
+    checkpoint.inspect()
+    return receipt, adapters
 
 
 def _check_memory(checkpoint: Checkpoint, skeleton: "PreTrainedModel", options: EngineOptions) -> None:
@@ -155,7 +163,11 @@ def _check_memory(checkpoint: Checkpoint, skeleton: "PreTrainedModel", options: 
 
 
 def _choose_runner(
-    checkpoint: Checkpoint, receipt: Receipt, options: EngineOptions, progress: Progress
+    checkpoint: Checkpoint,
+    receipt: Receipt,
+    adapters: list[Adapter],
+    options: EngineOptions,
+    progress: Progress,
 ) -> Runner:
     config, device = checkpoint.config, choose_device(options.device)
     if device.type == "cpu" and options.fp8_kv:
@@ -167,7 +179,7 @@ def _choose_runner(
     if device.type == "cpu" and options.fused and options.tensor_parallel == 1:
         progress("Preparing the fused CPU layers")
         try:
-            return build_fused_runner(checkpoint, options, receipt)
+            return build_fused_runner(checkpoint, adapters, options, receipt)
         except NotFusable as reason:
             if options.quantize:
                 refuse(config, f"{options.quantize} needs the fused CPU layers, but {reason}")
@@ -177,7 +189,7 @@ def _choose_runner(
     # The fused CPU path needs none of the modelling code that this imports.
     from formwork.engine.module_runners import build_module_runner
 
-    return build_module_runner(checkpoint, options, device, progress)
+    return build_module_runner(checkpoint, adapters, options, device, progress)
 
 
 def _with_room_for(tokens: int, options: EngineOptions, device: torch.device) -> EngineOptions:

@@ -31,9 +31,12 @@ from formwork.engine.weights.skeleton import build_skeleton
 
 
 def build_module_runner(
-    checkpoint: Checkpoint, options: EngineOptions, device: torch.device, progress: Callable[[str], None]
+    checkpoint: Checkpoint,
+    adapters: list[Adapter],
+    options: EngineOptions,
+    device: torch.device,
+    progress: Callable[[str], None],
 ) -> Runner:
-    adapters = load_adapters(options, checkpoint)
     if options.tensor_parallel == 1:
         skeleton = build_skeleton(checkpoint.config, trust_remote_code=checkpoint.trust_remote_code)
         return _build_from_modules(checkpoint, skeleton, adapters, options, device)

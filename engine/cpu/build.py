@@ -18,6 +18,7 @@ from formwork.engine.models.memory import free_host_bytes
 from formwork.engine.models.parity import TOLERANCES, Reference
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
+from formwork.engine.weights.lora import Adapter
 from formwork.engine.weights.modules import streamed_model
 
 QUANTIZED_TOLERANCE = 0.2
@@ -76,14 +77,14 @@ class Receipt:
 
 
 def build_fused_runner(
-    checkpoint: Checkpoint, options: EngineOptions, receipt: Receipt | None = None
+    checkpoint: Checkpoint, adapters: list[Adapter], options: EngineOptions, receipt: Receipt | None = None
 ) -> FusedRunner:
     """Builds the fused CPU runner, and checks it against transformers' forward pass. Raises `NotFusable`.
 
     With a `receipt` that has a plan, and with cached weights, transformers' model is not even imported.
     """
     check_described(checkpoint.config)
-    builder = Builder(checkpoint, options)
+    builder = Builder(checkpoint, adapters, options)
     if receipt and receipt.plan and builder.packer.is_cached:
         return FusedRunner(receipt.plan, builder, checkpoint, options)
     model = streamed_model(checkpoint)

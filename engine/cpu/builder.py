@@ -17,7 +17,7 @@ from formwork.engine.cpu.plan import Linear, Node, PagedCache, Plan
 from formwork.engine.errors import NotFusable
 from formwork.engine.options import EngineOptions
 from formwork.engine.weights.checkpoint import Checkpoint
-from formwork.engine.weights.lora import Adapter, load_adapters
+from formwork.engine.weights.lora import Adapter
 
 PRECISIONS = ("int4", "int8", "16-bit", "float32")
 
@@ -25,7 +25,7 @@ PRECISIONS = ("int4", "int8", "16-bit", "float32")
 class Builder:
     """Builds the C structs of a model, which stay valid for as long as it lives."""
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+    def __init__(self, checkpoint: Checkpoint, adapters: list[Adapter], options: EngineOptions) -> None:
         assert options.quantize != "fp8"
         self.precision: Precision = options.quantize or (
             "float32" if options.dtype == "float32" else "16-bit"
@@ -35,8 +35,8 @@ class Builder:
         self.packer = Packer(ffi, kernels, self.precision, checkpoint.fingerprint, cache_bytes)
         self.arena = Arena()
         self.caches = CacheLayout(kernels, self.arena)
-        self._adapters = load_adapters(options, checkpoint)
-        self.adapter_count = len(self._adapters)
+        self._adapters = adapters
+        self.adapter_count = len(adapters)
         self._structs: list[Any] = []
 
     def model(self, plan: Plan, checkpoint: Checkpoint) -> Struct:

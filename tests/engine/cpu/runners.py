@@ -4,6 +4,7 @@ from functools import cache
 
 from formwork.engine.cpu.build import build_fused_runner
 from formwork.engine.options import EngineOptions
+from formwork.engine.weights.lora import load_adapters
 from tests.engine.models.tiny import tiny_model
 from tests.engine.weights.memory import MemoryCheckpoint
 
@@ -13,7 +14,8 @@ CONTEXT = 1024
 
 def fused_runner(model, precision="16-bit", **options):
     options = {"kv_cache_tokens": 2048, "max_running": 4, **PRECISIONS[precision], **options}
-    return build_fused_runner(MemoryCheckpoint(model), EngineOptions(**options))
+    checkpoint, options = MemoryCheckpoint(model), EngineOptions(**options)
+    return build_fused_runner(checkpoint, load_adapters(options, checkpoint), options)
 
 
 @cache

@@ -132,7 +132,7 @@ def test_each_quantized_format(on_arm, subtests):
     for (name, kind), weight in one_matrix_of_each_format().items():
         replaced = {"model.layers.0.mlp.down_proj.weight": weight}
         checkpoint = MemoryCheckpoint(narrow_model(INPUTS), replaced=replaced)
-        build = partial(build_fused_runner, checkpoint, EngineOptions(kv_cache_tokens=512, max_running=4))
+        build = partial(build_fused_runner, checkpoint, [], EngineOptions(kv_cache_tokens=512, max_running=4))
         with subtests.test(f"{name} from a {kind.__name__}"):
             check(on_arm, build, "int8")
 

@@ -19,7 +19,7 @@ def test_adapters_and_the_base_share_a_pass_and_each_equals_its_merged_weights(
 ):
     model, tokens = tiny_model(name), random_tokens(20)
     adapters = [random_adapter(model, modules, seed) for seed, modules in enumerate([first, second])]
-    monkeypatch.setattr("formwork.engine.module_runners.load_adapters", lambda *_: adapters)
+    monkeypatch.setattr("formwork.engine.loading.load_adapters", lambda *_: adapters)
     runner = runner_for(model, fused=False, dtype="float32")
     expected = [
         reference_logits(each, tokens)
