@@ -19,7 +19,7 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...] = ()
-    """The likeliest legal tokens, best first."""
+    """The likeliest legal tokens with their logprobs, best first."""
     legal: float = 0.0
     """The log of the probability that the model gave to all legal tokens together, if asked for.
 
@@ -34,13 +34,13 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Belief:
-    """The model's probabilities at one token before the mask, from which evidence is computed."""
+    """The model's probabilities at one token before the grammar's mask, for confidence scores."""
 
     logprob: float
     rivals: tuple[tuple[bytes, float], ...] = ()
     """The text and logprob of the likeliest other legal tokens."""
     options: tuple[bytes, ...] = ()
-    """The JSON texts of the values that the schema allows here, if it lists them all."""
+    """The JSON texts of all values that the schema allows at this token, if they are an enum."""
     legal: float = 0.0
     """The log of the probability that the model gave to all legal tokens together."""
     blocked: tuple[bytes, float] | None = None

@@ -66,7 +66,7 @@ class Request:
     leading_space: bool = False
     """Whether the tokenizer puts a space before a text's first word, which is no part of the answer."""
     stop_tokens: frozenset[int] = frozenset()
-    """Tokens that end the reply as stop strings do: under a constraint, only where it is complete."""
+    """Token ids that end the reply as stop strings do: under a constraint, only where it is complete."""
     ignore_eos: bool = False
     """Whether to generate past the model's stop tokens. It is refused together with a constraint."""
     score_from: int | None = None

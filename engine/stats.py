@@ -26,7 +26,7 @@ class Totals:
     interventions: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(get_args(InterventionKind), 0)
     )
-    """How many interventions finished replies had, by kind."""
+    """How many repairs and other interventions the finished replies had, by kind."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class BlockPool:
         return block
 
     def acquire(self, block_hash: bytes) -> int:
-        """Takes one more hold on the cached block with this hash, and returns its number."""
+        """Adds a reference to the prefix cache's block with this hash, and returns the block's number."""
         block = self._by_hash[block_hash]
         self._idle.pop(block, None)
         self._holders[block] += 1

@@ -17,7 +17,7 @@ class Allocation:
 
     hashes: BlockHashes
     branch_points: set[int]
-    """Where other prompts may diverge from a sequence's, in blocks. Recurrent state is saved there."""
+    """The block counts at which other prompts may branch off this one. Recurrent state is saved there."""
     num_computed: int = 0
     tables: list[BlockTable] = field(default_factory=list)
     """The sequence's KV block tables: full attention's, then one for each sliding window.
@@ -26,7 +26,7 @@ class Allocation:
     """
     state: RecurrentState | None = None
     capacity: int = 0
-    """How many tokens the sequence has blocks for in all of its tables."""
+    """How many tokens the sequence's allocated KV blocks can hold, in every pool."""
     next_share: int = 0
     """The sequence length at which it will have one more full block for the prefix cache."""
 
@@ -63,7 +63,7 @@ class CacheManager:
         return 0
 
     def attach(self, allocation: Allocation, hashes: list[bytes]) -> bool:
-        """Gives a new sequence the cache blocks of its longest cached prefix, if a state slot is free."""
+        """Gives a new sequence the KV blocks of its longest cached prefix. False if no state slot is free."""
         if self._recurrent and not self._recurrent.has_room:
             return False
         allocation.num_computed = self.look_up(hashes)

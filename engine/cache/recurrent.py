@@ -20,7 +20,7 @@ class RecurrentState:
     That is its own slot, a prefix cache snapshot before its first pass, or None for a zero state.
     """
     snapshots: list[tuple[int, bytes]] = field(default_factory=list)
-    """The slots in which the running pass saves recurrent state for the prefix cache, with hashes."""
+    """The slots in which this pass saves recurrent state for the prefix cache, with their hashes."""
 
     @property
     def held(self) -> list[int]:

@@ -32,7 +32,7 @@ class MaskFiller:
         self._are_dear = False
 
     def start(self, batch: list[ScheduledRequest], rows: list[LogitRow]) -> Masks | None:
-        """Starts filling a batch's masks on other threads. `rows` are all of its logit rows."""
+        """Starts computing a batch's token masks on other threads. `rows` are all of its logit rows."""
         if not (constrained := sum([row.constrained for row in rows])):
             return None
         self._totals.masks += constrained

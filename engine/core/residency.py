@@ -149,7 +149,7 @@ class Residency:
         return victim if victim and self._running_choices[victim.output.stream] > 1 else None
 
     def _follows_another(self, sequence: Sequence, hashes: list[bytes]) -> bool:
-        """Whether a sequence should wait for a running one that is about to compute its prompt's prefix."""
+        """Whether a waiting sequence should let a running one first compute the prefix that they share."""
         size, is_heavy = self._cache.block_size, sequence.priority.is_heavy
         leaders = [
             each

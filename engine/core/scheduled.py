@@ -53,7 +53,7 @@ class ScheduledRequest:
         self.end = end = start + num_scheduled_tokens
         """The position in the sequence at which this step's scheduled tokens end, before any draft tokens."""
         self.logit_rows = self._rows_to_score() if sequence.unscored else []
-        """All the request's logit rows in this pass: those that score the prompt, and then `rows`."""
+        """A sequence's logit rows in this pass: those that score its prompt, and then those that sample."""
         self.num_prompt_rows = len(self.logit_rows)
         self.chooses = end == len(sequence.tokens) and not sequence.state.ended
         """Whether this step samples a token for the sequence. False for a prefill chunk before the last."""
@@ -62,7 +62,7 @@ class ScheduledRequest:
         self.draft: Draft | None = None
         self.state_plan: StatePlan | None = None
         self.released_early = False
-        """Whether the scheduler has taken the sequence back before the samples came."""
+        """Whether overlap scheduling has made the sequence schedulable before this pass's samples came."""
         self.num_taken = 0
         """How many of the tokens that this step sampled were appended to the sequence."""
         self._num_settled = settled = sequence.num_settled if sequence.num_settled < end else end

@@ -122,7 +122,7 @@ class Sequence:
 
     @property
     def has_block_to_share(self) -> bool:
-        """Whether a sequence's final tokens fill a block that is not in the prefix cache yet."""
+        """Whether a sequence's final tokens fill a KV block that is not in the prefix cache yet."""
         return self.num_settled >= self.allocation.next_share
 
     def settled_hashes(self, length: int) -> list[bytes]:

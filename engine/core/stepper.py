@@ -44,7 +44,7 @@ class Overlap(Enum):
 
 class Speculator(Protocol):
     def extend(self, batch: list[ScheduledRequest], budget: Budget) -> None:
-        """Sets the logit rows of each sequence that samples, and spends the spare budget on drafts."""
+        """Chooses where each sequence of a batch samples, and spends the spare token budget on drafts."""
 
     def choose_overlap(self, sequences: int) -> Overlap:
         """Chooses how to overlap CPU and GPU work so that the GPU idles least, with this many sequences."""

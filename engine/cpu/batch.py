@@ -1,4 +1,4 @@
-"""A pass's segments as the structs of `batch.h`. The kernels trust them, so every index is checked here."""
+"""Converts a batch to the C structs of `batch.h`. The kernels trust them, so every index is checked here."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -40,7 +40,7 @@ class Builder:
         self._structs: list[Any] = []
 
     def model(self, plan: Plan, checkpoint: Checkpoint) -> Struct:
-        """The `Model` struct, with its matrices packed and the adapters attached. Raises `NotFusable`."""
+        """Builds the CPU kernels' `Model` struct, with packed weights and adapters. Raises `NotFusable`."""
         adapters, self._adapters = self._adapters, []
         return _Linking(self, checkpoint, adapters).model(plan.model)
 

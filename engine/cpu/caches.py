@@ -44,7 +44,7 @@ class CacheLayout:
 
     @property
     def step_size(self) -> int:
-        """Returns the most floats that any recurrent layer needs for one token."""
+        """Returns the most floats of scratch memory that any recurrent layer needs for one token."""
         return max((recurrence.step_size for recurrence in self._recurrences), default=0)
 
     def costs(self) -> CacheCosts:

@@ -41,7 +41,7 @@ def load_compiled(sources: Sequence[Path], flags: Sequence[str], load: Callable[
 
 
 def describe_target() -> bytes:
-    """Identifies the compiler and the CPU, by the compiler's command and its predefined macros."""
+    """Identifies the C compiler and the CPU, by the compiler's command and its predefined macros."""
     return repr(_command()).encode() + _run([*_command(), "-dM", "-E", "-x", "c", os.devnull])
 
 
@@ -84,7 +84,7 @@ def _build(path: Path, command: list[str]) -> Path:
 
 
 def _is_whole(path: Path) -> bool:
-    """Whether a cached file matches its checksum. Loading a truncated library kills the process."""
+    """Whether a cached compiled file matches its checksum. Loading a truncated library kills the process."""
     try:
         return _checksum_file(path).read_bytes() == _digest(path.read_bytes()).encode()
     except FileNotFoundError:

@@ -78,6 +78,6 @@ def attend_all(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tenso
 
 
 def _padded(states: Tensor, grain: int = GRAIN) -> Tensor:
-    """Pads activations with zeros to a width that is a multiple of `grain`, in contiguous memory."""
+    """Pads activations with zeros to a width that is a multiple of `grain`, as the CPU kernels need."""
     missing = -states.shape[-1] % grain
     return (pad(states, (0, missing)) if missing else states).contiguous()

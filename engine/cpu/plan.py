@@ -45,7 +45,7 @@ class PagedCache:
 
 
 class Table(NamedTuple):
-    """An embedding table that stays in the checkpoint's file, since no matrix product reads it."""
+    """An embedding table that is looked up in the checkpoint's file, and not packed into memory."""
 
     weight: str
     scale: float

@@ -38,7 +38,7 @@ def family_of(model_type: str) -> Family:
 
 
 def check_described(config: PreTrainedConfig) -> Callable[[Any], Decoder]:
-    """Returns the function that describes a model's layers for the fused paths, or raises `NotFusable`."""
+    """Returns the function that describes a model's layers for the fused kernels, or raises `NotFusable`."""
     if not (read := family_of(config.model_type).describe):
         raise NotFusable(f"they don't cover the architecture {config.model_type}")
     return read

@@ -12,9 +12,9 @@ from formwork.engine.models.batch import Batch, Indexes
 from formwork.engine.models.layers import StatefulLayers
 
 _SPLIT_STEP = 128
-"""The step, in keys, in which a context is split for attention, so that each split is worth merging."""
+"""The granularity, in keys, of split-KV attention, so that each split is worth merging."""
 MOST_SPLITS = 64
-"""The most splits of one token's context in attention, since they are merged one after another."""
+"""The most parts into which split-KV attention cuts one context, as they are merged in turn."""
 
 
 class Tile(NamedTuple):
@@ -46,7 +46,7 @@ class PassBuffers:
     def __init__(
         self, layers: StatefulLayers, device: torch.device, max_tokens: int, max_blocks: int, tiling: Tiling
     ) -> None:
-        """Allocates the input buffers of a pass. `max_blocks` bounds the total length of its block tables."""
+        """Allocates a forward pass's input buffers. `max_blocks` bounds its block tables' total length."""
         self._tile_tokens, self.full_load = tiling
         self._layers = layers
         pools, window = 1 + len(layers.windows), layers.convolution_window
@@ -125,6 +125,6 @@ class PassBuffers:
 
 
 def _enumerate(counts: Indexes) -> tuple[Indexes, Indexes]:
-    """Expands counts by owner into two arrays: each item's owner, and its number within that owner."""
+    """Expands an array of counts into two: for each counted item, its group and its index in the group."""
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[owners]

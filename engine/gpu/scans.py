@@ -21,7 +21,7 @@ class Run(NamedTuple):
     position: int
     start: int
     row: int
-    """The row of the segment's first token in the pass."""
+    """The row of a sequence's first new token in the batch."""
     ring: int
     keep_from: int
     first_stop: int

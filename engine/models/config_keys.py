@@ -1,4 +1,4 @@
-"""Refuses a config with a key that transformers would ignore, unless the key is known to have no effect.
+"""Refuses a model's config if it has a key that transformers would ignore, unless that is harmless.
 
 The start-up check can't see such a setting, since both of its sides would ignore it.
 """
@@ -33,7 +33,7 @@ NOTES = re.compile(
     r"|is_\w+_config|task_specific_params|finetuning_task|num_logits_to_keep|output_past|padding_side"
     r"|pretraining_tp|[et]p_size|(model_max|max_seq|max_sequence|seq)_len(gth)?"
 )
-"""Matches the config keys in which tools leave notes."""
+"""Matches the keys of a model's config in which tools, such as fine-tuners, leave notes."""
 COMMON_IMPLIED = {
     "position_embedding_type": "rope",
     "max_window_layers": ANY_VALUE,
@@ -104,7 +104,7 @@ def _outer_rope_scaling(outer: PreTrainedConfig, text: PreTrainedConfig) -> dict
 
 
 def _is_off(key: str, value: Any) -> bool:
-    """Whether a config value means "off": it is empty, a factor or period of one, or plain layers."""
+    """Whether a value in a model's config turns its feature off, as null or a factor of one does."""
     if key == "layer_types" and set(value) == {"full_attention"}:
         return True
     return not value or (value == 1 and key.endswith(("factor", "freq", "mod", "step")))

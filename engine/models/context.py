@@ -15,7 +15,7 @@ from formwork.engine.models.recurrence import RecurrentPass
 class ForwardContext:
     attend: Attend
     convolve: Callable[[Convolution, Tensor], Tensor]
-    """Stores a convolution's inputs, of shape (tokens, channels), and gives its outputs."""
+    """A function that caches a convolution's inputs, (tokens, channels), and gives its outputs."""
     recurrence: RecurrentPass | None = None
     scan: Scan | None = None
     """The Triton scan function that fused recurrent layers call, in place of `recurrence`."""

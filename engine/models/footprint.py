@@ -21,7 +21,7 @@ class Footprint:
 
     plain_bits: int
     holds_embeddings: bool
-    """Whether the runner keeps the embeddings in memory. The CPU's runners leave them in their file."""
+    """Whether the runner keeps the embedding table in memory. The CPU's runners leave it in its file."""
     quantized_bits: Mapping[str, float] = field(default_factory=dict)
     """The bits for each weight, by name, of the matrices that stay as the checkpoint has quantized them."""
     can_round: bool = False

@@ -57,7 +57,7 @@ class RecurrentLayer:
 
     convolution: Convolution
     gates: int
-    """The number of gate inputs for each token, which bypass the convolution."""
+    """How many of a recurrent layer's inputs for each token are gates, which bypass its convolution."""
     heads: int
     key_dim: int
     value_dim: int

@@ -1,4 +1,4 @@
-"""Packs a streamed model's matrices for the CPU, where `F.linear` is slow at a few rows."""
+"""Packs a model's weights for FBGEMM or oneDNN on the CPU, where `F.linear` is slow at a few rows."""
 
 from collections.abc import Callable
 from typing import Any

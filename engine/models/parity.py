@@ -111,7 +111,7 @@ class Reference:
 
 
 def lone_segment(info: RunnerInfo, tokens: list[int]) -> Segment:
-    """Builds a segment for a whole sequence in the cache's first blocks, with no logit rows.
+    """Builds a trial input for a runner: one whole sequence in the cache's first blocks, with no logits.
 
     It changes no recurrent state.
     """

@@ -36,7 +36,7 @@ class RecurrentCache:
         slots = spec.slot_count + 1
         self.states = empty(slots, layer.heads, layer.key_dim, layer.value_dim, dtype=torch.float32)
         self.tails = empty(slots, window - 1, channels)
-        """The last inputs of the layer's convolution, for each slot."""
+        """The last inputs of a recurrent layer's convolution, for each state slot."""
         self.rings = empty(spec.ring_count * spec.ring_tokens, channels + layer.gates)
         self.states[_LAST] = self.tails[_LAST] = 0
 

@@ -1,4 +1,4 @@
-"""Holds a runner to transformers' choice of experts, for the start-up check.
+"""Makes a runner use transformers' choice of MoE experts, for the start-up check.
 
 Rounding alone sends some tokens to another expert, which can move the logits as far as a fault does. So
 such a token gets transformers' experts, and the runner's own choice is judged by transformers' scores.
@@ -82,7 +82,7 @@ def recorded(model: nn.Module) -> Iterator[list[Routing]]:
 
 @contextmanager
 def pinned_by_hooks(model: nn.Module, layers: Sequence[Routing], pins: Sequence[Pin]) -> Iterator[None]:
-    """Pins the routing with hooks, for a runner that calls transformers' modules of experts."""
+    """Forces an MoE model's routing with hooks, for a runner that calls transformers' expert modules."""
     remaining = iter(pins)
 
     def reroute(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -104,7 +104,7 @@ def pinned_by_hooks(model: nn.Module, layers: Sequence[Routing], pins: Sequence[
 
 
 class _LastRanking(TorchFunctionMode):
-    """Records the latest call of `topk` in a router.
+    """Records the latest call of `topk` in an MoE router, since no router returns its scores.
 
     No router returns the very scores by which it chooses.
     """

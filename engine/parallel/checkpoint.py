@@ -1,4 +1,4 @@
-"""One rank's shard of a checkpoint. To whatever loads it, it is just a narrower model."""
+"""One tensor-parallel rank's shard of a checkpoint, which loads like a narrower model."""
 
 from dataclasses import replace
 from functools import cached_property, partial

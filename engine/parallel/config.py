@@ -1,4 +1,4 @@
-"""The config of the narrower model that each rank runs."""
+"""The config of the narrower model that each tensor-parallel rank runs."""
 
 from copy import deepcopy
 from typing import Any

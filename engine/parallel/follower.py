@@ -34,7 +34,7 @@ class Assignment(NamedTuple):
 
 class Call(NamedTuple):
     segments: list[Segment] | None
-    """The segments of the pass that a follower is to run. None asks it for logits."""
+    """The batch that a tensor-parallel worker is to run. None asks it for logits."""
     tensor: tuple[torch.Size, torch.dtype] | None
     """The shape and type of the tensor that rank 0 broadcasts next: hidden states, or sampled tokens."""
 

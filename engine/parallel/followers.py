@@ -17,7 +17,7 @@ from formwork.engine.parallel.follower import Assignment, Failure
 from formwork.grammar.interpreter import start_process
 
 NOTICE_SECONDS = 2
-"""How long to wait, after a collective fails, for the process that caused it to be seen to have ended."""
+"""How long to wait after a collective fails, to see which tensor-parallel process has died."""
 
 
 class RankFailed(Exception):

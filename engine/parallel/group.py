@@ -45,7 +45,7 @@ class Group:
         return stacked
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Gives every rank the tensor of rank 0."""
+        """Broadcast: gives every tensor-parallel rank the tensor of rank 0."""
         tensor = tensor.contiguous()
         _run(self._backend.broadcast, dist.BroadcastOptions(), [tensor])
         return tensor

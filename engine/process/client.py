@@ -52,7 +52,7 @@ class EngineClient:
         self.vision = self if loaded.takes_images else None
         self.pid = self._process.pid
         self.compiler = Compiler(self.vocabulary)
-        """A compiler in the server's process, so that grammar checks take no time from the engine's steps."""
+        """A grammar compiler in the server's process, so that its work takes no time from the engine."""
         self._status = messages.Status(None, Totals(), Load(0, 0, 0.0), CompilerStats())
         self._heard = time.monotonic()
         self._refusal: str | None = "The engine has not started."

@@ -66,7 +66,10 @@ class DeviceSampler(ABC):
     def _launch(
         self, logits: Tensor, rows: Sequence[SampleRow], masks: Masks | None, asking: list[int]
     ) -> Tensor:
-        """Starts sampling a batch. Returns each row's token, and then the logprobs that rows ask for."""
+        """Starts sampling a batch.
+
+        Returns the sampled tokens, followed by any logprobs that were asked for.
+        """
         bits = self._masks.upload(masks.bits) if masks and max(masks.rows) >= 0 else None
         table = self._settings(rows, masks)
         columns = Settings(*table.T)

@@ -80,7 +80,7 @@ class HostSampler:
         return Sample(token, Logprobs(chosen, top, min(float(peak) + log_total - log_all, 0.0), blocked))
 
     def _unmasked(self, logits: Floats) -> tuple[int, float, float] | None:
-        """Returns a row's best token, its logit and its log-sum-exp before the mask.
+        """Returns a row's best token, its logit and the log-sum-exp, unmasked. None if they are not finite.
 
         None if they are not finite.
         """

@@ -24,7 +24,7 @@ _STRING = re.compile(rb'("(?>(?:[^"\\]|\\.)*)")(:?)')
 _NO_RUNS = ((0, 0),) * MAX_PERIOD
 
 Runs = tuple[tuple[int, int], ...]
-"""For each cycle length from 1: how many JSON members in a row are repeats, and the first one's offset."""
+"""For each cycle length from 1: how many JSON items in a row are repeats, and the first one's offset."""
 
 
 class _Cycle(NamedTuple):

@@ -84,7 +84,7 @@ class Nulling(ValuePolicy):
         return support < MIN_SUPPORT and any(map(self._was_overruled, steps))
 
     def _was_recased(self, position: int) -> bool:
-        """Whether the model wrote this token in another case, and a repair gave it the source text's."""
+        """Whether a repair changed the letter case of this token to match the source text."""
         reply = self.reply
         if position not in reply.departures:
             return False

@@ -52,7 +52,7 @@ class Relaxation(ABC):
     key: Hashable
     """A key for a place where the model may break the schema, so that each place is repaired only once."""
     doubts_forced_run: bool
-    """Whether to sample although the grammar forces the text, since the source suggests another form."""
+    """Whether to let the model sample where the grammar forces text, as the source text differs."""
     is_steady: bool = field(default=False, kw_only=True)
     """Whether this relaxation of the mask is at the text's end, and recurs after any plain string token."""
 
@@ -94,11 +94,11 @@ class Reply:
     offsets: list[int] = field(default_factory=lambda: [0])
     """The length in bytes of the answer's text after each token that the grammar has accepted."""
     steps: list[Step] = field(default_factory=list)
-    """A record of each of the answer's tokens that is not a draft."""
+    """The record of each of the answer's tokens that is not a draft, with its logprobs and JSON value."""
     detours: list[Detour] = field(default_factory=list)
-    """The state after each token that the model is now writing outside the schema. Mostly empty."""
+    """The repair's state after each token that the model is now writing outside the schema."""
     departures: dict[int, Step] = field(default_factory=dict)
-    """By position, the first token of each stretch that left the schema and has since been repaired."""
+    """By position, the model's own first token in each stretch of the reply that was repaired."""
 
     @property
     def is_at_limit(self) -> bool:
@@ -130,7 +130,7 @@ class Slip(NamedTuple):
 
     string_start: int
     written: bytes | None = None
-    """What the model wrote where part of a string is repaired. None if it was the same characters."""
+    """What the model wrote where part of a JSON string was repaired. None if only escaping changed."""
 
 
 class Redact(NamedTuple):

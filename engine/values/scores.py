@@ -15,7 +15,7 @@ FREE_RIVALS = 8
 
 
 class Scores:
-    """Decides which scores the sampler must report for each token of a reply.
+    """Decides which logprobs the sampler must report for each token of a reply.
 
     Each `value` is the one that the reply stands in or before, at the token in question.
     """

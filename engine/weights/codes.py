@@ -14,7 +14,7 @@ class Factors:
     fine: np.ndarray | None = None
     """The int8 sub-block scales or minimums of a K-quant matrix, [outputs, groups]."""
     span: int | None = None
-    """How many of a quantized matrix's inputs share a coarse scale, where the last span is short."""
+    """How many of a quantized matrix's inputs share a block scale, if the last block is short."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reads transformers' stacks of experts from the forms in which quantizers store them."""
+"""Reads MoE experts' weights from the forms in which quantizers store them."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,7 @@ ONE_EXPERT = re.compile(
 
 
 def group_experts(stored: Mapping[str, Reader]) -> dict[str, list[list[Reader]]]:
-    """Groups the readers of separately stored experts by their stack, and then by their projection."""
+    """Groups the readers of separately stored MoE experts by their parameter, and then by projection."""
     found: dict[tuple[str, str], dict[str, dict[int, Reader]]] = defaultdict(lambda: defaultdict(dict))
     for key, reader in stored.items():
         if match := ONE_EXPERT.fullmatch(key):

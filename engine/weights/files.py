@@ -13,7 +13,7 @@ LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 class Unreadable(Exception):
-    """A model's file can't be used. The message completes a sentence that `refusing` begins."""
+    """An error that says why a model's file can't be used. `refusing` puts the model's name before it."""
 
 
 @contextmanager

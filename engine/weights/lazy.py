@@ -27,7 +27,7 @@ LEAST_BITS = 4.0
 
 @dataclass(frozen=True)
 class Experts:
-    """Stacked experts that are read one at a time, each as [outputs, inputs]."""
+    """The weights of an MoE layer's experts, which are read one at a time, each as [outputs, inputs]."""
 
     count: int
     read: Callable[[int], Matrix]
@@ -63,7 +63,7 @@ class LazyCheckpoint(ABC):
 
     @cached_property
     def _outline(self) -> _Outline:
-        """Returns the weights that the config asks for. It is cached, to spare later starts an import."""
+        """Returns the names and shapes of the weights that a config implies, cached to spare an import."""
         if self.trust_remote_code or not type(self.config).__module__.startswith("transformers."):
             return _outline_of(self._skeleton)
         inputs = type(self).__name__, self.config.to_json_string()

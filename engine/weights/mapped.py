@@ -14,7 +14,7 @@ from formwork.engine.weights.repository import Repository
 
 
 class StoredTensor(Protocol):
-    """The reader of one tensor of a checkpoint."""
+    """A lazy reader of one tensor of a checkpoint."""
 
     @property
     def dtype(self) -> torch.dtype: ...

@@ -129,7 +129,7 @@ class PermutedMatrix(QuantizedMatrix):
 
     stored: QuantizedMatrix
     inputs: Tensor
-    """The index of the input that each of the stored columns multiplies, as int64."""
+    """For each stored column of a reordered matrix, the index of the input that it multiplies."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -153,7 +153,7 @@ class ConcatenatedMatrix(QuantizedMatrix):
         return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
 
     def __getitem__(self, rows: Rows) -> Matrix:
-        """Returns some rows of the matrix. If they all lie in one part, they keep that part's form."""
+        """Returns some rows of a concatenated matrix. If all lie in one part, they keep its quantization."""
         indices = torch.arange(self.shape[0])[rows]
         starts = torch.tensor([0, *(part.shape[0] for part in self.parts)]).cumsum(0)
         owners, counts = (torch.bucketize(indices, starts, right=True) - 1).unique_consecutive(

@@ -114,7 +114,7 @@ class Repository:
         return bytes(data[:size])
 
     def fetch_all(self, patterns: list[str]) -> Path:
-        """Downloads the files that match the patterns, and returns the folder in which they lie."""
+        """Downloads a model's files that match the patterns, and returns their folder."""
         if self.is_folder:
             return Path(self.name)
         return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))

@@ -52,11 +52,11 @@ def build_skeleton(
 
 
 def decoder_prefix(outer: "PreTrainedModel") -> str:
-    """What the names of a multimodal model's language layers start with."""
+    """Returns the prefix of the language model's parameter names inside a multimodal model."""
     decoder = outer.get_decoder()
     return next(f"{name}." for name, module in outer.named_modules() if module is decoder)
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """Whether a module's weights are stacks of experts, as transformers marks them."""
+    """Whether a module's weights are stacks of MoE experts, as transformers marks them."""
     return hasattr(module, "is_transposed")

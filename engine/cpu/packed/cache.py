@@ -60,7 +60,7 @@ class WeightCache:
         return self._memory is not None
 
     def get(self, name: str) -> tuple[np.ndarray, Any] | None:
-        """Returns the bytes and the description of a cached matrix by its name, or None."""
+        """Returns the bytes and the layout of a packed matrix in the weight cache, by name, or None."""
         if self._memory is None or name not in self._index:
             return None
         offset, size, description = self._index[name]
@@ -96,7 +96,7 @@ class WeightCache:
         return memory
 
     def _append(self, *parts: bytes | memoryview, is_last: bool = False) -> int | None:
-        """Appends to the cache file. Returns where the parts begin, or None if none is being written."""
+        """Appends a packed matrix to the weight cache's file. Returns its offsets, or None if not caching."""
         if not self._is_writing:
             return None
         try:

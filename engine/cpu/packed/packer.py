@@ -1,4 +1,4 @@
-"""Packs matrices as `kernels/linear.c` reads them, a few rows at a time."""
+"""Packs weight matrices into the layout that the CPU kernels read, a few rows at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -57,7 +57,7 @@ class Packer:
 
     @property
     def is_cached(self) -> bool:
-        """Whether an earlier start cached this checkpoint's packed weights at this precision."""
+        """Whether an earlier start left this checkpoint's packed weights on disk at this precision."""
         return self._cache is not None and self._cache.is_mapped
 
     @property

@@ -23,13 +23,13 @@ Precision: TypeAlias = Literal["float32", "16-bit", "int8", "int4"]
 Reader: TypeAlias = Callable[[slice], Codes]
 
 GRAIN = 32
-"""The multiple of inputs to which every packed matrix is padded."""
+"""The multiple to which the input width of every packed weight matrix is padded."""
 NVFP4_GROUP = 16
 INTEGER_FORMATS = ("UINT2", "UINT3", "UINT4", "UINT5", "UINT8", "UINT8_ASYMMETRIC")
 
 
 class Readers:
-    """Chooses how each matrix's rows are read for packing.
+    """Chooses how each weight matrix's rows are read and quantized for the CPU kernels.
 
     A quantized matrix keeps its values if a format holds them. Others are rounded to a precision.
     """
@@ -128,6 +128,6 @@ def _nvfp4(weight: Float8Matrix) -> Reader | None:
 
 
 def _evenly(by_group: Tensor, group_size: int, inputs: int) -> np.ndarray:
-    """Repeats a matrix's per-group values over equal spans of inputs, as the last group may be short."""
+    """Expands a quantized matrix's scales to equal spans of inputs, as its last group may be short."""
     span = inputs if group_size >= inputs else math.gcd(group_size, inputs)
     return by_group.numpy()[:, np.arange(0, inputs, span) // group_size]

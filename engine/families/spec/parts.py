@@ -39,7 +39,7 @@ class Norm(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A linear projection: some or all outputs of a module that has a `weight`, and perhaps a `bias`."""
+    """A linear projection: some or all output rows of a module's `weight`, and perhaps its `bias`."""
 
     module: Any
     rows: slice = ALL
@@ -84,18 +84,18 @@ class Attention(NamedTuple):
     module: Any
     query: Projection
     key: Projection | None
-    """The key projection.
+    """An attention layer's key projection. None if it reuses the KV cache of an earlier layer.
 
     None if the layer reads the KV of the last earlier layer with keys and its window.
     """
     value: Projection | None
-    """The value projection. None if the keys, before their norm and rotation, serve as the values too."""
+    """An attention layer's value projection. None if the keys, before norm and RoPE, are the values too."""
     output: Projection
     rope: Rope | None
     norms: Sequence[Norm] = ()
     """The norms applied to each head of the queries, keys and values, in that order. There may be fewer."""
     gated: bool = False
-    """Whether each head's query is followed by a sigmoid gate for its output."""
+    """Whether each attention head's query comes with a sigmoid gate for the head's output."""
     sinks: Tensor | None = None
     """The attention sinks: for each head, a score that joins the softmax and has no value."""
     softcap: float | None = None
@@ -121,14 +121,14 @@ class Recurrence(NamedTuple):
     module: Any
     gate: Projection
     inputs: Projection
-    """The projection that gives the queries, keys and values, before their convolution."""
+    """A recurrent layer's projection that gives its queries, keys and values, before the convolution."""
     time_step: Projection
     strength: Projection | None
     """The projection that gives the delta rule's beta. With None, the rule is Mamba2's."""
     output: Projection
     convolution: nn.Conv1d
     activation: str
-    """transformers' name for the activation that follows the convolution."""
+    """transformers' name for the activation that follows a recurrent layer's short convolution."""
     key_heads: int
     value_heads: int
     key_dim: int
@@ -169,7 +169,7 @@ class LayerInputGate(NamedTuple):
 
 
 class Router(NamedTuple):
-    """Chooses each token's experts, and weighs them."""
+    """An MoE router, which chooses each token's experts and weighs them."""
 
     scores: Projection
     top_k: int
@@ -204,7 +204,7 @@ class Moe(NamedTuple):
     shared: Mlp | None = None
     """The shared expert, which runs on every token, if there is one."""
     shared_gate: Projection | None = None
-    """The projection that gives the logit of the shared expert's weight."""
+    """The projection that gives the logit of the gate on an MoE block's shared expert."""
     norms: BranchNorms | None = None
     """The MoE block's own norms, if it runs in parallel with a dense MLP.
 

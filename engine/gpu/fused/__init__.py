@@ -1,1 +1,1 @@
-"""The fused GPU layers: a few Triton launches each, on the weights of transformers' own model."""
+"""The fused GPU layers: a few Triton kernels each, on the weights of transformers' own model."""

@@ -1,4 +1,4 @@
-"""The activation of an MLP, with its gate, in one launch."""
+"""An MLP's gated activation function, as one Triton kernel."""
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs

@@ -43,7 +43,7 @@ class Attention:
     norms: Sequence[Norm] = ()
     """The norms applied to each head of the queries, keys and values, in that order. There may be fewer."""
     gated: bool = False
-    """Whether an attention layer's projection gives, after each query, a gate for that head's output."""
+    """Whether an attention layer's query projection also gives a gate for each head's output."""
     scale_growth: tuple[float, int] | None = None
     """The factor and period of query scaling by position: queries grow with log(position / period)."""
 

@@ -53,7 +53,7 @@ class FusedBody:
     final_norm: Norm
     embedding_scale: float = 1.0
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
-    """The function that gives the per-layer inputs, from the tokens and their embeddings."""
+    """The function that computes the per-layer input embeddings, from the tokens and their embeddings."""
 
     def __call__(self, tokens: Tensor, positions: Tensor, context: ForwardContext) -> Tensor:
         embeddings = self.embed(tokens[None])

@@ -41,6 +41,6 @@ def fuse_checked(
 
 
 def fused_body(decoder: PagedDecoder) -> FusedBody:
-    """Builds the fused layers of a decoder whose experts are fused already. Raises `NotFusable`."""
+    """Builds a decoder's fused GPU layers, once its MoE experts are fused. Raises `NotFusable`."""
     model = decoder.model
     return lower(describe(model), model.get_input_embeddings(), iter(decoder.layers.attention))

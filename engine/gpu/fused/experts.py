@@ -1,4 +1,4 @@
-"""All experts of a layer in a fixed number of launches, so that a CUDA graph can hold them."""
+"""Runs all experts of an MoE layer in a fixed number of kernel launches, as a CUDA graph needs."""
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs

@@ -1,4 +1,4 @@
-"""Lowers a family's description of a model to fused layers, on the weights of transformers' modules."""
+"""Builds a model's fused GPU layers from its description, on the weights of transformers' modules."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -73,7 +73,7 @@ def _product(*projections: parts.Projection | None) -> Linear:
 
 
 def _attention(part: parts.Attention, layer: AttentionLayer) -> Part:
-    """Builds a fused attention sublayer. The sinks and the cap of the scores come from `layer`."""
+    """Builds a fused GPU attention sublayer. Its attention sinks and soft cap come from `layer`."""
     return Attention(
         layer,
         _product(part.query, part.key, part.value),

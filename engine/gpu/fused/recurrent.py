@@ -13,7 +13,7 @@ from formwork.engine.models.layers import ScanRule
 @dataclass
 class Recurrent:
     project: Linear
-    """The projection that gives the output's gates, and then the inputs of the scan."""
+    """A recurrent layer's input projection, which gives its output gates and then its scan's inputs."""
     rule: ScanRule
     norm: Norm
     norm_group: int

@@ -1,1 +1,1 @@
-"""Attention from other packages, for long prompts, where one is installed."""
+"""Attention from FlashAttention or FlashInfer, for long prompts, where one is installed."""

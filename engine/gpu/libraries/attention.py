@@ -12,7 +12,7 @@ from formwork.engine.models.batch import Batch, Indexes
 from formwork.engine.models.layers import AttentionLayer, StatefulLayers
 
 LONG_PROMPT_TOKENS = 512
-"""The fewest tokens of a pass that uses an attention library.
+"""The fewest tokens of a pass that uses an attention library. So large a pass needs no CUDA graph.
 
 With these, it needs no CUDA graph to be fast.
 """
@@ -26,7 +26,7 @@ class Pages(NamedTuple):
     tables: Indexes
     """Each segment's KV pages, of shape (segments, pages), padded."""
     lengths: Indexes
-    """How many keys each segment's pages hold."""
+    """How many keys each sequence has in its KV pages."""
     page_size: int
 
 
@@ -59,7 +59,7 @@ def layer_kind(layer: AttentionLayer) -> AttentionLayer | None:
 
 
 def find_pages(batch: Batch, pool: int, window: int | None) -> Pages:
-    """Lists a batch's KV pages in one pool, without the stale blocks that lie behind the window."""
+    """Lists a batch's KV pages for an attention library, without those behind the sliding window."""
     size, starts = batch.block_size, batch.positions[batch.row_starts[:-1]]
     skipped = np.maximum(starts + 1 - window, 0) // size if window else np.zeros_like(starts)
     lengths = starts + np.diff(batch.row_starts) - skipped * size

@@ -1,1 +1,1 @@
-"""Matrices that stay quantized on the device, and the kernels that read them."""
+"""Weight matrices that stay quantized on the GPU, and the kernels that read them."""

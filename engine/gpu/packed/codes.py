@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 def read_exactly(matrix: Matrix, device: torch.device) -> Rows | None:
-    """Reads a quantized matrix into a format of the kernels without loss.
+    """Converts a quantized matrix to a format of the GPU kernels. None if none holds it without loss.
 
     None if no format holds its values.
     """

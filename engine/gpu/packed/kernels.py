@@ -33,7 +33,7 @@ _FP4_SIGNS, _FP4_MAGNITUDES = (
 
 @triton.jit
 def _words(row, piece):
-    """Loads the packed words of one 64-input piece of each row, as (rows, 8). See `packing.py`."""
+    """Loads the packed words of 64 quantized weights from each row, as (rows, 8). See `packing.py`."""
     loaded = tl.load(row + (piece * 8 + tl.arange(0, 8)[None, :])).to(tl.uint32)
     return loaded.reshape(row.shape[0], 4, 2).permute(0, 2, 1).reshape(row.shape[0], 8)
 
@@ -50,7 +50,7 @@ def _low_and_high(row, piece, steps, BITS: tl.constexpr):
 
 @triton.jit
 def _codes(row, piece, steps, KIND: tl.constexpr, BITS: tl.constexpr):
-    """Loads and unpacks the codes of one piece of each row, as (rows, 64)."""
+    """Loads and unpacks 64 quantized weights from each row of a matrix, as (rows, 64)."""
     if BITS == 8:
         result = tl.load(row + (piece * 64 + tl.arange(0, 64)[None, :]))
     else:
@@ -109,7 +109,7 @@ def _repeated(dtype, count):
 def _in_pairs(
     row, factors, groups, piece, steps, BITS: tl.constexpr, OFFSETS: tl.constexpr, PTX: tl.constexpr
 ):
-    """Dequantizes one piece of each row with PTX, two weights at a time, as (rows, 64)."""
+    """Dequantizes 64 weights of each row with PTX, two at a time, as (rows, 64)."""
     ROWS: tl.constexpr = row.shape[0]
     dtype: tl.constexpr = factors.dtype.scalar.element_ty
     both = tl.load(factors.to(tl.pointer_type(tl.uint32 if OFFSETS else tl.uint16)) + groups)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _NEVER_ROUNDED = re.compile(r"\.(router|gate|shared_expert_gate|in_proj_[ab])\.")
 """Matches the weights that are never quantized: routers and recurrent gates, small and sensitive."""
 _PROBE_TOKENS = (4, 32, 64, 128)
-"""The numbers of tokens with which a packed matrix is checked: one for each size of tile."""
+"""The batch sizes at which a quantized matrix's product is checked: one for each size of tile."""
 _PROBE_TOLERANCE = 0.02
 _ROUNDED_PROBE_TOLERANCE = 0.25
 """The error allowed in a matrix after `--quantize`.

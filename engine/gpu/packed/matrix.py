@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 STEP = 128
-"""The multiple of inputs to which a packed row is padded. No group is longer."""
+"""The multiple to which a quantized matrix's input width is padded. No group is longer."""
 FP4_PLACES = ((15, 6), (12, 3), (13, 0), (14, 9))
 """The bit positions of the sign and the magnitude of each of the four FP4 codes in half a word.
 
@@ -96,7 +96,7 @@ class PackedMatrix:
 
 
 def join(parts: Sequence[PackedMatrix]) -> PackedMatrix:
-    """Joins packed matrices row-wise. Their formats must agree, as `joins` tells."""
+    """Concatenates quantized matrices by rows. Their formats must agree, as `joins` tells."""
     if len(parts) == 1:
         return parts[0]
     joined = replace(parts[0], codes=torch.cat([part.codes for part in parts]), fp8_scales=None)

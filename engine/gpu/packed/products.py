@@ -21,14 +21,14 @@ _PROGRAMS = 512
 
 
 class Grouping(NamedTuple):
-    """A pass's choices of experts, sorted by expert.
+    """A pass's assignments of tokens to MoE experts, sorted by expert.
 
     Choice `token * top_k + rank` is that token's choice of that rank.
     """
 
     order: Tensor
     tiles: Tensor
-    """The tiles of an experts' product: each is an expert, and a range of its choices in `order`."""
+    """The tiles of an MoE matrix product: each is an expert, and a range of its tokens in `order`."""
     tile_tokens: int
 
 

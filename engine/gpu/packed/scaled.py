@@ -18,7 +18,7 @@ from formwork.engine.gpu import support
 from formwork.engine.gpu.packed.matrix import STEP, Fp8Scales, PackedMatrix
 
 FP8_TOKENS = 64
-"""The most tokens that skip the FP8 tensor cores. Up to here, reading the weights is the slower part."""
+"""The most tokens of a matrix product that skips the FP8 tensor cores, as it is bound by memory."""
 _FP8 = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(torch.finfo(_FP8).max)
 

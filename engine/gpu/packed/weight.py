@@ -1,4 +1,4 @@
-"""A parameter that stays packed inside transformers' own modules."""
+"""A weight parameter that stays quantized inside transformers' own modules."""
 
 from collections import Counter
 from typing import Self

@@ -56,7 +56,7 @@ class CopiedBackslashes(ValuePolicy):
 
 
 def _literal_words(source: str) -> set[bytes]:
-    r"""Returns the source's words with a backslash, except escapes inside double quotes.
+    r"""Returns the source text's words with a backslash, except escapes inside double quotes.
 
     Inside, as in code or JSON, `\n`, `\r` and `\t` are escapes there too.
     """

@@ -197,7 +197,7 @@ class Places:
         return rests
 
     def _precedes_quote(self, passages: Passages, written: bytes) -> bool:
-        """Whether the source has a `"` after this text, other than as the second of a pair around it."""
+        """Whether the source text has a `"` right after this string, other than one that closes a pair."""
         if not self._has_quotes:
             return False
         body = written[1:]

@@ -18,7 +18,7 @@ MAX_WORD_TOKENS = 64
 MAX_WORD_BYTES = 96
 
 _WORD = regex.compile(r" ?[^\p{L}\s\\\"\ufffd]{0,3}\p{LC}[\p{LC}\p{M}]*")
-"""Matches a word in a script with case, after the space and signs that its first token may hold."""
+"""Matches a word in a script with letter case, after any space and punctuation before it."""
 _HIGH, _LOW = rb"u[dD][89abAB][0-9a-fA-F]{2}", rb"u[dD][c-fC-F][0-9a-fA-F]{2}"
 _ESCAPE = re.compile(rb"\\(?:%s\\%s|u[0-9a-fA-F]{4}|.)" % (_HIGH, _LOW), re.DOTALL)
 _UNFINISHED = rb"\\(?:u[0-9a-fA-F]{0,3})?"

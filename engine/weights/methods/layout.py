@@ -55,7 +55,7 @@ def nvfp4_matrix(packed: Tensor, scales: Tensor) -> Float8Matrix:
 
 
 def in_group_order(matrix: IntegerMatrix, groups: Tensor | None) -> Matrix:
-    """Sorts a matrix's columns by the group that `groups` names for each, under activation order."""
+    """Sorts a quantized matrix's columns by their groups, for GPTQ's activation order."""
     if groups is None or (groups < 0).all():
         return matrix
     in_order, inputs = groups.long().sort(stable=True)

@@ -1,4 +1,4 @@
-"""Gathers the tensors of each quantized matrix, whose names differ in their endings, under one reader."""
+"""Groups the tensors of each quantized matrix, such as its values and scales, under one reader."""
 
 import re
 from collections import defaultdict
@@ -52,7 +52,7 @@ class Method(Protocol):
     A matrix is quantized if it has "scales", and then it must have "values".
     """
     stacks_transposed: bool
-    """Whether stacked experts are [experts, inputs, outputs], where the shapes don't tell."""
+    """Whether a method stores MoE experts as [experts, inputs, outputs], where the shapes don't tell."""
 
     def decode(self, parts: dict[str, Tensor]) -> Matrix:
         """Builds a quantized matrix from its stored tensors, on the device that they are on."""
@@ -134,7 +134,7 @@ def check_keys(section: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def _split(key: str) -> tuple[str, str]:
-    """Splits a quantized tensor's name into the plain weight's name and the ending."""
+    """Splits a quantized tensor's name into the plain weight's name and a suffix such as `scales`."""
     if match := STACK.fullmatch(key):
         # A stack's "scale" is renamed, since other modules have weights of that name.
         return match[1], "weight_scale" if match[2] == "scale" else match[2] or "weight"
