@@ -96,7 +96,7 @@ class WeightCache:
         return memory
 
     def _append(self, *parts: bytes | memoryview, is_last: bool = False) -> int | None:
-        """Appends a packed matrix to the weight cache's file. Returns its offsets, or None if not caching."""
+        """Appends bytes to the weight cache's file. Returns their offset, or None if it is not written."""
         if not self._is_writing:
             return None
         try:
