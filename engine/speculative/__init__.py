@@ -1,1 +1,1 @@
-"""Guesses at the next free tokens, and how many of them are worth a place in the pass."""
+"""Speculative decoding without a draft model: guesses at the next tokens, and how many to verify."""

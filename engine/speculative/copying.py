@@ -16,11 +16,11 @@ _WORD_BREAK = re.compile(rb"[_-]|(?<=[a-z])(?=[A-Z])")
 _PUNCTUATION = re.compile(rb"\W*")
 
 Starts = list[tuple[int, Cue]]
-"""Offsets in the prompt at which a copied value may start, each with its reason, the likeliest first."""
+"""Offsets in the prompt from which the model may copy a JSON value, with reasons, the likeliest first."""
 
 
 class Copier:
-    """Finds values in one prompt, and learns what marks their starts. It ignores case and line breaks."""
+    """Finds a reply's JSON values in its prompt, for drafting. It ignores case and line breaks."""
 
     def __init__(self, prompt: bytes, tenant: TenantHistory) -> None:
         self._prompt = prompt

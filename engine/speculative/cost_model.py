@@ -1,4 +1,4 @@
-"""What a step costs on this machine, and so when a guess pays."""
+"""The cost model of speculative decoding: how long a step takes, and so when a draft token pays."""
 
 from dataclasses import dataclass
 
@@ -8,26 +8,26 @@ from formwork.engine.core.stepper import Overlap
 
 REFIT_STEPS = 8
 CELL_MEMORY = 32
-"""How many recent steps the mean time for one size of step follows."""
+"""Over how many recent steps the cost model averages the time of each size of step."""
 FULL_WEIGHT_STEPS = 4
 LARGEST_SURPRISE = 1.5
-"""The most times slower or faster than usual that a step counts as, since it may have stalled."""
+"""The factor at which an unusually slow or fast step's time is clipped, since it may have stalled."""
 DRIFT_RATE = 0.1
 NOISE = 0.1
 """The usual relative error of a step's time."""
 USUAL_FIXED_SHARE = 1 / 8
 """The usual fixed cost of an engine step, as a share of a full step's. It holds until steps show more."""
 GUESS_SECONDS = 25e-6
-"""About how many seconds the host takes to forecast one position of a draft."""
+"""About how many seconds of CPU time it takes to predict one draft token."""
 HOST_STEP_SECONDS = 300e-6
 HOST_SEQUENCE_SECONDS = 60e-6
-"""About what the host takes between two passes that draft: for the step, and for each sequence."""
+"""The CPU's approximate seconds between two passes with drafts: for the step, and for each sequence."""
 HOPED_PASSES = 1.2
 """The passes that drafts are assumed to save until measured. It is above 1, so any batch tries them."""
 
 
 class Savings:
-    """How many passes drafts and forced runs have lately saved a sequence in a step."""
+    """A running mean of the forward passes that drafts and forced tokens save a sequence in a step."""
 
     def __init__(self) -> None:
         self.passes = HOPED_PASSES
@@ -42,7 +42,7 @@ class Savings:
 
 @dataclass(slots=True)
 class Prices:
-    """What a guess saves and costs in one pass, in seconds."""
+    """The seconds that a draft token saves if it is right, and that it costs to verify."""
 
     floor: float
     fixed: float
@@ -54,7 +54,7 @@ class Prices:
 
     @property
     def patience(self) -> float:
-        """How many forecasts cost the host as much as one right guess saves."""
+        """How many attempts to predict a draft token cost as much time as one right guess saves."""
         return self._saving(self.per_token + self.per_row) / GUESS_SECONDS
 
     def pays(self, chance: float, tokens: int) -> bool:
@@ -74,7 +74,7 @@ class Prices:
 
 @dataclass(slots=True)
 class _Cell:
-    """The mean time of the steps of about one size."""
+    """The mean duration of the engine's steps of about one size, in tokens and logit rows."""
 
     tokens: float
     rows: float
@@ -83,7 +83,7 @@ class _Cell:
 
 
 class CostModel:
-    """Fits seconds = max(floor, fixed + per_token * tokens + per_row * logit rows).
+    """Models a step's seconds as max(floor, fixed + per_token * tokens + per_row * logit rows).
 
     The floor is the time that the weights take to be read. Each size of step counts once in the fit, however
     many had it lately, so a run of like steps can't tilt the line. A change in the machine's speed, which
@@ -122,7 +122,7 @@ class CostModel:
             self._fit()
 
     def prices(self, tokens: int, rows: int, sequences: int) -> Prices | None:
-        """Returns what guesses save and cost in a pass of this size. None if not even a sure one pays."""
+        """Returns what draft tokens save and cost in a pass of this size. None if none can pay."""
         if self._overhead(sequences) <= GUESS_SECONDS * sequences:
             return None
         per_token, per_row = self.per_token, self.per_row + GUESS_SECONDS
@@ -130,7 +130,7 @@ class CostModel:
         return Prices(self.floor / sequences, self.fixed / sequences, per_token, per_row, spare)
 
     def choose_overlap(self, passes_saved: float, sequences: int) -> Overlap:
-        """Chooses the overlap with the least overhead, for the progress of one drafted step."""
+        """Chooses the way of overlapping CPU and GPU work that wastes least time for equal progress."""
         device, host = self._overhead(sequences), HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
         seconds = {
             Overlap.NONE: device + host,

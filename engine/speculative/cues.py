@@ -1,10 +1,10 @@
-"""The reasons for proposing a token, and what each is worth before any reply has been seen."""
+"""The cues of speculative decoding: reasons for proposing a draft token, and their initial weights."""
 
 Cue = str | tuple[str, int | bytes]
-"""A reason for proposing a token: a name, perhaps with a level or with the shape of some text."""
+"""A reason for proposing a draft token: a name, perhaps with a level or with the shape of some text."""
 
 MAX_WEIGHTS = 512
-"""The most cue weights that are kept for a tenant or a field. Past that they are forgotten."""
+"""The most weights that the drafter learns for one tenant or JSON field, before it forgets them."""
 
 PRIORS: dict[str, tuple[float, float]] = {
     "proposed": (-0.6, 0),
@@ -57,7 +57,7 @@ PRIORS: dict[str, tuple[float, float]] = {
     "same value": (0.5, 0.3),
     "same value, second": (-0.4, 0.3),
 }
-"""The initial weight of each cue by name: its log odds, and how much more for each level.
+"""The initial weight of each reason for drafting a token: its log odds, and how much more a level.
 
 Any other gives none.
 

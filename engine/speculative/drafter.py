@@ -1,4 +1,4 @@
-"""Drafts: chains of guesses and forced runs, laid out for one pass to verify."""
+"""Builds each sequence's draft for speculative decoding, from guessed tokens and forced ones."""
 
 from collections import deque
 from weakref import WeakKeyDictionary
@@ -21,7 +21,7 @@ from formwork.grammar.vocabulary.retokenizer import retokenizer_for
 MAX_ROWS = 24
 """The most logit rows that one sequence's draft may have in a pass."""
 REST_STEPS = 16
-"""How long a sequence goes without forecasts once they have cost more than a right guess would save."""
+"""For how many steps a sequence is not drafted for, once drafting has cost more than it could save."""
 
 
 class Drafter:
@@ -153,9 +153,9 @@ class Drafter:
 
 
 def _accept_guess(state: ConstraintState, forecast: Forecast, token: int) -> bool:
-    """Advances the constraint by a guessed token, and says whether it could.
+    """Advances a reply's grammar by a guessed draft token, and says whether it could.
 
-    Models seldom leave the required form, so that is guessed only at a place where this one has.
+    Models seldom break the schema, so that is guessed only at a place where this one has.
     """
     was_in_form = state.constrained and state.is_in_form
     if not state.accept(token):
@@ -173,9 +173,9 @@ def _passes_saved(scheduled: ScheduledRequest) -> int:
 
 
 def _accept_forced(state: ConstraintState, pending: deque[int], healing_text: bytes) -> bytes | None:
-    """Extends a draft by forced tokens as `Sequence.take` would, and gives the forced text left over.
+    """Extends a draft by the tokens that the grammar forces, and returns the forced text left over.
 
-    None if there is no such row: the reply ends, or a forced token is refused.
+    It does so as `Sequence.take` would. None if the reply ends, or a forced token is refused.
     """
     while not state.ended:
         if not pending and not healing_text:

@@ -1,4 +1,4 @@
-"""Reads the keys and values of a reply.
+"""Reads the JSON keys and values of an unfinished reply, for drafting.
 
 This is guesswork over text that need not be JSON. A wrong answer costs a wrong draft, no more.
 """

@@ -1,4 +1,4 @@
-"""The chances of the tokens that are proposed at one position.
+"""Estimates the probability of each candidate draft token at one position of a reply.
 
 A token's score is the sum of its cues' weights. A softmax over the scores, with a score of zero for any
 other token, gives the chances. Each real token then moves the weights by a step of gradient descent, which
@@ -26,13 +26,13 @@ class Forecast:
         self._previews = previews
         self.field = field
         self.cues: dict[int, list[Cue]] = {}
-        """The cues that speak for each proposed token."""
+        """The reasons for which each candidate draft token was proposed."""
         self.chances: list[tuple[float, int]] = []
         """The proposed tokens with their chances, best first."""
         self.contexts: list[int] = []
-        """The contexts whose history was consulted for this forecast, from general to specific."""
+        """The contexts whose past next tokens the drafter looked up here, from general to specific."""
         self.place: Hashable = None
-        """A key for this position in the reply that does not depend on earlier values."""
+        """A key for a position in a JSON reply that stays the same if earlier values change."""
         self.predicted: int | None = None
         """The token that the request's `prediction` has at this position."""
 
@@ -70,12 +70,12 @@ class Forecast:
         self.chances = [(min(chance / rest, 1), token) for chance, token in self.chances[1:]]
 
     def has_come_before(self, token: int) -> bool:
-        """Whether a token has often followed this position's most specific context in earlier replies."""
+        """Whether a draft token has often followed the same context in earlier replies."""
         followers = self._history.followers.get(self.contexts[-1])
         return followers is not None and token in (followers.best, followers.second)
 
     def preview(self, token: int) -> None:
-        """Notes the token that the model chose here behind a wrong guess, to propose it later.
+        """Notes the token that the model chose after a wrong draft token, to propose it again later.
 
         A wrong guess in one field seldom changes what the model writes in the next.
         """

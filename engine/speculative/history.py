@@ -51,7 +51,7 @@ class Followers:
 class TenantHistory:
     weights: Weights = field(default_factory=Weights)
     key_gap: bytes = b""
-    """The text that the tenant's prompts put between a key's name and its value."""
+    """The text that a tenant's prompts put between a field's name and its value, such as a colon."""
 
 
 @dataclass(slots=True)
@@ -60,13 +60,13 @@ class FieldHistory:
 
     identity: int
     weights: dict[Cue, float] = field(default_factory=dict)
-    """The field's own cue weights, which are added to the tenant's."""
+    """The drafter's learned weights for one JSON field, which are added to the tenant's."""
     marks: dict[Mark, float] = field(default_factory=dict)
     """How often each feature of a word marked the start of the field's value in the prompt."""
     repeats: bytes | None = None
-    """The key of the other field whose value this one last repeated."""
+    """The key of the other JSON field whose value this field last repeated."""
     closer: bytes = b""
-    """The text of the token that last ended the field's value."""
+    """The text of the token with which the model last ended this JSON field's value."""
 
 
 class History:

@@ -1,4 +1,4 @@
-"""The likeliest next tokens of one reply.
+"""Proposes candidate draft tokens for the next position of one reply.
 
 Tokens are proposed by: the request's prediction, what token healing left, the value that is being written,
 an earlier occurrence of the last tokens, what followed the same context in earlier replies, and what the
@@ -118,7 +118,7 @@ class Proposer:
             forecast.propose(tokens[0], (f"same {name}", level))
 
     def _look_up(self, state: ConstraintState, source: bytes | bytearray) -> tuple[int, bytes]:
-        """Finds the reply's last tokens in `source`. Returns the level of the match, and what follows it."""
+        """An n-gram lookup of the reply's last tokens in `source`. Returns the match's level and sequel."""
         best, pieces = (0, b""), self._retokenizer.pieces
         for level, count in enumerate(MATCH_TOKENS, 1):
             ending = b"".join(map(pieces.__getitem__, state.tokens[-count:]))

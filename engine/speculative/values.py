@@ -1,4 +1,4 @@
-"""Proposes the next token of a string or a number: from the prompt, from an earlier value, or its end."""
+"""Drafts the next token of a JSON string or number: copied from the prompt, repeated, or its end."""
 
 import re
 from bisect import bisect_left
@@ -28,7 +28,7 @@ _COPY, _CLOSE = (
 
 @dataclass(slots=True)
 class OpenValue:
-    """What is known of the value that is being written."""
+    """What the drafter knows of the JSON value that the model is writing."""
 
     key: bytes
     quoted: bool
@@ -40,11 +40,11 @@ class OpenValue:
     earlier: list[tuple[bytes, Cue]]
     """The reply's earlier values that this one may repeat, the likeliest first."""
     after: int
-    """Where the last copied value ends in the prompt."""
+    """The offset in the prompt at which the last JSON value that the model copied from it ends."""
     matched: bytes = b""
-    """The value as it was last looked for in the prompt."""
+    """The JSON value's text when the drafter last searched the prompt for it."""
     source: tuple[int, str] = (-1, "")
-    """Where the value last matched in the prompt, as its end or -1, and how it was found."""
+    """Where the JSON value being written last matched the prompt, or -1, and how it was found."""
 
 
 class ValueProposer:
@@ -53,7 +53,7 @@ class ValueProposer:
     def __init__(
         self, prompt: list[int], history: History, tenant: TenantHistory, schema: int, next_tokens: NextTokens
     ) -> None:
-        """Starts proposing values for a reply. `schema` is a hash of the tenant and the constraint."""
+        """Starts drafting JSON values for a reply. `schema` is a hash of the tenant and the constraint."""
         pieces = list(map(next_tokens.retokenizer.pieces.__getitem__, prompt))
         self.prompt = b"".join(pieces)
         self._prompt_tokens, self._prompt_offsets = prompt, list(accumulate(map(len, pieces), initial=0))
@@ -64,7 +64,7 @@ class ValueProposer:
         self._fields: dict[bytes, FieldHistory] = {}
         self._starts: dict[bytes, Starts] = {}
         self._closed: list[tuple[Closed, int]] = []
-        """The last values, drafts included, each with where in the prompt the last copied one ends."""
+        """The reply's last JSON values, each with the prompt offset at which the last copied one ends."""
         self._read = 0, b""
         self._studied = 0, self._read
         """How many of the reply's finished values the drafter has learned from, and how far it had read."""
@@ -77,7 +77,7 @@ class ValueProposer:
         return field
 
     def study(self, text: bytearray) -> None:
-        """Learns from the values that the reply has closed since the last call. It must hold no drafts."""
+        """Lets the drafter learn from the reply's newly finished JSON values. It must hold no drafts."""
         count, self._read = self._studied
         del self._closed[count:], self._closed[:-MAX_EARLIER]
         self._read_values(text, learn=True)
@@ -108,7 +108,7 @@ class ValueProposer:
             forecast.propose(first_token(b"", text), cue)
 
     def propose_rest(self, forecast: Forecast, open_value: OpenValue, value: bytes) -> bool:
-        """Proposes how an open value goes on. Returns whether it seems to be copied from the prompt."""
+        """Drafts how an unfinished JSON value goes on. Returns whether it seems copied from the prompt."""
         field, level, token_of = (
             open_value.field,
             min(len(value).bit_length(), 4),
@@ -139,7 +139,7 @@ class ValueProposer:
         return bool(following)
 
     def _source(self, open_value: OpenValue, value: bytes) -> tuple[int, str]:
-        """Where the value so far ends in the prompt, or -1, and how that was found."""
+        """Returns where an unfinished JSON value ends in the prompt, or -1, and how that was found."""
         matched, (offset, how), copier = open_value.matched, open_value.source, self._copier
         goes_on = bool(matched) and value.startswith(matched)
         added, is_whole = value[len(matched) :], how in ("copy expected", "copy found")
@@ -157,7 +157,7 @@ class ValueProposer:
         return source
 
     def _copied_token(self, value: bytes, offset: int, following: bytes) -> int | None:
-        """Returns the next token of a value that is being copied: past its first word, the prompt's own."""
+        """Returns the draft token that continues a JSON value which is being copied from the prompt."""
         if b" " in value or following[0] == 32:
             offsets = self._prompt_offsets
             index = bisect_left(offsets, offset)

@@ -31,7 +31,7 @@ class WordStarts:
         self._texts = source.lower(), source.translate(SHAPES)
 
     def rank(self, weights: dict[Mark, float], after: int) -> list[tuple[int, float]]:
-        """The offsets at which a value may start, with scores from 0 to 1, best first.
+        """Ranks the prompt's offsets at which a JSON value may start, with scores from 0 to 1.
 
         A mark that many words have says little of each, and most of the first from `after` on.
         """
