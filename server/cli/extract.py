@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from formwork.engine.errors import ModelRefused
 from formwork.server.cli.flags import json_object, with_settings
+from formwork.server.cli.loading import fail
 from formwork.server.cli.terminal import (
     FOUND_FAULTS,
     INTERRUPTED,
@@ -161,7 +162,11 @@ def extract(
             for document in documents():
                 scorer.labels.find(document)
         server = Server(url, api_key) if url else None
-        with closing(SavedRun(output, run_key(task, settings, server))) as saved:
+        try:
+            key = run_key(task, settings, server)
+        except ModelRefused as error:
+            fail(str(error))
+        with closing(SavedRun(output, key)) as saved:
             job = Job(documents, saved)
             if not job.tally.documents:
                 give_up(f"there are no documents in {', '.join(inputs)}")

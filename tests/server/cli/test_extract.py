@@ -195,6 +195,13 @@ def test_what_cannot_work_is_refused_before_any_request(model, flag, cause):
     assert cause in result.stderr
 
 
+def test_a_model_that_is_not_there_exits_like_one_that_cannot_be_loaded(model, monkeypatch, tmp_path):
+    monkeypatch.delenv("FORMWORK_URL")
+    write_texts("Name: Ada")
+    result = extract(f"--model={tmp_path / 'missing'}")
+    assert result.exit_code == 1 and "There is no folder" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("output", "items"), [("out.csv", ["out.items.csv"]), ("out.xlsx", ["out.xlsx", "items"])]
 )
