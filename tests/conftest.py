@@ -29,8 +29,8 @@ def _steady_clock():
     """
     observe = Drafter.observe
 
-    def observe_steady_time(drafter, batch, _seconds, released_early):
-        observe(drafter, batch, 0.005 + 0.0001 * sum(each.size for each in batch), released_early)
+    def observe_steady_time(drafter, batch, _seconds, _host_seconds, overlap):
+        observe(drafter, batch, 0.005 + 0.0001 * sum(each.size for each in batch), 0, overlap)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Drafter, "observe", observe_steady_time)

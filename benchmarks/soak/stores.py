@@ -104,7 +104,7 @@ def _deep_document(rng: random.Random) -> Case:
 
 
 def _new_keys(rng: random.Random) -> Case:
-    """Makes a document with new keys, each token of which is a new cached site."""
+    """Makes a document with new keys, each token of which is a new cached state key."""
     return _check("new keys", {"json": {"type": "object"}}, json.dumps({word(rng): 1 for _ in range(32)}))
 
 

@@ -49,8 +49,10 @@ class Speculator(Protocol):
     def choose_overlap(self, sequences: int) -> Overlap:
         """Chooses how to overlap CPU and GPU work so that the GPU idles least, with this many sequences."""
 
-    def observe(self, batch: list[ScheduledRequest], seconds: float, released_early: bool) -> None:
-        """Tells the cost model how long a step took."""
+    def observe(
+        self, batch: list[ScheduledRequest], seconds: float, host_seconds: float, overlap: Overlap
+    ) -> None:
+        """Learns from a step's time, and from the part of it that the host was busy, if it can overlap."""
 
 
 class _Launched(NamedTuple):
@@ -82,7 +84,7 @@ class Stepper:
         self._device = ThreadPoolExecutor(1, "formwork-device")
         self._launched: _Launched | None = None
         """The forward pass that is still in flight on the device, while the host prepares the next one."""
-        self._started = 0.0
+        self._started = self._host_started = 0.0
 
     async def step(self) -> bool:
         """Runs one step of the engine. Returns False if there was nothing to do."""
@@ -92,7 +94,7 @@ class Stepper:
         if self._launched and self._launched.overlap is not overlap:
             await self._accept_launched()
         if not self._launched:
-            self._started = time.perf_counter()
+            self._started, self._host_started = time.perf_counter(), time.thread_time()
         # One more than half, so that one of the two passes has room for whatever is waiting.
         batch, budget = self._scheduler.schedule(sequences // 2 + 1 if overlap is Overlap.HALVES else None)
         if not batch:
@@ -120,7 +122,7 @@ class Stepper:
         self._speculator.extend(batch, budget)
         rows = [row for scheduled in batch for row in scheduled.logit_rows]
         samples = await self._on_device(self._whole_pass, batch, rows, self._masks.start(batch, rows))
-        self._accept(batch, samples, released_early=False)
+        self._accept(batch, samples, Overlap.NONE)
 
     async def _run_overlapped(self, batch: list[ScheduledRequest]) -> None:
         hidden = await self._on_device(self._forward, batch)
@@ -146,13 +148,16 @@ class Stepper:
         if launched is None:
             return None
         samples = await self._on_device(launched.samples)
-        self._accept(launched.batch, samples, released_early=launched.overlap is Overlap.SCHEDULING)
+        self._accept(launched.batch, samples, launched.overlap)
         return samples
 
-    def _accept(self, batch: list[ScheduledRequest], samples: list[Sample], released_early: bool) -> None:
+    def _accept(self, batch: list[ScheduledRequest], samples: list[Sample], overlap: Overlap) -> None:
         self._acceptor.accept(batch, samples)
         started, self._started = self._started, time.perf_counter()
-        self._speculator.observe(batch, self._started - started, released_early)
+        host_started, self._host_started = self._host_started, time.thread_time()
+        # On a CPU, the host and the device are one.
+        host_seconds = self._host_started - host_started if self._overlap_runner else 0.0
+        self._speculator.observe(batch, self._started - started, host_seconds, overlap)
 
     def _on_device(self, work: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
         return asyncio.wrap_future(self._device.submit(work, *arguments))

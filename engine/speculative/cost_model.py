@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from formwork.engine.core.stepper import Overlap
-
 REFIT_STEPS = 8
 CELL_MEMORY = 32
 """Over how many recent steps the cost model averages the time of each size of step."""
@@ -19,25 +17,8 @@ USUAL_FIXED_SHARE = 1 / 8
 """The usual fixed cost of an engine step, as a share of a full step's. It holds until steps show more."""
 GUESS_SECONDS = 25e-6
 """About how many seconds of CPU time it takes to predict one draft token."""
-HOST_STEP_SECONDS = 300e-6
 HOST_SEQUENCE_SECONDS = 60e-6
-"""The CPU's approximate seconds between two passes with drafts: for the step, and for each sequence."""
-HOPED_PASSES = 1.2
-"""The passes that drafts are assumed to save until measured. It is above 1, so any batch tries them."""
-
-
-class Savings:
-    """A running mean of the forward passes that drafts and forced tokens save a sequence in a step."""
-
-    def __init__(self) -> None:
-        self.passes = HOPED_PASSES
-
-    def observe(self, passes: float) -> None:
-        self.passes += (passes - self.passes) / 10
-
-    def fade(self) -> None:
-        """Moves the estimate of drafts' savings back to its default, so that they get another try."""
-        self.passes += (HOPED_PASSES - self.passes) / 1000
+"""About how many seconds of CPU time one sequence takes between two passes."""
 
 
 @dataclass(slots=True)
@@ -102,8 +83,8 @@ class CostModel:
     def observe(self, tokens: int, rows: int, seconds: float) -> None:
         seconds, size = max(seconds, 1e-6) / self._drift, ((tokens * tokens).bit_length(), rows.bit_length())
         if cell := self._cells.get(size):
-            scale = cell.seconds / self._seconds(cell.tokens, cell.rows)
-            usual = scale * self._seconds(tokens, rows)
+            scale = cell.seconds / self.seconds(cell.tokens, cell.rows)
+            usual = scale * self.seconds(tokens, rows)
             surprise = min(max(seconds / usual, 1 / LARGEST_SURPRISE), LARGEST_SURPRISE)
             if cell.steps >= FULL_WEIGHT_STEPS:
                 self._drift *= surprise**DRIFT_RATE
@@ -114,7 +95,7 @@ class CostModel:
                 rate = 1 / min(cell.steps, CELL_MEMORY)
                 cell.tokens += rate * (tokens - cell.tokens)
                 cell.rows += rate * (rows - cell.rows)
-                cell.seconds = scale * surprise**rate * self._seconds(cell.tokens, cell.rows)
+                cell.seconds = scale * surprise**rate * self.seconds(cell.tokens, cell.rows)
         else:
             self._cells[size] = _Cell(tokens, rows, seconds)
         self._steps += 1
@@ -129,21 +110,12 @@ class CostModel:
         spare = (self.floor - self._line(tokens, rows)) / (self.per_token + self.per_row)
         return Prices(self.floor / sequences, self.fixed / sequences, per_token, per_row, spare)
 
-    def choose_overlap(self, passes_saved: float, sequences: int) -> Overlap:
-        """Chooses the way of overlapping CPU and GPU work that wastes least time for equal progress."""
-        device, host = self._overhead(sequences), HOST_STEP_SECONDS + HOST_SEQUENCE_SECONDS * sequences
-        seconds = {
-            Overlap.NONE: device + host,
-            Overlap.SCHEDULING: (1 + passes_saved) * max(device, host),
-            Overlap.HALVES: max(2 * device, host + HOST_STEP_SECONDS),
-        }
-        return min(seconds, key=seconds.__getitem__)
+    def seconds(self, tokens: float, rows: float) -> float:
+        """Predicts the time of a pass of so many tokens and logit rows."""
+        return max(self.floor, self._line(tokens, rows))
 
     def _line(self, tokens: float, rows: float) -> float:
         return self.fixed + self.per_token * tokens + self.per_row * rows
-
-    def _seconds(self, tokens: float, rows: float) -> float:
-        return max(self.floor, self._line(tokens, rows))
 
     def _overhead(self, sequences: int) -> float:
         """Returns the seconds that an extra forward pass costs beyond its tokens, at one a sequence."""

@@ -10,10 +10,11 @@ from formwork.engine.core.scheduled import Draft, LogitRow, ScheduledRequest
 from formwork.engine.core.scheduler import Budget
 from formwork.engine.core.sequence import FINISHED, Sequence
 from formwork.engine.core.stepper import Overlap
-from formwork.engine.speculative.cost_model import CostModel, Prices, Savings
+from formwork.engine.speculative.cost_model import CostModel, Prices
 from formwork.engine.speculative.forecast import Forecast
 from formwork.engine.speculative.history import History
 from formwork.engine.speculative.next_tokens import NextTokens
+from formwork.engine.speculative.overlap import OverlapChooser
 from formwork.engine.speculative.proposer import Proposer
 from formwork.grammar.vocabulary import Vocabulary
 from formwork.grammar.vocabulary.retokenizer import retokenizer_for
@@ -22,12 +23,14 @@ MAX_ROWS = 24
 """The most logit rows that one sequence's draft may have in a pass."""
 REST_STEPS = 16
 """For how many steps a sequence is not drafted for, once drafting has cost more than it could save."""
+HOST_BOUND = 0.75
+"""The host's share of an overlapped step's time above which that time says nothing of the device."""
 
 
 class Drafter:
     def __init__(self, vocabulary: Vocabulary, cache: CacheManager, step_tokens: int) -> None:
         self._cost_model = CostModel(step_tokens)
-        self._savings = Savings()
+        self._overlaps = OverlapChooser(self._cost_model)
         self._history = History()
         self._cache = cache
         self._vocabulary = vocabulary
@@ -70,19 +73,25 @@ class Drafter:
                 budget.logit_rows -= len(rows) - 1
 
     def choose_overlap(self, sequences: int) -> Overlap:
-        return self._cost_model.choose_overlap(self._savings.passes, sequences)
+        return self._overlaps.choose(sequences)
 
-    def observe(self, batch: list[ScheduledRequest], seconds: float, released_early: bool) -> None:
+    def observe(
+        self, batch: list[ScheduledRequest], seconds: float, host_seconds: float, overlap: Overlap
+    ) -> None:
         tokens, rows = sum([each.size for each in batch]), sum([len(each.logit_rows) for each in batch])
-        self._cost_model.observe(tokens, rows, seconds)
+        if overlap is Overlap.NONE:
+            self._cost_model.observe(tokens, rows, seconds - host_seconds)
+        elif host_seconds < HOST_BOUND * seconds:
+            self._cost_model.observe(tokens, rows, seconds)
         for scheduled in batch:
             # No later draft will study a reply's last values.
             if scheduled.sequence.status is FINISHED and scheduled.sequence in self._proposers:
                 self._proposers.pop(scheduled.sequence).study(scheduled.sequence.state)
-        if released_early:
-            self._savings.fade()
-        elif saved := [_passes_saved(scheduled) for scheduled in batch if scheduled.num_taken]:
-            self._savings.observe(sum(saved) / len(saved))
+        sampled = [scheduled for scheduled in batch if scheduled.num_taken]
+        if overlap is Overlap.SCHEDULING:
+            self._overlaps.observe_undrafted(len(sampled), tokens, host_seconds)
+        else:
+            self._overlaps.observe_drafted(list(map(_passes_saved, sampled)), tokens, host_seconds)
 
     def _draft(
         self,

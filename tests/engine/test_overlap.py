@@ -1,6 +1,7 @@
 """Passes that are launched before the last one's tokens have reached the host."""
 
 import asyncio
+from collections import Counter
 from dataclasses import replace
 from random import Random
 
@@ -10,7 +11,7 @@ from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.core.acceptor import Acceptor
 from formwork.engine.core.stepper import Overlap
 from formwork.engine.errors import Unavailable
-from formwork.engine.speculative.cost_model import CostModel, Savings
+from formwork.engine.speculative.overlap import OverlapChooser
 from tests.engine.requests import ANN, PERSON, ask, assert_nothing_held, until
 from tests.engine.scripted import OverlapRunner, babbles, generate, says, scripted_engine
 from tests.engine.test_drafts import WORDS, features, outcome, paced
@@ -23,7 +24,7 @@ def overlap(monkeypatch):
     random = Random(0)
 
     def choose_from(*overlaps):
-        monkeypatch.setattr(CostModel, "choose_overlap", lambda *_: random.choice(overlaps))
+        monkeypatch.setattr(OverlapChooser, "choose", lambda *_: random.choice(overlaps))
 
     choose_from(Overlap.SCHEDULING)
     return choose_from
@@ -124,22 +125,38 @@ async def test_another_thread_can_fail_the_engine():
         assert not engine.healthy
 
 
-def test_a_batch_drafts_whole_while_it_is_small_and_in_halves_once_the_host_is_slower_than_a_pass(
-    monkeypatch,
+def choices(sequences, host_seconds, saved, steps=100):
+    """Counts the choices beside a pass of 6 ms, where the host takes `host_seconds` for an undrafted turn."""
+    chooser, chosen = OverlapChooser(paced(0.006, 0.00002, step_tokens=2048)), []
+    for _ in range(steps):
+        chosen.append(chooser.choose(sequences))
+        if chosen[-1] is Overlap.SCHEDULING:
+            chooser.observe_undrafted(sequences, sequences, 300e-6 + host_seconds * sequences)
+        else:
+            turns = sequences * (1 + saved)
+            chooser.observe_drafted([saved] * sequences, turns, 300e-6 + 1.5 * host_seconds * turns)
+    return Counter(chosen)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "host_seconds", "saved", "expected"),
+    [
+        (1, 100e-6, 2, Overlap.NONE),
+        (8, 100e-6, 2, Overlap.NONE),
+        (40, 100e-6, 3, Overlap.HALVES),
+        (128, 25e-6, 3, Overlap.HALVES),
+        (128, 100e-6, 3, Overlap.SCHEDULING),
+        (8, 100e-6, 0, Overlap.SCHEDULING),
+    ],
+)
+def test_a_batch_drafts_unless_drafts_save_nothing_or_the_host_is_the_limit(
+    monkeypatch, sequences, host_seconds, saved, expected
 ):
     monkeypatch.undo()
-    cost_model, savings = paced(0.006, 0.00002, step_tokens=2048), Savings()
+    assert choices(sequences, host_seconds, saved).most_common(1)[0][0] is expected
 
-    def chosen():
-        return [cost_model.choose_overlap(savings.passes, sequences) for sequences in (8, 128)]
 
-    assert chosen() == [Overlap.NONE, Overlap.HALVES]
-    for _ in range(40):
-        savings.observe(0)
-    assert chosen() == [Overlap.SCHEDULING, Overlap.SCHEDULING]
-    for _ in range(400):
-        savings.fade()
-    assert chosen() == [Overlap.NONE, Overlap.SCHEDULING]
-    for _ in range(2000):
-        savings.fade()
-    assert chosen() == [Overlap.NONE, Overlap.HALVES]
+def test_drafts_that_saved_nothing_get_another_try_now_and_then(monkeypatch):
+    monkeypatch.undo()
+    early, all_told = (choices(8, 100e-6, 0, steps)[Overlap.NONE] for steps in (50, 3000))
+    assert early < all_told < 300

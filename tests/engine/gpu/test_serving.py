@@ -23,7 +23,7 @@ from formwork.engine.models.parity import lone_segment
 from formwork.engine.options import EngineOptions
 from formwork.engine.protocols import Masks, SampleRow
 from formwork.engine.request import Request, SamplingParams
-from formwork.engine.speculative.cost_model import CostModel
+from formwork.engine.speculative.overlap import OverlapChooser
 from formwork.engine.weights.checkpoint import open_checkpoint
 from formwork.engine.weights.modules import whole_model
 from formwork.grammar.constraints import JsonSchema, Regex
@@ -200,7 +200,7 @@ async def test_every_way_to_overlap_steps_gives_the_same_replies(tmp_path, monke
     replies = []
     async with load(tmp_path, dtype="float32", device=f"cuda:{torch.cuda.device_count() - 1}") as engine:
         for overlap in Overlap:
-            monkeypatch.setattr(CostModel, "choose_overlap", lambda *_, chosen=overlap: chosen)
+            monkeypatch.setattr(OverlapChooser, "choose", lambda *_, chosen=overlap: chosen)
             replies.append(
                 [each.text for each in await asyncio.gather(*(generate(engine, r) for r in requests))]
             )
