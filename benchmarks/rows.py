@@ -147,8 +147,8 @@ async def replay(recordings: list[Recording], vocabulary: Vocabulary, clients: i
             runner.count.tokens += len(tokens)
             runner.running.remove(each)
 
-    def observe_modelled(drafter: Drafter, batch: Any, _: float, overlapped: bool) -> None:
-        observe(drafter, batch, runner.last_milliseconds / 1000 * noise.lognormvariate(0, NOISE), overlapped)
+    def observe_modelled(drafter: Drafter, batch: Any, _: float, __: float, overlap: Any) -> None:
+        observe(drafter, batch, runner.last_milliseconds / 1000 * noise.lognormvariate(0, NOISE), 0, overlap)
 
     with patch.object(Drafter, "observe", observe_modelled):
         async with engine:

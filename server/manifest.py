@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -104,3 +104,11 @@ def require_manifest(folder: str | Path) -> Manifest:
     if (manifest := read_manifest(folder)) is None:
         raise ModelRefused(f"{folder} is not a folder that `formwork tune` wrote: it has no {MANIFEST}.")
     return manifest
+
+
+def checked_manifests(adapters: Iterable[str]) -> list[Manifest]:
+    """Returns the manifests of those adapters that are tuned folders, after hashing their weights."""
+    manifests = {path: manifest for path in adapters if (manifest := read_manifest(path))}
+    for path, manifest in manifests.items():
+        manifest.check_weights(Path(path).expanduser())
+    return list(manifests.values())

@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from formwork.engine.errors import ModelRefused
 from formwork.engine.options import EngineOptions
-from formwork.server.manifest import read_manifest, require_manifest
+from formwork.server.manifest import checked_manifests, require_manifest
 
 ENV_PREFIX = "FORMWORK_"
 TUNED = "tuned"
@@ -72,12 +72,10 @@ class EngineSettings(BaseSettings, EngineOptions):
         """Checks the tuned adapters' weights, and defaults the model and its revision to the first one's."""
         paths = (str(entry).partition("=")[2] for entry in cls._list_adapters(given.get("lora") or []))
         try:
-            manifests = {path: manifest for path in paths if path and (manifest := read_manifest(path))}
-            for path, manifest in manifests.items():
-                manifest.check_weights(Path(path).expanduser())
+            manifests = checked_manifests(filter(None, paths))
         except ModelRefused as error:
             raise ValueError(str(error)) from None
-        first = next(iter(manifests.values()), None)
+        first = next(iter(manifests), None)
         if first and given.get("model", first.model) == first.model:
             return {"model": first.model, "revision": first.revision} | given
         return given

@@ -23,7 +23,7 @@ NEVER_FULL = {
         "has an entry for each vocabulary, layout or marker",
     ),
     "scanner._merge_slots": "belongs to one grammar, and leaves the grammar cache with it",
-    "kinds._parse": "serves models that write a call's arguments in tags",
+    "parameter_types._parse": "serves models that write a call's arguments in tags",
     **dict.fromkeys(("locales.parse_locale", "locales._words_with"), "has an entry for each locale"),
     **dict.fromkeys(
         ("labels.key_words", "labels._similarity", "written_numbers._spellings"),

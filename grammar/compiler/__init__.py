@@ -22,7 +22,7 @@ MAX_CACHED = 128
 MAX_CACHED_CHARACTERS = 4 << 20
 """The capacity of the grammar cache, in characters of the constraints' text.
 
-A grammar's memory grows with that text. Each counts for at least a `MAX_CACHED`th of the capacity.
+A grammar's memory grows with that text. A short one counts for more, so that at most `MAX_CACHED` are kept.
 """
 THREADS = dict(zip(PROCESSES, (32, 4, 2), strict=True))
 """The number of compile threads for each size of constraint, so that small ones never queue behind large."""

@@ -194,7 +194,9 @@ class Translator(ABC, Generic[Body]):
         request = replace(
             body.engine_request(prompt, task.constraint, logprobs), leading_space=prompter.leading_space
         )
-        return task.adjusted(request, "temperature" in body.model_fields_set)
+        return task.adjusted(
+            request, "temperature" in body.model_fields_set, bool(body.truncate_prompt_tokens)
+        )
 
     def _truncated(self, request: Request) -> Request:
         kept = self.body.truncate_prompt_tokens

@@ -12,6 +12,7 @@ from formwork.engine.opening import open_engine
 from formwork.server.cluster.connection import keep_replica_on_loopback
 from formwork.server.cluster.relay import Relayed, play
 from formwork.server.heap import freeze_heap
+from formwork.server.manifest import checked_manifests
 from formwork.server.observability.logs import configure_logging, report
 from formwork.server.settings import Settings
 
@@ -27,6 +28,8 @@ class Replica:
         keep_replica_on_loopback()
         configure_logging(settings)
         self._name = serve.get_replica_context().replica_id.unique_id
+        # The settings were checked on the driver, whose copy of a tuned folder may be another.
+        await asyncio.to_thread(checked_manifests, settings.adapters.values())
         self._engine = await asyncio.to_thread(open_engine, settings.engine_options(), report)
         freeze_heap()
         self._app = create_app(self._engine, settings, instance=self._name)

@@ -1,4 +1,4 @@
-"""How a document is to be read, and the stated limits. docs/documents.md lists them."""
+"""Options for reading a document, and the limits on its size, pages, nesting, memory and time."""
 
 from dataclasses import dataclass
 

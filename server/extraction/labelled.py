@@ -54,7 +54,7 @@ class LabelIndex:
         self._by_text: dict[str | None, Labelled] = {}
         self._used: set[int] = set()
         self._by_name_alone: dict[str, str] = {}
-        """The document that each label was matched to, where it names a file without its folder."""
+        """For each label whose id is a bare file name, the document that it matched. A second is an error."""
         for label in self.all:
             if label.id is None and label.text is None:
                 raise ExtractionError(f"{label.place} has neither an id nor a text")

@@ -20,7 +20,7 @@ _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 
 class Metrics:
     """The server's Prometheus metrics.
 
-    Each has its own registry, so that several engines can live in one process.
+    Each instance has its own registry, so that several engines can live in one process.
     """
 
     def __init__(self, engine: "EngineFront", failure_codes: Iterable[str]) -> None:

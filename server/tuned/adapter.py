@@ -23,6 +23,9 @@ from formwork.server.tuned.signals import ALTERNATIVES
 if TYPE_CHECKING:
     from formwork.server.tuned.head import Classifier
 
+CALIBRATED_SETTINGS = ("quantize", "kv_cache_dtype", "chat_template", "repair", "coalesce")
+"""The engine's options that change a model's answers. An adapter is calibrated at their defaults."""
+
 
 def prompt_tokens(prompter: Prompter, system: str, text: str, field: str = "messages") -> list[int]:
     """A tuned adapter's prompt for one document. Training and serving both take it from here."""
@@ -83,7 +86,7 @@ class TunedTask:
         short = json.dumps(self.form.schema, ensure_ascii=False, separators=(",", ":"))
         return JsonSchema(short, strict=True, whitespace="compact", quote=self.schema.quote)
 
-    def adjusted(self, request: Request, has_temperature: bool) -> Request:
+    def adjusted(self, request: Request, has_temperature: bool, may_be_cut: bool) -> Request:
         """Returns the request with the temperature, logprobs and locale that the adapter was calibrated with.
 
         A temperature or locale that the request sets is kept.
@@ -99,6 +102,8 @@ class TunedTask:
             "logit_bias": bool(sampling.logit_bias),
             "quote": self.schema.quote,
             "repair switched off": request.repair is False,
+            "coalesce switched off": not request.coalesce,
+            "truncate_prompt_tokens": may_be_cut,
         }
         self.uncertified = self.adapter.uncertified or _why_uncertified(changes)
         return replace(request, sampling=sampling, locale=request.locale or self.adapter.manifest.locale)
@@ -133,6 +138,7 @@ def _engine_changes(manifest: Manifest, options: EngineOptions) -> dict[str, boo
         "--kv-cache-dtype fp8": options.fp8_kv,
         "--chat-template": bool(options.chat_template),
         "--no-repair": not options.repair,
+        "--no-coalesce": not options.coalesce,
     }
 
 

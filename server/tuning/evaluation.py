@@ -7,12 +7,14 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from formwork.engine.options import EngineOptions
 from formwork.server.extraction.documents import Document
 from formwork.server.extraction.labelled import Labelled
 from formwork.server.extraction.records import Record
 from formwork.server.extraction.scoring import Scorer
 from formwork.server.library.llm import LLM
 from formwork.server.manifest import Manifest
+from formwork.server.tuned.adapter import CALIBRATED_SETTINGS
 from formwork.server.tuning.report import Suspect
 from formwork.server.tuning.rows import Row, Split
 
@@ -52,7 +54,9 @@ def untuned_records(model: str, device: str, manifest: Manifest, split: Split, s
 
 
 def tuned_records(folder: Path, device: str, rows: Sequence[Row], max_tokens: int) -> list[Record]:
-    with LLM(tuned=folder, device=device) as llm:
+    # Given outright, since a FORMWORK_ variable would otherwise change what is calibrated.
+    settings = {name: EngineOptions.model_fields[name].default for name in CALIBRATED_SETTINGS}
+    with LLM(tuned=folder, device=device, **settings) as llm:
         return list(llm.extract([{"text": row.text} for row in rows], progress=False, max_tokens=max_tokens))
 
 

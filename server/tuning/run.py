@@ -212,7 +212,10 @@ class Run:
         # An interrupted run's time counts too.
         self._started -= max(progress.seconds - (time.perf_counter() - started), 0)
         trainer.save(workspace.result)
-        self._manifest.model, self._manifest.revision = plan.model, trainer.revision
+        # A relative path would name another folder wherever the adapter is served from.
+        local = Path(plan.model).expanduser()
+        self._manifest.model = str(local.resolve()) if local.exists() else plan.model
+        self._manifest.revision = trainer.revision
         self._manifest.training = {
             "seed": self._job.seed,
             "steps": progress.step,

@@ -84,9 +84,9 @@ class Attention(NamedTuple):
     module: Any
     query: Projection
     key: Projection | None
-    """An attention layer's key projection. None if it reuses the KV cache of an earlier layer.
+    """An attention layer's key projection.
 
-    None if the layer reads the KV of the last earlier layer with keys and its window.
+    None if the layer reuses the KV cache of the last earlier layer that has keys and the same window.
     """
     value: Projection | None
     """An attention layer's value projection. None if the keys, before norm and RoPE, are the values too."""

@@ -16,9 +16,9 @@ _IN_REPLY = re.compile(_WORD.encode())
 
 
 class CopiedBackslashes(ValuePolicy):
-    """The policy that escapes a backslash which the model copied from the source.
+    """The policy that escapes a backslash which the model copied from the source into a JSON string.
 
-    It keeps the backslash only where the source has the very same word, letter for letter.
+    It applies only where the source has the very same word, letter for letter.
     """
 
     def __init__(self, reply: Reply) -> None:

@@ -64,6 +64,8 @@ def test_doubt_about_a_key_falls_on_its_value_and_on_the_null_that_it_nearly_fil
         ({"logit_bias": {"5": -1}}, "logit_bias"),
         ({"structured_outputs": {"quote": True}}, "quote"),
         ({"structured_outputs": {"repair": False}}, "repair switched off"),
+        ({"coalesce": False}, "coalesce switched off"),
+        ({"truncate_prompt_tokens": 5000}, "truncate_prompt_tokens"),
     ],
 )
 def test_a_request_that_decodes_otherwise_than_the_calibration_needs_review_throughout(server, fields, cause):
@@ -79,6 +81,7 @@ def test_a_request_that_decodes_otherwise_than_the_calibration_needs_review_thro
         ({"quantize": "int4", "kv_cache_dtype": "fp8"}, "--quantize and --kv-cache-dtype fp8"),
         ({"chat_template": "mine.jinja"}, "--chat-template"),
         ({"repair": False}, "--no-repair"),
+        ({"coalesce": False}, "--no-coalesce"),
     ],
 )
 def test_an_engine_that_differs_from_the_calibrations_is_named_at_the_start(tmp_path, caplog, options, cause):
