@@ -65,7 +65,9 @@ class Engine:
         self.max_length = min(self.info.max_context, self.info.block_count * self.info.block_size)
         self.compiler = Compiler(vocabulary)
         self.totals = Totals()
-        sizes = CacheSizes(self.info.block_count, self.info.windows, self.info.recurrent)
+        sizes = CacheSizes(
+            self.info.block_count, self.info.windows, self.info.recurrent, self.info.idle_limit
+        )
         self.cache = CacheManager(sizes, self.info.block_size, self.info.step_tokens)
         self.scheduler = Scheduler(self.info, self.cache, options.max_running, self.totals)
         self._changed = asyncio.Event()

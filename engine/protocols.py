@@ -31,6 +31,8 @@ class RunnerInfo:
     """The most logit rows that one pass may ask for."""
     windows: tuple[WindowSpec, ...] = ()
     recurrent: RecurrentSpec | None = None
+    idle_limit: int | None = None
+    """How many KV blocks the prefix cache keeps until prompts show a use for more. None for all."""
 
 
 class Segment(NamedTuple):

@@ -2,16 +2,24 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 
 class BlockPool:
     """Allocates the blocks of one cache, and counts who holds each.
 
     Each block is in exactly one of three states: held, idle (kept for its hash) or empty.
+
+    On a CPU, a block takes memory only from its first use. So past `idle_limit` idle blocks, the oldest is
+    reused before a new one. The limit rises to what the prompts turn out to need.
     """
 
-    def __init__(self, block_count: int) -> None:
+    def __init__(self, block_count: int, idle_limit: int | None = None) -> None:
         self.block_count = block_count
+        self._idle_limit = block_count if idle_limit is None else idle_limit
+        self._num_used = self._num_evicted = 0
+        self._evicted: OrderedDict[bytes, int] = OrderedDict()
+        """For each hash that the limit evicted lately, the evictions less the idle blocks at that time."""
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
         # A stack, so that a quiet server keeps using the same memory.
@@ -28,13 +36,26 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Allocates a cache block: an empty one, or else the one that has been idle longest."""
-        if self._empty:
+        is_new = bool(self._empty) and self._empty[-1] == self._num_used
+        if self._empty and not (is_new and len(self._idle) > self._idle_limit):
             block = self._empty.pop()
+            self._num_used += is_new
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(block)]
+            del self._by_hash[block_hash := self._hash_of.pop(block)]
+            if is_new:
+                self._remember_evicted(block_hash)
         self._holders[block] = 1
         return block
+
+    def keep_idle(self, count: int) -> None:
+        """Raises the limit on idle blocks to at least `count`."""
+        self._idle_limit = max(self._idle_limit, count)
+
+    def note_misses(self, hashes: Iterable[bytes]) -> None:
+        """Raises the limit on idle blocks to one that would have kept the first of these missed hashes."""
+        for block_hash in takewhile(self._evicted.__contains__, hashes):
+            self.keep_idle(self._num_evicted - self._evicted[block_hash])
 
     def acquire(self, block_hash: bytes) -> int:
         """Adds a reference to the prefix cache's block with this hash, and returns the block's number."""
@@ -73,3 +94,10 @@ class BlockPool:
         assert sorted([*self._holders, *self._idle, *self._empty]) == list(range(self.block_count))
         assert {block_hash: block for block, block_hash in self._hash_of.items()} == self._by_hash
         assert self._hash_of.keys() - self._holders.keys() == self._idle.keys()
+
+    def _remember_evicted(self, block_hash: bytes) -> None:
+        self._evicted[block_hash] = self._num_evicted - len(self._idle)
+        self._evicted.move_to_end(block_hash)
+        self._num_evicted += 1
+        if len(self._evicted) > self.block_count:
+            self._evicted.popitem(last=False)

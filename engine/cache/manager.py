@@ -44,7 +44,7 @@ class CacheManager:
     def __init__(self, sizes: CacheSizes, block_size: int, step_tokens: int) -> None:
         self.block_size = block_size
         self._step_tokens = step_tokens
-        self._full = PagedCache(sizes.block_count, block_size)
+        self._full = PagedCache(sizes.block_count, block_size, idle_limit=sizes.idle_limit)
         self._windows = [PagedCache(spec.block_count, block_size, spec.window) for spec in sizes.windows]
         self._paged = [self._full, *self._windows]
         self._recurrent = RecurrentCache(sizes.recurrent) if sizes.recurrent else None
@@ -67,7 +67,8 @@ class CacheManager:
         if self._recurrent and not self._recurrent.has_room:
             return False
         allocation.num_computed = self.look_up(hashes)
-        allocation.branch_points.add(self._blocks_with_kv(hashes))
+        allocation.branch_points.add(found := self._blocks_with_kv(hashes))
+        self._full.pool.note_misses(hashes[found:])
         cached = hashes[: allocation.num_computed // self.block_size]
         allocation.tables = [cache.adopt(cached) for cache in self._paged]
         allocation.capacity = allocation.num_computed

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from formwork.engine.cache.blocks import BlockPool
 
+KEPT_SEQUENCES = 2
+"""The prefix cache may always keep so many sequences of the greatest length that it has seen."""
+
 
 @dataclass
 class BlockTable:
@@ -23,8 +26,10 @@ class BlockTable:
 
 
 class PagedCache:
-    def __init__(self, block_count: int, block_size: int, window: int | None = None) -> None:
-        self.pool = BlockPool(block_count)
+    def __init__(
+        self, block_count: int, block_size: int, window: int | None = None, idle_limit: int | None = None
+    ) -> None:
+        self.pool = BlockPool(block_count, idle_limit)
         self._block_size = block_size
         self._window = window
 
@@ -62,6 +67,7 @@ class PagedCache:
         return table.first_held <= self._first_visible(position)
 
     def free(self, table: BlockTable) -> None:
+        self.pool.keep_idle(KEPT_SEQUENCES * len(table.blocks))
         # Last block first: a prefix is then evicted from its end, and what is left stays usable.
         for block in reversed(table.held):
             self.pool.free(block)

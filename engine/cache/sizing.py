@@ -38,6 +38,8 @@ class CacheSizes(NamedTuple):
     windows: tuple[WindowSpec, ...]
     """The size of each sliding window's pool of KV blocks, in the order of `CacheCosts.window_token`."""
     recurrent: RecurrentSpec | None
+    idle_limit: int | None = None
+    """How many KV blocks the prefix cache keeps until prompts show a use for more. None for all."""
 
     def total_bytes(self, costs: CacheCosts, block_size: int) -> int:
         blocks = self.block_count * costs.token

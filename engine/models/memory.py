@@ -14,6 +14,8 @@ from formwork.engine.options import EngineOptions
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 HOST_SHARE = 0.25
 """The share of the host's free memory that caches may take, since other programs and replicas need some."""
+HOST_IDLE_BYTES = 256 * 10**6
+"""The memory that the prefix cache may take on a CPU before any prompt has come back for more."""
 HOST_STEP_TOKENS = 256
 """The default token budget of a CPU pass. A larger one is no cheaper, and would delay streams."""
 
@@ -47,4 +49,6 @@ def host_cache_sizes(
             f"A KV cache of {sizes.block_count * block_size:,} tokens needs {wanted / 1e9:,.1f} GB, "
             f"and {free / 1e9:.1f} GB are free. Lower --kv-cache-tokens."
         )
+    if options.kv_cache_tokens is None and costs.token:
+        return sizes._replace(idle_limit=HOST_IDLE_BYTES // (costs.token * block_size))
     return sizes

@@ -11,6 +11,7 @@ from formwork.engine.cache.sizing import CacheCosts, CacheSizes, size_caches
 from formwork.engine.cache.specs import RecurrentSpec, WindowSpec
 from formwork.engine.errors import ModelRefused
 from formwork.engine.images import ImageSpan
+from formwork.engine.models.memory import host_cache_sizes
 from formwork.engine.options import EngineOptions
 from tests.engine.requests import ask, assert_nothing_held, record
 from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engine
@@ -18,8 +19,8 @@ from tests.engine.scripted import ScriptedRunner, generate, says, scripted_engin
 RECURRENT = RecurrentSpec(slot_count=12, ring_count=4, ring_tokens=12)
 
 
-def manager(block_count, windows=()):
-    return CacheManager(CacheSizes(block_count, windows, None), block_size=2, step_tokens=100)
+def manager(block_count, windows=(), idle_limit=None):
+    return CacheManager(CacheSizes(block_count, windows, None, idle_limit), block_size=2, step_tokens=100)
 
 
 def attached(cache, tokens, salt="", adapter=None, images=()):
@@ -160,3 +161,43 @@ def test_caches_are_as_large_as_fits_and_is_of_use():
     assert 100_000 - 800 < tight.total_bytes(costs, 8) <= 100_000
     with pytest.raises(ModelRefused, match="no memory"):
         size_caches(costs, options, 8, 256, 100_000, 5000)
+
+
+def serve_in_turn(cache, prompts):
+    """Returns each prompt's cached tokens, and the blocks that any of them used."""
+    hits, used = [], set()
+    for prompt in prompts:
+        allocation, hit = computed(cache, prompt)
+        hits.append(hit)
+        used.update(allocation.tables[0].blocks)
+        cache.free(allocation)
+        cache.check_integrity([])
+    return hits, used
+
+
+def test_prompts_that_never_come_back_take_no_more_memory_and_their_shared_start_stays():
+    hits, used = serve_in_turn(manager(1000, idle_limit=20), [[0] * 4 + [each] * 6 for each in range(1, 200)])
+    assert hits[1:] == [4] * 198
+    assert len(used) <= 20 + 5
+
+
+@given(st.integers(1, 30), st.integers(1, 10), st.integers(0, 20))
+def test_the_prefix_cache_grows_to_hold_prompts_that_come_back(count, blocks, idle_limit):
+    prompts = [[each] * 2 * blocks for each in range(count)]
+    hits, used = serve_in_turn(manager(1000, idle_limit=idle_limit), prompts * 3)
+    assert hits[-count:] == [2 * blocks] * count
+    assert len(used) <= count * blocks
+
+
+def test_two_long_conversations_keep_their_cache_from_the_start():
+    hits, _ = serve_in_turn(
+        manager(1000, idle_limit=2), [[1] * 200, [2] * 200, [3] * 8, [1] * 200, [2] * 200]
+    )
+    assert hits[3:] == [200, 200]
+
+
+def test_a_cache_whose_size_was_given_is_used_whole():
+    def idle_limit(**given):
+        return host_cache_sizes(CacheCosts(token=1000), EngineOptions(**given), 16, 256, 4096).idle_limit
+
+    assert (idle_limit(), idle_limit(kv_cache_tokens=64)) == (16_000, None)
