@@ -4,6 +4,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import takewhile
 
+WORTHWHILE_SHARE = 0.25
+"""The share of a prompt's uncached blocks that must have been evicted for the prefix cache to grow."""
+
 
 class BlockPool:
     """Allocates the blocks of one cache, and counts who holds each.
@@ -52,10 +55,11 @@ class BlockPool:
         """Raises the limit on idle blocks to at least `count`."""
         self._idle_limit = max(self._idle_limit, count)
 
-    def note_misses(self, hashes: Iterable[bytes]) -> None:
-        """Raises the limit on idle blocks to one that would have kept the first of these missed hashes."""
-        for block_hash in takewhile(self._evicted.__contains__, hashes):
-            self.keep_idle(self._num_evicted - self._evicted[block_hash])
+    def note_misses(self, hashes: list[bytes]) -> None:
+        """Raises the limit on idle blocks to one that would have spared a prompt much of these misses."""
+        lost = list(takewhile(self._evicted.__contains__, hashes))
+        if lost and len(lost) >= WORTHWHILE_SHARE * len(hashes):
+            self.keep_idle(self._num_evicted - min(map(self._evicted.__getitem__, lost)))
 
     def acquire(self, block_hash: bytes) -> int:
         """Adds a reference to the prefix cache's block with this hash, and returns the block's number."""

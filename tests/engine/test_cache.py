@@ -181,6 +181,13 @@ def test_prompts_that_never_come_back_take_no_more_memory_and_their_shared_start
     assert len(used) <= 20 + 5
 
 
+def test_a_short_heading_that_comes_back_is_not_worth_a_larger_cache():
+    _, used = serve_in_turn(
+        manager(1000, idle_limit=20), [[each % 9] * 2 + [each] * 18 for each in range(60)]
+    )
+    assert len(used) <= 20 + 10
+
+
 @given(st.integers(1, 30), st.integers(1, 10), st.integers(0, 20))
 def test_the_prefix_cache_grows_to_hold_prompts_that_come_back(count, blocks, idle_limit):
     prompts = [[each] * 2 * blocks for each in range(count)]
