@@ -6,13 +6,15 @@ keeps the chances calibrated, and shows which cues to trust in which field.
 """
 
 from collections.abc import Hashable
-from math import exp
+from math import exp, sqrt
 
 from formwork.engine.speculative.cues import MAX_WEIGHTS, Cue, Weights
 from formwork.engine.speculative.history import FieldHistory, History
 from formwork.grammar.protocols import Bitmask
 
-TENANT_RATE, FIELD_RATE = 0.05, 0.22
+TENANT_RATE = 0.05
+FIELD_RATE, LEAST_FIELD_RATE, FIRST_SURPRISE = 0.8, 0.15, 0.5
+"""The learning rate of a JSON field's cue weights. As in AdaGrad, it falls with each error."""
 NEGLIGIBLE_ERROR = 0.04
 MAX_SCORE = 30.0
 
@@ -85,14 +87,16 @@ class Forecast:
     def learn(self, token: int | None) -> None:
         if self._previews:
             self._previews.pop(self.place, None)
-        general, own = self._weights, self.field.weights
+        general, own, surprises = self._weights, self.field.weights, self.field.surprises
         for chance, proposed in self.chances:
             error = (proposed == token) - chance
             if not -NEGLIGIBLE_ERROR < error < NEGLIGIBLE_ERROR:
                 for cue in self.cues[proposed]:
                     general[cue] += TENANT_RATE * error
-                    own[cue] = own.get(cue, 0.0) + FIELD_RATE * error
+                    surprises[cue] = surprise = surprises.get(cue, FIRST_SURPRISE) + error * error
+                    own[cue] = own.get(cue, 0.0) + max(FIELD_RATE / sqrt(surprise), LEAST_FIELD_RATE) * error
         if len(own) > MAX_WEIGHTS:
             own.clear()
+            surprises.clear()
         if token is not None:
             self._history.observe(self.contexts, token)

@@ -61,6 +61,8 @@ class FieldHistory:
     identity: int
     weights: dict[Cue, float] = field(default_factory=dict)
     """The drafter's learned weights for one JSON field, which are added to the tenant's."""
+    surprises: dict[Cue, float] = field(default_factory=dict)
+    """For each cue, the sum of the squared errors that it has had a part in."""
     marks: dict[Mark, float] = field(default_factory=dict)
     """How often each feature of a word marked the start of the field's value in the prompt."""
     repeats: bytes | None = None
