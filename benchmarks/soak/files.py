@@ -11,6 +11,7 @@ from benchmarks.soak.cases import CHAT, MESSAGES, RESPONSES, TOWNS, Case, closed
 from tests.server.extraction.files import pdf, workbook
 
 QUOTED_TOWN = closed_object({"town": {"type": "string", "x-quote": True}}, ["town"])
+SHEET = "Sheet"
 
 
 def _mail(text: str) -> bytes:
@@ -40,11 +41,16 @@ def _quote_from_file(route: str, rng: random.Random) -> Case:
     data, form = base64.b64encode(content).decode(), {"type": "json_schema", "schema": QUOTED_TOWN}
 
     def is_right(reply: str) -> bool:
-        return conforms(QUOTED_TOWN)(reply) and json.loads(reply)["town"] in text
+        if not conforms(QUOTED_TOWN)(reply):
+            return False
+        town = json.loads(reply)["town"]
+        # A workbook also holds the name of its sheet.
+        return town in text or (suffix == ".xlsx" and town.removeprefix(SHEET).strip() in text)
 
     def points_into_file(reply: Any, evidence: list[Any]) -> bool:
         (span,) = (item["span"] for item in evidence)
         return not reply["town"].strip() or (span["file"], span["text"]) == (0, reply["town"])
+SHEET = "Sheet"
 
     case = Case(f"file ({suffix[1:]})", route, {}, is_right, may_be_cut=True)
     if route == CHAT:
