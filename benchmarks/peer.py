@@ -22,7 +22,6 @@ from benchmarks.launch import Launched, NotStarted, launch
 from benchmarks.llama_cpp import (
     COMMON_FLAGS,
     CONTEXT_FOR_EACH_CLIENT,
-    PEERS,
     SETTINGS,
     Peer,
     identify,
@@ -170,14 +169,16 @@ def main(
 ) -> None:
     if sys.platform != "linux":
         raise SystemExit("This benchmark reads each server's peak memory from /proc, so it needs Linux.")
-    named = {path.stem: load_workload(path) for path in workloads or []} or {
-        "built-in": builtin_workload(count)
-    }
+    try:
+        named = {path.stem: load_workload(path) for path in workloads or []}
+    except (BenchError, OSError) as error:
+        raise typer.BadParameter(str(error)) from None
+    named = named or {"built-in": builtin_workload(count)}
     rows = [Row(name, each, cases[:count]) for each in clients for name, cases in named.items()]
     binaries = {identify(binary).name: binary for binary in peer}
     if len(binaries) < len(peer):
         raise typer.BadParameter("Two of the peers are the same program.")
-    _check_settings(setting, rows)
+    _check_settings(setting, rows, list(map(identify, peer)))
     bench = Bench(gguf, threads or len(os.sched_getaffinity(0)), context, busy, Journal(results))
     os.environ["OMP_NUM_THREADS"] = str(bench.threads)
 
@@ -206,16 +207,18 @@ def main(
             print(table_row(row, ours, peers), flush=True)
 
 
-def _check_settings(chosen: list[str], rows: list[Row]) -> None:
+def _check_settings(chosen: list[str], rows: list[Row], peers: list[Peer]) -> None:
+    names = [setting for peer in peers for setting in peer.settings]
     by_row = {
         f"{row.name}={setting}"
         for row in rows
-        for peer in PEERS
+        for peer in peers
         for setting in settings_to_try(peer, row, [])
     }
-    if unknown := set(chosen) - {*SETTINGS, *by_row}:
+    if unknown := set(chosen) - {*names, *by_row}:
         raise typer.BadParameter(
-            f"{min(unknown)} is no setting, or none for that row. The settings are {', '.join(SETTINGS)}. "
+            f"{min(unknown)} is no setting of these peers, or none for that row. "
+            f"Theirs are {', '.join(names)}. "
             f"The rows are {', '.join(row.name for row in rows)}. The fork drafts for one client only."
         )
 

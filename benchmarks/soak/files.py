@@ -50,7 +50,6 @@ def _quote_from_file(route: str, rng: random.Random) -> Case:
     def points_into_file(reply: Any, evidence: list[Any]) -> bool:
         (span,) = (item["span"] for item in evidence)
         return not reply["town"].strip() or (span["file"], span["text"]) == (0, reply["town"])
-SHEET = "Sheet"
 
     case = Case(f"file ({suffix[1:]})", route, {}, is_right, may_be_cut=True)
     if route == CHAT:

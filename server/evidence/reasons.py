@@ -9,7 +9,7 @@ The intervention's `original` has all of them.
 """
 
 _REASONS = {
-    "rewritten": "The model wrote {}. The server put the same value in the schema's form.",
+    "rewritten": "The model wrote {}. The server put the same value in the schema's type and form.",
     "mismatch": "The model first wrote {}, which the schema doesn't allow, and then had to choose again.",
     "nulled": "The model was not set on copying this passage. The server put null for {}.",
     "loop_ended": "The model kept repeating itself here, so the server ended the repeats.",

@@ -46,10 +46,10 @@ def test_a_choice_narrows_only_its_own_peer_and_row():
     assert settings_to_try(IK_LLAMA_CPP, ROW, chosen) == list(IK_LLAMA_CPP.settings)
 
 
-@pytest.mark.parametrize("choice", ["rtr", "receipts/2=plain", "receipts/8=ik-rtr-ngram-mod"])
+@pytest.mark.parametrize("choice", ["rtr", "plain", "receipts/2=ik-plain", "receipts/8=ik-rtr-ngram-mod"])
 def test_a_choice_that_would_do_nothing_is_refused(choice):
     with pytest.raises(typer.BadParameter, match=choice):
-        peer._check_settings([choice], [ROW, ROW._replace(clients=8)])
+        peer._check_settings([choice], [ROW, ROW._replace(clients=8)], [IK_LLAMA_CPP])
 
 
 def test_another_program_is_refused_and_a_failed_start_shows_the_log(tmp_path):

@@ -4,6 +4,9 @@ import { named } from "./dom.js";
 
 const QUOTED = String.raw`"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'`;
 const ITEM = new RegExp(String.raw`\s*(${QUOTED}|[^,\n]+?)\s*(?:,|$)`, "gy");
+// A list in square brackets, or a tuple or a set of quoted strings.
+const BRACKETED = /^(?:\[[^]*\]|\(\s*["'][^]*\)|\{\s*["'][^:]*\})$/;
+const LIST_IN_AN_OBJECT = /^(?:\{\s*"\w+"\s*:\s*)+(\[[^]*\])[\s}]+$/;
 const BULLET = /^(?:[-*•]|\d+[.)])\s/;
 
 /** The options, and warnings wherever they are not simply the text's lines. */
@@ -29,7 +32,9 @@ function pieces(text, separator) {
 
 /** The items of a list, or null where the text is none. A lone line is a list, since one option is no choice. */
 function itemsOf(text, lines) {
-  const inBrackets = /^\[[^]*\]$/.test(text) && (lines.length === 1 || !lines[0].endsWith("]"));
+  const member = text.match(LIST_IN_AN_OBJECT)?.[1];
+  if (member) return itemsOf(member, pieces(member, "\n"));
+  const inBrackets = BRACKETED.test(text) && (lines.length === 1 || !lines[0].endsWith(text.at(-1)));
   const byCommas = lines.length === 1 ? text.includes(",") : lines.slice(0, -1).every((line) => line.endsWith(","));
   if (!inBrackets && !byCommas) return lines.length === 1 && /[|;]/.test(text) ? pieces(text, /[|;]/) : null;
   const body = (inBrackets ? text.slice(1, -1) : text).trim();

@@ -59,7 +59,7 @@ function plan(comparing, sent) {
   const [seed, ...salts] = crypto.getRandomValues(new Uint32Array(3));
   const [on, off] = salts.map((salt) => ({ seed, cache_salt: `playground-${salt}` }));
   return [
-    [queued("Coalescing and drafts on"), encode(on)],
+    [queued("Forced runs and guesses on"), encode(on)],
     [queued("Both off"), encode({ ...off, coalesce: false, speculate: false })],
   ];
 }

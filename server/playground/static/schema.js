@@ -66,7 +66,7 @@ function inRequest(pointer, value, refuse) {
     if (found) return found;
   }
   if (pointer) return null;
-  const message = "This is a whole request, and it holds no JSON Schema. Put its messages in Instructions and Prompt.";
+  const message = "This is a whole request, and it holds no JSON Schema. Put its messages in Instructions and Prompt, and another kind of constraint under its own name.";
   return refuse(message, childPointer("", Object.keys(value)[0]));
 }
 

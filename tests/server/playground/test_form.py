@@ -94,6 +94,8 @@ def test_choices_are_read_as_people_paste_them(page, server):
     for text, options, warning in [
         ('["yes", "no, never"]', ["yes", "no, never"], "list of 2"),
         ("[\n  'yes',\n  'it\\'s no',\n]", ["yes", "it's no"], "list of 2"),
+        ('("yes", "no")', ["yes", "no"], "list of 2"),
+        ('{"structured_outputs": {"choice": ["yes", "no"]}}', ["yes", "no"], "list of 2"),
         ("yes, no", ["yes", "no"], "list of 2"),
         ("yes | no", ["yes", "no"], "list of 2"),
         ("Yes, please\nNo, thanks", ["Yes, please", "No, thanks"], ""),
