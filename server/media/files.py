@@ -12,6 +12,7 @@ from pathlib import PurePath
 from cachetools import TLRUCache
 
 from formwork.engine.errors import Overloaded
+from formwork.engine.models.memory import return_freed_memory
 from formwork.server.documents.content import Content, DocumentError
 from formwork.server.documents.kinds import KINDS
 from formwork.server.documents.options import IN_REQUESTS
@@ -22,6 +23,8 @@ from formwork.server.media.inline import from_base64
 
 _ENTRY_OVERHEAD = 1000
 _FAILURE_SECONDS = 300
+_TRIM_BYTES = 4 << 20
+"""How many bytes of files are read between two returns of freed memory to the system."""
 _LINK = re.compile(r"\w{1,10}://")
 
 
@@ -49,7 +52,7 @@ class FileReader:
         self._recent: TLRUCache[tuple[Hashable, str, bytes], Reading] = TLRUCache(
             limits.CACHED_BYTES, _expiry, getsizeof=size_of
         )
-        self._requests = 0
+        self._requests = self._untrimmed = 0
 
     async def read(
         self, files: Sequence[InlineFile], owner: Hashable, field: str
@@ -96,6 +99,11 @@ class FileReader:
                 reading = str(error)
             if size_of(reading) <= self._recent.maxsize:
                 self._recent[key] = reading
+            self._untrimmed += len(data)
+            if self._untrimmed > _TRIM_BYTES:
+                # Texts of many sizes come and go, and the holes that they leave in the heap stay resident.
+                self._untrimmed = 0
+                await asyncio.to_thread(return_freed_memory)
         return reading
 
 
