@@ -1,4 +1,4 @@
-"""The supported model families, such as Llama and Qwen. Each module here describes one, as `FAMILY`.
+"""The supported model families. Each module here describes one, as `FAMILY`.
 
 The CPU's and the GPU's fused layers, the GGUF reader, the image encoder and tensor parallelism all read it.
 Every start imports all of them. So they import image processors only where they use them, since those bring

@@ -1,6 +1,7 @@
 """The whole engine on the real model, against transformers' own `generate`."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -41,9 +42,13 @@ async def test_greedy_output_is_transformers_own(references, fused):
     requests = [Request(prompt, SamplingParams(temperature=0), max_tokens=LENGTH) for prompt, _ in references]
     async with load_engine(options) as engine:
         alone_and_chunked = await generate(engine, requests[0])
-        batched = await asyncio.gather(*(generate(engine, request) for request in requests))
+        # Drafts may end a reply before the cache is full, so only this batch is sure to be preempted.
+        batched = await asyncio.gather(
+            *(generate(engine, replace(each, speculate=False)) for each in requests)
+        )
+        drafted = await asyncio.gather(*(generate(engine, request) for request in requests))
     assert alone_and_chunked.ids == references[0][1]
-    assert [result.ids for result in batched] == [reply for _, reply in references]
+    assert [result.ids for result in (*batched, *drafted)] == [reply for _, reply in references] * 2
     assert batched[1].usage.cached_tokens > 0
     assert engine.totals.preemptions > 0
 

@@ -186,7 +186,7 @@ class Router(NamedTuple):
 
 
 class BranchNorms(NamedTuple):
-    """The separate norms of an MoE block that runs in parallel with a dense MLP, as in Gemma 4."""
+    """The separate norms of an MoE block that runs in parallel with a dense MLP."""
 
     router: Norm
     experts_input: Norm
@@ -236,7 +236,7 @@ class Sublayer(NamedTuple):
 
 
 class LayerInputs(NamedTuple):
-    """Gemma 4's per-layer input embeddings.
+    """Input embeddings of which each layer has its own.
 
     Each is (norm(projection(embedding) * projection_scale) + table(token)) * scale.
     """
