@@ -12,7 +12,7 @@ from formwork.grammar.protocols import Bitmask
 
 
 def staged(array: NDArray, device: torch.device) -> Tensor:
-    """Wraps an array as a tensor in pinned memory, for a copy to the GPU that the host needn't wait for."""
+    """Returns an array as a tensor, in pinned memory for a GPU, so that the host needn't await its upload."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 

@@ -13,7 +13,7 @@ MAX_DECODE_FAILURES = 10
 class IncrementalDetokenizer:
     """Turns one channel's tokens into text as they arrive, and looks for stop strings.
 
-    It is decoded from the tokens' bytes, and so is exactly the text that the grammar matched.
+    The text is decoded from the tokens' bytes, and so is exactly what the grammar matched.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Keeps a sampler from choosing the tokens that a checkpoint's `suppress_tokens` lists."""
+"""Support for a checkpoint's `suppress_tokens`: the tokens that must never be sampled."""
 
 from collections.abc import Callable, Sequence
 

@@ -20,7 +20,7 @@ HEAD_BYTES = 24
 """How many leading bytes of a quoted value decide whether the model meant it, or it becomes null."""
 MIN_SUPPORT = 0.15
 MIN_RECASED_SUPPORT = 0.5
-"""The least probability that keeps a quoted value from becoming null, if the model changed a word's case."""
+"""The least probability of a quoted value that keeps it from becoming null, if a repair changed its case."""
 
 
 class Nulling(ValuePolicy):

@@ -169,7 +169,7 @@ def _follow(
 ) -> tuple[int, int, tuple[float, float]]:
     """Follows a gap between columns of text up and down the page.
 
-    Returns the range of rows that it runs through, and its width there.
+    Returns the range of rows that it runs through, and its left and right edges there.
     """
     start = end = index
     while end < len(rows) and (narrowed := _narrowed(gutter, rows[end])):

@@ -1,4 +1,4 @@
-"""An MoE router that chooses each token's experts in one Triton kernel."""
+"""Fused MoE routing: the Triton kernel that chooses each token's experts, and the module that runs it."""
 
 # Triton takes a parameter's annotation as an order to the compiler, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs

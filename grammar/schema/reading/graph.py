@@ -32,7 +32,7 @@ class Graph:
 
         A derived node's origin names the keyword that it stems from.
 
-        Equal ones share a number, or a recursive schema would give rise to them without end.
+        Equal derived nodes share a number, or a recursive schema would give rise to them without end.
         """
         if origin.keyword:
             number = self._derived.setdefault((repr(node), origin), len(self.nodes))
